@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from tilebank import commands
-from tilebank.errors import TilebankError
+from tilebank.errors import TilebankError, UsageError
 
 # These run no code but ours, and much of their time would go to starting and ending.
 LIGHT = {"derive", "diff", "export", "forget", "gc", "labels", "log", "publish", "pull", "reassign", "remove"}
@@ -44,6 +44,8 @@ class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except UsageError as error:
+            raise click.UsageError(str(error)) from error
         except TilebankError as error:
             raise click.ClickException(str(error)) from error
         except OSError as error:

@@ -34,6 +34,10 @@ class InputError(TilebankError):
     """A file, array or option cannot be used as given."""
 
 
+class UsageError(InputError):
+    """An option's value could never be right, whatever the store and the files hold. A command exits with 2."""
+
+
 class SlideError(InputError):
     """One slide cannot be read or tiled."""
 
