@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from tilebank.store.arrays import add_arrays
 from tilebank.store.bank import Bank
@@ -34,7 +34,7 @@ class _Delegate:
 class Store:
     """Holds no lock. `version` advances on this handle's own writes and on `refresh()`."""
 
-    def __init__(self, location: str | os.PathLike[str], create: bool = False) -> None:
+    def __init__(self, location: str | os.PathLike[str], create: bool | Literal["later"] = False) -> None:
         self.bank = Bank(location, create)
         self._batch: Batch | None = None
 
@@ -98,8 +98,8 @@ class Store:
     ingest_patches = _Delegate("ingest.patches.ingest_patches")
     ingest_spots = _Delegate("ingest.spots.ingest_spots")
     import_features = _Delegate("ingest.importers.import_features")
-    add_labels = _Delegate("ingest.labels.add_labels")
-    derive_label = _Delegate("query.derived.derive_label")
+    add_labels = labels = _Delegate("ingest.labels.add_labels")
+    derive_label = derive = _Delegate("query.derived.derive_label")
 
     preview = _Delegate("ingest.contact_page.preview")
     export = _Delegate("query.export.export")

@@ -39,6 +39,7 @@ class Commands(click.Group):
             return None
         module = "import_" if cmd_name == "import" else cmd_name
         command: click.Command = import_module(f"tilebank.commands.{module}").command
+        command.short_help = command.get_short_help_str(limit=200)  # or the list of commands would cut it short
         return command
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -51,7 +52,10 @@ class Commands(click.Group):
         except OSError as error:
             if error.errno == errno.EPIPE:  # click ends quietly when `| head` closes the pipe
                 raise
-            raise click.ClickException(f"{error}. Check the path, its permissions and the free space.") from error
+            cause = (
+                f"{error.filename2 or error.filename}: {error.strerror}" if error.filename else error.strerror or error
+            )
+            raise click.ClickException(f"{cause}. Check the path, its permissions and the free space.") from error
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -3,7 +3,20 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands._options import given, print_csv, results_only, store_argument
+from tilebank.commands._options import (
+    argument,
+    count,
+    flag,
+    given,
+    open_or_start,
+    option,
+    print_csv,
+    ray_option,
+    repeatable,
+    results_only,
+    shard_option,
+    store_argument,
+)
 
 
 def print_example(context: click.Context, _: click.Parameter, name: str | None) -> None:
@@ -16,15 +29,15 @@ def print_example(context: click.Context, _: click.Parameter, name: str | None) 
 
 @click.command("benchmark")
 @store_argument
-@click.argument("study", metavar="STUDY.toml")
-@click.option("--out", required=True, metavar="DIR", help="The folder for the runs and the report.")
-@click.option("--model", "models", multiple=True, metavar="M", help="Use these models instead of the file's.")
-@click.option("--downloads", metavar="DIR", help="First ingest the study's public data sets that lie in this folder.")
-@click.option("--dry-run", is_flag=True, help="Check everything and list the runs, and stop there.")
-@click.option("--shard", metavar="I/N", help="Do one of N parts, counting from 0. The last to finish reports.")
-@click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster.")
-@click.option("--workers", type=int, help="Runs at a time. [default: one for each GPU, or for each core]")
-@click.option("--device", metavar="cpu|cuda", help="[default: a GPU if there is one]")
+@argument("study", "STUDY.toml")
+@option("--out", "DIR", "The folder for the runs and the report.", required=True)
+@repeatable("--model models", "M", "A model to use instead of the file's.")
+@option("--downloads", "DIR", "First ingest the study's public data sets that lie in this folder.")
+@flag("--dry-run", "Check everything and list the runs, and stop there.")
+@shard_option
+@ray_option
+@count("--workers", "Runs at a time.", "one for each GPU, or for each core")
+@option("--device", "NAME", "cpu or cuda.", "a GPU if there is one")
 @click.option(
     "--example",
     type=click.Choice(["starter", "benchmark-paper", "atlas"]),
@@ -34,13 +47,15 @@ def print_example(context: click.Context, _: click.Parameter, name: str | None) 
     help="Print this study, to save and edit. Its name also works as STUDY.toml.",
 )
 def command(store: str, study: str, **options: Any) -> None:
-    """Run a whole study of tasks, models and methods, and write its report. A second run does only what is new.
+    """Run a study of tasks, models and methods, and write its report.
+
+    Running it again does only what is left. Of several shards, the last to finish writes the report.
 
     \b
-    tilebank benchmark --example starter > study.toml
-    tilebank benchmark study.bank study.toml --out results
-    tilebank benchmark atlas.bank atlas --downloads ~/downloads --model uni --model virchow2 --out atlas
+    $ tilebank benchmark --example starter > study.toml
+    $ tilebank benchmark study.bank study.toml --out results
+    $ tilebank benchmark atlas.bank atlas --downloads ~/downloads --model uni --model virchow2 --out atlas
     """
+    opened = open_or_start(store) if options["downloads"] else tilebank.open(store)
     with results_only(lasting=bool(options["ray"])) as results:
-        scores = tilebank.open(store, create=options["downloads"] is not None).benchmark(study, **given(options))
-    print_csv(scores, results)
+        print_csv(opened.benchmark(study, **given(options)), results)

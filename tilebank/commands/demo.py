@@ -31,13 +31,13 @@ BAG = """\
 
 @click.command("demo")
 @click.argument("folder", metavar="[DIR]", default="tilebank-demo", type=click.Path(file_okay=False, path_type=Path))
-@click.option("--slides", type=click.Path(exists=True), metavar="FOLDER", help="Your own slides, not synthetic ones.")
+@click.option("--slides", type=click.Path(exists=True), metavar="DIR", help="Your own slides, not synthetic ones.")
 def command(folder: Path, slides: str | None) -> None:
     """Go from slides to a study's report. It prints each command, so that you can repeat it.
 
     \b
-    tilebank demo
-    tilebank demo my-demo --slides /data/slides
+    $ tilebank demo
+    $ tilebank demo my-demo --slides /data/slides
     """
     from tilebank.ingest.demo_cohort import draw_cohort
 

@@ -4,15 +4,15 @@ import sys
 
 import click
 
-from tilebank.commands._options import json_option
+from tilebank.commands._options import json_option, repeatable
 
 COLUMNS = ("name", "kind", "dim", "tile_um", "tile_px", "gated", "here", "checked", "licence")
 
 
 @click.command("encoders")
 @json_option
-@click.option("--fetch", metavar="ENCODER", multiple=True, help="Download its weights, for use offline. Repeatable.")
-def command(as_json: bool, fetch: tuple[str, ...]) -> None:
+@repeatable("--fetch", "ENCODER", "Download its weights, for use offline.")
+def command(as_json: bool | None, fetch: tuple[str, ...]) -> None:
     """List the encoders: width, recommended tile, licence, and whether their weights are gated and here.
 
     --json adds each one's source, input size and statistics.
@@ -22,20 +22,19 @@ def command(as_json: bool, fetch: tuple[str, ...]) -> None:
     $ tilebank encoders --fetch virchow2 --fetch conch
     """
     from tilebank.models import catalogue
+    from tilebank.progress import text_table
 
     if fetch:
         rows = [{"name": name, "path": str(path or "")} for name, path in catalogue.fetch(fetch).items()]
     else:
         rows = catalogue.describe()
+    table = [{column: _cell(row[column]) for column in (row if fetch else COLUMNS)} for row in rows]
     if as_json:
-        return click.echo(json.dumps(rows, indent=2))
-    columns = ("name", "path") if fetch else COLUMNS
-    table = [columns, *([_cell(row[column]) for column in columns] for row in rows)]
-    if not sys.stdout.isatty():
-        return csv.writer(sys.stdout, lineterminator="\n").writerows(table)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for line in table:
-        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+        click.echo(json.dumps(rows, indent=2))
+    elif sys.stdout.isatty():
+        click.echo(text_table(table))
+    else:
+        csv.writer(sys.stdout, lineterminator="\n").writerows([table[0], *(row.values() for row in table)])
 
 
 def _cell(value: object) -> str:

@@ -3,24 +3,35 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands._options import given, print_csv, store_argument
+from tilebank.commands._options import (
+    argument,
+    cohort_option,
+    count,
+    device_option,
+    given,
+    option,
+    print_csv,
+    run_model_option,
+    store_argument,
+    trust_model_option,
+)
 
 
 @click.command("heatmap")
-@click.argument("runs", metavar="RUN...", nargs=-1, required=True)
+@argument("runs", "RUN...", nargs=-1, required=True)
 @store_argument
-@click.option("--slide", required=True, metavar="ID", help="The slide to map.")
-@click.option("--out", required=True, metavar="DIR", help="The folder for the picture, tables and GeoJSON.")
-@click.option("--cohort", metavar="NAME", help="The slide's cohort, if several have that id.")
-@click.option("--top", type=click.IntRange(min=0), metavar="N", help="Tile images to show per class.  [default: 8]")
-@click.option("--slide-file", metavar="PATH", help="The slide's file, if it moved or its vectors were imported.")
-@click.option("--model", metavar="M", help="This store's name for the run's model, if it has another.")
-@click.option("--trust-model", is_flag=True, help="Take another store's model without a recipe for the run's.")
-@click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")
+@option("--slide", "ID", "The slide to map.", required=True)
+@option("--out", "DIR", "The folder for the picture, tables and GeoJSON.", required=True)
+@cohort_option("The slide's cohort, if several have that id.")
+@count("--top", "Tile images to show for each class.", 8, least=0)
+@option("--slide-file", "PATH", "The slide's file, if it moved or its vectors were imported.")
+@run_model_option
+@trust_model_option
+@device_option
 def command(runs: tuple[str, ...], store: str, **options: Any) -> None:
     """Draw where in a slide the predictions of one or more runs come from.
 
     \b
-    tilebank heatmap runs/msi-uni runs/msi-conch study.bank --slide S1 --out maps
+    $ tilebank heatmap runs/msi-uni runs/msi-conch study.bank --slide S1 --out maps
     """
     print_csv(tilebank.open(store).heatmap(runs, **given(options)))

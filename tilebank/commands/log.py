@@ -9,6 +9,7 @@ from tilebank.commands._options import print_csv, store_argument
 def command(store: str) -> None:
     """List the commands that changed a store, newest first.
 
-    Example: tilebank log study.bank
+    \b
+    $ tilebank log study.bank
     """
     print_csv(tilebank.open(store).log())

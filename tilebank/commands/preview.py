@@ -3,19 +3,19 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands._options import given, store_argument
+from tilebank.commands._options import cohort_option, count, given, option, store_argument, tiling_option
 
 
 @click.command("preview")
 @store_argument
-@click.option("--cohort", required=True, metavar="NAME")
-@click.option("--out", required=True, metavar="FILE.html", help="The page to write.")
-@click.option("--tiling", metavar="NAME", help="Where the cohort has several.")
-@click.option("--pictures", type=click.IntRange(0), metavar="N", help="Show so many previews.  [default: 500]")
+@cohort_option("The cohort to show.", required=True)
+@option("--out", "FILE.html", "The page to write.", required=True)
+@tiling_option
+@count("--pictures", "How many previews to show.", 500, least=0)
 def command(store: str, **options: Any) -> None:
     """Write one page that shows which tiles were kept and dropped, outliers first.
 
     \b
-    tilebank preview study.bank --cohort tcga --out tcga.html
+    $ tilebank preview study.bank --cohort tcga --out tcga.html
     """
     click.echo(tilebank.open(store).preview(**given(options)))

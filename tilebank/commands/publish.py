@@ -9,6 +9,7 @@ from tilebank.commands._options import store_argument
 def command(store: str) -> None:
     """Bring the table that plain lancedb opens up to date.
 
-    Example: tilebank publish study.bank
+    \b
+    $ tilebank publish study.bank
     """
     click.echo(f"Published `tiles` with {tilebank.open(store).publish().count_rows():,} rows.", err=True)

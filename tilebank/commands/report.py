@@ -1,15 +1,16 @@
 import click
 
+import tilebank
+from tilebank.commands._options import argument, option
+
 
 @click.command("report")
-@click.argument("folder", metavar="DIR")
-@click.option("--store", metavar="STORE", help="For heatmaps and sites. [default: the run's, if it is a local folder]")
+@argument("folder", "DIR")
+@option("--store", "STORE", "For heatmaps and sites.", "the run's, if it is a local folder")
 def command(folder: str, store: str | None) -> None:
     """Write report.html for a study, or for one run of train or probe, and print its path.
 
     \b
-    tilebank report runs/msi
+    $ tilebank report runs/msi
     """
-    from tilebank.evaluate.report import report
-
-    click.echo(report(folder, store=store))
+    click.echo(tilebank.report(folder, store=store))

@@ -3,19 +3,15 @@ import sys
 import click
 
 import tilebank
-from tilebank.commands._options import store_argument
+from tilebank.commands._options import argument, choice, option, positive, store_argument
 
 
 @click.command("sql")
 @store_argument
-@click.argument("query")
-@click.option(
-    "--format",
-    type=click.Choice(["table", "csv", "json", "parquet"]),
-    help="By default a table on a terminal, the kind that --output's name says, or else CSV.",
-)
-@click.option("--output", "-o", type=click.Path(dir_okay=False), help="Write to this file.")
-@click.option("--memory-gb", type=float, help="Past this, sorts and groups spill to disk. [default: a quarter of RAM]")
+@argument("query", "QUERY")
+@choice("--format", "table csv json parquet", "How to write.", "a table on a terminal, or as FILE is named, or CSV")
+@option("-o --output --out output", "FILE", "Write to this file.", type=click.Path(dir_okay=False))
+@positive("--memory-gb", "Past this, sorts and groups spill to disk.", "a quarter of the memory")
 def command(store: str, query: str, format: str | None, output: str | None, memory_gb: float | None) -> None:
     """Query the tables patients, slides, features, tiles and models. A QUERY of - is read from stdin.
 

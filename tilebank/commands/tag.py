@@ -1,17 +1,18 @@
 import click
 
 import tilebank
-from tilebank.commands._options import store_argument
+from tilebank.commands._options import argument, flag, store_argument
 
 
 @click.command("tag")
 @store_argument
-@click.argument("name")
-@click.option("--delete", is_flag=True, help="Delete the tag.")
-def command(store: str, name: str, delete: bool) -> None:
+@argument("name", "NAME")
+@flag("--delete", "Delete the tag.")
+def command(store: str, name: str, delete: bool | None) -> None:
     """Name the current version, so that STORE@NAME opens it and gc keeps it.
 
-    Example: tilebank tag study.bank paper
+    \b
+    $ tilebank tag study.bank paper
     """
-    version = tilebank.open(store).tag(name, delete=delete)
+    version = tilebank.open(store).tag(name, delete=bool(delete))
     click.echo(f"Deleted the tag {name}." if delete else f"Tagged version {version} as {name}.", err=True)

@@ -3,43 +3,54 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands._options import given, print_csv, store_argument
-
-COUNT = click.IntRange(min=1)
+from tilebank.commands._options import (
+    choice,
+    cohort_option,
+    count,
+    device_option,
+    given,
+    option,
+    positive,
+    print_csv,
+    repeatable,
+    store_argument,
+    tiling_option,
+    where_option,
+)
 
 
 @click.command("train")
 @store_argument
-@click.option("--cohort", required=True, metavar="NAME", help="The cohort to train on, or several pooled: luad+lusc.")
-@click.option("--label", required=True, metavar="COLUMN", help="What to predict. It may be `cohort`.")
-@click.option("--model", required=True, metavar="M", help="The vectors, or a concatenation: conch+virchow2.")
-@click.option("--out", required=True, metavar="DIR", help="The run folder. Repeating the command resumes it.")
-@click.option("--where", metavar="SQL", help="Train only on the patients and slides that meet this condition.")
-@click.option("--patients", type=COUNT, metavar="N", help="Train on a stratified subsample of this size.")
-@click.option("--test", multiple=True, metavar="COHORT", help="An external cohort for every fold to score. Repeatable.")
-@click.option("--test-where", metavar="SQL", help="A condition on the --test cohorts.")
-@click.option("--tiling", metavar="NAME", help="The tiling, if more than one fits.")
-@click.option("--task", type=click.Choice(["classification", "regression", "survival"]), help="[default: classes]")
-@click.option("--event", metavar="COLUMN", help="For survival: 1 if the event happened at the time in --label, else 0.")
-@click.option("--positive", metavar="CLASS", help="The class of AUPRC and F1, of two.")
-@click.option("--folds", type=click.IntRange(min=2), metavar="K", help="[default: 5]")
-@click.option("--group", metavar="COLUMN", help="Keep each value of this label, such as a site, in one test fold.")
-@click.option("--split", metavar="COLUMN", help="Your own split: a label of train, val and test, or of fold numbers.")
-@click.option("--seed", type=click.IntRange(min=0), metavar="N", help="[default: 0]")
-@click.option(
-    "--aggregator", type=click.Choice(["transformer", "abmil", "abmil-plain", "mean"]), help="[default: transformer]"
-)
-@click.option("--preset", type=click.Choice(["default", "stamp", "eva"]), help="Follow a published recipe.")
-@click.option("--epochs", type=COUNT, metavar="N", help="The most epochs.  [default: 32]")
-@click.option("--patience", type=COUNT, metavar="N", help="Stop after so many epochs without gain.  [default: 8]")
-@click.option("--bag-size", type=COUNT, metavar="N", help="Tiles drawn from a bag each epoch.  [default: 512]")
-@click.option("--batch-size", type=COUNT, metavar="N", help="[default: an eighth of the bags, up to 64]")
-@click.option("--learning-rate", type=float, metavar="X", help="The peak rate.  [default: by aggregator]")
-@click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [default: a GPU if there is one]")
+@cohort_option("The cohort, or several pooled: luad+lusc.", required=True)
+@option("--label", "COLUMN", "What to predict. It may be `cohort`.", required=True)
+@option("--model", "M", "A model, or a concatenation: conch+virchow2.", required=True)
+@option("--out", "DIR", "The run folder.", required=True)
+@where_option
+@count("--patients", "A stratified subsample of this many patients.")
+@repeatable("--test", "COHORT", "An external cohort for every fold to score.")
+@option("--test-where", "SQL", "A condition on the --test cohorts, to which --where does not apply.")
+@tiling_option
+@choice("--task", "classification regression survival", "What the label is.", "classification")
+@option("--event", "COLUMN", "For survival: 1 if the event happened at the time in --label, else 0.")
+@option("--positive", "CLASS", "The class of AUPRC and F1, of two.")
+@count("--folds", "Folds by patient, where none are given.", 5, least=2)
+@option("--group", "COLUMN", "Keep each value of this label, such as a site, in one test fold.")
+@option("--split --splits split", "COLUMN", "Your own split: a label of train, val and test, or of fold numbers.")
+@count("--seed", "The seed of folds, samples and weights.", 0, least=0)
+@choice("--aggregator", "transformer abmil abmil-plain mean", "The network.", "transformer")
+@choice("--preset", "default stamp eva", "Follow a published recipe.")
+@count("--epochs", "The most epochs.", 32)
+@count("--patience", "Stop after this many epochs without gain.", 8)
+@count("--bag-size", "Tiles drawn from a bag each epoch.", 512)
+@count("--batch-size", "Bags in a step.", "an eighth of the bags, up to 64")
+@positive("--learning-rate", "The peak rate.", "by aggregator")
+@device_option
 def command(store: str, **options: Any) -> None:
     """Cross-validate an aggregator by patient, and print each metric with its 95% interval.
 
+    Running it again does only what is left.
+
     \b
-    tilebank train study.bank --cohort tcga --label msi --model uni --test cptac --out runs/msi
+    $ tilebank train study.bank --cohort tcga --label msi --model uni --test cptac --out runs/msi
     """
     print_csv(tilebank.open(store).train(**given(options)).summary)

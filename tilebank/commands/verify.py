@@ -1,18 +1,21 @@
+from typing import Any
+
 import click
 
 import tilebank
-from tilebank.commands._options import print_csv, store_argument
+from tilebank.commands._options import flag, given, print_csv, store_argument
 
 
 @click.command("verify")
 @store_argument
-@click.option("--quick", is_flag=True, help="Check sizes only.")
-def command(store: str, quick: bool) -> None:
+@flag("--quick", "Check sizes only.")
+def command(store: str, **options: Any) -> None:
     """Check every file against its recorded hash and shape, and list the damaged ones.
 
-    Example: tilebank verify study.bank
+    \b
+    $ tilebank verify study.bank
     """
-    result = tilebank.open(store).verify(quick=quick)
+    result = tilebank.open(store).verify(**given(options))
     if len(result.damage):
         print_csv(result.damage)
     if not result.ok:
