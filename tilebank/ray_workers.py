@@ -56,8 +56,7 @@ class Actor:
                 ray.kill(handle)
 
 
-def actors(address: str, workers: int | None, use_gpus: bool, cores: int | None, most: int) -> list[Actor]:
-    """Each asks for a share of the cores that fits on every node."""
+def connect(address: str) -> None:
     if not ray.is_initialized():
         try:
             ray.init(address, logging_level="ERROR", log_to_driver=False)
@@ -66,6 +65,11 @@ def actors(address: str, workers: int | None, use_gpus: bool, cores: int | None,
             raise InputError(
                 f"No Ray cluster answers at {address} ({cause}). Start one with `ray start --head`."
             ) from None
+
+
+def actors(address: str, workers: int | None, use_gpus: bool, cores: int | None, most: int) -> list[Actor]:
+    """Each asks for a share of the cores that fits on every node."""
+    connect(address)
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     kind = "GPU" if use_gpus and any(node.get("GPU") for node in nodes) else "CPU"
     sizes = [(int(node.get("GPU", 0)), int(node.get("CPU", 0))) for node in nodes if node.get(kind)]

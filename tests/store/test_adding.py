@@ -140,7 +140,8 @@ def test_a_handle_advances_on_its_own_writes_and_on_refresh(store):
 
 def test_generations_roll_over_and_old_ones_go(store, monkeypatch):
     monkeypatch.setattr(ledger, "COMMITS_PER_GENERATION", 7)
-    monkeypatch.setattr(ledger, "MOST_FRAGMENTS", 3)
+    monkeypatch.setattr(ledger, "SMALL_FRAGMENT", 5)
+    monkeypatch.setattr(ledger, "RECENT_ROWS", 10)
     reader = tilebank.open(store.bank.location)
     for number in range(16):
         add(store, f"s{number}")

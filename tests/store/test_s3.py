@@ -12,7 +12,7 @@ from tests.store.makers import add, contents, expected, fill, places, rows_of, t
 from tests.store.racer import race_and_kill_one
 from tilebank.errors import StoreError
 from tilebank.store import cache
-from tilebank.store.folder import filesystem
+from tilebank.store.clients import filesystem
 from tilebank.store.records import Vectors
 
 

@@ -1,23 +1,22 @@
 """An open store: the version that it reads, and the one way to write a new one."""
 
 import os
-import secrets
-import tempfile
 import threading
 import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from typing import Literal
 
 from tilebank.errors import StoreError, TilebankError, count, listing
 from tilebank.progress import log
 from tilebank.store import guards
+from tilebank.store.creating import create_store, require_conditional_writes, require_vacant
 from tilebank.store.events import encode
 from tilebank.store.folder import Folder
-from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Drop, Ledger, back_off, cause, exists, refuses_stale_commits
-from tilebank.store.records import Commit, Deleted, Event, Setting, Tag
+from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Drop, Ledger, back_off, cause, exists
+from tilebank.store.records import Commit, Deleted, Event, Tag
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.turns import Turn
 
@@ -25,20 +24,28 @@ Change = Callable[[Snapshot], Iterable[Event]]
 
 
 class Bank:
-    """`snapshot` advances on this handle's own commits and on `refresh()`. Safe to share between threads."""
+    """`snapshot` advances on this handle's own commits and on `refresh()`. Safe to share between threads.
 
-    def __init__(self, location: str | os.PathLike[str], create: bool = False) -> None:
+    With `create="later"` a missing store reads as empty until `start()`, so a command that is refused leaves none.
+    """
+
+    def __init__(self, location: str | os.PathLike[str], create: bool | Literal["later"] = False) -> None:
         self.folder, self.ref = _parse(os.fspath(location))
-        if not exists(self.folder):
-            if not create:
-                raise StoreError(
-                    f"There is no store at {location}. Check the path; ingest, import and pull create one."
-                )
-            _create(self.folder)
         self.ledger = Ledger(self.folder)
+        self.started = exists(self.folder)
+        self._server_checked = False
         self._lock = threading.RLock()
         self._run: tuple[str, str] | None = None
+        if not self.started:
+            if not create:
+                raise StoreError(
+                    f"There is no store at {location}. Check the path; ingest, import, pull and labels --ahead "
+                    "create one."
+                )
+            require_vacant(self.folder)
         self.refresh()
+        if create and create != "later":
+            self.start()
 
     def __reduce__(self) -> tuple[type["Bank"], tuple[str]]:
         return Bank, (self.location,)
@@ -50,13 +57,22 @@ class Bank:
     @property
     def latest(self) -> Snapshot:
         """The newest version that this handle has read, even if it was opened at an older one."""
-        return Snapshot(self.folder, self.ledger.events, self.ledger.version)
+        return Snapshot(self.folder, self.ledger.events, self.ledger.version if self.ledger.events else 0)
 
     def refresh(self) -> Snapshot:
         with self._lock:
-            self.ledger.refresh()
+            self.started = self.started or exists(self.folder)
+            if self.started:
+                self.ledger.refresh()
             self.snapshot = self.resolve(self.ref) if self.ref else self.latest
             return self.snapshot
+
+    def start(self) -> None:
+        """Create the store, unless it is there."""
+        with self._lock:
+            if not self.started:
+                create_store(self.folder)
+                self.refresh()
 
     def resolve(self, ref: str | int) -> Snapshot:
         """The version that a tag or a number names."""
@@ -78,7 +94,7 @@ class Bank:
     def require_writable(self) -> None:
         if self.ref:
             raise StoreError(f"{self.location} is a past version, so it is read-only. Leave out @{self.ref} to write.")
-        if not self.folder.remote and not os.access(self.folder.uri("ledger"), os.W_OK):
+        if self.started and not self.folder.remote and not os.access(self.folder.uri("ledger"), os.W_OK):
             raise StoreError(f"{self.folder.root} is read-only. Pull it into a store of your own to change it.")
 
     @contextmanager
@@ -88,6 +104,7 @@ class Bank:
         Yields the arguments with which another process joins the same line.
         """
         self.require_writable()
+        self.start()
         outer = self._run
         self._run = outer or (action, name or uuid.uuid4().hex)
         try:
@@ -102,7 +119,9 @@ class Bank:
         preconditions there. `drop` runs after it and picks ledger rows to erase from every version.
         """
         self.require_writable()
+        self.start()
         with self._lock:
+            self._check_server()
             turn = Turn(self.folder)
             try:
                 events = self._commit(change, action, drop, turn)
@@ -144,11 +163,20 @@ class Bank:
                 if attempt > 1:
                     turn.claim(0.5 + 3 * (time.monotonic() - started))
                 self.ledger.refresh()
-                self.ledger.sweep()  # the attempt may have left rows in a deleted generation's place
+                if self.ledger.generation != position[0]:
+                    self.ledger.sweep()  # the attempt may have left rows in a deleted generation's place
                 failures = failures + 1 if self.ledger.position == position else 0
                 if failures == PATIENCE:
                     raise self._unwritable(error) from error
                 back_off(failures)
+
+    def _check_server(self) -> None:
+        if self.folder.remote and not self._server_checked:
+            try:
+                require_conditional_writes(self.folder)
+            except LANCE_ERRORS as error:
+                raise self._unwritable(error) from error
+            self._server_checked = True
 
     def _discard(self, attempt: Snapshot) -> None:
         for file in attempt.scratch:
@@ -181,40 +209,3 @@ def _parse(location: str) -> tuple[Folder, str | None]:
     if root and ref and "/" not in ref and not exists(folder) and exists(Folder.at(root)):
         return Folder.at(root), ref
     return folder, None
-
-
-def _create(folder: Folder) -> None:
-    others = [name for name in folder.names() if name not in ("ledger", "lost+found") and not name.startswith(".")]
-    if exists(folder):  # a racer was quicker, and these are its files
-        return
-    if others:
-        raise StoreError(f"{folder.root} holds other files ({listing(others, 3)}) and no store. Give a new folder.")
-    settings = {"uuid": str(uuid.uuid4()), "secret": secrets.token_hex(16), "oldest": "0"}
-    name = uuid.uuid4().hex
-    rows = encode([*(Setting(*item) for item in settings.items()), Commit(name, time.time(), name, "create")], 0)
-    try:
-        _require_atomic_commits(folder)
-        Ledger(folder).start(0, rows)
-    except LANCE_ERRORS as error:
-        raise StoreError(f"Cannot create a store at {folder.root} ({cause(error)}). Check the path.") from error
-
-
-def _require_atomic_commits(folder: Folder) -> None:
-    """Lance claims a version with a hard link, or on S3 with a conditional write."""
-    if folder.remote:
-        if not refuses_stale_commits(Folder(folder.uri(f".probe{uuid.uuid4().hex}"))):
-            raise StoreError(
-                f"The server of {folder.root} ignores conditional writes (If-None-Match), so racing commits would "
-                "overwrite each other. Use a server that supports them, or a folder."
-            )
-        return
-    Path(folder.root).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.root, prefix=".probe") as place:
-        Path(place, "a").touch()
-        try:
-            os.link(Path(place, "a"), Path(place, "b"))
-        except OSError as error:
-            raise StoreError(
-                f"The file system of {folder.root} has no hard links ({error.strerror}), so commits would not be "
-                "atomic. Create the store on another one; a finished store can be copied anywhere and read."
-            ) from error

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tilebank.store.folder import filesystem
+from tilebank.store.clients import filesystem
 
 _unchecked = float("inf")  # bytes fetched since this process last measured the cache
 

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import xxhash
-from lance.file import LanceFileReader, LanceFileWriter
+from lance.file import LanceFileReader
 from numpy.typing import NDArray
 
 from tilebank.errors import StoreError
 from tilebank.store import flat
-from tilebank.store.folder import LANCE_FORMAT, Folder, filesystem, lance_options
+from tilebank.store.clients import filesystem, lance_files
+from tilebank.store.folder import LANCE_FORMAT, Folder
 from tilebank.store.ledger import LANCE_ERRORS, cause
 from tilebank.store.records import StoredFile
 
@@ -107,7 +108,8 @@ def read_checked(folder: Folder, record: StoredFile) -> pa.Buffer:
 
 
 def reader(uri: str) -> LanceFileReader:
-    return LanceFileReader(uri, storage_options=lance_options())
+    folder, _, name = uri.rpartition("/")
+    return lance_files(folder).open_reader(name)
 
 
 def new_name(extension: str) -> str:
@@ -116,7 +118,8 @@ def new_name(extension: str) -> str:
 
 def _write_lance(table: pa.Table, uri: str) -> None:
     one_page: dict[str, Any] = {"data_cache_bytes": 1 << 40, "max_page_bytes": 1 << 40}
-    with LanceFileWriter(uri, table.schema, version=LANCE_FORMAT, storage_options=lance_options(), **one_page) as file:
+    folder, _, name = uri.rpartition("/")
+    with lance_files(folder).open_writer(name, schema=table.schema, version=LANCE_FORMAT, **one_page) as file:
         file.write_batch(table)
 
 

@@ -4,46 +4,22 @@ import os
 import re
 import shutil
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tilebank.errors import StoreError
+from tilebank.store.clients import filesystem
+from tilebank.store.clients import is_remote as is_remote
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileInfo
 
 LANCE_FORMAT = "2.2"
+LISTED_FROM = 2000  # files on S3; a listing gives a thousand sizes in a request, but of all the store's files
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.(lance|bin)")
-
-
-def is_remote(uri: str) -> bool:
-    return uri.startswith("s3://")
-
-
-def lance_options() -> dict[str, str]:
-    """Lance syncs nothing unless asked. It takes S3 credentials from the environment by itself."""
-    plain_http = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
-    return {"local_fsync": "true"} | ({"allow_http": "true"} if plain_http else {})
-
-
-def filesystem(uri: str) -> tuple[Any, str]:
-    """The Arrow file system of a URI, and the path within it."""
-    from pyarrow.fs import LocalFileSystem
-
-    if not is_remote(uri):
-        return LocalFileSystem(), uri
-    region = os.environ.get("AWS_REGION", os.environ.get("AWS_DEFAULT_REGION", "us-east-1"))
-    return _s3(os.environ.get("AWS_ENDPOINT_URL"), region, os.getpid()), uri.removeprefix("s3://")
-
-
-@cache
-def _s3(endpoint: str | None, region: str, pid: int) -> Any:
-    from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
-
-    return S3FileSystem(endpoint_override=endpoint, region=region, retry_strategy=AwsStandardS3RetryStrategy(8))
 
 
 @dataclass(frozen=True)
@@ -87,7 +63,14 @@ class Folder:
     def sizes(self, names: Iterable[str]) -> list[int | None]:
         """The size of each data file, or None for one that is missing."""
         system, path = filesystem(self.uri("files"))
-        return [entry.size for entry in system.get_file_info([f"{path}/{name}" for name in names])]
+        paths = [f"{path}/{name}" for name in names]
+        if not self.remote:
+            return [entry.size for entry in system.get_file_info(paths)]
+        if len(paths) > LISTED_FROM:
+            listed = {entry.path: entry.size for entry in self.entries("files")}
+            return [listed.get(path) for path in paths]
+        with ThreadPoolExecutor(32) as pool:
+            return [entry.size for entry in pool.map(system.get_file_info, paths)]
 
     def delete(self, *parts: object) -> None:
         system, path = filesystem(self.uri(*parts))

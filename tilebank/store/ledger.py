@@ -7,21 +7,23 @@ copied to the next, and it is deleted whole. The seal lists rows to leave behind
 import json
 import random
 import time
+import uuid
 
 import lance
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from lance.commit import CommitConflictError
-from lance.fragment import LanceFragment
+from lance.fragment import DataFile, FragmentMetadata
 
 from tilebank.errors import StoreError
+from tilebank.store.clients import lance_files, lance_options, open_uncached
 from tilebank.store.events import FORMAT, SCHEMA
-from tilebank.store.folder import LANCE_FORMAT, Folder, lance_options
+from tilebank.store.folder import LANCE_FORMAT, Folder
 
 COMMITS_PER_GENERATION = 400
-MOST_FRAGMENTS = 32
-SMALL_FRAGMENT = 10_000
+SMALL_FRAGMENT = 128  # rows; the next commit rewrites so small a one with its own
+RECENT_ROWS = 8192  # at least so many stay in memory for that
 PATIENCE = 8  # failures in a row that no rival writer explains
 
 # How Lance reports a lost race or a generation that vanished, but also a full disk.
@@ -48,6 +50,7 @@ class Ledger:
         self.sealed = False
         self._dataset: lance.LanceDataset | None = None
         self._rows = 0
+        self._recent = SCHEMA.empty_table()
 
     @property
     def position(self) -> tuple[int, int]:
@@ -87,11 +90,14 @@ class Ledger:
         if drop or self._dataset.version >= COMMITS_PER_GENERATION:
             seal = {"kind": "seal", "data": json.dumps(drop or {})}
             rows = pa.concat_tables([rows, pa.Table.from_pylist([seal], SCHEMA)])
-        kept, tail = self._dataset.get_fragments(), [rows]
-        if len(kept) > MOST_FRAGMENTS:
-            while kept and kept[-1].physical_rows < SMALL_FRAGMENT:
-                tail.insert(0, kept.pop().to_table())
-        dataset = self._commit(self.generation, self._dataset.version, kept, pa.concat_tables(tail))
+        # Each fragment is over twice the next, so whoever catches up reads a few files, not one for each commit.
+        kept, folded = [fragment.metadata for fragment in self._dataset.get_fragments()], 0
+        while kept and (last := kept[-1].physical_rows) <= max(SMALL_FRAGMENT, 2 * (folded + len(rows))):
+            if folded + last > len(self._recent):
+                break
+            folded += kept.pop().physical_rows
+        tail = pa.concat_tables([self._recent.slice(len(self._recent) - folded), rows])
+        dataset = self._commit(self.generation, self._dataset, kept, tail)
         if self.generations()[-1] != self.generation and self.newest() != self.generation:
             raise CommitConflictError("the generation was replaced")
         self._absorb(dataset, rows)
@@ -99,7 +105,7 @@ class Ledger:
     def start(self, generation: int, rows: pa.Table) -> None:
         """Write a generation's first version. Of any number of racers, one wins and the others carry on."""
         try:
-            self._commit(generation, 0, [], rows)
+            self._commit(generation, None, [], rows)
         except LANCE_ERRORS:
             if not any(self._has_manifest(later) for later in self.generations() if later >= generation):
                 raise
@@ -123,8 +129,9 @@ class Ledger:
 
     def _read(self, generation: int) -> bool:
         """Returns whether nothing had changed."""
-        dataset = lance.dataset(self.folder.uri("ledger", generation), storage_options=lance_options())
+        dataset = open_uncached(self.folder.uri("ledger", generation))
         if (generation, dataset.version) == self.position:
+            self._dataset = dataset  # the old one's connections may be a parent process's
             return self.generations()[-1] == generation
         self._check_format(dataset.schema)
         if dataset.base_paths():
@@ -135,6 +142,7 @@ class Ledger:
         rows = dataset.to_table(offset=known or None, batch_size=1 << 20)
         if generation != self.generation:
             self.generation, self.events, self._rows, self.sealed = generation, {}, 0, False
+            self._recent = SCHEMA.empty_table()
         self._absorb(dataset, rows)
         return False
 
@@ -156,15 +164,23 @@ class Ledger:
             for kind, positions in json.loads(events.pop("seal")["data"][0].as_py()).items():
                 events[kind] = events[kind].take(np.delete(np.arange(len(events[kind])), positions))
         self._dataset, self.events, self._rows = dataset, events, self._rows + len(rows)
+        recent = _extend(self._recent, rows)
+        if len(recent) > 2 * RECENT_ROWS:
+            recent = recent.take(np.arange(len(recent) - RECENT_ROWS, len(recent)))  # a slice would keep them all
+        self._recent = recent
 
-    def _commit(self, generation: int, base: int, kept: list[LanceFragment], rows: pa.Table) -> lance.LanceDataset:
-        uri, options = self.folder.uri("ledger", generation), lance_options()
-        added = LanceFragment.create(
-            uri, rows.combine_chunks(), mode="overwrite", data_storage_version=LANCE_FORMAT, storage_options=options
-        )
+    def _commit(
+        self, generation: int, base: lance.LanceDataset | None, kept: list[FragmentMetadata], rows: pa.Table
+    ) -> lance.LanceDataset:
+        name, columns = f"{uuid.uuid4().hex}.lance", list(range(len(SCHEMA)))
+        path = f"ledger/{generation}/data/{name}"
+        with lance_files(self.folder.root).open_writer(path, schema=SCHEMA, version=LANCE_FORMAT) as file:
+            file.write_batch(rows.combine_chunks())
+        added = FragmentMetadata(0, [DataFile(name, columns, columns, 2, 2, file.size_bytes)], len(rows))
         # Overwrite without retries is the one Lance commit that never rebases onto a rival's.
-        operation = lance.LanceOperation.Overwrite(SCHEMA, [*(fragment.metadata for fragment in kept), added])
-        return lance.LanceDataset.commit(uri, operation, read_version=base, max_retries=0, storage_options=options)
+        operation = lance.LanceOperation.Overwrite(SCHEMA, [*kept, added])
+        place, version = (self.folder.uri("ledger", generation), 0) if base is None else (base, base.version)
+        return lance.LanceDataset.commit(place, operation, version, max_retries=0, storage_options=lance_options())
 
 
 def _extend(table: pa.Table, rows: pa.Table) -> pa.Table:
@@ -185,10 +201,10 @@ def refuses_stale_commits(scratch: Folder) -> bool:
     """Whether two commits on one version cannot both succeed there."""
     ledger, rows = Ledger(scratch), pa.Table.from_pylist([{"kind": "probe"}], SCHEMA)
     try:
-        ledger._commit(0, 0, [], rows)
-        ledger._commit(0, 1, [], rows)
+        first = ledger._commit(0, None, [], rows)
+        ledger._commit(0, first, [], rows)
         try:
-            ledger._commit(0, 1, [], rows)
+            ledger._commit(0, first, [], rows)
         except CommitConflictError:
             return True
         return False

@@ -61,6 +61,8 @@ def pull(
         raise InputError(f"on_clash must be refuse, keep or replace, not {on_clash!r}.")
     theirs, ours = Bank(source).snapshot, bank.refresh()
     require_sound_ledger(theirs)
+    if not bank.started:
+        _cargo(theirs, ours, cohort, model, rename or {})  # a mistyped option leaves no empty store
     with bank.run("pull"):
         # First, so that no clash or mistyped option can hold a withdrawal up.
         receipts = [_withdraw(bank, name, ids, confirm) for name, ids in _withdrawn(ours, withdrawals(theirs)).items()]

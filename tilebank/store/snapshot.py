@@ -98,7 +98,7 @@ class Snapshot:
 
     @property
     def uuid(self) -> str:
-        return self.settings["uuid"]
+        return self.settings.get("uuid", "")  # a store that is not started has none
 
     @cached_property
     def models(self) -> dict[str, Model]:

@@ -17,8 +17,9 @@ from lance.schema import LanceSchema
 from tilebank.errors import StoreError
 from tilebank.store import flat
 from tilebank.store.bank import Bank
+from tilebank.store.clients import lance_options
 from tilebank.store.files import GRID_COLUMNS
-from tilebank.store.folder import Folder, lance_options
+from tilebank.store.folder import Folder
 from tilebank.store.ledger import LANCE_ERRORS, back_off, cause
 from tilebank.store.records import Column, Grid, Side, Vectors
 from tilebank.store.snapshot import Snapshot

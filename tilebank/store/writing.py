@@ -57,6 +57,7 @@ class Batch:
 
     def __init__(self, bank: Bank, action: str = "add") -> None:
         bank.require_writable()
+        bank.start()
         self.bank, self.action = bank, action
         self._staged: list[_Staged] = []
         self._grids: dict[tuple[str, str], dict[tuple[str, ...], Grid]] = {}

@@ -1,0 +1,77 @@
+"""The Arrow and Lance clients that reach a store. One for S3 costs more to make than ten requests, so each is kept.
+
+They take credentials from the environment by themselves, and are never pickled.
+"""
+
+import os
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+
+if TYPE_CHECKING:
+    from lance import LanceDataset, Session
+    from lance.file import LanceFileSession
+
+P, T = ParamSpec("P"), TypeVar("T")
+SETTINGS = ("ENDPOINT_URL", "REGION", "DEFAULT_REGION", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
+
+
+def is_remote(uri: str) -> bool:
+    return uri.startswith("s3://")
+
+
+def lance_options() -> dict[str, str]:
+    """Lance syncs nothing unless asked."""
+    plain_http = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
+    return {"local_fsync": "true"} | ({"allow_http": "true"} if plain_http else {})
+
+
+def _kept(make: Callable[P, T]) -> Callable[P, T]:
+    """Until the settings change. A forked child must not share its parent's connections."""
+    cached = lru_cache(32)(lambda _, *arguments: cast(Any, make)(*arguments))
+
+    def get(*arguments: Any) -> Any:
+        return cached((os.getpid(), *(os.environ.get(f"AWS_{name}") for name in SETTINGS)), *arguments)
+
+    return cast(Callable[P, T], wraps(make)(get))
+
+
+def filesystem(uri: str) -> tuple[Any, str]:
+    """The Arrow file system of a URI, and the path within it."""
+    from pyarrow.fs import LocalFileSystem
+
+    return (_s3(), uri.removeprefix("s3://")) if is_remote(uri) else (LocalFileSystem(), uri)
+
+
+@_kept
+def _s3() -> Any:
+    from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
+
+    return S3FileSystem(
+        endpoint_override=os.environ.get("AWS_ENDPOINT_URL"),
+        region=os.environ.get("AWS_REGION", os.environ.get("AWS_DEFAULT_REGION", "us-east-1")),
+        retry_strategy=AwsStandardS3RetryStrategy(8),
+        allow_delayed_open=True,  # a small file takes one request, not three
+    )
+
+
+@_kept
+def lance_files(root: str) -> "LanceFileSession":
+    """Reads and writes single Lance files, by their paths below `root`."""
+    from lance.file import LanceFileSession
+
+    return LanceFileSession(root, lance_options())
+
+
+def open_uncached(uri: str) -> "LanceDataset":
+    """A table that may be deleted and written anew under the same names."""
+    import lance
+
+    return lance.dataset(uri, storage_options=lance_options(), session=_session())
+
+
+@_kept
+def _session() -> "Session":
+    import lance
+
+    return lance.Session(0, 0)
