@@ -35,10 +35,10 @@ def run() -> Iterator[Figure]:
         model = timm.create_model(encoder.weights.removeprefix("hf:timm/"), pretrained=True, num_classes=0)
         loops = {
             "peers": peer_loop(model, encoder, tiles, "cpu"),
-            "short job": runner_loop(encoder, tiles, "cpu", False),
-            "long job": runner_loop(encoder, tiles, "cpu", True),
+            "short job": runner_loop(encoder, tiles, "cpu", compile=False),
+            "long job": runner_loop(encoder, tiles, "cpu", compile=True),
         }
-        yield from compare(work, loops, repeats=1, clock=time.process_time)
+        yield from compare(work, loops, repeats=1, warm_up=4, clock=time.process_time)
     a, b = torch.rand(1024, 1024), torch.rand(1024, 1024)
     rate = 2 * 1024**3 / race({"product": lambda: a @ b}, repeats=9, clock=time.process_time)["product"]
     yield Figure("ViT-S/16, if it ran at the speed of a large matrix product", f"{rate / VIT_S_FLOPS:.1f} tiles/s")

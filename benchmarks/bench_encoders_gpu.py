@@ -34,9 +34,10 @@ def random_model(encoder) -> torch.nn.Module:
     """With layer scales at 1, so that every block counts in the cosine."""
     model = create_timm(encoder).to_empty(device="cuda")
     for name, tensor in model.state_dict().items():
-        tensor.fill_(1) if name.endswith(("gamma", "norm.weight", "norm1.weight", "norm2.weight")) else tensor.normal_(
-            0, 0.02
-        )
+        if name.endswith(("gamma", "norm.weight", "norm1.weight", "norm2.weight")):
+            tensor.fill_(1)
+        else:
+            tensor.normal_(0, 0.02)
     return model
 
 
@@ -62,9 +63,9 @@ def run() -> Iterator[Figure]:
         save_file(model.state_dict(), encoder.weights)
         loops = {
             "peers": peer_loop(model, encoder, tiles, "cuda"),
-            "uncompiled": runner_loop(encoder, tiles, "cuda", False),
-            "compiled": runner_loop(encoder, tiles, "cuda", True),
+            "uncompiled": runner_loop(encoder, tiles, "cuda", compile=False),
+            "compiled": runner_loop(encoder, tiles, "cuda", compile=True),
         }
-        yield from compare(work, loops, repeats=3)
+        yield from compare(work, loops, repeats=3, warm_up=TILES)
         ours, theirs = busy_share(loops["compiled"]), busy_share(loops["peers"])
         yield Figure(f"{work}, GPU busy", f"{ours:.0f}%", f"eager timm: {theirs:.0f}%", "", "90%", ours > 90)

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+from joblib import Parallel, delayed, parallel_config
 
 import tilebank
 from benchmarks.harness import DATA, Figure
 
 GOAL = 0.84
+FILES = {"Musk1": "musk1.csv", "Elephant": "elephant.csv.gz"}
 
 
 def load(store, path):
@@ -28,16 +30,18 @@ def load(store, path):
     store.add_labels(pl.DataFrame({"patient_id": bags.astype(str), "kind": labels.astype(int)}).unique(), cohort="mil")
 
 
-def accuracy(store, out, seed):
-    run = store.train(cohort="mil", label="kind", model="m", aggregator="abmil", folds=10, seed=seed, out=out)
-    return run.predictions().select(((pl.col("p_1") > 0.5) == (pl.col("label") == "1")).mean()).item()
+def accuracy(path, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        store = tilebank.open(Path(folder, "mil.bank"), create=True)
+        load(store, path)
+        options = {"aggregator": "abmil", "folds": 10, "seed": seed, "out": Path(folder, "run")}
+        predictions = store.train(cohort="mil", label="kind", model="m", **options).predictions()
+    return predictions.select(((pl.col("p_1") > 0.5) == (pl.col("label") == "1")).mean()).item()
 
 
 def run():
-    for name, file in ("Musk1", "musk1.csv"), ("Elephant", "elephant.csv.gz"):
-        with tempfile.TemporaryDirectory() as folder:
-            store = tilebank.open(Path(folder, "mil.bank"), create=True)
-            load(store, DATA / "mil" / file)
-            values = [accuracy(store, Path(folder, str(seed)), seed) for seed in range(3)]
+    with parallel_config("loky", n_jobs=-1, inner_max_num_threads=1):
+        runs = Parallel()(delayed(accuracy)(DATA / "mil" / file, seed) for file in FILES.values() for seed in range(3))
+    for name, values in zip(FILES, np.reshape(runs, (len(FILES), -1)), strict=True):
         shown = ", ".join(f"{value:.3f}" for value in values)
-        yield Figure(name, shown, result=f"mean {np.mean(values):.3f}", goal=str(GOAL), met=min(values) >= GOAL)
+        yield Figure(name, shown, result=f"mean {values.mean():.3f}", goal=str(GOAL), met=bool(values.min() >= GOAL))

@@ -22,7 +22,7 @@ from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.presets import preset
 from tilebank.evaluate.trainer import Trainer, predict_outputs
 
-SLIDES, WHOLE = 64, 2
+SLIDES = 64
 LARGE_BAG = """
 import numpy as np
 from tilebank.evaluate.feed import Feed
@@ -64,16 +64,15 @@ def run():
     plain, outputs = stamp_loop.plain_twin(trainer.network), {}
     gradients = gradient_gap(trainer, plain, np.arange(8))
 
-    whole = DataLoader(stamp_loop.FileBags(files[:WHOLE], labels[:WHOLE]))
+    whole = DataLoader(stamp_loop.FileBags(files[:1], labels[:1]))
     seconds = race(
         {
-            "ours": lambda: outputs.update(ours=predict_outputs(trainer.network, feed, range(WHOLE), trainer.preset)),
+            "ours": lambda: outputs.update(ours=predict_outputs(trainer.network, feed, [0], trainer.preset)),
             "plain": lambda: outputs.update(plain=stamp_loop.evaluate(plain, whole, "cpu")),
         },
         repeats=1,
     )
-    work = f"whole bags of {' and '.join(f'{size:,}' for size in bags.sizes[:WHOLE])} tiles"
-    yield speedup(work, seconds["ours"], "STAMP", seconds["plain"], 4)
+    yield speedup(f"a whole bag of {bags.sizes[0]:,} tiles", seconds["ours"], "STAMP", seconds["plain"], 4)
 
     optimiser = torch.optim.AdamW(plain.parameters(), 1e-4)
     batches = DataLoader(stamp_loop.FileBags(files, labels, 512), 64, shuffle=True)

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,36 +13,49 @@ from tilebank.models import Encoder
 from tilebank.models.runner import Runner
 
 PEER_BATCH = 64
+Loop = Callable[..., np.ndarray]  # encodes all the tiles, or the first so many
 
 
-def peer_loop(model: torch.nn.Module, encoder: Encoder, tiles: np.ndarray, device: str) -> Callable[[], np.ndarray]:
+def peer_loop(model: torch.nn.Module, encoder: Encoder, tiles: np.ndarray, device: str) -> Loop:
     """Eager timm in batches of 64. Normalising is left out of its time, since a DataLoader's workers do that."""
     mean, std = (torch.tensor(values).view(3, 1, 1) for values in (encoder.mean, encoder.std))
     images = (torch.from_numpy(tiles).permute(0, 3, 1, 2).contiguous() / 255 - mean) / std
-    batches = [batch.pin_memory() if device == "cuda" else batch for batch in images.split(PEER_BATCH)]
-    model = model.eval().to(device)
+    images, model = images.pin_memory() if device == "cuda" else images, model.eval().to(device)
 
-    def run() -> np.ndarray:
+    def run(count: int | None = None) -> np.ndarray:
+        batches = images[:count].split(PEER_BATCH)
         with torch.inference_mode(), torch.autocast(device, torch.float16, enabled=device == "cuda"):
             return torch.cat([model(batch.to(device, non_blocking=True)).half().cpu() for batch in batches]).numpy()
 
     return run
 
 
-def runner_loop(encoder: Encoder, tiles: np.ndarray, device: str, compile: bool) -> Callable[[], np.ndarray]:
-    runner = Runner([encoder], device=device, compile=compile)
-    return lambda: runner.encode(np.split(tiles, len(tiles) // PEER_BATCH))[encoder.name].vectors
+def runner_loop(encoder: Encoder, tiles: np.ndarray, device: str, **options: Any) -> Loop:
+    runner = Runner([encoder], device=device, **options)
+
+    def run(count: int | None = None) -> np.ndarray:
+        batches = (tiles[:count][start : start + PEER_BATCH] for start in range(0, count or len(tiles), PEER_BATCH))
+        return runner.encode(batches)[encoder.name].vectors
+
+    return run
 
 
 def compare(
-    work: str, loops: dict[str, Callable[[], np.ndarray]], repeats: int, clock: Callable[[], float] = time.perf_counter
+    work: str, loops: dict[str, Loop], repeats: int, warm_up: int, clock: Callable[[], float] = time.perf_counter
 ) -> list[Figure]:
-    """A figure for each loop but `peers`, which is the baseline. The first pass, which compiles, is not timed."""
-    vectors = {name: torch.from_numpy(loop()).float() for name, loop in loops.items()}
-    seconds, figures = race(loops, repeats, clock), []
-    for name in [name for name in loops if name != "peers"]:
-        cosine = torch.cosine_similarity(vectors[name], vectors["peers"]).mean()
+    """A figure for each loop but `peers`, the baseline. A first pass over `warm_up` tiles compiles, untimed."""
+    vectors, figures = {}, []
+
+    def keep(name: str) -> None:
+        vectors[name] = loops[name]()
+
+    for loop in loops.values():
+        loop(warm_up)
+    seconds = race({name: partial(keep, name) for name in loops}, repeats, clock)
+    expected = torch.from_numpy(vectors.pop("peers")).float()
+    for name, ours in vectors.items():
+        cosine = torch.cosine_similarity(torch.from_numpy(ours).float(), expected).mean()
         assert cosine >= 0.999, f"{work} {name}: cosine {cosine}"
-        title, amount = f"{work}, {name} (cosine {cosine:.5f})", len(vectors[name])
+        title, amount = f"{work}, {name} (cosine {cosine:.5f})", len(ours)
         figures.append(speedup(title, seconds[name], "eager timm", seconds["peers"], 2, amount=amount, unit="tiles/s"))
     return figures

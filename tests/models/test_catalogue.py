@@ -182,13 +182,21 @@ def test_a_download_is_kept_only_if_it_is_whole_and_is_then_used_offline(server)
     server.withheld = 5
     with pytest.raises(EncoderError, match="cut short"):
         weights.fetch(dataclasses.replace(encoder, sha256=""))
-    assert not list(weights.folder(encoder).iterdir())
+    assert not [path for path in weights.folder(encoder).rglob("*") if path.is_file()]
     server.withheld, encoder = 0, dataclasses.replace(encoder, sha256=hashlib.sha256(b"weights").hexdigest())
     assert catalogue.fetch([encoder])["dinobloom_s"].read_bytes() == b"weights"
     server.requests = 0
     weights.check([encoder])
     assert weights.fetch(encoder).is_file()
     assert server.requests == 0
+
+
+def test_a_record_whose_address_changes_gets_the_new_weights_in_their_own_format(server, tmp_path):
+    for version in range(2):
+        encoder, model = small("dino_vits16", tmp_path, seed=version)
+        server.body = Path(encoder.weights).read_bytes()
+        encoder = dataclasses.replace(encoder, weights=f"{server.url}/v{version}/tuned.pth?download=1")
+        assert torch.equal(weights.read(encoder)["cls_token"], model.cls_token)
 
 
 def test_gated_weights_say_what_to_request_and_a_local_file_needs_no_hub(server, tmp_path):

@@ -238,7 +238,7 @@ print(runner.outputs["mine"].recipe["weights"], {{"torch", "lance", "polars"}} &
 def test_bad_input_is_refused_by_name():
     with pytest.raises(InputError, match="uint8"):
         encode(stub(colour), tiles(1, 16) / 255)
-    with pytest.raises(EncoderError, match="no device 'tpu'"):
+    with pytest.raises(InputError, match="no device 'tpu'"):
         encode(stub(colour), tiles(1, 16), device="tpu")
     with pytest.raises(EncoderError, match="declares dim = 4 but gives 3"):
         Runner([stub(colour, dim=4)])

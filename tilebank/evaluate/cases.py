@@ -13,7 +13,7 @@ from tilebank.query import pairing
 from tilebank.query.bags import Bags
 from tilebank.query.catalog import IDS, PATIENT, SLIDE
 from tilebank.query.cohort import Cohort, select
-from tilebank.store.records import Outcome, Slide
+from tilebank.store.records import Outcome, Slide, Vectors
 from tilebank.store.snapshot import Snapshot
 
 
@@ -97,9 +97,9 @@ class Cases:
     def files(self) -> pl.DataFrame:
         """A row per slide and model, with hashes of the slide's file and of its vectors."""
         snapshot = self.everyone.snapshot
-        files = pairing.choose(snapshot, self.cohort.ids, self.models, self.tiling).files
-        slides = snapshot.table(Slide).select(*SLIDE, "fingerprint")
-        return files.select(*IDS, "model", "content").join(slides, on=SLIDE).sort(*IDS, "model")
+        files = snapshot.table(Vectors).filter(pl.col("model").is_in(self.models), tiling=self.tiling)
+        files = files.join(self.slides.select(IDS), on=SLIDE).select(*IDS, "model", "content")
+        return files.join(snapshot.table(Slide).select(*SLIDE, "fingerprint"), on=SLIDE).sort(*IDS, "model")
 
     def digest(self, *frames: pl.DataFrame) -> str:
         """A hash of the bags' vectors and of these frames."""

@@ -1,14 +1,16 @@
 """Tiles read from their slides again, side by side in one picture."""
 
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
 from tilebank.errors import SlideError, count, listing
-from tilebank.ingest.readers import open_slide
+from tilebank.evaluate.originals import reopened
 from tilebank.progress import log
 from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
@@ -17,23 +19,19 @@ EDGE, GAP, CAPTION, COLUMNS = 224, 8, 64, 6
 MOST_TILES = 120
 
 
-def read_tiles(snapshot: Snapshot, tiles: Iterable[Mapping[str, Any]]) -> list[Image.Image | None]:
+def read_tiles(snapshot: Snapshot, tiles: Sequence[Mapping[str, Any]]) -> list[Image.Image | None]:
     """The picture at each `cohort`, `slide_id`, `x`, `y` and `tile_um`, or None where its slide cannot be reached."""
-    pictures: list[Image.Image | None] = []
-    lost = set()
-    for tile in tiles:
-        slide, picture = snapshot.get(Slide, tile["cohort"], tile["slide_id"]), None
-        try:
-            if not (slide and slide.path and Path(slide.path).exists() and tile["tile_um"] and tile["x"] is not None):
-                raise SlideError
-            with open_slide(slide.path, slide.mpp) as opened:
-                if slide.width not in (None, opened.width) or slide.height not in (None, opened.height):
-                    raise SlideError  # another scan has taken its place
-                picture = Image.fromarray(opened.tile(tile["x"], tile["y"], tile["tile_um"], EDGE))
-        except SlideError:
-            lost.add(tile["slide_id"])
-        pictures.append(picture)
-    if lost:
+    pictures: list[Image.Image | None] = [None] * len(tiles)
+    placed = defaultdict(list)
+    for number, tile in enumerate(tiles):
+        if tile["tile_um"] and tile["x"] is not None:
+            placed[tile["cohort"], tile["slide_id"]].append((number, tile))
+    for key, own in placed.items():
+        if slide := snapshot.get(Slide, *key):
+            with suppress(SlideError), reopened(slide) as reader:
+                for number, tile in own if reader else ():
+                    pictures[number] = Image.fromarray(reader.tile(tile["x"], tile["y"], tile["tile_um"], EDGE))
+    if lost := {tile["slide_id"] for tile, picture in zip(tiles, pictures, strict=True) if picture is None}:
         log.warning(
             f"No picture for {count(len(lost), 'slide')} whose file cannot be reached: {listing(sorted(lost))}."
         )

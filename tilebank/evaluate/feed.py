@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from tilebank.errors import InputError
+from tilebank.models.devices import choose_device, free_memory
 from tilebank.progress import progress
 
 # Bags stay on a GPU if they take no more than this share of its free memory.
@@ -21,12 +22,7 @@ def pass_tiles(device: torch.device) -> int:
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
-    """The device of that name, or a GPU where there is one."""
-    names = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
-    known = names + [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if name is not None and str(name) not in known:
-        raise InputError(f"This machine has no device {str(name)!r}. Choose from {', '.join(known)}.")
-    return torch.device(name or names[-1])
+    return choose_device(name, mps=False)  # Apple's GPUs lack float64
 
 
 class Feed:
@@ -61,8 +57,7 @@ class Feed:
     def upload(self) -> Tensor | None:
         """All tiles in one tensor, with a last row of zeros for padding."""
         tiles, dtype = int(self.sizes.sum()), self.tensor(self.fetch(0, np.arange(1))).dtype
-        torch.cuda.empty_cache()  # what an earlier feed held is free again
-        if tiles * self.dim * dtype.itemsize > RESIDENT_SHARE * torch.cuda.mem_get_info(self.device)[0]:
+        if tiles * self.dim * dtype.itemsize > RESIDENT_SHARE * free_memory(self.device):
             return None
         resident = torch.zeros(tiles + 1, self.dim, dtype=dtype, device=self.device)
         for bag in progress(range(len(self.sizes)), unit="bag", desc="Loading"):

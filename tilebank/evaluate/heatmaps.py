@@ -5,7 +5,6 @@ import json
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,15 +13,15 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tilebank.errors import InputError, QueryError, SlideError, count, listing
+from tilebank.errors import InputError, QueryError, count, listing
 from tilebank.evaluate import runs
 from tilebank.evaluate.cases import Cases
 from tilebank.evaluate.feed import pick_device
 from tilebank.evaluate.heatmap_figure import ATTENTION, EVIDENCE, Panel, Sheet, Strip, draw, evidence_scale
+from tilebank.evaluate.originals import reopened
 from tilebank.evaluate.prediction import trained_on, with_features
 from tilebank.evaluate.runs import Run
 from tilebank.evaluate.saliency import Saliency, average, explain
-from tilebank.ingest.readers import open_slide
 from tilebank.names import file_name
 from tilebank.progress import log, progress
 from tilebank.store.bank import Bank
@@ -149,29 +148,6 @@ def slide_maps(
     return [map_slide(snapshot, r, n, slide, device, **features) for n, r in zip(names, unique.values(), strict=True)]
 
 
-@contextmanager
-def reopened(slide: Slide, file: str | os.PathLike[str] | None) -> Iterator[Any]:
-    """The slide's reader, or None if its stored path leads nowhere or to another scan."""
-    path, reader = file or slide.path, None
-    try:
-        if path and (file or Path(path).exists()):
-            reader = open_slide(path, None if slide.details.get("mpp_source") == "header" else slide.mpp)
-            if slide.width not in (None, reader.width) or slide.height not in (None, reader.height):
-                reader.close()
-                raise SlideError(f"{path} is not the scan of {slide.slide_id}: its size differs.")
-    except SlideError as error:
-        if file:
-            raise
-        log.warning(error)
-        reader = None
-    if reader is None:
-        log.info("Without the slide there is no thumbnail and there are no tile images. --slide-file gives its path.")
-        yield None
-    else:
-        with reader:
-            yield reader
-
-
 def sheet(slide: Slide, maps: list[SlideMap], reader: Any = None, top: int = 8) -> Sheet:
     """What `heatmap_figure.draw` draws. `reader` comes from `reopened`."""
     title = f"Slide {slide.slide_id}, patient {slide.patient_id} ({slide.cohort})\n"
@@ -207,14 +183,17 @@ def heatmap(
     record = find_slide(snapshot, slide, cohort)
     stem = f"{record.cohort}-{slide}" if len(snapshot.find(Slide, slide_id=slide)) > 1 else slide
     with reopened(record, slide_file) as reader:
+        if reader is None:
+            log.info("Without the slide there is no thumbnail and there are no tile images. --slide-file gives it.")
         maps = slide_maps(snapshot, run, record, device, model=model, trust_model=trust_model)
         figure, picture = draw(sheet(record, maps, reader, top)), io.BytesIO()
         mpp_xy = reader.mpp_xy if reader else record.mpp and (record.mpp, record.mpp)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure.savefig(picture, format="png")
-    files: list[tuple[str | None, str | None, str]] = [(None, None, str(folder / f"{file_name(stem, set())}.png"))]
-    runs.write_file(Path(files[0][2]), picture.getvalue())
+    path = folder / f"{file_name(stem, set())}.png"
+    runs.write_file(path, picture.getvalue())
+    files: list[tuple[str | None, str | None, str]] = [(None, None, str(path))]
     for each in maps:
         table, shapes = (folder / f"{file_name(f'{stem}.{each.name}', set())}.{end}" for end in ("csv", "geojson"))
         runs.write_csv(each.table(), table)

@@ -1,6 +1,7 @@
 """How an aggregator is trained, as data."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tilebank.errors import InputError, listing
 from tilebank.models.aggregators import Architecture
@@ -35,8 +36,8 @@ DEFAULTS = {
     "abmil-plain": Preset(replace(ABMIL, gated=False), learning_rate=1e-3),
     "mean": Preset(Architecture("mean"), learning_rate=1e-2),
 }
-AS_PUBLISHED = {"min_batches": 1, "standardise": False, "half_precision": False}
-STAMP = replace(DEFAULTS["transformer"], mask_padding=False, drop_last=True, **AS_PUBLISHED)  # type: ignore[arg-type]
+AS_PUBLISHED: dict[str, Any] = {"min_batches": 1, "standardise": False, "half_precision": False}
+STAMP = replace(DEFAULTS["transformer"], mask_padding=False, drop_last=True, **AS_PUBLISHED)
 EVA = Preset(
     Architecture("abmil", width=128, attention_width=128, relu=False, head_widths=(128, 64), one_logit=True),
     learning_rate=1e-3,
@@ -48,7 +49,7 @@ EVA = Preset(
     fixed_tiles=True,
     batch_size=32,
     balance_classes=False,
-    **AS_PUBLISHED,  # type: ignore[arg-type]
+    **AS_PUBLISHED,
 )
 # The first aggregator of each is its default.
 PRESETS = {

@@ -16,6 +16,7 @@ from tilebank.evaluate.feed import Feed
 from tilebank.evaluate.objectives import Classes, Objective, Regression, Survival
 from tilebank.evaluate.presets import Preset
 from tilebank.models.aggregators import Aggregator
+from tilebank.models.devices import has_fast_bfloat16
 from tilebank.progress import progress
 
 # Cox's loss compares the patients of a batch with each other.
@@ -55,7 +56,7 @@ def gpu_settings(device: torch.device) -> Iterator[None]:
 
 def half_precision(device: torch.device, preset: Preset, dtype: torch.dtype) -> AbstractContextManager:
     """Gradients need the range of bfloat16, which GPUs have from Ampere on; predictions, the finer steps of float16."""
-    wanted = preset.half_precision and device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    wanted = preset.half_precision and device.type == "cuda" and has_fast_bfloat16(device)
     return torch.autocast("cuda", dtype) if wanted else nullcontext()
 
 

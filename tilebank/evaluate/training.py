@@ -24,8 +24,6 @@ from tilebank.progress import log
 from tilebank.query.catalog import IDS, PATIENT
 from tilebank.store.bank import Bank
 
-__all__ = ["plan", "train"]
-
 # An interval is cut to its metric's range, which is 0 to 1 for all but these.
 LIMITS = {"pearson": (-1, 1), "r2": (-np.inf, 1), "mae": (0, np.inf)}
 

@@ -108,7 +108,7 @@ def ingest(
     if not watch:
         table.check(file.slide_id for file in files)
     if options.get("device") not in (None, "cpu") and not ray:
-        from tilebank.models.engine import choose_device
+        from tilebank.models.devices import choose_device
 
         choose_device(options["device"])
     weights.check([*encoders, *slide_encoders])

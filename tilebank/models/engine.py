@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tilebank.errors import EncoderError
+from tilebank.models.devices import has_fast_bfloat16, is_out_of_memory
 from tilebank.models.lean import LeanBlocks, PatchProduct, plain_vits
 from tilebank.models.towers import TileNetwork
 from tilebank.progress import log
@@ -18,28 +19,6 @@ AGREEMENT, SAMPLE = 0.9995, 16
 MOST_REDONE_BATCHES = 3  # then the precision is given up
 # How long a job must be to repay compiling: a whole network takes up to a minute, and lean blocks seconds.
 LONG_JOB_S, LONG_LEAN_JOB_S = 300, 60
-
-
-def choose_device(name: str | None) -> torch.device:
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    kinds = [kind for kind, here in available.items() if here]
-    if name in (None, "auto"):
-        return torch.device(kinds[0])
-    known = [*kinds, *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    if str(name) not in known:
-        raise EncoderError(f"This machine has no device {name!r}. Choose among {', '.join(known)}.")
-    return torch.device(str(name))
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in phrases)
-
-
-def has_fast_bfloat16(device: torch.device) -> bool:
-    if device.type == "cpu":
-        return torch.cpu._is_avx512_bf16_supported()
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class Placed:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tilebank.models.devices import free_memory
 from tilebank.models.engine import Engine
 from tilebank.progress import log
 
@@ -31,7 +32,7 @@ class Pipeline:
     def __init__(self, device: torch.device) -> None:
         self.device, self.cuda = device, device.type == "cuda"
         self.copies = torch.cuda.Stream(device) if self.cuda else None
-        self.weight_budget = WEIGHT_SHARE * _free_memory(device) if self.cuda else float("inf")
+        self.weight_budget = WEIGHT_SHARE * free_memory(device) if self.cuda else float("inf")
         self.device_name = torch.cuda.get_device_name(device) if self.cuda else device.type
         self.engines: set[Engine] = set()
 
@@ -127,9 +128,3 @@ def _collect(
 def _windows(staged: Iterator[Tensor]) -> Iterator[list[Tensor]]:
     for first in staged:
         yield [first, *islice(staged, WINDOW_BYTES // first.nbytes)]
-
-
-def _free_memory(device: torch.device) -> float:
-    free, total = torch.cuda.mem_get_info(device)
-    reusable = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return min(free + reusable, total * torch.cuda.get_per_process_memory_fraction(device.index))

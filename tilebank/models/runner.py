@@ -128,7 +128,7 @@ class Runner:
 
     @cached_property
     def _pipeline(self) -> "Pipeline":
-        from tilebank.models.engine import choose_device
+        from tilebank.models.devices import choose_device
         from tilebank.models.pipeline import Pipeline
 
         return Pipeline(choose_device(self._device))

@@ -112,7 +112,7 @@ class SlideRunner:
     def _run(self, *arrays: np.ndarray) -> tuple[str, list[np.ndarray]]:
         import torch
 
-        from tilebank.models.engine import choose_device, is_out_of_memory
+        from tilebank.models.devices import choose_device, is_out_of_memory
 
         for device in dict.fromkeys([choose_device(self._device), torch.device("cpu")]):
             try:

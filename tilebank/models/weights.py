@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import xxhash
 
@@ -43,7 +44,7 @@ def locate(record: Record) -> Path | None:
     if not is_remote(source):
         candidates = [Path(source), *(Path(source) / file for file in record.files)]
     else:
-        candidates = [folder(record) / file for file in record.files]
+        candidates = [*(folder(record) / file for file in record.files), _download_path(record)]
     if found := next((path for path in candidates if path.is_file()), None):
         return found
     if source.startswith("hf:"):
@@ -103,13 +104,20 @@ def fetch(record: Record) -> Path:
     with _explained(record):
         if record.weights.startswith("hf:"):
             return _download_from_hub(record, file)
-        with urllib.request.urlopen(_url(record), timeout=60) as response, replacing(folder(record) / file) as part:
+        with urllib.request.urlopen(_url(record), timeout=60) as response, replacing(_download_path(record)) as part:
             with part.open("wb") as target:
                 shutil.copyfileobj(response, target)
             if response.length:
                 raise OSError("the download was cut short")
             _verify(record, part)
-    return folder(record) / file
+    return _download_path(record)
+
+
+def _download_path(record: Record) -> Path:
+    """Without a checksum, only the address tells a download from an earlier one under the same encoder name."""
+    name = Path(urlsplit(record.weights).path).name if record.files == Record.files else record.files[0]
+    name = name if Path(name).suffix and not record.weights.endswith("/") else record.files[0]
+    return folder(record) / ("" if record.sha256 else xxhash.xxh3_64_hexdigest(record.weights.encode())) / name
 
 
 def _download_from_hub(record: Record, file: str) -> Path:

@@ -1,0 +1,33 @@
+"""Which devices this machine has, and what they can do."""
+
+import torch
+
+from tilebank.errors import InputError
+
+
+def choose_device(name: str | torch.device | None = None, *, mps: bool = True) -> torch.device:
+    """The device of that name, or the fastest kind here."""
+    here = {"cuda": torch.cuda.is_available(), "mps": mps and torch.backends.mps.is_available(), "cpu": True}
+    known = [kind for kind in here if here[kind]] + [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    name = known[0] if name in (None, "auto") else str(name)
+    if name not in known:
+        raise InputError(f"This machine has no device {name!r}. Choose from {', '.join(known)}.")
+    return torch.device(name)
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def free_memory(gpu: torch.device) -> float:
+    """Bytes that this process could still take, counting what torch holds for reuse."""
+    free, total = torch.cuda.mem_get_info(gpu)
+    reusable = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return min(free + reusable, total * torch.cuda.get_per_process_memory_fraction(gpu.index))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in phrases)
