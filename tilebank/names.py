@@ -1,12 +1,16 @@
 """How the names that users type become SQL identifiers and file names, and what a TCGA barcode says."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable
+from pathlib import Path
 
 import xxhash
 
 from tilebank.errors import InputError
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 # The fixed columns of the SQL tables, which no model or label may shadow.
 RESERVED = frozenset({"cohort", "patient_id", "slide_id", "tiling", "x", "y", "path", "mpp", "width", "height"})
@@ -15,7 +19,9 @@ RESERVED = frozenset({"cohort", "patient_id", "slide_id", "tiling", "x", "y", "p
 NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
 LONGEST_FILE_NAME = 200  # bytes, which leaves room for an extension
-_BARCODE = re.compile(r"(TCGA-[0-9A-Z]{2}-[0-9A-Z]{4})(-\d\d[A-Z]?-\d\d-[0-9A-Z]{3})?(?![0-9A-Za-z])")
+TCGA_PATIENT, _TCGA_SLIDE = r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}", r"-\d\d[A-Z]?-\d\d-[0-9A-Z]{3}"
+BEFORE_UUID = rf"^({TCGA_PATIENT}{_TCGA_SLIDE})[^0-9A-Za-z]"  # its group is the barcode of a longer slide id
+_BARCODE = re.compile(rf"({TCGA_PATIENT})(?![0-9A-Za-z])")
 
 
 def identifier(name: str) -> str:
@@ -33,6 +39,11 @@ def model_name(name: str) -> str:
 def split_names(names: str | Iterable[str]) -> tuple[str, ...]:
     """`"a+b"` and `["a", "b"]` both give `("a", "b")`."""
     return tuple(part for name in ([names] if isinstance(names, str) else names) for part in name.split("+"))
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    """One path or several."""
+    return [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def file_name(name: str, taken: set[str]) -> str:
@@ -53,4 +64,4 @@ def tcga_patient(slide_id: str) -> str | None:
 
 def without_uuid(slide_id: str) -> str:
     """`TCGA-DC-5869-01Z-00-DX1` for `TCGA-DC-5869-01Z-00-DX1.<uuid>`. Other ids stay as they are."""
-    return match[0] if (match := _BARCODE.match(slide_id)) and match[2] else slide_id
+    return match[1] if (match := re.match(BEFORE_UUID, slide_id)) else slide_id

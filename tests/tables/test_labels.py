@@ -3,8 +3,9 @@ import numpy as np
 import polars as pl
 import pytest
 
+import tilebank
 from tests.tables.test_reading import write_xlsx
-from tilebank.errors import ConflictError, InputError
+from tilebank.errors import ConflictError, InputError, QueryError
 from tilebank.store.records import SlideLabels
 
 
@@ -203,3 +204,61 @@ def test_a_patient_who_is_forgotten_before_their_slide_arrives_stays_out(store, 
     store.add_labels(pl.DataFrame({"FILENAME": ["a", "b"], "PATIENT": ["gone", "kept"]}), cohort="c")
     store.forget(cohort="c", patient="gone")
     assert arrive(store, tmp_path, "a", "b") == {"b": "kept"}
+
+
+@pytest.mark.parametrize("stored", [0, 1])
+def test_every_scan_of_a_barcode_gets_its_labels_as_last_corrected(store, tmp_path, caplog, stored):
+    barcode = "TCGA-AA-0001-01Z-00-DX1"
+    scans = [f"{barcode}.{uuid}" for uuid in ("aa", "bb", "cc")]
+    if stored:
+        arrive(store, tmp_path, scans[0])
+    store.add_labels(pl.DataFrame({"FILENAME": [barcode], "PATIENT": ["p"], "ki67": ["1O"]}), cohort="c", level="slide")
+    arrive(store, tmp_path, *scans[:2])
+    assert column(store, "ki67", "slide") == dict.fromkeys(scans[:2], "1O")
+    store.add_labels(pl.DataFrame({"FILENAME": [f"{barcode}.svs"], "ki67": [10]}), cohort="c")
+    assert "earlier values of ki67 (2)" in caplog.text
+    assert arrive(store, tmp_path, *scans) == dict.fromkeys(scans, "p")
+    assert column(store, "ki67", "slide") == dict.fromkeys(scans, 10)
+    store.derive("total", "sum(ki67) over ()", cohort="c")
+    assert column(store, "total", "slide") == dict.fromkeys(scans, 30)
+    store.reassign(cohort="c", patients=dict.fromkeys(scans, "q"))
+    store.forget(cohort="c", patient="q")
+    assert not len(store.bank.refresh().history(SlideLabels))
+
+
+def test_only_ahead_starts_a_store(tmp_path, cli):
+    (tmp_path / "t.csv").write_text("PATIENT,age\np,60\n")
+    command = "labels", tmp_path / "new.bank", tmp_path / "t.csv", "--cohort", "c"
+    assert "--ahead" in cli(*command, status=1).stderr and not (tmp_path / "new.bank").exists()
+    assert "Starting a new store" in cli(*command, "--ahead").stderr
+    assert column(fill(tilebank.open(tmp_path / "new.bank"), {"s": "p"}), "age") == {"p": 60}
+
+
+@pytest.mark.parametrize("flags", [[True, False, None], ["TRUE", "false", ""], ["yes", "No", "NA"], [1, 0, None]])
+def test_a_flag_is_a_condition_once_converted_and_the_error_says_how(store, flags):
+    fill(store, {id: id for id in "abc"}).add_labels(pl.DataFrame({"patient": list("abc"), "flag": flags}), cohort="c")
+    for condition in "flag", "not flag", "flag = true", "flag is true", "flag and patient_id <> ''":
+        with pytest.raises(QueryError, match="::boolean"):
+            store.cohort().where(condition)
+    assert store.cohort().where("flag::boolean").patients["patient_id"].to_list() == ["a"]
+    assert store.cohort().where("not flag::boolean").patients["patient_id"].to_list() == ["b"]
+
+
+def test_a_word_for_missing_never_makes_strangers_one_patient(store, tmp_path):
+    table = pl.DataFrame({"FILENAME": list("abc"), "PATIENT": ["NA", "p", "NA"]})
+    arrive(store, tmp_path, *"abc")
+    for load in (
+        store.add_labels,
+        lambda table, **to: store.import_features(tmp_path, model="m", slide_table=table, **to),
+    ):
+        with pytest.raises(InputError, match="2 slides the patient 'NA', which reads as missing: row 1, 3"):
+            load(table, cohort="c")
+    store.add_labels(table, cohort="c", keep=["NA"])
+    assert column(store, "patient_id", "slide") == {"a": "NA", "b": "p", "c": "NA"}
+
+
+def test_a_join_multiplies_neither_tiles_nor_patients(store):
+    table = pl.DataFrame({"patient": ["a", "a", "b"], "msi": ["MSI", "MSI", "MSS"]})
+    fill(store, {"s": "a", "t": "a", "u": "b"}).add_labels(table, cohort="c")
+    query = "select msi, count(*) from tiles join patients using (cohort, patient_id) group by 1 order by 1"
+    assert store.sql(query).rows() == [("MSI", 2), ("MSS", 1)] and len(store.sql("select * from patients")) == 2

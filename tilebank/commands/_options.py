@@ -1,5 +1,6 @@
 """Arguments, options and output that commands share, so that each is spelled and checked one way."""
 
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +24,13 @@ class _Text(click.ParamType):
         if any("\ud800" <= character <= "\udfff" for character in value):
             self.fail(f"{value!a} is not UTF-8 text. Type it again, or rename the file.", param, ctx)
         return value
+
+
+class _Positive(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
 
 
 TEXT = _Text()
@@ -53,7 +61,7 @@ def count(names: str, help: str, default: object = None, least: int = 1) -> Any:
 
 
 def positive(names: str, help: str, default: object = None, metavar: str = "X") -> Any:
-    return setting(names, metavar, help, default, type=click.FloatRange(min=0, min_open=True))
+    return setting(names, metavar, help, default, type=_Positive(min=0, min_open=True))
 
 
 def choice(names: str, choices: str, help: str, default: str | None = None) -> Any:

@@ -9,6 +9,7 @@ import polars as pl
 from tilebank.errors import InputError, count, listing
 from tilebank.ingest.slide_table import SlideNames, slide_name
 from tilebank.ingest.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, Table
+from tilebank.names import without_uuid
 from tilebank.progress import log
 from tilebank.store.records import Slide
 
@@ -39,6 +40,22 @@ class Ids:
         """For each row, the ids to store it under. An id that has no slide yet is kept for when it has."""
         found = self.resolve(entries, level)
         return [found.get(e) or [e if level == "patient" else slide_name(e)] if e else [] for e in entries]
+
+    def barcodes(self, entries: pl.Series) -> dict[str, Slide]:
+        """A stored slide for each entry that lacks its UUID. Another scan with that barcode may be still to come."""
+        by_id, found = {slide.slide_id: slide for slide in self.slides}, self.resolve(entries, "slide")
+        named = {slide_name(entry): by_id[slide_ids[0]] for entry, slide_ids in found.items()}
+        return {
+            name: slide for name, slide in named.items() if name not in by_id and name == without_uuid(slide.slide_id)
+        }
+
+    def no_match(self, table: Table, cohort: str, level: str, column: str) -> InputError:
+        return InputError(
+            f"{table.name} matches nothing in cohort {cohort}: its {column} has "
+            f"{listing(table.frame[column].unique(maintain_order=True), 3)}, and the cohort's {level}s are "
+            f"{listing(sorted(self.known[level]), 3)}. Load a slide table first, or name another column with "
+            "--id-column; if the slides are still to come, add --ahead."
+        )
 
     def report(self, table: Table, column: str, level: str, keys: Iterable[Iterable[str]]) -> int:
         """Say what matched and what did not, on both sides, and return how many did."""

@@ -1,7 +1,5 @@
 """Loading a clinical or slide table into a cohort."""
 
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -9,20 +7,21 @@ from typing import Any
 
 import polars as pl
 
-from tilebank.errors import InputError, count, listing
+from tilebank.errors import InputError, UsageError, count, listing
 from tilebank.ingest.label_keys import LEVELS, Ids, id_columns
-from tilebank.ingest.slide_table import by_slide
+from tilebank.ingest.label_summary import summarise
+from tilebank.ingest.slide_table import slide_patients
 from tilebank.ingest.tables import Table, read_table
-from tilebank.names import NUMBER, RESERVED, identifier, tcga_patient
+from tilebank.names import RESERVED, identifier, tcga_patient
 from tilebank.progress import log
 from tilebank.store.bank import Bank
 from tilebank.store.draft import other_patient
 from tilebank.store.editing import reassignment
+from tilebank.store.guards import check_cohort_name
 from tilebank.store.labels import merge_labels
 from tilebank.store.records import Column, Event, Slide, SlideLabels
 from tilebank.store.snapshot import Snapshot
 
-MOST_CLASSES = 12  # that the summary spells out
 # Label names cannot hold a space, so these cannot clash with one.
 KEY, ROW = " key", " row"
 
@@ -47,39 +46,29 @@ def add_labels(
     if it names none of the cohort's slides so far.
     """
     bank.require_writable()
+    check_cohort_name(cohort)
     if level not in (None, *LEVELS):
-        raise InputError(f"level must be patient or slide, not {level!r}.")
+        raise UsageError(f"level must be patient or slide, not {level!r}.")
     snapshot = bank.refresh()
-    table = _stack_splits(read_table(table, sheet=sheet))
+    table = replace(_stack_splits(read_table(table, sheet=sheet)), missing=_words(missing), keep=_words(keep))
     ids = Ids(snapshot.find(Slide, cohort=cohort))
-    if not ids.known["slide"]:
-        others = listing(sorted(snapshot.origins.keys() - {cohort}))
-        log.warning(f"Cohort {cohort} has no slides yet, so its labels will wait for them. Other cohorts: {others}.")
     keyed_by = id_columns(table, ids, id_column, level)
     if id_column and not level:
         level = next(level for level, column in keyed_by.items() if column == table.require(id_column))
     table = _usable_rows(table, keyed_by, ids, snapshot, cohort)
     assigned = _assignments(table, keyed_by, ids)
-    if assigned:
-        ids = Ids([replace(s, patient_id=assigned.get(s.slide_id, s.patient_id)) for s in ids.slides])
-    keys = {level: ids.keys(table.frame[column], level) for level, column in keyed_by.items()}
-    if ids.slides and not sum(ids.report(table, keyed_by[level], level, keys[level]) for level in keys) and not ahead:
-        level, column = next(iter(keyed_by.items()))
-        raise InputError(
-            f"{table.name} matches nothing in cohort {cohort}: its {column} has "
-            f"{listing(table.frame[column].unique(maintain_order=True), 3)}, and the cohort's {level}s are "
-            f"{listing(sorted(ids.known[level]), 3)}. Load a slide table first, or name another column with "
-            "--id-column; if the slides are still to come, add --ahead."
-        )
+    ids = Ids([replace(s, patient_id=assigned.get(s.slide_id, s.patient_id)) for s in ids.slides])
+    keys = {at: ids.keys(table.frame[column], at) for at, column in keyed_by.items()}
+    if ids.slides and not sum(ids.report(table, keyed_by[at], at, keys[at]) for at in keys) and not ahead:
+        raise ids.no_match(table, cohort, *next(iter(keyed_by.items())))
 
     names = _label_names(table, keyed_by.values(), columns, snapshot)
-    table = replace(table, missing=_words(missing), keep=_words(keep))
     values = pl.DataFrame([table.values(column).alias(name) for name, column in names.items()])
     held = {column.name: column.level for column in snapshot.find(Column)}
     labels = _agreed(table, values, {at: rows for at, rows in keys.items() if level in (None, at)}, held)
     if not any(frame.width > 1 for frame in labels.values()) and len(keyed_by) == 1:
         raise InputError(f"{table.name} has no label to load beside {listing(keyed_by.values())}. Correct the table.")
-
+    barcodes = ids.barcodes(table.frame[keyed_by["slide"]]) if "slide" in keys else {}
     overwritten: Counter[str] = Counter()
 
     def change(snapshot: Snapshot) -> Iterator[Event]:
@@ -89,23 +78,26 @@ def add_labels(
                 raise other_patient(slide, assigned[slide.slide_id])
         yield from reassignment(snapshot, cohort, assigned)
         for level in (level for level in LEVELS if level in keys):
-            frame = labels.get(level, pl.DataFrame())
-            owners = _owners(table, keyed_by, keys[level], snapshot, cohort) if level == "slide" else {}
-            rows = frame.rows_by_key(KEY, named=True, unique=True) if frame.width > 1 else {key: {} for key in owners}
+            frame, owners = labels.get(level, pl.DataFrame()), {}
+            rows = frame.rows_by_key(KEY, named=True, unique=True) if frame.width > 1 else {}
+            if level == "slide":
+                owners = _owners(table, keyed_by, keys[level], snapshot, cohort)
+                owners |= {barcode: slide.patient_id for barcode, slide in barcodes.items()}
+                rows |= {barcode: rows.get(slide.slide_id, {}) for barcode, slide in barcodes.items()}
+            rows = {key: {} for key in owners} | rows
             yield from merge_labels(snapshot, cohort, level, frame.columns[1:], rows, overwritten, owners)
 
+    if not bank.started:
+        log.warning(f"Starting a new store at {bank.location}. The labels wait there for their slides.")
+    elif not ids.slides:
+        others = listing(sorted(snapshot.origins.keys() - {cohort}))
+        log.warning(f"Cohort {cohort} has no slides yet, so its labels will wait for them. Other cohorts: {others}.")
     if not bank.commit(change, f"labels into {cohort}"):
         log.info("Nothing changed.")
     elif overwritten:
         tally = listing(f"{name} ({number})" for name, number in overwritten.most_common())
         log.warning(f"Changed or cleared earlier values of {tally}. Version {snapshot.version} still has them.")
-    rows = [
-        _describe(frame[name], level, table, names[name])
-        for level, frame in labels.items()
-        for name in frame.columns[1:]
-    ]
-    schema = {"label": str, "level": str, "type": str, "known": int, "missing": int, "classes": str}
-    return pl.DataFrame(rows, schema=schema | {"read_as_missing": str}, orient="row")
+    return summarise(labels, table, names)
 
 
 def _words(words: Collection[str]) -> Collection[str]:
@@ -139,16 +131,15 @@ def _usable_rows(table: Table, keyed_by: Mapping[str, str], ids: Ids, snapshot: 
         log.warning(f"Skipped {count(gone, 'row')} of forgotten patients.")
     if not usable.any():
         raise InputError(f"{table.name} has no row left to load. Check its {listing(keyed_by.values())}.")
-    return Table(table.name, table.frame.filter(usable), pl.Series(table.rows).filter(usable).to_list())
+    return replace(table, frame=table.frame.filter(usable), rows=pl.Series(table.rows).filter(usable).to_list())
 
 
 def _assignments(table: Table, keyed_by: Mapping[str, str], ids: Ids) -> dict[str, str]:
     """The patient of each stored slide, where the table has a column of each."""
     if len(keyed_by) < 2:
         return {}
-    slides, patients = keyed_by["slide"], keyed_by["patient"]
-    given = by_slide(table, slides, patients, table.frame[patients])
-    stored = ids.resolve(table.frame[slides], "slide")
+    given = slide_patients(table, keyed_by["slide"], keyed_by["patient"])
+    stored = ids.resolve(table.frame[keyed_by["slide"]], "slide")
     return {slide_id: patient for entry, patient in given.items() for slide_id in stored.get(entry, ())}
 
 
@@ -210,28 +201,3 @@ def _agreed(
     for name in waiting:
         log.warning(f"{name} is not loaded: {disputes[name]}.")
     return labels
-
-
-def _describe(values: pl.Series, level: str, table: Table, column: str) -> tuple[Any, ...]:
-    """A row of the summary, with a warning for what looks like a slip of the keyboard."""
-
-    def tally(values: pl.Series) -> list[tuple[str, int]]:
-        return sorted(values.drop_nulls().alias("value").value_counts().rows(), key=lambda item: (-item[1], item[0]))
-
-    def show(items: list[tuple[str, int]]) -> str | None:
-        return "; ".join(f"{value} ({times})" for value, times in items) or None
-
-    classes = tally(values)
-    words = [value for value, _ in classes if not re.match(NUMBER, value)]
-    if words and len(classes) - len(words) >= min(2 * len(words), MOST_CLASSES):
-        log.warning(f"{values.name} is text, not numbers, because of {listing(map(repr, words), 3)}.")
-    alike: dict[str, list[str]] = {}
-    for word in words:
-        folded = re.sub(r"[\s_]|(?<=[^\W\d])-(?=\w)|\.$", "", unicodedata.normalize("NFKC", word).casefold())
-        alike.setdefault(folded, []).append(word)
-    if twins := [" and ".join(map(repr, group)) for group in alike.values() if len(group) > 1]:
-        log.warning(f"{values.name} has near-equal spellings, which stay separate classes: {listing(twins, 3)}.")
-    shown = show(classes) if len(classes) <= MOST_CLASSES else f"{len(classes)} different values"
-    read_as_missing = show(tally(table.frame[column].filter(table.is_missing(column))))
-    nulls = values.null_count()
-    return values.name, level, "text" if words else "number", len(values) - nulls, nulls, shown, read_as_missing

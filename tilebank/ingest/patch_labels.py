@@ -6,15 +6,14 @@ from typing import Any
 
 import polars as pl
 
-from tilebank.errors import InputError, count, listing
+from tilebank.errors import InputError, UsageError, count, listing
 from tilebank.ingest.patch_sources import Patch, tidy_path
 from tilebank.ingest.tables import PATIENT_COLUMNS, Table, read_table
-from tilebank.names import RESERVED, identifier
+from tilebank.names import RESERVED, TCGA_PATIENT, identifier
 from tilebank.progress import log
 
 PATH_COLUMNS = ("path", "filename", "file", "image_name", "image", "patch")
 _SLIDES = ("patch_slide_id", "slide", "slide_name", "wsi")
-_TCGA_PATIENT = r"(TCGA-[0-9A-Z]{2}-[0-9A-Z]{4})"
 # A folder called `train`, or a file like PCam's `..._split_train_x.h5`.
 _SPLIT = r"(?i)(?:^|/|_split_)(train|training|val|valid|validation|test|testing)(?:/|_x\.h)"
 
@@ -29,7 +28,7 @@ def describe(patches: list[Patch], tile_table: Any, pattern: str | None) -> tupl
         {column: [getattr(patch, field) for patch in patches] for column, field in columns.items()},
         dict.fromkeys(columns, pl.String),
     ).with_columns(
-        pl.col("patient_id").fill_null(pl.col("patch").str.extract(_TCGA_PATIENT)),
+        pl.col("patient_id").fill_null(pl.col("patch").str.extract(TCGA_PATIENT, 0)),
         split=pl.col("patch").str.extract(_SPLIT).str.to_lowercase(),
     )
     if frame["patient_id"].is_null().all():
@@ -82,12 +81,12 @@ def _matches(names: pl.Series, pattern: str) -> pl.DataFrame:
     try:
         regex = re.compile(pattern)
     except re.error as error:
-        raise InputError(f"--pattern is not a regular expression ({error}). Correct it.") from error
+        raise UsageError(f"--pattern is not a regular expression ({error}). Correct it.") from error
     found = {name: match for name in names if (match := regex.search(name))}
     columns = column_names(list(regex.groupindex), "patch")
     columns |= {group: "patient_id" for group in columns if group in ("patient", "patient_id")}
     if regex.groups and not columns:
-        raise InputError("Name the groups of --pattern, as in '^(?P<patient>[^/]+)/(?P<label>[^/]+)/'.")
+        raise UsageError("Name the groups of --pattern, as in '^(?P<patient>[^/]+)/(?P<label>[^/]+)/'.")
     values = {column: [match[group] or None for match in found.values()] for group, column in columns.items()}
     return pl.DataFrame({"patch": list(found), **values}).cast(pl.String)
 

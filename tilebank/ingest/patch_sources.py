@@ -23,8 +23,7 @@ import xxhash
 from PIL import Image
 
 from tilebank.errors import InputError, listing
-
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+from tilebank.names import Paths, as_paths
 
 IMAGES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 TARS = (".tar", ".tar.gz", ".tgz")
@@ -68,12 +67,11 @@ def fingerprint(patches: list[Patch]) -> str:
     """A hash of every patch's size, and of the content of a few from end to end."""
     digest = xxhash.xxh3_128(np.array([patch.size for patch in patches]).tobytes())
     for patch in patches[:: -(-len(patches) // FINGERPRINT_SAMPLES)]:
-        digest.update(patch.fetch(patch.key))
+        try:
+            digest.update(patch.fetch(patch.key))
+        except UNREADABLE as error:
+            raise InputError(f"The patch {patch.name} cannot be read ({error}). Copy it again.") from error
     return digest.hexdigest()
-
-
-def as_paths(paths: Paths) -> list[Path]:
-    return [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def patch_names(paths: Paths) -> list[str]:
@@ -130,8 +128,7 @@ def _walk(folder: str, prefix: str, above: set[str]) -> Iterator[tuple[str, os.D
 
 
 def _read(path: str) -> bytes:
-    with open(path, "rb") as file:  # noqa: PTH123
-        return file.read()
+    return Path(path).read_bytes()
 
 
 def _locked(read: Callable[[Any], bytes]) -> Callable[[Any], bytes]:

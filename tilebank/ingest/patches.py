@@ -13,16 +13,18 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tilebank.errors import ConflictError, InputError, count, listing
+from tilebank.errors import ConflictError, InputError, UsageError, count, listing
 from tilebank.ingest.outputs import embeddings, require_recipes
 from tilebank.ingest.patch_labels import describe
-from tilebank.ingest.patch_sources import UNREADABLE, Patch, Paths, find_patches, fingerprint
+from tilebank.ingest.patch_sources import UNREADABLE, Patch, find_patches, fingerprint
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.catalogue import resolve_all
 from tilebank.models.runner import Runner
+from tilebank.names import Paths
 from tilebank.progress import log, progress
 from tilebank.store.bank import Bank
 from tilebank.store.entries import Entry
+from tilebank.store.guards import check_cohort_name
 from tilebank.store.records import Side, Slide, TilingRule, Vectors
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.table import publish
@@ -61,21 +63,22 @@ def ingest_patches(
     only what is new, and takes over corrected labels. Other options, such as `mean_token`, are the encoder runner's.
     """
     tiling = patch_tiling(tile_px)
-    with bank.run(f"ingest patches into {cohort}"), ExitStack() as stack:
+    with ExitStack() as stack:
         found = find_patches(paths, stack)
         frame, absent = describe(found, tile_table, pattern)
+        runner = tile_runner(bank, cohort, models, runner_options)
         if unknown := frame["patient_id"].null_count():
             log.warning(
                 f"{unknown:,} of {len(frame):,} patches have no patient, so a probe's folds cannot keep their patients "
                 "apart. If the patients are known, give them with --pattern or --tile-table."
             )
         patches = {patch.name: patch for patch in found}
-        runner = tile_runner(bank.refresh(), models, runner_options)
-        jobs = list(_plan(bank.snapshot, frame, patches, cohort, tiling.tiling, list(runner.outputs)))
-        jobs = [replace(job, slide=replace(job.slide, mpp=mpp or job.slide.mpp)) for job in jobs]
+        jobs = _plan(bank.snapshot, frame, patches, cohort, tiling.tiling, list(runner.outputs))
+        waiting = [replace(job, slide=replace(job.slide, mpp=mpp or job.slide.mpp)) for job in jobs]
         failed = dict.fromkeys(absent, "not found")
-        encoded = _run(bank, runner, jobs, patches, tiling, failed)
-        publish(bank)
+        with bank.run(f"ingest patches into {cohort}"):
+            encoded = _run(bank, runner, waiting, patches, tiling, failed)
+            publish(bank)
     if failed:
         causes = listing((f"{name} ({cause})" for name, cause in sorted(failed.items())), 3)
         raise InputError(f"All but {len(failed):,} patches are stored. Mend these and run it again: {causes}.")
@@ -88,13 +91,15 @@ def patch_tiling(tile_px: int) -> TilingRule:
     return TilingRule(f"patches-{edge}px", {"patches": True, "tile_px": edge})
 
 
-def tile_runner(snapshot: Snapshot, models: Any, options: dict[str, Any]) -> Runner:
-    """A runner whose outputs the store will accept."""
-    encoders, slide_encoders = resolve_all([models] if isinstance(models, str) else models)
+def tile_runner(bank: Bank, cohort: str, models: Any, options: dict[str, Any]) -> Runner:
+    """A runner whose outputs the store will accept into this cohort."""
+    bank.require_writable()
+    check_cohort_name(cohort)
+    encoders, slide_encoders = resolve_all(models)
     if slide_encoders or not encoders:
-        raise InputError("Patches and spots need tile encoders. `tilebank encoders` lists them.")
+        raise UsageError("Patches and spots need tile encoders. `tilebank encoders` lists them.")
     runner = Runner(encoders, **options)
-    require_recipes(snapshot, runner.outputs)
+    require_recipes(bank.refresh(), runner.outputs)
     return runner
 
 
@@ -195,24 +200,25 @@ def _run(
             for job in taken:
                 names = [name for name in job.labels["patch"] if name not in failed]
                 rows, first = slice(first, first + len(names)), first + len(names)
-                # A stored pseudo-slide's rows are fixed: it gets a model for all of them or for none.
-                if not names or (job.slide.fingerprint and len(names) < len(job.labels)):
-                    continue
-                slide = replace(
-                    job.slide, fingerprint=job.slide.fingerprint or fingerprint([patches[n] for n in names])
-                )
-                if not job.slide.fingerprint and bank.snapshot.is_forgotten(
-                    slide.cohort, fingerprint=slide.fingerprint
-                ):
-                    log.warning(f"Left out {count(len(names), 'image')} of a forgotten patient.")
-                    continue
-                labels = (
-                    job.labels if len(names) == len(job.labels) else job.labels.filter(pl.col("patch").is_in(names))
-                )
-                items = embeddings(runner.outputs, encoded, rows)
-                entries.append(Entry(slide, tiling, items, row_names=names, sides={"labels": labels.to_dict()}))
+                if slide := _storable(bank.snapshot, job, [patches[name] for name in names]):
+                    labels = job.labels.filter(pl.col("patch").is_in(names)).to_dict()
+                    items = embeddings(runner.outputs, encoded, rows)
+                    entries.append(Entry(slide, tiling, items, row_names=names, sides={"labels": labels}))
             with Batch(bank) as batch:
                 list(writers.map(batch.add, entries))
             done += first if missing else 0
             quota = size * min(8, COMMIT_SECONDS / (time.monotonic() - began))
     return done
+
+
+def _storable(snapshot: Snapshot, job: _Job, readable: list[Patch]) -> Slide | None:
+    """The job's pseudo-slide with its fingerprint, unless nothing of it may be stored."""
+    if job.slide.fingerprint:  # its rows are fixed, so it gets a model for all of them or for none
+        return job.slide if len(readable) == len(job.labels) else None
+    if not readable:
+        return None
+    slide = replace(job.slide, fingerprint=fingerprint(readable))
+    if snapshot.is_forgotten(slide.cohort, fingerprint=slide.fingerprint):
+        log.warning(f"Left out {count(len(readable), 'image')} of a forgotten patient.")
+        return None
+    return slide

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,19 +91,37 @@ def read_slide_table(source: Any) -> SlideTable:
         )
     return SlideTable(
         table.name,
-        by_slide(table, slides, patients, table.frame[patients]) if patients else {},
-        by_slide(table, slides, mpp, table.numbers(mpp)) if mpp else {},
+        slide_patients(table, slides, patients) if patients else {},
+        _by_slide(table, slides, mpp, table.numbers(mpp)) if mpp else {},
         SlideNames(table.frame[slides].drop_nulls()),
     )
 
 
-def by_slide(table: Table, slides: str, column: str, values: Iterable[Any]) -> dict[str, Any]:
+def slide_patients(table: Table, slides: str, patients: str) -> dict[str, str]:
+    """The patient of each entry of the slide column. Ids are text, but `#N/A` must not make strangers one patient."""
+    found = _by_slide(table, slides, patients, table.frame[patients])
+    doubtful = set(table.frame[patients].filter(table.is_missing(patients)))
+    for word, times in Counter(patient for patient in found.values() if patient in doubtful).items():
+        if times > 1:
+            rows = [row for row, patient in zip(table.rows, table.frame[patients], strict=True) if patient == word]
+            raise InputError(
+                f"{table.name} gives {times:,} slides the patient {word!r}, which reads as missing: "
+                f"row {listing(rows)}. Fill in or empty those cells. For a real id, use `tilebank labels --keep`."
+            )
+    blank = [
+        row for row, *cells in zip(table.rows, table.frame[slides], table.frame[patients], strict=True) if None in cells
+    ]
+    if blank:
+        log.warning(f"{table.name}: {slides} or {patients} is empty in {count(len(blank), 'row')}: {listing(blank)}.")
+    return found
+
+
+def _by_slide(table: Table, slides: str, column: str, values: Iterable[Any]) -> dict[str, Any]:
     """One value for each entry of the slide column. A slide that is given two is refused."""
     first: dict[str, tuple[int, Any]] = {}
-    found, blank = {}, []
+    found = {}
     for row, entry, value in zip(table.rows, table.frame[slides], values, strict=True):
         if entry is None or value is None:
-            blank.append(row)
             continue
         earlier_row, earlier = first.setdefault(slide_name(entry), (row, value))
         if earlier != value:
@@ -111,6 +130,4 @@ def by_slide(table: Table, slides: str, column: str, values: Iterable[Any]) -> d
                 f"{earlier} in row {earlier_row} and {value} in row {row}. Correct the table."
             )
         found[entry] = value
-    if blank and column != table.find(*MPP_COLUMNS):
-        log.warning(f"{table.name}: {slides} or {column} is empty in {count(len(blank), 'row')}: {listing(blank)}.")
     return found

@@ -72,7 +72,7 @@ class Table:
     def values(self, column: str) -> pl.Series:
         """A column of labels: missing values are null, and numbers with a decimal comma get a point."""
         values = self.frame[column].set(self.is_missing(column), None)
-        return _plain_numbers(values) if values.str.contains(f"[,{_MINUS}]").any() else values
+        return _plain_numbers(values) if values.str.contains(rf"[,{_MINUS}]|\d \d").any() else values
 
     def numbers(self, column: str) -> pl.Series:
         """A column as floats, null where missing. Anything else is refused with its row."""
@@ -105,10 +105,10 @@ def read_table(source: Any, *, sheet: str | None = None) -> Table:
 def _plain_numbers(typed: pl.Series) -> pl.Series:
     """`1.234,5` and `61,5` as SQL reads them, if the whole column is numbers and leaves no doubt."""
     values = typed.str.replace(_MINUS, "-")
-    for group, point in (",.", ".,", " ,"):
-        grouped = rf"\d{{1,3}}([{group}]\d{{3}})+"
+    for group, point in (",.", ".,", " ,", " ."):
+        grouped = rf"[1-9]\d{{0,2}}([{group}]\d{{3}})+"
         fits = values.str.contains(rf"^-?(\d+|{grouped})([{point}]\d+)?$").all()
-        if fits and values.str.contains(f"{grouped}[{point}]").any():
+        if fits and values.str.contains(grouped if group == " " else f"{grouped}[{point}]").any():
             return values.str.replace_many([group, point], ["", "."])
     if not values.str.contains(r"^-?\d+([.,]\d+)?$").all():
         return typed
@@ -141,7 +141,8 @@ def _text(value: object) -> str:
 
 
 def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").replace("\0", "")
+    text = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{NARROW NO-BREAK SPACE}", " ")
+    return unicodedata.normalize("NFC", text).replace("\0", "")
 
 
 def _from_frame(name: str, frame: Any) -> Table:

@@ -31,6 +31,7 @@ def merge_labels(
     """
     kind = RECORDS[level]
     stored = {record.key[1]: record for record in snapshot.find(kind, cohort=cohort)}
+    barcodes = {barcode for key in rows if (barcode := without_uuid(key)) != key}  # they repeat their slide's values
     for key, cells in rows.items():
         old = stored.get(key) or kind(cohort, key, {})
         merged = old.values | {name: cells.get(name) for name in names}
@@ -38,7 +39,8 @@ def merge_labels(
         owner = {"patient_id": owners[key]} if owners and key in owners else {}
         if (new := replace(old, values=values, **owner)) != old:
             stored[key] = new
-            overwritten.update(name for name, value in old.values.items() if values.get(name) != value)
+            if key not in barcodes:
+                overwritten.update(name for name, value in old.values.items() if values.get(name) != value)
             yield new if values or owner else Deleted(old)
     columns = {column.name: column for column in snapshot.find(Column, cohort=cohort)}
     for name in names:
@@ -54,7 +56,10 @@ def merge_labels(
 
 
 def arriving(draft: Draft, slide: Slide) -> Slide:
-    """A new slide takes what tables said beforehand: its patient, and labels under its barcode without the UUID."""
+    """A new slide takes what tables said beforehand: its patient, and labels under its barcode without the UUID.
+
+    The barcode keeps them, since another scan may have it too.
+    """
     if draft.get(Slide, *slide.key):
         return slide
     labels = draft.get(SlideLabels, *slide.key) or SlideLabels(slide.cohort, slide.slide_id, {})
@@ -62,7 +67,6 @@ def arriving(draft: Draft, slide: Slide) -> Slide:
     if (waiting := draft.get(SlideLabels, *barcode)) and not draft.get(Slide, *barcode):
         labels = replace(labels, values=waiting.values | labels.values)
         labels = replace(labels, patient_id=labels.patient_id or waiting.patient_id)
-        draft.delete(waiting)
         draft.put(labels)
     if slide.patient_guessed and labels.patient_id and labels.patient_id != slide.patient_id:
         return replace(slide, patient_id=labels.patient_id, patient_guessed=False)

@@ -1,10 +1,9 @@
 """One run of `import`: what is left to do, storing it, and saying what happened."""
 
 import math
-import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,13 +14,13 @@ import numpy as np
 import polars as pl
 import xxhash
 
-from tilebank.errors import ConflictError, InputError, SlideError, count, listing
+from tilebank.errors import ConflictError, InputError, SlideError, UsageError, count, listing
 from tilebank.ingest.importers import placing
 from tilebank.ingest.importers.features import Features
 from tilebank.ingest.importers.finding import choose, find_features, noting
 from tilebank.ingest.importers.placing import UNPLACED, Scale
 from tilebank.ingest.slide_table import SlideTable, read_slide_table
-from tilebank.names import RESERVED, model_name
+from tilebank.names import RESERVED, Paths, as_paths, model_name
 from tilebank.progress import log, progress
 from tilebank.store.bank import Bank
 from tilebank.store.draft import Draft
@@ -33,7 +32,6 @@ from tilebank.store.snapshot import Snapshot
 from tilebank.store.table import publish
 from tilebank.store.writing import Batch, Existing
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 FILES_PER_COMMIT = 256
 THREADS = 4  # each holds one slide; most of their time is spent waiting for the disk
 
@@ -70,28 +68,25 @@ def import_features(
     bank.require_writable()
     check_cohort_name(cohort)
     if (model := model_name(model)) in RESERVED:
-        raise InputError(f"{model!r} is a fixed column, so it cannot name a model. Choose another name.")
+        raise UsageError(f"{model!r} is a fixed column, so it cannot name a model. Choose another name.")
     if not all(0 < size < math.inf for size in (mpp, tile_um) if size is not None) or axes not in (None, "xy", "yx"):
-        raise InputError("--mpp and --tile-um must be positive numbers, and --axes xy or yx.")
+        raise UsageError("--mpp and --tile-um must be positive numbers, and --axes xy or yx.")
     table, run = read_slide_table(slide_table), _Run(bank, cohort, model, "replace" if replace else "refuse")
-    found = find_features(_paths(paths), run.failures)
+    found = find_features(as_paths(paths), run.failures)
     if not found and not run.failures:
         raise InputError(
-            f"No features are in {listing(_paths(paths))}. Give .h5, .pt, .npz or .zarr files of features."
+            f"No features are in {listing(as_paths(paths))}. Give .h5, .pt, .npz or .zarr files of features."
         )
     found = placing.with_common_edge(choose(found, model, encoder)) if found else []
     table.check(_entry(features, table) for features in found if features.kind != "patient")
-    jobs = run.plan(found, table, _headers(_paths(slides), found, cohort), mpp, tile_um, tiling, axes)
-    with bank.run(f"import {model} into {cohort}"), progress(unit="file", total=len(jobs)) as bar:
-        run.assign_patients()
-        for start in range(0, len(jobs), FILES_PER_COMMIT):
-            run.store(jobs[start : start + FILES_PER_COMMIT], bar)
-        publish(bank)
+    jobs = run.plan(found, table, _headers(as_paths(slides), found, cohort), mpp, tile_um, tiling, axes)
+    if jobs or bank.started or not run.failures:
+        with bank.run(f"import {model} into {cohort}"), progress(unit="file", total=len(jobs)) as bar:
+            run.assign_patients()
+            for start in range(0, len(jobs), FILES_PER_COMMIT):
+                run.store(jobs[start : start + FILES_PER_COMMIT], bar)
+            publish(bank)
     return run.report(jobs)
-
-
-def _paths(paths: Paths) -> list[Path]:
-    return [Path(paths)] if isinstance(paths, str | os.PathLike) else [Path(path) for path in paths]
 
 
 def _headers(folders: list[Path], found: list[Features], cohort: str) -> dict[str, Slide]:
