@@ -1,14 +1,13 @@
 """Many writers, and S3.
 
-64 processes each commit a small slide every five seconds, at a random phase, for 30 seconds. The share is the time that
-they spend in the commit, retries and waiting included. The limit is what 8 writers without a pause commit together.
-The S3 server runs on loopback, on the same cores. An epoch is 512-tile bags of 100 slides of 3,000 tiles x 1,024
-float16 through `.loader()`, after a first one that fills the cache (median of 9).
+64 processes each commit a small slide every five seconds, at a random phase, for 35 seconds, in which the ledger rolls
+over once. The share is the time that they spend in the commit, retries and waiting included. The limit is what 8 writers
+without a pause commit together. The S3 server runs on loopback, on the same cores. An epoch is 512-tile bags of 100
+slides of 3,000 tiles x 1,024 float16 through `.loader()`, after a first one that fills the cache (median of 25).
 """
 
 import os
 import random
-import shutil
 import subprocess
 import sys
 import time
@@ -22,7 +21,7 @@ from benchmarks.harness import SCRATCH, Figure, race
 from tests.store import s3
 from tests.store.makers import add, places
 
-SECONDS = 30
+SECONDS = 35
 
 
 def writer(location, name, pause, start, seconds):
@@ -40,7 +39,7 @@ def writer(location, name, pause, start, seconds):
 def fork_writers(location, writers, pause, seconds):
     import tilebank.api  # noqa: F401 (once, before the forks)
 
-    start = time.time() + writers / 10
+    start = time.time() + 1 + writers / 6  # for each to open the store
     for number in range(writers):
         if not os.fork():
             writer(location, f"w{number}", pause, start, seconds)
@@ -77,12 +76,11 @@ def epoch(location):
 
 
 def run():
-    with TemporaryDirectory(dir=SCRATCH) as folder, TemporaryDirectory(dir=SCRATCH) as served:
+    with TemporaryDirectory(dir=SCRATCH) as folder:
         yield from commits("a local disk", folder)
-        with s3.server(Path(served)) as port:
-            os.environ.update(s3.environment(port), TILEBANK_CACHE=f"{folder}/cache")
-            yield from commits("SeaweedFS" if shutil.which("weed") else "moto", "s3://bank")
-            seconds = race({"s3": epoch("s3://bank/epochs"), "local": epoch(f"{folder}/epochs")}, 9)
+        with s3.bucket(Path(folder, "served")):
+            yield from commits(s3.NAME, "s3://bank")
+            seconds = race({"s3": epoch("s3://bank/epochs"), "local": epoch(f"{folder}/epochs")}, 25)
     ratio, local = seconds["s3"] / seconds["local"], f"a local store: {seconds['local'] * 1e3:.1f} ms"
     yield Figure(
         "a later epoch on S3",

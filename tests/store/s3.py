@@ -12,8 +12,14 @@ import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import patch
+
+from pyarrow.fs import copy_files
+
+from tilebank.store.clients import filesystem
 
 HOST = "127.0.0.1"
+NAME = "SeaweedFS" if shutil.which("weed") else "moto"
 
 
 def environment(port):
@@ -77,6 +83,21 @@ def server(folder):
     finally:
         process.kill()
         process.wait()
+
+
+@contextmanager
+def bucket(folder):
+    """A server in a new folder, and the environment in which `s3://bank` is its bucket."""
+    folder.mkdir()
+    with server(folder) as port, patch.dict(os.environ, environment(port), TILEBANK_CACHE=str(folder / "cache")):
+        yield port
+
+
+def download(uri, folder):
+    system, path = filesystem(uri)
+    folder.mkdir()
+    copy_files(path, str(folder), source_filesystem=system, use_threads=False)
+    return folder
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch
 
 import tilebank
 from tests.store.makers import add, contents, data_files, expected, fill, places, vectors
-from tests.store.racer import race_and_kill_one
+from tests.store.torture import torture
 from tilebank.errors import ConflictError, InputError, StoreError
 from tilebank.store import ledger
 from tilebank.store.records import Grid, Vectors
@@ -152,11 +152,11 @@ def test_generations_roll_over_and_old_ones_go(store, monkeypatch):
     assert contents(tilebank.open(f"{store.bank.location}@2")) == expected("s0", "s1")
 
 
-def test_racing_writers_lose_nothing_when_one_is_killed(tmp_path):
-    assert race_and_kill_one(tmp_path / "new.bank", 10).verify().ok
+def test_writers_that_are_killed_beside_gc_and_forget_lose_nothing(tmp_path):
+    _, faults = torture(tmp_path / "s", tmp_path, writers=3, kills=12, pace=0.1)
+    assert not any(faults.values()), faults
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_can_write(store):
     fill(store, "a").status()
     child = multiprocessing.get_context("fork").Process(target=add, args=(store, "b"), daemon=True)

@@ -3,16 +3,14 @@ import pickle
 from pathlib import Path
 
 import pytest
-from pyarrow.fs import copy_files
 
 import tilebank
 from tests.ingest.slides import make_slide
 from tests.store import s3
 from tests.store.makers import add, contents, expected, fill, places, rows_of, traces, vectors
-from tests.store.racer import race_and_kill_one
+from tests.store.torture import torture
 from tilebank.errors import StoreError
 from tilebank.store import cache
-from tilebank.store.clients import filesystem
 from tilebank.store.records import Vectors
 
 
@@ -28,13 +26,6 @@ def uri(port, monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     cache.root.cache_clear()
     return f"s3://bank/{tmp_path.name}"
-
-
-def download(uri, folder):
-    system, path = filesystem(uri)
-    folder.mkdir()
-    copy_files(path, str(folder), source_filesystem=system, use_threads=False)
-    return folder
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -65,9 +56,9 @@ def test_forget_gc_and_verify_keep_their_guarantees(uri, tmp_path):
     store = fill(tilebank.open(uri, create=True), ["a", "b", "slide-kv47"])
     secrets = ("slide-kv47", vectors("slide-kv47/m")[0])
     store.publish(), list(store.cohort().bags("m"))
-    assert traces(download(uri, tmp_path / "before"), *secrets) == traces(tmp_path / "cache", *secrets) == {0, 1}
+    assert traces(s3.download(uri, tmp_path / "before"), *secrets) == traces(tmp_path / "cache", *secrets) == {0, 1}
     store.forget(cohort="c", patient="p-slide-kv47")
-    assert traces(download(uri, tmp_path / "after"), *secrets) == traces(tmp_path / "cache", *secrets) == set()
+    assert traces(s3.download(uri, tmp_path / "after"), *secrets) == traces(tmp_path / "cache", *secrets) == set()
     store.remove(cohort="c", slides="b")
     assert len(store.gc(keep_days=0).files) == 2 and rows_of(store.publish()) == expected("a") and store.verify().ok
     store.bank.folder.delete("files", store.bank.snapshot.find(Vectors)[0].file)
@@ -81,8 +72,9 @@ def test_a_share_goes_through_a_bucket(uri, store, tmp_path):
     assert contents(receiver) == expected("a", "b")
 
 
-def test_racing_writers_lose_nothing_when_one_is_killed(uri):
-    assert race_and_kill_one(uri, 5).verify().ok
+def test_writers_that_are_killed_beside_gc_and_forget_lose_nothing(uri, tmp_path):
+    _, faults = torture(uri, tmp_path, writers=3, kills=8, pace=0.25)
+    assert not any(faults.values()), faults
 
 
 def test_throttling_and_dropped_connections_are_retried(uri, port, monkeypatch):

@@ -133,12 +133,12 @@ class Bank:
         return events
 
     def _commit(self, change: Change, action: str, drop: Callable[[Snapshot], Drop] | None, turn: Turn) -> list[Event]:
-        commit_id, attempt, failures = uuid.uuid4().hex, 0, 0
+        commit_id, failures = uuid.uuid4().hex, 0
         action, run = self._run or (action, commit_id)
         events: list[Event] = []
-        lost = None
+        lost, seconds = None, None
         while True:
-            turn.wait()
+            turn.wait(seconds)
             started = time.monotonic()
             snapshot = self._unsealed()
             if lost is not None:
@@ -159,9 +159,7 @@ class Bank:
                 self.ledger.append(encode([*events, commit], snapshot.version + 1), erased)
                 return events
             except LANCE_ERRORS as error:
-                attempt, lost = attempt + 1, snapshot
-                if attempt > 1:
-                    turn.claim(0.5 + 3 * (time.monotonic() - started))
+                lost, seconds = snapshot, time.monotonic() - started
                 self.ledger.refresh()
                 if self.ledger.generation != position[0]:
                     self.ledger.sweep()  # the attempt may have left rows in a deleted generation's place

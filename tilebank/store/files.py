@@ -108,8 +108,8 @@ def read_checked(folder: Folder, record: StoredFile) -> pa.Buffer:
 
 
 def reader(uri: str) -> LanceFileReader:
-    folder, _, name = uri.rpartition("/")
-    return lance_files(folder).open_reader(name)
+    root, _, name = uri.rpartition("/files/")
+    return lance_files(root).open_reader(f"files/{name}")
 
 
 def new_name(extension: str) -> str:
@@ -118,8 +118,8 @@ def new_name(extension: str) -> str:
 
 def _write_lance(table: pa.Table, uri: str) -> None:
     one_page: dict[str, Any] = {"data_cache_bytes": 1 << 40, "max_page_bytes": 1 << 40}
-    folder, _, name = uri.rpartition("/")
-    with lance_files(folder).open_writer(name, schema=table.schema, version=LANCE_FORMAT, **one_page) as file:
+    root, _, name = uri.rpartition("/files/")
+    with lance_files(root).open_writer(f"files/{name}", schema=table.schema, version=LANCE_FORMAT, **one_page) as file:
         file.write_batch(table)
 
 

@@ -75,10 +75,12 @@ class Ledger:
         problem = "it has no generation with a manifest"
         for attempt in range(PATIENCE):
             try:
-                generation = self.newest()
-                # A paused writer can bring a deleted generation back for a moment, so look again afterwards.
-                if generation is not None and (self._read(generation) or self.newest() == generation):
-                    return
+                generation = self.generation if self.events and not (attempt or self.sealed) else self.newest()
+                if generation is not None:
+                    self._read(generation)
+                    # Afterwards, since a paused writer can bring a deleted generation back for a moment.
+                    if self.newest() == generation:
+                        return
             except LANCE_ERRORS as error:
                 problem = cause(error)
             back_off(attempt)
@@ -98,24 +100,28 @@ class Ledger:
             folded += kept.pop().physical_rows
         tail = pa.concat_tables([self._recent.slice(len(self._recent) - folded), rows])
         dataset = self._commit(self.generation, self._dataset, kept, tail)
-        if self.generations()[-1] != self.generation and self.newest() != self.generation:
+        if self.newest() != self.generation:
             raise CommitConflictError("the generation was replaced")
         self._absorb(dataset, rows)
 
-    def start(self, generation: int, rows: pa.Table) -> None:
-        """Write a generation's first version. Of any number of racers, one wins and the others carry on."""
+    def start(self, generation: int, rows: pa.Table) -> bool:
+        """Write a generation's first version. Of any number of racers one wins, and the others get False."""
         try:
             self._commit(generation, None, [], rows)
         except LANCE_ERRORS:
             if not any(self._has_manifest(later) for later in self.generations() if later >= generation):
                 raise
+            return False
+        return True
 
     def roll(self) -> None:
         """Finish what a seal began, whoever wrote it."""
         while self.sealed:
-            self.start(self.generation + 1, pa.concat_tables(self.events.values()))
+            following = self.generation + 1
+            won = self.start(following, pa.concat_tables(self.events.values()))
             self.refresh()
-            self.sweep()
+            if won or self.generation != following:  # a late loser has written into a deleted generation's place
+                self.sweep()
 
     def sweep(self) -> list[int]:
         """Delete older generations. Returns those that still hold a file."""
@@ -127,12 +133,11 @@ class Ledger:
     def _has_manifest(self, generation: int) -> bool:
         return any(name.endswith(".manifest") for name in self.folder.names("ledger", generation, "_versions"))
 
-    def _read(self, generation: int) -> bool:
-        """Returns whether nothing had changed."""
+    def _read(self, generation: int) -> None:
         dataset = open_uncached(self.folder.uri("ledger", generation))
         if (generation, dataset.version) == self.position:
             self._dataset = dataset  # the old one's connections may be a parent process's
-            return self.generations()[-1] == generation
+            return
         self._check_format(dataset.schema)
         if dataset.base_paths():
             raise OSError("it names files outside the store")
@@ -144,7 +149,6 @@ class Ledger:
             self.generation, self.events, self._rows, self.sealed = generation, {}, 0, False
             self._recent = SCHEMA.empty_table()
         self._absorb(dataset, rows)
-        return False
 
     def _check_format(self, schema: pa.Schema) -> None:
         found = (schema.metadata or {}).get(b"tilebank_format", b"unknown").decode()
