@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
 
-.PHONY: install demo test lint benchmarks
+.PHONY: install demo test test-wheel test-oldest lint benchmarks
 
 install: .venv/installed
 
@@ -14,7 +15,17 @@ demo: install
 	$(BIN)/tilebank demo $(if $(SLIDES),--slides "$(SLIDES)")
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 8 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST) $(TESTS)
+
+test-wheel: install
+	.ci/wheel
+
+# Each `name>=version` of pyproject.toml is installed at exactly that version.
+test-oldest:
+	$(PYTHON) -m venv build/oldest
+	sed -nE '/^\[project/,$$ s/.*"([[:alnum:]._-]+)>=([0-9.]+).*/\1==\2/p' pyproject.toml > build/oldest/bounds.txt
+	build/oldest/bin/pip install --quiet --constraint build/oldest/bounds.txt --editable '.[dev]'
+	OMP_NUM_THREADS=1 build/oldest/bin/pytest $(PYTEST) $(TESTS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,42 @@
+"""What the package needs, and when it loads it. `.ci/wheel` checks the built wheel."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+
+from tests.manual import ROOT
+
+
+def plain(requirement):
+    return re.sub(r"[_.]", "-", re.match(r"[\w.-]+", requirement)[0]).lower()
+
+
+def test_every_imported_library_is_declared_with_a_lower_bound():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = project["dependencies"] + project["optional-dependencies"]["ray"]
+    assert [requirement for requirement in required if ">=" not in requirement] == []
+    source = "".join(path.read_text() for path in (ROOT / "tilebank").rglob("*.py"))
+    imported = set(re.findall(r"^ *(?:import |from (?=[\w.]+ import ))(\w+)", source, re.MULTILINE))
+    providers = packages_distributions()
+    undeclared = [
+        name
+        for name in imported & providers.keys() - sys.stdlib_module_names - {"tilebank"}
+        if set(map(plain, providers[name])).isdisjoint(map(plain, required))
+    ]
+    assert undeclared == [] and "torch" in imported
+
+
+def test_light_commands_import_nothing_heavy(store):
+    script = """
+import sys
+from tilebank.cli import main
+def loaded(*arguments):
+    main(arguments, standalone_mode=False)
+    return {"numpy", "torch", "lancedb", "sklearn", "matplotlib"}.intersection(sys.modules)
+assert loaded("--help") == set()
+assert loaded("status", sys.argv[1]) == loaded("sql", sys.argv[1], "select * from slides") == {"numpy"}
+"""
+    result = subprocess.run([sys.executable, "-c", script, store.bank.location], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
