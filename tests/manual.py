@@ -1,35 +1,138 @@
-"""The command reference, from the commands themselves. `python -m tests.manual` rewrites it."""
+"""The manual's code blocks, and its two generated references. `python -m tests.manual` rewrites those."""
 
+import inspect
+import pkgutil
+import re
+import textwrap
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
+from tilebank import errors
 from tilebank.cli import main
 
 ROOT = Path(__file__).parents[1]
-HEAD = """# Commands
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMANDS = """# Commands
 
 Results go to stdout, and progress and messages to stderr. The exit status is 0 when done, 1 when failed or partly done,
 and 2 for wrong usage. `STORE` is a folder or an `s3://` prefix, and `STORE@REF` reads a tag or a version number.
-
-In Python, each command is a method of `tilebank.open(STORE)` with the same name and options, except `labels`
-(`add_labels`), `import` (`import_features`), `derive` (`derive_label`) and `report` (`tilebank.report`). `help()` on a
-method lists its arguments.
-
-For completion in bash, add `eval "$(_TILEBANK_COMPLETE=bash_source tilebank)"` to `~/.bashrc`. zsh takes `zsh_source`.
+Each command is also [one call in Python](python.md). [Installing](install.md#shell-completion) has shell completion.
 """
+PYTHON = """# Python
+
+Each [command](cli.md) on a store is a method of `tilebank.open(STORE)` with the same name; `import` is
+`import_features`. Options are keywords, and tables are polars frames. Messages go to the logger `tilebank`.
+
+This page is made from the signatures and docstrings. `help()` on a method shows its types too.
+[Your own encoder](own-encoders.md) has `tilebank.models.Encoder`.
+"""
+# What the Python reference covers. A class shows its documented methods and properties, and the fields named here.
+API = {
+    "tilebank.open": "",
+    "tilebank.api.Store": "version",
+    "tilebank.query.cohort.Cohort": "",
+    "tilebank.query.bags.Bags": "classes",
+    "tilebank.query.bags.Bag": "vectors xy slide_ids cohort patient_id label",
+    "tilebank.query.loader.Loader": "shuffle drop_last pin_memory num_workers multiprocessing_context rank world_size",
+    "tilebank.query.matrices.TileMatrix": "vectors frame",
+    "tilebank.query.matrices.Matrix": "vectors frame",
+    "tilebank.evaluate.runs.Run": "path summary metrics splits left_out",
+    "tilebank.report": "",
+    "tilebank.evaluate.delong": "",
+}
+# These have docstrings, but only tilebank calls them.
+INTERNAL = {"Bags": "start_pass sample read fill", "Run": "weights description save network"}
 
 
-def reference():
+class Block(NamedTuple):
+    page: Path
+    line: int
+    language: str
+    text: str
+
+    def __str__(self):
+        return f"{self.page.name}:{self.line}"
+
+
+def blocks():
+    for page in PAGES:
+        text = page.read_text()
+        for found in re.finditer(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+            yield Block(page, text.count("\n", 0, found.start()) + 1, *found.groups())
+
+
+def command_reference():
     root = click.Context(main, info_name="tilebank", terminal_width=110, **main.context_settings)
-    sections = [HEAD]
+    sections = [COMMANDS]
     for name in main.list_commands(root):
         command = main.get_command(root, name)
         text = command.get_help(click.Context(command, root, name))
         lines = [line for line in text.splitlines() if "Show this message and exit" not in line]
-        sections.append(f"## {name}\n\n```\n" + "\n".join(lines).removesuffix("\nOptions:").strip() + "\n```\n")
+        sections.append(f"## {name}\n\n```text\n" + "\n".join(lines).removesuffix("\nOptions:").strip() + "\n```\n")
     return "\n".join(sections)
 
 
+def python_reference():
+    sections = [PYTHON]
+    for path, fields in API.items():
+        target = pkgutil.resolve_name(path)
+        if not inspect.isclass(target):
+            sections.append(f"## {path}\n\n{signature(path, target)}\n{prose(target)}")
+            continue
+        sections.append(f"## {target.__name__}\n\n{prose(target)}")
+        if fields:
+            assert set(fields.split()) <= {*dir(target), *inspect.get_annotations(target)}, path
+            sections.append(f"Attributes: {', '.join(f'`{name}`' for name in fields.split())}.\n")
+        sections += members(target, skip=f"{fields} {INTERNAL.get(target.__name__, '')}".split())
+    rows = [
+        f"| `{name}` | `{kind.__base__.__name__}` | {kind.__doc__} |\n"
+        for name, kind in vars(errors).items()
+        if inspect.isclass(kind) and issubclass(kind, errors.TilebankError)
+    ]
+    head = "## Errors\n\nThese are in `tilebank.errors`.\n\n| class | is a | meaning |\n| --- | --- | --- |\n"
+    return "\n".join([*sections, head + "".join(rows)])
+
+
+def members(kind, skip):
+    first_names = {}
+    for name in vars(kind):
+        member = getattr(kind, name, None)
+        is_property = isinstance(member, property | cached_property)
+        if name.startswith("_") or name in skip or not ((is_property or inspect.isroutine(member)) and member.__doc__):
+            continue
+        title = f"{kind.__name__}.{name}"
+        if first_names.setdefault(member, title) != title:
+            yield f"### {title}\n\nAnother name for `{first_names[member]}`.\n"
+        else:
+            yield f"### {title}\n\n" + ("" if is_property else signature(name, member, 1) + "\n") + prose(member)
+
+
+def signature(name, function, bound=0):
+    """Without the arguments' types, which would bury their names."""
+    whole = inspect.signature(function)
+    parameters = [
+        each.replace(annotation=each.empty, default=_shown(each.default))
+        for each in list(whole.parameters.values())[0 if inspect.ismethod(function) else bound :]
+    ]
+    result = whole.return_annotation
+    result = re.sub(r"[\w.]+\.", "", result if isinstance(result, str) else inspect.formatannotation(result))
+    line = f"{name}{inspect.Signature(parameters)} -> ".replace("=Ellipsis", "=...") + result.replace("'", "")
+    return f"```text\n{textwrap.fill(line, 110, subsequent_indent='    ', break_on_hyphens=False)}\n```\n"
+
+
+def _shown(default):
+    return ... if inspect.isfunction(default) else default
+
+
+def prose(target):
+    return re.sub(r"docs/([\w-]+\.md)", r"[\1](\1)", inspect.getdoc(target)) + "\n"
+
+
+REFERENCES = {"cli.md": command_reference, "python.md": python_reference}
+
 if __name__ == "__main__":
-    (ROOT / "docs" / "cli.md").write_text(reference())
+    for name, write in REFERENCES.items():
+        (ROOT / "docs" / name).write_text(write())

@@ -1,43 +1,21 @@
-"""The manual against the product."""
+"""The manual's references and links. Its examples run in test_examples.py."""
 
 import re
-import shlex
-import subprocess
-import sys
-from itertools import takewhile
 
-import click
 import pytest
 
-from tests.ingest.slides import make_slide
-from tests.manual import ROOT, reference
-from tilebank.cli import main
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+from tests.manual import PAGES, REFERENCES, ROOT
+from tilebank.api import Store
 
 
-def commands(page):
-    lines = re.findall(r"^\$ (tilebank .*)", page.read_text().replace("\\\n", " "), re.MULTILINE)
-    return [
-        list(takewhile(lambda word: word not in (">", "|"), shlex.split(line, comments=True)))[1:] for line in lines
-    ]
+@pytest.mark.parametrize("name", REFERENCES)
+def test_the_reference_is_current(name):
+    assert (ROOT / "docs" / name).read_text() == REFERENCES[name](), "run `python -m tests.manual`"
 
 
-def test_the_command_reference_is_current():
-    assert (ROOT / "docs" / "cli.md").read_text() == reference(), "run `python -m tests.manual`"
-
-
-def test_every_command_has_an_example_and_every_example_parses():
-    root, shown = click.Context(main), set()
-    for name, *arguments in (words for page in PAGES for words in commands(page)):
-        try:
-            main.get_command(root, name).make_context(name, arguments, root)
-        except click.exceptions.Exit as done:  # an option that prints and ends
-            assert done.exit_code == 0
-        except click.BadParameter as error:
-            assert "does not exist" in error.message, (name, arguments)
-        shown.add(name)
-    assert shown | {"demo"} == set(main.list_commands(root))
+def test_every_method_of_a_store_is_in_the_python_reference():
+    listed = re.findall(r"^### Store\.(\w+)", (ROOT / "docs" / "python.md").read_text(), re.MULTILINE)
+    assert {name for name in vars(Store) if not name.startswith("_")} == {*listed, "version"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -49,31 +27,14 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
 
 
-def test_the_readme_runs_as_written(tmp_path, monkeypatch, cli, capsys):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "slides").mkdir()
-    for number in range(10):
-        make_slide(tmp_path / "slides" / f"s{number}.tif", seed=number, tiles=(1, 1))
-    (tmp_path / "slides.csv").write_text("FILENAME,PATIENT\n" + "".join(f"s{n},P{n}\n" for n in range(10)))
-    (tmp_path / "clinical.csv").write_text(
-        "PATIENT,MSI\n" + "".join(f"P{n},{'MSI' if n % 2 else 'MSS'}\n" for n in range(10))
-    )
-    for words in commands(PAGES[0]):
-        cli(*words)
-    assert "ROC" in (tmp_path / "runs" / "msi" / "report.html").read_text()
-    exec(re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1], {})
-    assert capsys.readouterr().out.count("torch.Size([8, 1, 896])") == 5
+def test_the_readme_leads_to_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"]({page.relative_to(ROOT)}" not in readme] == []
 
 
-def test_light_commands_import_nothing_heavy(store):
-    script = """
-import sys
-from tilebank.cli import main
-def loaded(*arguments):
-    main(arguments, standalone_mode=False)
-    return {"numpy", "torch", "lancedb", "sklearn", "matplotlib"}.intersection(sys.modules)
-assert loaded("--help") == set()
-assert loaded("status", sys.argv[1]) == loaded("sql", sys.argv[1], "select * from slides") == {"numpy"}
-"""
-    result = subprocess.run([sys.executable, "-c", script, store.bank.location], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+def test_the_architecture_names_files_and_tables_that_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text()
+    for name, path in re.findall(r"(?:`([A-Z_]+)` in )?`([\w/]+(?:/|\.py|\.toml))`", text):
+        found = [base / path for base in (ROOT, ROOT / "tilebank") if (base / path).exists()]
+        assert found, path
+        assert not name or re.search(rf"^{name}\b", found[0].read_text(), re.MULTILINE), name
