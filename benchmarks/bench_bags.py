@@ -2,14 +2,15 @@
 
 Synthetic float16 vectors of two models, in a store and as one uncompressed HDF5 file per slide and model, which is
 how STAMP keeps them. Each patient has one slide. Every reader returns vectors and coordinates in arrays that the
-caller owns; the loaders return padded batches of 32. The median of three passes is shown.
-For the cold rows, the files are dropped from the page cache before each pass. The cold and two-model rows use the
-first quarter of the slides.
+caller owns; the loaders return padded batches of 32. The median of five passes is shown, and the first pass, which
+maps the files, has a row of its own: a cohort too large to stay mapped runs at about that speed. The floor is only the
+seeded draw and a bare `take` from mapped files on all cores. For the cold rows, the files are dropped from the page
+cache before each pass. The cold and two-model rows use the first quarter of the slides.
 """
 
 import gc
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader
 
 import tilebank
 from benchmarks.harness import SCRATCH, Figure, race, speedup
+from tilebank.query.threads import side_by_side
 
 SIZE = 512
 SHAPES = [(200, 3000, 12000, 1024), (60, 10000, 30000, 384)]  # slides, fewest and most tiles, dim
@@ -74,6 +76,25 @@ def epoch(bags) -> None:
         pass
 
 
+def by_index(bags) -> None:
+    bags.set_epoch(bags.epoch + 1)
+    for index in range(len(bags)):
+        bags[index]
+
+
+def floor(bags) -> Callable[[], None]:
+    flats = [piece.vectors[0].flat for [piece] in bags.pieces]
+    arrays = [np.asarray(np.memmap(f.uri, f.dtype, "r", f.offset, (f.rows, f.dim))) for f in flats]
+    outs = np.ones((16, SIZE, flats[0].dim), flats[0].dtype)
+
+    def copy() -> None:
+        bags.set_epoch(bags.epoch + 1)
+        rows = [bags.sample(index, bags.epoch) for index in range(len(bags))]
+        side_by_side([partial(array.take, rows[n], 0, outs[n % 16], "clip") for n, array in enumerate(arrays)])
+
+    return copy
+
+
 def warm(readers: dict, files: list[Path | str]) -> dict[str, float]:
     """Time the readers of some files right after reading those, since an idle page cache may be taken back."""
     buffer = bytearray(1 << 20)
@@ -81,7 +102,7 @@ def warm(readers: dict, files: list[Path | str]) -> dict[str, float]:
         with Path(path).open("rb", buffering=0) as file:
             while file.readinto(buffer):
                 pass
-    return race({name: partial(epoch, reader) for name, reader in readers.items()})
+    return race({name: way if callable(way) else partial(epoch, way) for name, way in readers.items()}, repeats=5)
 
 
 def files_of(bags) -> list[Path | str]:
@@ -104,7 +125,7 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
         return store.cohort().keep([f"{slide:04}" for slide in range(slides)]).bags(list(models), size)
 
     def both(models: str, slides: int, workers: list[int]) -> tuple[dict[str, float], dict[str, float]]:
-        sampled = bags(models, slides, SIZE)
+        sampled, *fresh = (bags(models, slides, SIZE) for _ in range(6))
         ours = {"sample": sampled, "whole": bags(models, slides, None), "loader": sampled.loader(32)}
         theirs = {how: Hdf5Bags(folder, models, how, slides) for how in ("sample", "rows", "whole")}
         theirs |= {
@@ -112,18 +133,24 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
             for how in ("sample", "rows")
             for n in workers
         }
-        return warm(ours, files_of(sampled)), warm(theirs, files_of(theirs["rows"]))
+        ours["index"] = partial(by_index, sampled)
+        first = warm({"first": lambda: epoch(fresh.pop())}, files_of(sampled))
+        ours["floor"] = floor(sampled)
+        return first | warm(ours, []), warm(theirs, files_of(theirs["rows"]))
 
-    def row(work: str, slides: int, ours: float, baseline: str, theirs: float, goal: float) -> Figure:
-        work = f"{work}: {slides} slides of {fewest:,} to {most:,} x {dim:,}"
+    def row(work: str, slides: int, ours: float, baseline: str, theirs: float, goal: float | None = None) -> Figure:
         return speedup(work, ours, baseline, theirs, goal, amount=slides, unit="bags/s")
 
+    yield Figure(f"**{everyone} slides of {fewest:,} to {most:,} tiles x {dim:,}**", "")
     ours, theirs = both("a", everyone, sorted({0, 2, min(8, len(os.sched_getaffinity(0)))}))
-    for how, text, goal in (("sample", "all rows then a sample", 20), ("rows", "only the sampled rows", 5)):
-        yield row("512-tile bags, warm", everyone, ours["sample"], f"h5py, {text}", theirs[how], goal)
-        best = min((name for name in theirs if name.startswith(f"{how} ")), key=theirs.__getitem__)
-        baseline = f"DataLoader with {best.split()[1]} workers, {text}"
-        yield row("an epoch of .loader()", everyone, ours["loader"], baseline, theirs[best], 10)
+    ways = {"sample": "all rows then a sample", "rows": "only the sampled rows"}
+    for how, goal in (("sample", 20), ("rows", 5)):
+        yield row("512-tile bags", everyone, ours["sample"], f"h5py, {ways[how]}", theirs[how], goal)
+    for work, name in (("by index", "index"), ("first pass", "first"), ("the floor", "floor")):
+        yield row(f"512-tile bags, {work}", everyone, ours[name], f"h5py, {ways['sample']}", theirs["sample"])
+    best = min((name for name in theirs if " " in name), key=theirs.__getitem__)
+    baseline = f"DataLoader with {best.split()[1]} workers, {ways[best.split()[0]]}"
+    yield row("an epoch of `.loader()`", everyone, ours["loader"], baseline, theirs[best], 10)
     yield row("whole bags", everyone, ours["whole"], "h5py", theirs["whole"], 1.5)
 
     ours, theirs = both("ab", few, [])
@@ -138,7 +165,8 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
         gc.collect()
         evict([*files_of(readers["ours"]), *files_of(readers["rows"])])
 
-    cold = race({how: lambda how=how: epoch(readers[how]) for how in ("ours", "sample", "rows")}, before=start_cold)
+    passes = {how: lambda how=how: epoch(readers[how]) for how in ("ours", "sample", "rows")}
+    cold = race(passes, repeats=5, before=start_cold)
     yield row("512-tile bags, cold", few, cold.pop("ours"), "the better h5py way", min(cold.values()), 2)
 
 

@@ -27,7 +27,7 @@ class Figure:
 
 
 def speedup(
-    work: str, ours: float, baseline: str, theirs: float, goal: float, *, amount: float = 0, unit: str = ""
+    work: str, ours: float, baseline: str, theirs: float, goal: float | None, *, amount: float = 0, unit: str = ""
 ) -> Figure:
     """Compare two durations in seconds. With `amount` and `unit` they are shown as rates, such as `bags/s`."""
 
@@ -35,7 +35,8 @@ def speedup(
         return f"{amount / seconds:,.{0 if amount / seconds >= 100 else 1}f} {unit}" if amount else f"{seconds:.3g} s"
 
     ratio = theirs / ours
-    return Figure(work, show(ours), f"{baseline}: {show(theirs)}", f"{ratio:.2f}x", f"{goal:g}x", ratio >= goal)
+    verdict = (f"{goal:g}x", ratio >= goal) if goal else ()
+    return Figure(work, show(ours), f"{baseline}: {show(theirs)}", f"{ratio:.2f}x", *verdict)
 
 
 def cpu_time() -> float:

@@ -16,6 +16,7 @@ from tests.query.makers import MODELS, add, copy_of, files_of, lattice
 from tilebank.errors import MissingDataError, QueryError
 from tilebank.query import bags as bags_module
 from tilebank.query import matrices, pages
+from tilebank.query.memory import available_memory
 from tilebank.store.entries import Embedding, Entry
 from tilebank.store.records import Slide, TilingRule, Vectors
 from tilebank.store.table import in_memory
@@ -53,20 +54,21 @@ def test_bags_equal_plain_lance_reads(study, lance_rows, models, size, per, inke
 
 
 def test_long_runs_are_shared_between_threads(study, lance_rows, monkeypatch):
-    monkeypatch.setattr(pages, "THREAD_BYTES", 100)
-    monkeypatch.setattr(pages, "cores", lambda: 3)
+    monkeypatch.setattr(pages, "JOB_BYTES", 1000)
+    monkeypatch.setenv("TILEBANK_CPUS", "3")
     for models in ("a", "ac"):
         read = np.concatenate([bag.vectors for bag in study.cohort("east").bags(list(models))])
         np.testing.assert_array_equal(read, matrix(lance_rows, models))
 
 
-def test_files_that_are_not_in_memory_give_the_same_sample(study):
-    warm = [bag.vectors for bag in study.cohort("east").bags("a", 5)]
+@pytest.mark.parametrize("size", [5, None])
+def test_files_that_are_not_in_memory_give_the_same_bags(study, size):
+    warm = [bag.vectors for bag in study.cohort("east").bags("a", size)]
     gc.collect()
     for path in files_of(study):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    for bag, expected in zip(study.cohort("east").bags("a", 5), warm, strict=True):
+    for bag, expected in zip(study.cohort("east").bags("a", size), warm, strict=True):
         np.testing.assert_array_equal(bag.vectors, expected)
 
 
@@ -209,11 +211,35 @@ def test_maps_hold_no_files_and_a_large_cohort_keeps_none(study, tmp_path, monke
     bags = cohort.bags("a", 5)
     _, files = held()
     list(bags)
-    assert held() == (10, files)
+    assert held() == (22, files)  # the positions and vectors of each slide that is sampled
     monkeypatch.setattr(bags_module, "MOST_MAPS", 4)
     bags = cohort.bags("a", 5)
     list(bags)
     assert held() == (0, files)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_whole_bags_are_kept_mapped_only_from_their_second_pass(study, lance_rows, tmp_path):
+    bags = copy_of(study, tmp_path).cohort("east").bags("a+c")
+    for maps in (0, 36, 36):
+        np.testing.assert_array_equal(np.concatenate([bag.vectors for bag in bags]), matrix(lance_rows, "ac"))
+        assert Path("/proc/self/maps").read_text().count(str(tmp_path)) == maps
+
+
+def test_a_pass_gives_the_bags_that_indexing_gives(study, monkeypatch):
+    monkeypatch.setattr(bags_module, "GROUP_BAGS", 3)
+    bags = study.cohort("east").bags("a+c", 20, per="slide")
+    for bag, expected in zip(bags, bags[:], strict=True):
+        for field in ("vectors", "xy", "slide_ids"):
+            np.testing.assert_array_equal(getattr(bag, field), getattr(expected, field))
+
+
+def test_the_memory_limit_of_a_schedulers_job_counts(tmp_path):
+    (tmp_path / "slurm/job/step").mkdir(parents=True)
+    (tmp_path / "slurm/job/step/memory.max").write_text("max\n")
+    (tmp_path / "slurm/job/memory.max").write_text("1000000\n")
+    (tmp_path / "own").write_text("0::/slurm/job/step\n")
+    assert available_memory(tmp_path, tmp_path / "own") == 1_000_000
 
 
 def test_a_worker_needs_neither_lance_nor_polars_and_gets_no_vectors(study):

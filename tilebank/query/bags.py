@@ -3,9 +3,10 @@
 import json
 import operator
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import partial
+from itertools import groupby, islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,12 +14,16 @@ import xxhash
 
 from tilebank.errors import MissingDataError, QueryError, count, listing
 from tilebank.query.maps import MOST_MAPS, Kept
-from tilebank.query.pages import Array, Piece, available_memory
+from tilebank.query.memory import available_memory
+from tilebank.query.pages import Array, Piece
+from tilebank.query.threads import side_by_side
 
 if TYPE_CHECKING:
     import polars as pl
 
     from tilebank.query.loader import Loader
+
+GROUP_BAGS, GROUP_BYTES = 16, 1 << 23  # the most small bags that a pass reads at a time
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -115,10 +120,13 @@ class Bags(Sequence[Bag]):
 
     def sample(self, index: int, epoch: int) -> Array | None:
         """The sorted rows of a bag that an epoch sees, or None for all."""
-        if self.size is None or self.sizes[index] <= self.size:
+        tiles = self.sizes.item(index)
+        if self.size is None or tiles <= self.size:
             return None
         random = self.random(epoch, *self.pieces[index][0][: 2 if self.per == "patient" else 3])
-        return np.sort(random.choice(int(self.sizes[index]), self.size, replace=False, shuffle=False))
+        rows = random.choice(tiles, self.size, replace=False, shuffle=False)
+        rows.sort()
+        return rows
 
     def read(self, index: int, rows: Array | None = None) -> Array:
         """The vectors at the sorted `rows` of a whole bag, or all."""
@@ -127,22 +135,25 @@ class Bags(Sequence[Bag]):
             if len(rows) and not (rows[0] >= 0 and rows[-1] < self.sizes[index] and (rows[1:] >= rows[:-1]).all()):
                 raise QueryError(f"rows must be sorted, from 0 to {self.sizes[index] - 1}.")
         vectors = np.empty((self.sizes[index] if rows is None else len(rows), self.dim), self.dtype)
-        self.fill(index, rows, vectors)
+        if len(vectors):
+            self.fill(index, rows, vectors)
         return vectors
 
-    def fill(self, index: int, rows: Array | None, vectors: Array, places: tuple[Array, Array] | None = None) -> None:
-        """Read into the first rows of `vectors`, and of `places`: the tiles' positions and slide ids."""
-        kept, start, first = None if rows is None else self._kept, 0, 0
+    def fill(self, index: int, rows: Array | None, vectors: Array) -> None:
+        """Read into the first rows of `vectors`."""
+        self._read(index, rows, lambda piece, part, own: piece.read_into(vectors[part], own, self._kept))
+
+    def _read(self, index: int, rows: Array | None, read: Callable[[Piece, slice, Array | None], None]) -> None:
+        """Call `read` with each slide that has some of a bag's `rows`, their place among those, and its own rows."""
+        pieces, start, first = self.pieces[index], 0, 0
         try:
-            for piece in self.pieces[index]:
+            if len(pieces) == 1:
+                return read(pieces[0], slice(pieces[0].tiles if rows is None else len(rows)), rows)
+            for piece in pieces:
                 end = start + piece.tiles
                 last = end if rows is None else int(rows.searchsorted(end))
                 if last > first:
-                    own = None if rows is None else rows[first:last] - start
-                    piece.read_into(vectors[first:last], own, kept)
-                    if places:
-                        piece.xy.read_into(places[0][first:last], own, kept)
-                        places[1][first:last] = piece.slide_id
+                    read(piece, slice(first, last), None if rows is None else rows[first:last] - start)
                 start, first = end, last
         except MissingDataError:
             (self._kept or {}).clear()  # or the maps would keep an erased file's blocks on the disk
@@ -154,15 +165,39 @@ class Bags(Sequence[Bag]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
+        bag, fill = self._blank(range(len(self))[index])
+        fill()
+        return bag
+
+    def __iter__(self) -> Iterator[Bag]:
+        """Threads copy a group of small bags while the next is drawn."""
+        step = GROUP_BYTES // ((self.size or self.sizes.max()) * self.dim * self.dtype.itemsize)
+        if step < 2:
+            yield from super().__iter__()
+            return
+        blanks, step = map(self._blank, range(len(self))), min(step, GROUP_BAGS)
+        following = list(islice(blanks, step))
+        while following:
+            (bags, fills), following = zip(*following, strict=True), []
+            side_by_side([partial(following.extend, islice(blanks, step)), *fills])
+            yield from bags
+
+    def _blank(self, index: int) -> tuple[Bag, Callable[[], None]]:
+        """A bag, and what fills in its vectors."""
         if "torch" in sys.modules and "tilebank.query.loader" not in sys.modules:
             import tilebank.query.loader  # noqa: F401 (teaches torch's default collation to pad bags)
-        index = range(len(self))[index]
         rows = self.sample(index, self.epoch)
         tiles = self.sizes[index] if rows is None else len(rows)
-        vectors, places = np.empty((tiles, self.dim), self.dtype), (np.empty((tiles, 2)), np.empty(tiles, object))
-        self.fill(index, rows, vectors, places)
+        vectors, xy, slide_ids = np.empty((tiles, self.dim), self.dtype), np.empty((tiles, 2)), np.empty(tiles, object)
+
+        def place(piece: Piece, part: slice, own: Array | None) -> None:
+            piece.xy.read_into(xy[part], own, self._kept)
+            slide_ids[part] = piece.slide_id
+
+        self._read(index, rows, place)
         first, label = self.pieces[index][0], self.labels[index] if self.labels else None
-        return Bag(vectors, *places, first.cohort, first.patient_id, label, self.targets[index])
+        bag = Bag(vectors, xy, slide_ids, first.cohort, first.patient_id, label, self.targets[index])
+        return bag, partial(self.fill, index, rows, vectors)
 
     def loader(self, batch_size: int = 1, **options: Any) -> "Loader":
         """Padded, masked, prefetched torch batches. `options` are the fields of `Loader`."""

@@ -13,7 +13,7 @@ from datafusion import DataFrame, RuntimeEnvBuilder, SessionConfig, SessionConte
 from tilebank.errors import QueryError, TilebankError, listing
 from tilebank.progress import size
 from tilebank.query.comparisons import text_read_as_number
-from tilebank.query.pages import available_memory
+from tilebank.query.memory import available_memory
 from tilebank.query.sql_text import code, qualify_using, quote_names
 
 READ_ONLY = SQLOptions().with_allow_ddl(False).with_allow_dml(False).with_allow_statements(False)

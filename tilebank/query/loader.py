@@ -4,8 +4,9 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -16,9 +17,10 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tilebank.errors import QueryError, TilebankError, count, listing
 from tilebank.query.bags import Bag, Bags
-from tilebank.query.pages import Array, cores
+from tilebank.query.pages import Array
+from tilebank.query.threads import side_by_side
 
-PREFETCH = 2  # batches
+AHEAD = 2  # batches
 
 
 class Batch(NamedTuple):
@@ -47,9 +49,7 @@ class Loader:
     multiprocessing_context: Any = None
     rank: int | None = None
     world_size: int | None = None
-    _spare: deque[Array] = field(
-        default_factory=lambda: deque(maxlen=PREFETCH + 2), init=False, repr=False, compare=False
-    )
+    _spare: deque[Array] = field(default_factory=lambda: deque(maxlen=AHEAD + 2), init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         rank, ranks = self._place()
@@ -106,32 +106,23 @@ class _Reader:
         return len(self.batches)
 
     def __getitem__(self, number: int) -> Batch | TilebankError:
-        batch = self._blank(self.batches[number], pin_memory=False)
         try:
-            self._fill(batch, range(len(batch.mask)))
+            return self._filled(self._blank(self.batches[number], pin_memory=False))
         except TilebankError as error:  # returned, so that it arrives without a worker's traceback
             return error
-        return batch
 
     def in_threads(self, pin_memory: bool) -> Iterator[Batch]:
-        threads = min(8, cores())
-        pool = ThreadPoolExecutor(threads)
-
-        def start(indices: Array) -> tuple[Batch, list[Future[None]]]:
-            batch, slots = self._blank(indices, pin_memory and torch.cuda.is_available()), range(len(indices))
-            return batch, [pool.submit(self._fill, batch, slots[first::threads]) for first in slots[:threads]]
-
-        started = map(start, self.batches)
+        ahead, pinned = ThreadPoolExecutor(1), pin_memory and torch.cuda.is_available()
+        # Memory is pinned in the caller's thread, which has chosen its GPU.
+        started = (ahead.submit(self._filled, self._blank(indices, pinned)) for indices in self.batches)
         try:
-            waiting = deque(islice(started, PREFETCH))
+            waiting = deque(islice(started, AHEAD))
             while waiting:
-                batch, jobs = waiting.popleft()
-                for job in jobs:
-                    job.result()
+                batch = waiting.popleft().result()
                 waiting.extend(islice(started, 1))
                 yield batch
         finally:
-            pool.shutdown(cancel_futures=True)
+            ahead.shutdown(cancel_futures=True)
 
     def _blank(self, indices: Array, pin_memory: bool) -> Batch:
         bags = self.bags
@@ -153,14 +144,15 @@ class _Reader:
         weakref.finalize(owner, self.spare.append, memory)
         return owner.reshape(shape)
 
-    def _fill(self, batch: Batch, slots: range) -> None:
+    def _filled(self, batch: Batch) -> Batch:
         assert batch.indices is not None
-        vectors, indices = batch.vectors.numpy(), batch.indices.tolist()
-        for slot in slots:
-            rows = self.bags.sample(indices[slot], self.epoch)
-            size = self.bags.sizes[indices[slot]] if rows is None else len(rows)
-            self.bags.fill(indices[slot], rows, vectors[slot])
-            vectors[slot, size:] = 0
+        fills = []
+        for index, vectors in zip(batch.indices.tolist(), batch.vectors.numpy(), strict=True):
+            rows = self.bags.sample(index, self.epoch)
+            vectors[self.bags.sizes[index] if rows is None else len(rows) :] = 0
+            fills.append(partial(self.bags.fill, index, rows, vectors))
+        side_by_side(fills)
+        return batch
 
 
 def collate(bags: Sequence[Bag], **_: Any) -> Batch:

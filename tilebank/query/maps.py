@@ -1,31 +1,35 @@
 """Memory maps that hold no file descriptor, as those of Python's `mmap` do, so that thousands can be kept."""
 
 import ctypes
+import errno
 import mmap
 import os
+import sys
+import time
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilebank.store.flat import Flat
+from tilebank.store.flat import Flat, damaged
 
 MOST_MAPS = 8192  # in one process; the kernel allows about 65,000
-WORTH_SKIPPING = 1 << 14  # bytes between two rows, from which a disk is asked for each on its own
-
-Kept = dict[str, NDArray[Any]]  # maps live while one of these holds them
+WORTH_SKIPPING = 1 << 12  # bytes between two rows, from which a disk is asked for each on its own
+KEPT_SECONDS = 60  # then the file is opened again: its pages may have left memory, and the S3 cache notes the use
+_MADV_POPULATE_READ, _SYS_PROCESS_MADVISE, _IOV_MAX = 22, 440, 1024
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _alive: "weakref.WeakValueDictionary[tuple[Flat, int], NDArray[Any]]" = weakref.WeakValueDictionary()
 
 
 class _Map:
     def __init__(self, descriptor: int, flat: Flat) -> None:
-        address = _libc.mmap(None, flat.size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        address = _libc.mmap(None, flat.size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor, 0)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), flat.uri)
         weakref.finalize(self, _libc.munmap, address, flat.size).atexit = False
@@ -33,28 +37,85 @@ class _Map:
         self.__array_interface__ = {"version": 3, "shape": shape, "typestr": np.dtype(flat.dtype).str, "data": data}
 
 
-def mapped(file: Any, flat: Flat, kept: Kept | None) -> NDArray[Any]:
-    """The array in a file that `flat.open()` has just checked."""
-    if kept and (array := kept.get(flat.uri)) is not None:
-        return array
-    key = flat, os.fstat(file.fileno()).st_ino
-    if (array := _alive.get(key)) is None:
-        array = _alive[key] = np.asarray(_Map(file.fileno(), flat))
-    if kept is not None and len(_alive) <= MOST_MAPS:
-        kept[flat.uri] = array
-    return array
+class _Warm(NamedTuple):
+    array: NDArray[Any]
+    path: str
+    until: float
+
+    def is_current(self, flat: Flat) -> bool:
+        try:
+            return time.monotonic() < self.until and os.stat(self.path).st_size == flat.size  # noqa: PTH116
+        except OSError:
+            return False
 
 
-def prefetch(file: Any, flat: Flat, rows: NDArray[Any]) -> None:
-    """Ask for rows that are not in memory all at once, so that they come side by side and without the others."""
-    width = flat.nbytes // flat.rows
+Kept = dict[str, _Warm | None]  # maps live while one of these holds them; None marks a file that was read once
+
+
+def mapped(flat: Flat, rows: NDArray[Any] | None, kept: Kept | None) -> tuple[NDArray[Any], bool]:
+    """A file's array, and whether it is all in place. Otherwise any `rows` are on their way.
+
+    An erased or shortened file is an error, also if its map was kept.
+    """
+    if kept and (warm := kept.get(flat.uri)) and warm.is_current(flat):
+        return warm.array, True
+    with flat.open() as file:
+        key = flat, os.fstat(file.fileno()).st_ino
+        if (array := _alive.get(key)) is None:
+            array = _alive[key] = np.asarray(_Map(file.fileno(), flat))
+        present = _in_memory(file, flat, range(flat.rows) if rows is None else rows)
+        if rows is None and present is False:  # the system reads further ahead for a plain read than for a map
+            return flat.read(), True
+        if kept is not None and present is not False and len(_alive) <= MOST_MAPS:
+            if rows is not None or flat.uri in kept:
+                kept[flat.uri] = _Warm(loaded(array, flat), file.name, time.monotonic() + KEPT_SECONDS)
+                return array, True
+            kept[flat.uri] = None  # a single pass over whole bags keeps nothing
+        if rows is not None and not present and sys.platform == "linux":
+            _prefetch(file, flat, array, rows)
+    return array, False
+
+
+def loaded(run: NDArray[Any], flat: Flat) -> NDArray[Any]:
+    """Bring in a run of mapped rows with one call. A disk that fails is then an error here, and no signal later."""
+    start, slack = run.ctypes.data, run.ctypes.data % mmap.PAGESIZE
+    failed = sys.platform == "linux" and _libc.madvise(start - slack, run.nbytes + slack, _MADV_POPULATE_READ)
+    if failed and ctypes.get_errno() == errno.EFAULT:
+        raise damaged(flat.uri)
+    return run
+
+
+def _in_memory(file: Any, flat: Flat, rows: NDArray[Any] | range) -> bool | None:
+    """Judged by a few of the rows. None where the file system cannot tell."""
     try:
-        for row in rows[:: -(len(rows) // 2 + 1)].tolist():
-            os.preadv(file.fileno(), [bytearray(1)], flat.offset + row * width, os.RWF_NOWAIT)
+        for row in rows[:: -(len(rows) // 4 + 1)]:
+            os.preadv(file.fileno(), [bytearray(1)], flat.offset + int(row) * flat.width, os.RWF_NOWAIT)
     except BlockingIOError:
-        starts = np.sort(rows).astype(np.int64) * width + flat.offset
-        gaps = np.flatnonzero(np.diff(starts) > width + WORTH_SKIPPING)
-        for start, last in zip(starts[np.r_[0, gaps + 1]].tolist(), starts[np.r_[gaps, -1]].tolist(), strict=True):
-            os.posix_fadvise(file.fileno(), start, last + width - start, os.POSIX_FADV_WILLNEED)
-    except (OSError, AttributeError):  # this system cannot tell, and reads ahead by itself
-        pass
+        return False
+    except (OSError, AttributeError):
+        return None
+    return True
+
+
+def _prefetch(file: Any, flat: Flat, array: NDArray[Any], rows: NDArray[Any]) -> None:
+    """Ask for the rows all at once, so that they come side by side and without the others."""
+    places = np.sort(rows).astype(np.int64) * flat.width + flat.offset
+    gaps = np.flatnonzero(np.diff(places) > flat.width + WORTH_SKIPPING)
+    starts = places[np.r_[0, gaps + 1]] // mmap.PAGESIZE * mmap.PAGESIZE
+    lengths = places[np.r_[gaps, -1]] + flat.width - starts
+    if not _advise_all(np.stack([starts + array.ctypes.data - flat.offset, lengths], axis=1)):
+        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+            os.posix_fadvise(file.fileno(), start, length, os.POSIX_FADV_WILLNEED)
+
+
+def _advise_all(ranges: NDArray[np.int64]) -> bool:
+    """One system call for many ranges of memory, if this kernel has it and lets us."""
+    try:
+        process = os.pidfd_open(os.getpid())
+    except (OSError, AttributeError):
+        return False
+    parts = (ranges[first : first + _IOV_MAX] for first in range(0, len(ranges), _IOV_MAX))
+    calls = ((_SYS_PROCESS_MADVISE, process, part.ctypes.data, len(part), mmap.MADV_WILLNEED, 0) for part in parts)
+    advised = all(_libc.syscall(*map(ctypes.c_long, call)) >= 0 for call in calls)
+    os.close(process)
+    return advised

@@ -12,7 +12,8 @@ from tilebank.errors import QueryError, count
 from tilebank.progress import progress
 from tilebank.query.bags import Bags
 from tilebank.query.catalog import IDS, SLIDE
-from tilebank.query.pages import Array, Piece, available_memory
+from tilebank.query.memory import available_memory
+from tilebank.query.pages import Array, Piece
 
 
 @dataclass(frozen=True, eq=False)

@@ -42,13 +42,17 @@ def choose(snapshot: Snapshot, slides: pl.DataFrame, models: str | Iterable[str]
     if not names or not len(slides):
         raise QueryError("The selection has no slides. Check its conditions." if names else "Name at least one model.")
     grids = snapshot.table(Grid).select(*Grid.KEY, "layout", "tile_um", xy=pl.struct("file", "size", "offset", "rows"))
-    stored = snapshot.table(Vectors).drop("data").join(slides, on=SLIDE).join(grids, on=Grid.KEY)
-    files = stored.filter(pl.col("model").is_in(names))
-    options = {name: _under(name, names, files, stored, slides) for name in sorted(set(files["tiling"]))}
+    vectors, own_vectors = snapshot.table(Vectors).drop("data"), grids.filter(layout="patient")
+    files = vectors.filter(pl.col("model").is_in(names)).join(slides, on=SLIDE).join(grids, on=Grid.KEY)
+    # A patient's own vector is stored as if it were a slide: it stands for their slides, and needs no tiles.
+    stand_ins = slides.join(own_vectors, on=SLIDE, how="semi")
+    if len(stand_ins):
+        stand_ins = stand_ins.join(vectors.join(own_vectors, on=Grid.KEY, how="anti"), on=SLIDE, how="anti")
+    options = {name: _under(name, names, files, stand_ins, slides) for name in sorted(set(files["tiling"]))}
     held = files.group_by("model").agg(pl.col("tiling").unique().sort()).sort("model").rows()
     described = "; ".join(f"{model} has {listing(tilings)}" for model, tilings in held)
     if not options:
-        return _under(tiling or "", names, files, stored, slides)
+        return _under(tiling or "", names, files, stand_ins, slides)
     if tiling is not None:
         if tiling not in options:
             raise QueryError(f"These slides have no {'+'.join(names)} vectors of the tiling {tiling!r}: {described}.")
@@ -67,12 +71,11 @@ def choose(snapshot: Snapshot, slides: pl.DataFrame, models: str | Iterable[str]
 
 
 def _under(
-    tiling: str, models: tuple[str, ...], files: pl.DataFrame, stored: pl.DataFrame, slides: pl.DataFrame
+    tiling: str, models: tuple[str, ...], files: pl.DataFrame, stand_ins: pl.DataFrame, slides: pl.DataFrame
 ) -> Choice:
     files = files.filter(tiling=tiling)
-    # A patient's own vector is stored as if it were a slide: it stands for their slides, and needs no tiles.
     by_patient = len(files) > 0 and (files["layout"] == "patient").all()
-    stand_ins = stored.filter((pl.col("layout") == "patient").all().over(SLIDE)).join(files, on=SLIDE, how="anti")
+    stand_ins = stand_ins.join(files, on=SLIDE, how="anti")
     needed = slides if by_patient else slides.join(stand_ins.join(files, on=PATIENT, how="semi"), on=SLIDE, how="anti")
     key = PATIENT if by_patient else SLIDE
     lacking = needed.join(pl.DataFrame({"model": models}), how="cross").join(files, on=[*key, "model"], how="anti")

@@ -3,6 +3,7 @@
 import json
 import operator
 from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import polars as pl
@@ -17,6 +18,8 @@ from tilebank.store.snapshot import Snapshot
 
 MOST_CLASSES = 10  # a number with more distinct values is stratified by its quartiles
 MOST_COPIES = 5  # vectors that more patients share, and over a tenth of their cohort, are a placeholder
+
+_known_repeats: WeakKeyDictionary[Snapshot, tuple[pl.DataFrame, pl.DataFrame]] = WeakKeyDictionary()
 
 
 def lottery(patients: pl.DataFrame, purpose: str, seed: int) -> NDArray[np.uint64]:
@@ -93,19 +96,34 @@ def connect(patients: pl.DataFrame, links: Iterable[pl.DataFrame]) -> NDArray[np
 
 def copies(snapshot: Snapshot, slides: pl.DataFrame) -> pl.DataFrame:
     """The ids of those slides that another patient has a copy of, and a `link` that is equal for copies."""
-    stored, chosen = snapshot.table(Slide), slides.select(SLIDE)
-    vectors = snapshot.table(Vectors).select(*SLIDE, link="content").join(stored.select(IDS), on=SLIDE)
-    sharing, everyone = (pl.col("patient_id").n_unique().over("cohort", *more) for more in (["link"], []))
-    placeholder = (sharing > MOST_COPIES) & (sharing > everyone / 10)
-    vectors = vectors.with_columns(placeholder=placeholder).join(chosen, on=SLIDE)
+    chosen = slides.select(SLIDE)
+    vectors, files = (frame.join(chosen, on=SLIDE) for frame in _repeats(snapshot))
     if number := vectors.filter("placeholder").n_unique(SLIDE):
         log.warning(
             f"{count(number, 'slide')} have vectors that many patients share exactly. "
             "These are taken for placeholders, not copies of a slide, so they may lie on both sides of a split."
         )
-    files = stored.select(*IDS, link="fingerprint").drop_nulls("link").join(chosen, on=SLIDE)
     links = pl.concat([files, vectors.filter(~pl.col("placeholder")).select(files.columns)])
     return links.filter(pl.struct(PATIENT).n_unique().over("link") > 1).sort("link", *IDS)
+
+
+def _repeats(snapshot: Snapshot) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The slides whose vectors, and those whose files, occur more than once in the store."""
+    if snapshot not in _known_repeats:
+        slides, repeated = snapshot.table(Slide), pl.col("link").is_duplicated()
+        stored = snapshot.table(Vectors).select(*SLIDE, link="content")
+        slides = slides.join(stored, on=SLIDE, how="semi").select(*IDS, everyone=_patients("cohort"))
+        vectors = stored.filter(repeated).join(slides, on=SLIDE)
+        sharing = _patients("cohort", "link")
+        _known_repeats[snapshot] = (
+            vectors.with_columns(placeholder=(sharing > MOST_COPIES) & (sharing > pl.col("everyone") / 10)),
+            snapshot.table(Slide).select(*IDS, link="fingerprint").drop_nulls("link").filter(repeated),
+        )
+    return _known_repeats[snapshot]
+
+
+def _patients(*per: str) -> pl.Expr:
+    return pl.col("patient_id").n_unique().over(per)
 
 
 def require_apart(snapshot: Snapshot, parts: dict[str, pl.DataFrame]) -> None:

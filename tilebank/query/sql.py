@@ -15,12 +15,12 @@ from tilebank.progress import log
 from tilebank.query import pruning, results
 from tilebank.query.catalog import IDS, KEYS, Catalog
 from tilebank.query.engine import Engine, TextComparedError
-from tilebank.query.pages import cores
 from tilebank.query.pairing import describe_lacking
 from tilebank.query.sql_text import code, words
 from tilebank.query.tile_table import TileTable
 from tilebank.query.vector_functions import MEAN_VECTOR
 from tilebank.store.snapshot import Snapshot
+from tilebank.workers import cpus
 
 LABELLED = ("patients", "slides", "tiles")
 
@@ -70,7 +70,7 @@ def _prepare(whole: Catalog, query: str, params: Any, memory_gb: float | None) -
             named = sorted(words(query) & words(" ".join(scans)) & whole.snapshot.models.keys())
             _report_lacking(table, grids, named, optimized.display_indent())
             if re.search("Aggregate:|Sort:", optimized.display_indent()) and not engine.repeatable:
-                engine.set("execution.target_partitions", cores())
+                engine.set("execution.target_partitions", cpus())
         table.register(engine, grids)
     return engine, engine.parse(query, params)
 

@@ -1,5 +1,7 @@
 """What DataFusion lacks for vectors. `cosine_distance` and `array_concat` are its own."""
 
+from typing import Any
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,7 +9,8 @@ from datafusion import Accumulator, udaf
 
 from tilebank.query.pages import Array
 
-VECTOR, SUMS = pa.list_(pa.float32()), pa.list_(pa.float64())
+# What DataFusion makes of a returned array. A list scalar it would convert value by value, 4 ms for a vector.
+MEAN, SUMS = (pa.list_(pa.field("item", dtype, nullable=False)) for dtype in (pa.float32(), pa.float64()))
 
 
 class _Mean(Accumulator):
@@ -29,15 +32,11 @@ class _Mean(Accumulator):
             total = vectors.flatten().to_numpy(zero_copy_only=False).reshape(-1, *lengths).sum(0, np.float64)
             self.total, self.rows = total if self.total is None else self.total + total, self.rows + rows
 
-    def state(self) -> list[pa.Scalar]:
-        return [_scalar(self.total, SUMS), pa.scalar(self.rows)]
+    def state(self) -> list[Any]:
+        return [pa.array([] if self.total is None else self.total, pa.float64()), pa.scalar(self.rows)]
 
-    def evaluate(self) -> pa.Scalar:
-        return _scalar(None if self.total is None else self.total / self.rows, VECTOR)
-
-
-def _scalar(vector: Array | None, dtype: pa.DataType) -> pa.Scalar:
-    return pa.scalar([] if vector is None else vector.tolist(), dtype)
+    def evaluate(self) -> Any:
+        return pa.array([] if self.total is None else (self.total / self.rows).astype(np.float32), pa.float32())
 
 
-MEAN_VECTOR = udaf(_Mean, [VECTOR], VECTOR, [SUMS, pa.int64()], "immutable", name="mean_vector")
+MEAN_VECTOR = udaf(_Mean, [pa.list_(pa.float32())], MEAN, [SUMS, pa.int64()], "immutable", name="mean_vector")

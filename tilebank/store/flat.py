@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tilebank.errors import MissingDataError
 from tilebank.store.cache import open_cached
-from tilebank.store.folder import is_remote
+from tilebank.store.clients import is_remote
 
 
 class Flat(NamedTuple):
@@ -33,14 +33,22 @@ class Flat(NamedTuple):
         return file
 
     @property
+    def width(self) -> int:
+        """The bytes of a row."""
+        return self.dim * np.dtype(self.dtype).itemsize
+
+    @property
     def nbytes(self) -> int:
-        return self.rows * self.dim * np.dtype(self.dtype).itemsize
+        return self.rows * self.width
 
     def read(self) -> NDArray[Any]:
         """The whole array, owned by the caller."""
         with self.open() as file:
             file.seek(self.offset)
-            return np.fromfile(file, self.dtype, self.rows * self.dim).reshape(self.rows, self.dim)
+            values = np.fromfile(file, self.dtype, self.rows * self.dim)
+        if values.nbytes != self.nbytes:
+            raise damaged(self.uri)
+        return values.reshape(self.rows, self.dim)
 
 
 def missing(uri: str) -> MissingDataError:
