@@ -182,6 +182,17 @@ def test_aperio_jpeg_2000_in_ycbcr(tmp_path):
     assert difference(cut(tmp_path / "a.svs").tiles[0], reference_tile(tmp_path / "a.svs", 0, 0, 0.5)) < 2
 
 
+@pytest.mark.parametrize("tile_um", [112, 256])
+def test_a_jpeg_2000_block_that_ends_in_zeros_is_damage(tmp_path, tile_um):
+    block = imagecodecs.jpeg2k_encode(SCENE[:512, :512], codecformat="j2k")
+    options = {"shape": (512, 512, 3), "dtype": "uint8", "description": "Aperio|MPP = 0.5", "metadata": None}
+    tiff(iter([block[:2000].ljust(len(block), b"\0")]), tile=(512, 512), compression=33005, **options)(
+        tmp_path / "a.svs"
+    )
+    with open_slide(tmp_path / "a.svs") as slide, pytest.raises(SlideError, match="damaged near"):
+        slide.tile(0, 0, tile_um)
+
+
 @pytest.mark.parametrize("downsamples", [(1,), (1, 4, 16), (1, 2, 4, 8)])
 def test_a_pyramid_changes_no_position(tmp_path, downsamples):
     path = make_slide(tmp_path / "a.tif", mpp=0.2527, tiles=(2, 1), downsamples=downsamples)

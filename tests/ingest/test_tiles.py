@@ -15,7 +15,7 @@ from tilebank.ingest.readers import open_slide
 from tilebank.ingest.synthetic import draw_tissue
 from tilebank.ingest.tiles import TilePlan, cut_tiles, plan_tiles
 from tilebank.ingest.tiling import Tiling
-from tilebank.ingest.tissue import has_edges, judge
+from tilebank.ingest.tissue import _straight_edges, have_edges, judge
 
 PENS = {"blue": (25, 50, 170), "green": (30, 140, 90), "black": (30, 30, 35), "red": (205, 30, 40)}
 STAMP = Tiling(background="stamp")
@@ -86,7 +86,10 @@ def test_bands_and_batch_sizes_change_nothing(path, band, batch_size):
         bands = [TilePlan(xy[start : start + band], screen=True) for start in range(0, len(xy), band)]
         batches = [batch for plan in bands for batch in cut_tiles(slide, Tiling(), plan, batch_size=batch_size)]
     assert (len(bands) > 1) == (band < 1000) and max(len(batch.xy) for batch in batches) <= batch_size
-    assert np.array_equal(np.concatenate([batch.tiles for batch in batches]), cut(path).tiles)
+    whole = cut(path)
+    assert np.array_equal(np.concatenate([batch.tiles for batch in batches]), whole.tiles)
+    for name, values in whole.quality.items():
+        assert np.array_equal(np.concatenate([batch.quality[name] for batch in batches]), values)
 
 
 def test_overlapping_tiles_include_the_plain_ones(path):
@@ -106,10 +109,19 @@ def test_a_cap_keeps_a_seeded_sample_of_the_tissue(path):
 @settings(max_examples=150)
 @given(st.integers(0, 999), st.floats(0.02, 0.5), st.integers(0, 40), st.sampled_from([16, 100, 224]))
 def test_the_shortcut_is_exactly_the_canny_rule(seed, contrast, top, edge):
-    grey = np.full((edge, edge), 128, np.uint8)
-    band = grey[top % edge :][: seed % 60]
-    band[:] = 128 + contrast * np.random.default_rng(seed).integers(-128, 128, band.shape)
-    assert has_edges(grey) == (np.count_nonzero(cv2.Canny(grey, 40, 100)) >= 0.02 * grey.size)
+    greys, random = np.full((3, edge, edge), 128, np.uint8), np.random.default_rng(seed)
+    for grey in greys:
+        band = grey[random.integers(top + 1) % edge :][: random.integers(60)]
+        band[:] = 128 + contrast * random.integers(-128, 128, band.shape)
+    assert have_edges(greys) == [np.count_nonzero(cv2.Canny(grey, 40, 100)) >= 0.02 * grey.size for grey in greys]
+
+
+@given(st.integers(0, 999), st.floats(0.1, 3))
+def test_the_quick_count_never_exceeds_cannys(seed, blur):
+    greys = cv2.GaussianBlur(np.random.default_rng(seed).integers(0, 2, (48, 20), np.uint8) * 255, None, blur)
+    greys = greys.reshape(4, 12, 20)
+    strong = [np.count_nonzero(cv2.Canny(grey, 100, 100)[2:-2]) for grey in greys]
+    assert all(np.less_equal(_straight_edges(greys), strong))
 
 
 def test_the_stamp_tiling_keeps_what_the_papers_rule_keeps(data):
@@ -134,7 +146,7 @@ def test_real_tissue_is_not_taken_for_glass_or_ink(data, name, mpp):
 @pytest.mark.parametrize("mpp", [0.5, 0.69])
 def test_navy_nuclei_are_not_ink(data, mpp):
     batch = cut(data / "spatial/her2st/C2/5714_HE_BT_C2.jpg", Tiling(background="stamp"), mpp)
-    assert len(batch.tiles) > 30 and not any(judge(tile, Tiling(), "tissue")[0] for tile in batch.tiles)
+    assert len(batch.tiles) > 30 and {fate for fate, _ in judge(batch.tiles, Tiling(), "tissue")} == {"kept"}
 
 
 def test_the_stamp_tiling_never_reads_the_pyramid(tmp_path):

@@ -2,7 +2,6 @@
 
 import io
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -36,7 +35,7 @@ class TilePlan:
 
 @dataclass(frozen=True)
 class TileBatch:
-    """Kept tiles, and the positions dropped since the batch before. The last batch may hold drops alone."""
+    """The kept tiles of a run of positions, which may be none, and why the others were dropped."""
 
     xy: Positions
     tiles: Pixels  # (n, px, px, 3), RGB
@@ -69,21 +68,29 @@ def plan_tiles(slide: Slide, tiling: Tiling) -> TilePlan:
     columns, rows = grid_shape(slide, tiling)
     xy: Positions = np.indices((rows, columns), np.float64)[::-1].reshape(2, -1).T * tiling.stride_um
     if not len(xy):
-        return TilePlan(xy, thumbnail=slide.thumbnail(256))
+        return TilePlan(xy)
+    read = _tile_reader(slide, tiling)
+
+    def fate(at: int) -> str:
+        if tiling.background == "none":
+            return "kept"
+        return next(judge(read(xy[[at]]), tiling, tiling.background))[0]
+
     glass, thumbnail = np.zeros(len(xy), bool), None
     if tiling.background == "tissue":
-        read, thumbnail = _tile_reader(slide, tiling), survey(slide, tiling)
-
-        def is_bare(at: int) -> bool:
-            return judge(read(*xy[at]), tiling, "tissue")[0] == "few_edges"
-
-        glass = find_glass(slide, thumbnail, tiling, (columns, rows), is_bare)
+        thumbnail = survey(slide, tiling)
+        glass = find_glass(slide, thumbnail, tiling, (columns, rows), lambda at: fate(at) == "few_edges")
     if tiling.max_tiles is None:
         return TilePlan(xy[~glass], True, {"glass": xy[glass]}, thumbnail)
+    # Tiles are judged in seeded order until enough are kept, so that a small cap reads little of the slide.
     fates = np.where(glass, "glass", "over_cap").astype(object)
-    _sample(slide, tiling, xy, fates, tiling.max_tiles)
-    dropped = {fate: xy[fates == fate] for fate in sorted(set(fates) - {"kept"})}
-    return TilePlan(xy[fates == "kept"], False, dropped, thumbnail)
+    queue = np.random.default_rng(tiling.seed).permutation(len(xy))
+    queue, wanted = queue[~glass[queue]], tiling.max_tiles
+    while wanted and len(queue):
+        turn, queue = np.sort(queue[:wanted]), queue[wanted:]
+        fates[turn] = [fate(at) for at in turn]
+        wanted -= int(np.count_nonzero(fates[turn] == "kept"))
+    return TilePlan(xy[fates == "kept"], False, _dropped(xy, fates), thumbnail)
 
 
 def cut_tiles(
@@ -96,53 +103,37 @@ def cut_tiles(
     if xy is None:
         xy = plan_tiles(slide, tiling)
     plan = xy if isinstance(xy, TilePlan) else TilePlan(np.asarray(xy, np.float64).reshape(-1, 2))
-    read, edge = _tile_reader(slide, tiling), tiling.tile_px
-    positions = iter(plan.xy.tolist())
-    while True:
-        tiles = np.empty((min(batch_size, len(plan.xy)), edge, edge, 3), np.uint8)
-        kept: list[tuple[float, float]] = []
-        quality, dropped = [], defaultdict(list)
-        for x, y in positions:
-            tile = read(x, y)
-            reason, values = judge(tile, tiling, tiling.background if plan.screen else "none")
-            if reason:
-                dropped[reason].append((x, y))
-                continue
-            tiles[len(kept)] = tile
-            kept.append((x, y))
-            quality.append(values)
-            if len(kept) == batch_size:
-                break
-        if not kept and not dropped:
-            return
-        yield TileBatch(
-            np.array(kept, np.float64).reshape(-1, 2),
-            tiles[: len(kept)],
-            dict(zip(QUALITY, np.array(quality, np.float32).reshape(-1, len(QUALITY)).T.copy(), strict=True)),
-            {reason: np.array(lost) for reason, lost in dropped.items()},
-        )
-
-
-def _sample(slide: Slide, tiling: Tiling, xy: Positions, fates: NDArray, wanted: int) -> None:
-    """Judge tiles in seeded order until enough are kept, so that a small cap reads little of the slide."""
     read = _tile_reader(slide, tiling)
-    queue = np.random.default_rng(tiling.seed).permutation(len(xy))
-    queue = queue[fates[queue] == "over_cap"]
-    while wanted and len(queue):
-        turn, queue = np.sort(queue[:wanted]), queue[wanted:]
-        for at in turn:
-            reason = tiling.background != "none" and judge(read(*xy[at]), tiling, tiling.background)[0]
-            fates[at] = reason or "kept"
-            wanted -= not reason
+    for first in range(0, len(plan.xy), batch_size):
+        corners = plan.xy[first : first + batch_size]
+        tiles = read(corners)
+        verdicts, values = zip(*judge(tiles, tiling, tiling.background if plan.screen else "none"), strict=True)
+        fates = np.array(verdicts)
+        kept = np.flatnonzero(fates == "kept")
+        for to, at in enumerate(kept):  # in place, so that only the tiles after a dropped one are copied
+            tiles[to] = tiles[at]
+        quality = dict(zip(QUALITY, np.array(values, np.float32)[kept].T.copy(), strict=True))
+        yield TileBatch(corners[kept], tiles[: len(kept)], quality, _dropped(corners, fates))
 
 
-def _tile_reader(slide: Slide, tiling: Tiling) -> Callable[[float, float], Pixels]:
-    sampler, edge = slide.sampler(tiling.mpp, pyramid=tiling.background != "stamp"), tiling.tile_px
+def _dropped(xy: Positions, fates: NDArray) -> dict[str, Positions]:
+    return {fate: xy[fates == fate] for fate in sorted(set(fates.tolist()) - {"kept"})}
+
+
+def _tile_reader(slide: Slide, tiling: Tiling) -> Callable[[Positions], Pixels]:
+    sampler = slide.sampler(tiling.mpp, pyramid=tiling.background != "stamp")
     profile = slide.scan.icc_profile() if tiling.colour == "srgb" else None
-    if not profile:
-        return lambda x, y: sampler.read(x, y, edge, edge)
     try:
-        to_srgb = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "RGB", "RGB")
+        to_srgb = profile and ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "RGB", "RGB")
     except ImageCms.PyCMSError as error:
         raise SlideError(f"{slide.path.name} has a broken ICC profile ({error}). Use --colour raw.") from error
-    return lambda x, y: np.asarray(to_srgb.apply(Image.fromarray(sampler.read(x, y, edge, edge))))
+
+    def read(corners: Positions) -> Pixels:
+        tiles = np.empty((len(corners), tiling.tile_px, tiling.tile_px, 3), np.uint8)
+        for (x, y), tile in zip(corners.tolist(), tiles, strict=True):
+            sampler.read(x, y, tile)
+            if to_srgb:
+                tile[:] = to_srgb.apply(Image.fromarray(tile))
+        return tiles
+
+    return read

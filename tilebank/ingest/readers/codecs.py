@@ -2,6 +2,7 @@
 
 import io
 
+import imagecodecs
 import numpy as np
 import simplejpeg
 from PIL import Image, Jpeg2KImagePlugin
@@ -12,7 +13,7 @@ JPEG_REDUCTION = 8
 START_OF_IMAGE = b"\xff\xd8"
 # Adobe's marker for "these channels are RGB". Aperio leaves it out, and decoders then assume YCbCr.
 RGB_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
-START_OF_CODESTREAM, CODING_STYLE = b"\xff\x4f\xff\x51", b"\xff\x52"
+START_OF_CODESTREAM, CODING_STYLE, END_OF_CODESTREAM = b"\xff\x4f\xff\x51", b"\xff\x52", b"\xff\xd9"
 
 
 def jpeg_header(rgb: bool, tables: bytes | None = None) -> bytes:
@@ -41,10 +42,13 @@ def jpeg2000_reduction(data: bytes) -> int:
 
 def decode_jpeg2000(data: bytes, ycbcr: bool, reduction: int) -> Pixels:
     """Leaves out the finest wavelet levels. `ycbcr` is for a codestream that does not itself say so."""
+    full_colour = data[46:48] == b"\x01\x01"  # the second channel is not subsampled
+    # imagecodecs spends a quarter less time than Pillow, but neither reduces nor notices a block that ends in zeros.
+    if reduction == 1 and full_colour and not ycbcr and data.endswith(END_OF_CODESTREAM):
+        return imagecodecs.jpeg2k_decode(data)
     image = Jpeg2KImagePlugin.Jpeg2KImageFile(io.BytesIO(data))
     image.reduce = reduction.bit_length() - 1
     image.load()
-    # Pillow converts by itself when the second channel is subsampled.
-    if ycbcr and data[46:48] == b"\x01\x01":
+    if ycbcr and full_colour:  # otherwise Pillow converts by itself
         return np.asarray(Image.merge("YCbCr", image.split()).convert("RGB"))
     return np.asarray(image)

@@ -1,5 +1,8 @@
 """Antialiased bicubic resampling of a fractional box."""
 
+from functools import lru_cache, partial
+
+import cv2
 import numpy as np
 from PIL import Image
 
@@ -10,6 +13,9 @@ try:  # Pillow's filter in SIMD, five times as fast. It has no wheels for Linux 
 except ImportError:
     simd = None
 
+# Tiles are too small to share out, and OpenCV's idle threads would burn the other workers' CPU time.
+cv2.setNumThreads(0)
+
 
 class Bicubic:
     """Keeps its scratch memory between calls, so each thread needs its own."""
@@ -17,16 +23,18 @@ class Bicubic:
     def __init__(self) -> None:
         if simd:
             self.resizer = simd.Resizer()
-            self.options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.catmull_rom))
+            self.options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.catmull_rom), use_alpha=False)
+            # Pixels of four bytes fill the SIMD lanes, which more than repays the conversions.
+            self.image = partial(simd.ImageData, pixel_type=simd.PixelType.U8x4)
+            self.target = lru_cache(maxsize=1)(self.image)
 
-    def __call__(self, pixels: Pixels, box: tuple[float, float, float, float], width: int, height: int) -> Pixels:
-        if pixels.shape[:2] == (height, width) and box == (0, 0, width, height):
-            return pixels
+    def __call__(self, pixels: Pixels, box: tuple[float, float, float, float], out: Pixels) -> None:
+        height, width, _ = out.shape
         if not simd:
-            return np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC, box))
+            out[:] = Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC, box)
+            return
         left, top, right, bottom = box
-        source = simd.ImageData(pixels.shape[1], pixels.shape[0], simd.PixelType.U8x3, pixels.tobytes())
-        target = simd.ImageData(width, height, simd.PixelType.U8x3)
         self.options.crop_box = simd.CropBox(left, top, right - left, bottom - top)
-        self.resizer.resize(source, target, self.options)
-        return np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, 3)
+        source = self.image(*pixels.shape[1::-1], pixels=cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA).tobytes())
+        self.resizer.resize(source, target := self.target(width, height), self.options)
+        cv2.cvtColor(np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, 4), cv2.COLOR_RGBA2RGB, out)

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -14,6 +16,18 @@ from tilebank.ingest.readers.scan import WHITE, Level, Pixels
 SLACK = 1.02
 # Large pictures are put together from squares of this many source pixels, to bound memory.
 PIECE = 512
+
+
+class Span(NamedTuple):
+    """On one axis, the run of source pixels that the filter touches for one picture."""
+
+    length: int
+    # The picture's exact place in the run.
+    start: float
+    end: float
+    # Each block that the run crosses, the part of it that is needed, and where that goes.
+    parts: tuple[tuple[int, slice, slice], ...]
+    overhangs: bool
 
 
 class Sampler:
@@ -43,12 +57,17 @@ class Sampler:
         self.block = [edge // self.reduction for edge in level.block]
         self.rows: dict[int, dict[int, Pixels]] = {}
         self.resize = Bicubic()
+        self.spans: dict[tuple[int, float, int], Span] = {}  # a grid's tiles share their columns and rows
 
-    def read(self, x: float, y: float, width: int, height: int) -> Pixels:
-        """`width` x `height` pixels whose top left corner is at (x, y) µm, by antialiased bicubic resampling."""
-        left, right, x0, x1 = self._span(0, x, width)
-        top, bottom, y0, y1 = self._span(1, y, height)
-        return self.resize(self._region(left, top, right, bottom), (x0, y0, x1, y1), width, height)
+    def read(self, x: float, y: float, out: Pixels) -> Pixels:
+        """Fill `out` with the pixels whose top left corner is at (x, y) µm, by antialiased bicubic resampling."""
+        height, width, _ = out.shape
+        across, down = self._span(0, x, width), self._span(1, y, height)
+        if (across.length, down.length) == (width, height) == (across.end - across.start, down.end - down.start):
+            return self._gather(across, down, out)
+        source = self._gather(across, down, np.empty((down.length, across.length, 3), np.uint8))
+        self.resize(source, (across.start, down.start, across.end, down.end), out)
+        return out
 
     def read_large(self, width: int, height: int) -> Pixels:
         """As `read` from the origin, without holding the source of the whole picture at once."""
@@ -56,47 +75,46 @@ class Sampler:
         step = math.ceil(PIECE * min(self.pitch) / self.mpp)
         for y in range(0, height, step):
             for x in range(0, width, step):
-                piece = picture[y : y + step, x : x + step]
-                piece[:] = self.read(x * self.mpp, y * self.mpp, piece.shape[1], piece.shape[0])
+                self.read(x * self.mpp, y * self.mpp, picture[y : y + step, x : x + step])
         return picture
 
-    def _span(self, axis: int, start_um: float, pixels: int) -> tuple[int, int, float, float]:
-        """On one axis: the source pixels that the filter touches, and the exact span within them."""
-        scale = self.mpp / self.pitch[axis]
+    def _span(self, axis: int, start_um: float, pixels: int) -> Span:
+        if span := self.spans.get((axis, start_um, pixels)):
+            return span
+        scale, size, block = self.mpp / self.pitch[axis], self.size[axis], self.block[axis]
         # On a binary grid of 1/1024 px, so that sums are exact and a whole pixel is recognised as one.
         start = round((start_um / self.pitch[axis] + self.shift) * 1024) / 1024
         end = start + max(1, round(pixels * scale * 1024)) / 1024
         reach = 0 if start.is_integer() and end - start == pixels else math.ceil(2 * max(scale, 1))
         # The filter stops at the slide's edge, unless the picture itself goes past it.
         first = min(math.floor(start), max(math.floor(start) - reach, 0))
-        last = max(math.ceil(end), min(math.ceil(end) + reach, self.size[axis]))
-        return first, last, start - first, end - first
+        last = max(math.ceil(end), min(math.ceil(end) + reach, size))
 
-    def _region(self, left: int, top: int, right: int, bottom: int) -> Pixels:
-        width, height = self.block
-        region = np.empty((bottom - top, right - left, 3), np.uint8)
-        x0, y0, x1, y1 = max(left, 0), max(top, 0), min(right, self.size[0]), min(bottom, self.size[1])
-        if (x0, y0, x1, y1) != (left, top, right, bottom):
-            region[:] = WHITE
-            if x0 >= x1 or y0 >= y1:
-                return region
-        self.rows = {row: self.rows.get(row, {}) for row in range(y0 // height, (y1 - 1) // height + 1)}
-        for row, blocks in self.rows.items():
-            y = row * height
-            upper, lower = max(y0, y), min(y1, y + height)
-            for column in range(x0 // width, (x1 - 1) // width + 1):
+        def part(low: int, high: int, to: int) -> tuple[int, slice, slice]:
+            return (
+                low // block,
+                slice(low % block, low % block + high - low),
+                slice(to - first, to - first + high - low),
+            )
+
+        cuts = [max(first, 0), *range(max(first, 0) // block * block + block, min(last, size), block), min(last, size)]
+        parts = [part(low, high, low) for low, high in pairwise(cuts) if low < high]
+        if parts and last > size:  # a coarse level can end up to a pixel short of the slide
+            parts.append(part(size - 1, size, size))
+        span = Span(last - first, start - first, end - first, tuple(parts), first < 0 or last > size)
+        return self.spans.setdefault((axis, start_um, pixels), span)
+
+    def _gather(self, across: Span, down: Span, out: Pixels) -> Pixels:
+        if across.overhangs or down.overhangs:
+            out[:] = WHITE
+        self.rows = {row: self.rows.get(row, {}) for row, _, _ in down.parts}
+        for row, rows_from, rows_to in down.parts:
+            blocks = self.rows[row]
+            for column, columns_from, columns_to in across.parts:
                 if column not in blocks:
                     blocks[column] = self._decode(column, row)
-                x = column * width
-                start, stop = max(x0, x), min(x1, x + width)
-                part = blocks[column][upper - y : lower - y, start - x : stop - x]
-                region[upper - top : lower - top, start - left : stop - left] = part
-        # A coarse level can end up to a pixel short of the slide.
-        if x1 < right:
-            region[:, x1 - left] = region[:, x1 - left - 1]
-        if y1 < bottom:
-            region[y1 - top] = region[y1 - top - 1]
-        return region
+                out[rows_to, columns_to] = blocks[column][rows_from, columns_from]
+        return out
 
     def _decode(self, column: int, row: int) -> Pixels:
         (width, height), rest = self.block, self.reduction // self.by_codec

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
+import numpy as np
+
 from tilebank.errors import SlideError
 from tilebank.ingest.readers.sampler import Sampler
 from tilebank.ingest.readers.scan import Pixels, Scan
@@ -76,7 +78,7 @@ class Slide:
 
     def tile(self, x: float, y: float, tile_um: float = 256, tile_px: int = 224) -> Pixels:
         """The RGB tile whose top left corner is at (x, y) µm. Beyond the slide's edge it is white."""
-        return self.sampler(tile_um / tile_px).read(x, y, tile_px, tile_px)
+        return self.sampler(tile_um / tile_px).read(x, y, np.empty((tile_px, tile_px, 3), np.uint8))
 
     def thumbnail(self, longest: int = 1024) -> Pixels:
         """The whole slide in RGB, with square pixels of `max(size_um) / longest` µm. It never shows the label."""
