@@ -30,7 +30,8 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 cohort = tilebank.open(sys.argv[1]).cohort()
 for number, _ in enumerate(zip(cohort.bags("a+b", 64, per="slide"), cohort.bags("a", per="slide")), 1):
     if number in (1000, len(cohort.ids)):
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024, len(os.listdir("/dev/fd")))
+        peak = open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]
+        print(int(peak) // 1024, len(os.listdir("/dev/fd")))
 """
 
 
