@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from tests.query.makers import add, copy_of, files_of, lattice
 from tilebank.errors import MissingDataError, QueryError
-from tilebank.store.table import in_memory
+from tilebank.store.fragments import in_memory
 
 USING = "using (cohort, patient_id)"
 
@@ -121,6 +121,8 @@ def test_awkward_label_names_need_no_quotes(store):
         ("select array_concat(a, b) from tiles where b is not null or x = 0", "short vector"),
         ("select cosine_distance(mean_vector(c), [1, 0, 0]) from tiles group by cohort", "group without vectors"),
         ("select * from tiles where ink", "Compare it with a value"),
+        ("select * from tiles where not ink", "::boolean"),
+        ("select * from patients where msistatus is true", "::boolean"),
         ("select avg(msistatus) from patients where cohort = 'west'", "cohorts queried do not have"),
         ("select dim from features join models using (model)", "as in features.dim"),
     ],

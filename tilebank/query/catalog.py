@@ -9,7 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 import polars as pl
 
 from tilebank.errors import QueryError, listing
-from tilebank.names import NUMBER, identifier
+from tilebank.names import BEFORE_UUID, NUMBER, identifier
 from tilebank.query.engine import Engine
 from tilebank.query.sql_text import code, words
 from tilebank.store.records import Column, PatientLabels, Slide, SlideLabels, Vectors
@@ -91,6 +91,10 @@ class Catalog:
 
     def _stored(self, level: str, names: list[str]) -> pl.DataFrame:
         records = self.snapshot.table(PatientLabels if level == "patient" else SlideLabels).filter(self.own)
+        if level == "slide":  # the row of a bare TCGA barcode only waits for further scans, once one has its labels
+            scans = self.all_slides.select(SLIDE)
+            barcodes = scans.with_columns(pl.col("slide_id").str.extract(BEFORE_UUID)).join(scans, on=SLIDE, how="anti")
+            records = records.join(barcodes, on=SLIDE, how="anti")
         if not names:
             return records.select(KEYS[level])
         values = pl.Struct({"values": pl.Struct(dict.fromkeys(names, pl.String))})

@@ -166,8 +166,13 @@ class Engine:
             return "avg and sum take numbers. For the mean of a group's vectors, use mean_vector(model)."
         if re.search(r"received String|arithmetic expression.*Utf8", message):
             return "The query calculates with text. A label is text if any of its values is no number: use try_cast."
-        if re.search(r"non-boolean predicate|operation (\w+ \S+ Boolean|Boolean \S+ \w+)", message):
-            return "A label is a number or text, not a condition. Compare it with a value: high = 1, or dead = 'true'."
+        if re.search(
+            r"non-boolean predicate|requires a boolean|operation (\w+ [^.]+ Boolean|Boolean \S+ \w+)", message
+        ):
+            return (
+                "A label is a number or text, not a condition. Compare it with a value, as in high = 1, "
+                "or convert true/false, yes/no or 1/0 with dead::boolean."
+            )
         if re.search(r"same length, got (0 and \d+|\d+ and 0)\b", message):
             return "The mean_vector of a group without vectors is []. Leave those out: where MODEL is not null."
         if "(Null -->" in message:
