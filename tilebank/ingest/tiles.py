@@ -68,7 +68,7 @@ def plan_tiles(slide: Slide, tiling: Tiling) -> TilePlan:
     columns, rows = grid_shape(slide, tiling)
     xy: Positions = np.indices((rows, columns), np.float64)[::-1].reshape(2, -1).T * tiling.stride_um
     if not len(xy):
-        return TilePlan(xy)
+        return TilePlan(xy, thumbnail=slide.thumbnail(256))  # which also tells a damaged slide from a small one
     read = _tile_reader(slide, tiling)
 
     def fate(at: int) -> str:
