@@ -52,10 +52,15 @@ class Commands(click.Group):
         except OSError as error:
             if error.errno == errno.EPIPE:  # click ends quietly when `| head` closes the pipe
                 raise
-            cause = (
-                f"{error.filename2 or error.filename}: {error.strerror}" if error.filename else error.strerror or error
-            )
-            raise click.ClickException(f"{cause}. Check the path, its permissions and the free space.") from error
+            raise click.ClickException(
+                f"{_cause(error)}. Check the path, its permissions and the free space."
+            ) from error
+
+
+def _cause(error: OSError) -> str:
+    """In the system's own words, which libraries bury in theirs."""
+    cause, path = os.strerror(error.errno) if error.errno else str(error), error.filename2 or error.filename
+    return f"{path}: {cause}" if path else cause
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -16,7 +16,7 @@ from typing import Any
 
 import polars as pl
 
-from tilebank.errors import InputError, listing
+from tilebank.errors import InputError, UsageError, listing
 from tilebank.progress import log
 from tilebank.spreadsheets import unescape_formulas
 
@@ -59,7 +59,8 @@ class Table:
     def require(self, *names: str) -> str:
         if column := self.find(*names):
             return column
-        raise InputError(f"{self.name} has no column {names[0]!r}. Its columns are {listing(self.frame.columns, 12)}.")
+        wanted = " or ".join(map(repr, names[:3]))
+        raise InputError(f"{self.name} has no column {wanted}. Its columns are {listing(self.frame.columns, 12)}.")
 
     def is_missing(self, column: str) -> pl.Series:
         """Where a cell is empty or holds a word for "missing"."""
@@ -90,6 +91,8 @@ def read_table(source: Any, *, sheet: str | None = None) -> Table:
     path = Path(source)
     if not path.exists() or path.is_dir():
         raise InputError(f"{path} is not a file. Give a CSV, TSV, XLSX or Parquet table.")
+    if sheet and path.suffix.lower() not in WORKBOOKS:
+        raise UsageError(f"{path} is no workbook, so it has no sheets. Leave out --sheet.")
     if path.suffix.lower() in (".parquet", ".pq"):
         try:
             return _from_frame(path.name, pl.read_parquet(path, glob=False))

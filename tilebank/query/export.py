@@ -3,14 +3,15 @@
 import math
 import os
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from tilebank.errors import InputError, QueryError, count, listing
+from tilebank.errors import InputError, QueryError, UsageError, count, listing
 from tilebank.names import file_name
 from tilebank.progress import log, progress
 from tilebank.query import pairing
@@ -46,11 +47,13 @@ def export(
     """
     folder = Path(folder)
     if format not in FORMATS:
-        raise InputError(f"There is no format {format!r}. Choose among {listing(FORMATS)}.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is not empty, and old files would mix with the new. Give a new folder.")
+        raise UsageError(f"There is no format {format!r}. Choose among {listing(FORMATS)}.")
+    if folder.exists() and (old := sorted(child.name for child in folder.iterdir())):
+        raise InputError(f"{folder} is not empty ({listing(old, 3)}): old files would mix in. Give a new folder.")
+    if stratify and patients is None:
+        raise UsageError("--stratify is for a subsample. Give its size with --patients.")
     if not all(0 < size < math.inf for size in (mpp, tile_um) if size is not None):
-        raise InputError("--mpp and --tile-um must be positive numbers.")
+        raise UsageError("--mpp and --tile-um must be positive numbers.")
     chosen = cohort if isinstance(cohort, Cohort) else select(bank.snapshot, cohort)
     chosen = chosen.where(where) if where else chosen
     chosen = chosen if patients is None else chosen.subsample(patients, stratify, seed)
@@ -72,9 +75,7 @@ def export(
     dim = sum(snapshot.models[name].dim for name in choice.models)
     dtype = np.result_type(*(snapshot.models[name].dtype for name in choice.models))
 
-    folder.mkdir(parents=True, exist_ok=True)
-    # Another tool takes whatever files it finds, so none appears until all are whole.
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as staging:
+    with _whole_or_nothing(folder) as staging:
         files = []
         for piece, slide in zip(progress(pieces, unit="slide"), slides.iter_rows(named=True), strict=True):
             vectors = np.empty((piece.tiles, dim), dtype)
@@ -85,12 +86,25 @@ def export(
             tiles = tiles.select(*(pl.lit(slide[name]).alias(name) for name in IDS), pl.all())
             size = (slide["width"], slide["height"])
             item = Item(slide["file_name"], "_".join(choice.models), vectors, tiles, slide["layout"], own, size)
-            files.append(FORMATS[format].write(Path(staging), item))
-        _write_tables(Path(staging), format, chosen, slides, levels)
-        for child in Path(staging).iterdir():
-            child.rename(folder / child.name)
+            files.append(FORMATS[format].write(staging, item))
+        _write_tables(staging, format, chosen, slides, levels)
     log.info(f"Exported {count(len(files), 'slide')} of {count(slides.n_unique(PATIENT), 'patient')} to {folder}.")
     return slides.select(*IDS, tiles=pl.Series([piece.tiles for piece in pieces]), file=pl.Series(files))
+
+
+@contextmanager
+def _whole_or_nothing(folder: Path) -> Iterator[Path]:
+    """A place to write in. Another tool takes whatever files it finds, so none appears until all are whole."""
+    new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as staging:
+            yield Path(staging)
+            for child in Path(staging).iterdir():
+                child.rename(folder / child.name)
+    finally:
+        if new and not any(folder.iterdir()):
+            folder.rmdir()
 
 
 def _named(slides: pl.DataFrame) -> pl.DataFrame:

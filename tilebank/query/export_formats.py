@@ -1,8 +1,9 @@
 """One slide's features as the files that STAMP, TRIDENT and CLAM read, or as Parquet."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,9 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+# Paths and contents, the vectors' first. They are made in memory: h5py and torch cannot cope with a full disk.
+Files = Iterator[tuple[str, BytesIO]]
 
 
 @dataclass(frozen=True)
@@ -43,37 +47,47 @@ class Item:
 
 @dataclass(frozen=True)
 class Format:
-    write: Callable[[Path, Item], str]  # returns the file's path in the folder
+    files: Callable[[Item], Files]
     needs: tuple[str, ...]  # of a slide's tiles
     patient_column: str
     slide_column: str
     slide_suffix: str = ""
 
+    def write(self, folder: Path, item: Item) -> str:
+        """Returns the path of the vectors' file in the folder."""
+        names = []
+        for name, content in self.files(item):
+            (folder / name).parent.mkdir(exist_ok=True)
+            with (folder / name).open("xb") as file:
+                file.write(content.getbuffer())
+            names.append(name)
+        return names[0]
 
-def _h5(folder: Path, name: str, item: Item, root: dict[str, Any], **arrays: tuple[np.ndarray, dict[str, Any]]) -> str:
-    (folder / name).parent.mkdir(exist_ok=True)
-    with h5py.File(folder / name, "x") as file:
+
+def _h5(item: Item, root: dict[str, Any], **arrays: tuple[np.ndarray, dict[str, Any]]) -> BytesIO:
+    with h5py.File(content := BytesIO(), "w") as file:
         file.attrs.update(root | {"tilebank": json.dumps(item.own)})
         for key, (values, attributes) in arrays.items():
             known = {name: value for name, value in attributes.items() if value is not None}
             file.create_dataset(key, data=values).attrs.update(known)
-    return name
+    return content
 
 
-def _stamp(folder: Path, item: Item) -> str:
+def _stamp(item: Item) -> Files:
     name = f"features/{item.file_name}.h5"
-    if item.layout != "tiles":
-        return _h5(folder, name, item, {"encoder": item.model, "feat_type": item.layout}, feats=(item.vectors[0], {}))
-    root = {"extractor": item.model, "feat_type": "tile", "unit": "um", "tile_size_um": float(item.own["tile_um"])}
-    root |= {"tile_size_px": item.tile_px} if item.tile_px else {}
-    return _h5(folder, name, item, root, feats=(item.vectors, {}), coords=(item.xy.astype(np.float32), {}))
+    if item.layout == "tiles":
+        root = {"extractor": item.model, "feat_type": "tile", "unit": "um", "tile_size_um": float(item.own["tile_um"])}
+        root |= {"tile_size_px": item.tile_px} if item.tile_px else {}
+        yield name, _h5(item, root, feats=(item.vectors, {}), coords=(item.xy.astype(np.float32), {}))
+    else:
+        yield name, _h5(item, {"encoder": item.model, "feat_type": item.layout}, feats=(item.vectors[0], {}))
 
 
-def _trident(folder: Path, item: Item) -> str:
+def _trident(item: Item) -> Files:
     about = {"encoder": item.model, "name": item.file_name}
     if item.layout != "tiles":
-        name = f"slide_features_{item.model}/{item.file_name}.h5"
-        return _h5(folder, name, item, {}, features=(item.vectors[0], about))
+        yield f"slide_features_{item.model}/{item.file_name}.h5", _h5(item, {}, features=(item.vectors[0], about))
+        return
     # TRIDENT cuts patch_size x level0_magnification / target_magnification pixels, so these are not rounded.
     tile_px, magnification = item.tile_px or item.edge_px, 10 / item.own["mpp"]
     geometry = {
@@ -87,34 +101,29 @@ def _trident(folder: Path, item: Item) -> str:
         "name": item.file_name,
     }
     coords = (item.pixels, geometry)
-    _h5(folder, f"patches/{item.file_name}_patches.h5", item, {}, coords=coords)
-    name = f"features_{item.model}/{item.file_name}.h5"
-    return _h5(folder, name, item, {}, features=(item.vectors, about), coords=coords)
+    yield f"features_{item.model}/{item.file_name}.h5", _h5(item, {}, features=(item.vectors, about), coords=coords)
+    yield f"patches/{item.file_name}_patches.h5", _h5(item, {}, coords=coords)
 
 
-def _clam(folder: Path, item: Item) -> str:
+def _clam(item: Item) -> Files:
     import torch
 
-    vectors, name = torch.from_numpy(item.vectors).float(), f"pt_files/{item.file_name}.pt"  # its models need float32
-    (folder / name).parent.mkdir(exist_ok=True)
-    with (folder / name).open("xb") as file:
-        torch.save(vectors, file)
+    vectors = torch.from_numpy(item.vectors).float()  # its models need float32
+    torch.save(vectors, content := BytesIO())
+    yield f"pt_files/{item.file_name}.pt", content
     if item.layout == "tiles":
         coords = (item.pixels, {"patch_size": item.edge_px, "patch_level": 0})
-        _h5(folder, f"h5_files/{item.file_name}.h5", item, {}, features=(vectors.numpy(), {}), coords=coords)
-    return name
+        yield f"h5_files/{item.file_name}.h5", _h5(item, {}, features=(vectors.numpy(), {}), coords=coords)
 
 
-def _parquet(folder: Path, item: Item) -> str:
-    name = f"tiles/{item.file_name}.parquet"
-    (folder / name).parent.mkdir(exist_ok=True)
+def _parquet(item: Item) -> Files:
     vectors = pa.FixedSizeListArray.from_arrays(pa.array(item.vectors.ravel()), item.vectors.shape[1])
     table = item.tiles.to_arrow().append_column(item.model, vectors)
     table = table.replace_schema_metadata({"tilebank": json.dumps(item.own | {"layout": item.layout})})
     # Vectors barely compress, and trying takes most of the time.
     plain = item.tiles.columns
-    pq.write_table(table, folder / name, compression="none", use_dictionary=plain, write_statistics=plain)
-    return name
+    pq.write_table(table, content := BytesIO(), compression="none", use_dictionary=plain, write_statistics=plain)
+    yield f"tiles/{item.file_name}.parquet", content
 
 
 FORMATS = {

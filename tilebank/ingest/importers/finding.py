@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tilebank.errors import InputError, TilebankError, count, listing
+from tilebank.errors import ConflictError, InputError, count, listing
 from tilebank.ingest.importers import hdf5, lazyslide, parquet, tensors
 from tilebank.ingest.importers.features import Features
 from tilebank.names import model_name
@@ -24,10 +24,10 @@ _UNREADABLE = (OSError, EOFError, LookupError, ValueError, TypeError, RuntimeErr
 
 @contextmanager
 def noting(failures: dict[Path, str], path: Path) -> Iterator[None]:
-    """One bad file fails alone."""
+    """One bad file fails alone. A store that cannot be written stops the run."""
     try:
         yield
-    except TilebankError as error:
+    except (InputError, ConflictError) as error:
         failures[path] = str(error)
     except _UNREADABLE as error:
         failures[path] = f"It is damaged, or not a feature file ({type(error).__name__}: {error}). Copy it again."

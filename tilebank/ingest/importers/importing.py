@@ -27,7 +27,7 @@ from tilebank.store.draft import Draft
 from tilebank.store.editing import reassignment
 from tilebank.store.entries import Embedding
 from tilebank.store.guards import check_cohort_name
-from tilebank.store.records import Event, Grid, Slide, TilingRule, Vectors
+from tilebank.store.records import Column, Event, Grid, Slide, TilingRule, Vectors
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.table import publish
 from tilebank.store.writing import Batch, Existing
@@ -163,6 +163,8 @@ class _Run:
         return jobs
 
     def _check_model(self, snapshot: Snapshot, found: list[Features], encoders: set[Any]) -> None:
+        if snapshot.find(Column, name=self.model):
+            raise ConflictError(f"{self.model!r} is a label in this store, so it cannot name a model. Choose another.")
         held = snapshot.models.get(self.model)
         given = {_encoder(features) for features in found} - {None}
         if held and (held.recipe or (encoders and given - encoders)):
