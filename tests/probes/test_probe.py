@@ -250,3 +250,16 @@ def test_a_second_copy_of_patches_without_patients_is_never_on_the_other_side(st
         probe(store, tmp_path / "run", cohort="a", test="b", **options)
     probe(store, tmp_path / "run", **options)
     assert read_csv(tmp_path / "run" / "predictions.csv").n_unique(["patch", "fold"]) == 12
+
+
+@pytest.mark.parametrize("label", ["of_tile", "of_patient"])
+def test_classes_that_are_numbers_keep_their_spelling_and_their_order(store, tmp_path, label):
+    names = ["01", "2.50", "10"] * 3
+    with store.batch():
+        for number, name in enumerate(names):
+            ids = {"cohort": "c", "patient_id": f"{number}", "slide_id": f"{number}"}
+            store.add(**ids, model="m", vectors=[[float(name), number / 99]], tile_labels={"of_tile": [name]})
+    store.add_labels(pl.DataFrame({"patient_id": list("012345678"), "of_patient": names}), cohort="c")
+    store.probe(cohort="c", label=label, models="m", folds=3, seeds=1, out=tmp_path / "run")
+    rows = read_csv(tmp_path / "run" / "predictions.csv").sort("patient_id")
+    assert rows.columns[-3:] == ["p_01", "p_2.50", "p_10"] and rows["label"].to_list() == names

@@ -243,3 +243,10 @@ def test_a_probes_curve_cannot_overwrite_that_of_an_aggregator_of_its_name(known
     known.probe(cohort="home", label="msi", models="strong", out=tmp_path, folds=2, seeds=1, shots=[2])
     report(tmp_path)
     assert table(tmp_path, "sizes-logistic_probe")["Over"].to_list() == ["2", "all"]
+
+
+def test_size_curves_are_drawn_though_no_task_has_every_size(known, tmp_path):
+    tasks = TASK + "patients = [20, 30]" + TASK.replace("MSI", "Other") + "patients = [40]"
+    known.benchmark(write(tmp_path, ["strong"], task=tasks), out=tmp_path / "out", workers=1)
+    assert table(tmp_path / "out", "sizes-mean")["Over"].to_list() == ["20", "30", "all"]
+    assert "Left out for lacking a point: Other (away)" in (tmp_path / "out" / "report.html").read_text()

@@ -14,6 +14,8 @@ from tests.service.tools import LOOPBACK, ray_cluster, until
 from tests.study.stores import QUICK, TASK, make_store, table, weights, write
 from tilebank.errors import InputError
 from tilebank.evaluate.study import example
+from tilebank.evaluate.study.cells import View
+from tilebank.evaluate.study.planning import Planner
 from tilebank.evaluate.study.spec import read_study
 
 MODELS = ["strong", "weak", "noise"]
@@ -280,3 +282,19 @@ def test_a_model_that_lacks_tasks_is_not_the_yardstick_of_ensembles(small, tmp_p
     ensembles = table(tmp_path / "out", "ensembles")
     assert table(tmp_path / "out", "means").columns[2] == "strong"
     assert ensembles["tasks"].to_list() == [2] and "gain on strong" not in ensembles
+
+
+def test_a_models_runs_have_the_same_names_whichever_model_is_checked_first(tmp_path):
+    store = make_store(tmp_path / "s.bank", {"home": 24, "away": 22}, [*MODELS, "left"])
+    for model in "weak", "noise":
+        store.remove(cohort="away", slides=["001"], model=model)
+    models = [*MODELS, "left", "strong+left", "strong+weak"]
+
+    def names(models):
+        plan = Planner(read_study(write(tmp_path, models), [])[0], View(store.bank))
+        plan.check(may_be_empty=False)
+        return [(cell.folder, cell.marker) for cell in plan.cells], plan.notes
+
+    together, notes = names(models)
+    assert together == [names([model])[0][0] for model in models]
+    assert "MSI: noise is missing for the same slides as weak." in notes

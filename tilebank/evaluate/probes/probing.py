@@ -12,7 +12,7 @@ import xxhash
 from tilebank.errors import InputError, QueryError, count, listing
 from tilebank.evaluate import runs
 from tilebank.evaluate.probes import results
-from tilebank.evaluate.probes.protocols import PROTOCOLS, Protocol, Result, Task
+from tilebank.evaluate.probes.protocols import Protocol, Result, Task, checked_protocol
 from tilebank.evaluate.probes.samples import EXPRESSION, Samples, gather
 from tilebank.evaluate.probes.splits import (
     NO_ROWS,
@@ -29,8 +29,10 @@ from tilebank.names import identifier, split_names
 from tilebank.progress import log, progress
 from tilebank.query.cohort import Cohort, select
 from tilebank.store.bank import Bank
+from tilebank.store.snapshot import Snapshot
 
-MOST_CLASSES, MOST_SEEDS = 1000, 1000
+MOST_CLASSES = 1000
+UNITS = ("tile", "slide", "patient")
 
 
 def probe(
@@ -66,26 +68,14 @@ def probe(
     `patience` and `device` (both); `genes` (ridge, whose label is "expression" or numeric labels joined by +).
     """
     options, shots = {key: value for key, value in options.items() if value is not None}, sorted(set(shots))
-    method = _checked(protocol, options, folds=folds, seeds=seeds, seed=seed, shots=shots)
+    method = checked_protocol(protocol, options, folds=folds, seeds=seeds, seed=seed, shots=shots)
     folder, earlier = runs.claim(out, "probe")
     snapshot, home, test = bank.snapshot, split_names(cohort), split_names(test)
     if set(home) & set(test):
         raise InputError("--test names a cohort that is trained on. Name another, or leave it out to use folds.")
-    everyone = select(snapshot, [*home, *test])
-    spelled = [models] if isinstance(models, str) else list(models)
-    names = ["+".join(snapshot.model(part).model for part in split_names(name)) for name in spelled]
-    names = list(dict.fromkeys(n for name in names for n in (name, results.with_mean_token(name))[: 1 + mean_token]))
-    parts = list(dict.fromkeys(split_names(names)))
-
+    everyone, names = select(snapshot, [*home, *test]), _model_names(snapshot, models, mean_token)
     labels = _labels(everyone, label, protocol)
-    levels = [everyone.level(name) for name in labels] or ["tile"]
-    per = per or next(level for level in ("tile", "slide", "patient") if level in levels)
-    if per not in ("tile", "slide", "patient") or ("tile" in levels and per != "tile"):
-        raise InputError(
-            f"{label} cannot be probed per {per}. A tile label needs tiles; others also take slide or patient."
-        )
-    if protocol == "abmil" and per == "tile":
-        raise InputError("abmil learns from bags, so it needs a label of patients or slides. For tiles use logistic.")
+    per = _unit(everyone, labels, per, protocol)
     automatic = splits is None and any(c.name == "split" and c.cohort in home for c in everyone.catalog.columns)
     given = "split" if automatic else None if isinstance(splits, str) and splits == "none" else splits
     samples = gather(everyone, names, labels, per, where=where, tiling=tiling, splits=given)
@@ -98,57 +88,40 @@ def probe(
     plan = [few_shot(fold, task.y, number) for number in shots for fold in plan] + plan
 
     settings: dict[str, Any] = {"cohort": cohort, "label": label, "models": names, "protocol": protocol, "per": per}
-    settings |= {"where": where, "test": list(test), "splits": samples.splits.columns}
-    settings |= {
-        "folds": 1 + max(fold.number for fold in plan),
-        "seeds": list(range(seed, seed + seeds)),
-        "shots": shots,
-    }
+    settings |= {"where": where, "test": list(test), "splits": samples.splits.columns, "shots": shots}
+    settings |= {"folds": 1 + max(fold.number for fold in plan), "seeds": list(range(seed, seed + seeds))}
     settings |= {"genes": task.names} if "genes" in options else {}
-    record = runs.provenance(snapshot, "probe", parts, samples.source.tiling, settings)
-    record |= {"training": method.describe(options), "metric": "pearson" if task.y.ndim == 2 else "balanced_accuracy"}
-    record |= {
-        "samples": len(task.y),
-        "patients": samples.ids.filter(~samples.anonymous).n_unique(["cohort", "patient_id"]),
-    }
-    if task.y.ndim == 1:
-        record["classes"] = dict(zip(task.names, np.bincount(task.y).tolist(), strict=True))
-        record["positive"] = task.names[task.objective.positive] if len(task.names) == 2 else None
+    record = runs.provenance(snapshot, "probe", dict.fromkeys(split_names(names)), samples.source.tiling, settings)
+    record |= {"training": method.describe(options), **results.describe(task)}
     if earlier and earlier.get("complete"):
         changes = [d for key in ("settings", "training") for d in runs.differences(earlier.get(key), record[key], key)]
         if changes:
             raise InputError(f"{folder} holds another probe ({listing(changes, 3)}). Give another --out.")
     log.info(f"{protocol} on {count(len(task.y), per)}: {count(len(plan), 'fold')} for each of {listing(names)}.")
-
-    scored = [results.score(task, name, *pair) for name in names for pair in _fit(method, task, name, plan)]
-    metrics, details = (pl.concat(frames, how="vertical_relaxed") for frames in zip(*scored, strict=True))
-    if undefined := metrics[record["metric"]].null_count():
-        log.warning(f"The means leave out {count(undefined, 'fold')} whose test samples all have the same label.")
-    summary = results.summarise(metrics, record["metric"])
-    tables = {"metrics": metrics, "genes" if task.y.ndim == 2 else "predictions": details, "summary": summary}
-    runs.write_record(folder, record | {"complete": False})
-    for name, frame in (tables | {"folds": results.sides(samples, plan)}).items():
-        runs.write_csv(frame, folder / f"{name}.csv")
-    runs.write_record(folder, record | {"complete": True})
-    positive = record.get("positive")
-    log.info(f"Wrote {folder}." + (f" The positive class is {positive}." if positive else ""))
-    return summary
+    return results.write(folder, record, task, plan, {name: _fit(method, task, name, plan) for name in names})
 
 
-def _checked(
-    protocol: str, options: dict[str, Any], *, folds: int, seeds: int, seed: int, shots: list[int]
-) -> Protocol:
-    if protocol not in PROTOCOLS:
-        raise InputError(f"There is no protocol {protocol!r}. Choose from {listing(PROTOCOLS)}.")
-    allowed = {"device", *PROTOCOLS[protocol].options}
-    if extra := [name for name in options if name not in allowed] + ["shots"] * (protocol == "ridge" and bool(shots)):
-        raise InputError(f"--{extra[0].replace('_', '-')} is not an option of the {protocol} protocol. Leave it out.")
-    if folds < 2 or not 1 <= seeds <= MOST_SEEDS or not 0 <= seed < 2**31:
-        raise InputError(f"A probe needs 2 or more --folds, 1 to {MOST_SEEDS:,} --seeds, and a --seed from 0.")
-    for name, value in [*options.items(), *(("shots", number) for number in shots)]:
-        if isinstance(value, int | float) and not 0 < value <= 1_000_000:
-            raise InputError(f"--{name.replace('_', '-')} cannot be {value}. It must be above 0, up to a million.")
-    return PROTOCOLS[protocol]
+def _model_names(snapshot: Snapshot, models: str | Iterable[str], mean_token: bool) -> list[str]:
+    """As the store spells them, each followed by its CLS+mean if that is asked for."""
+    names = []
+    for model in [models] if isinstance(models, str) else models:
+        name = "+".join(snapshot.model(part).model for part in split_names(model))
+        names += [name, results.with_mean_token(name)] if mean_token else [name]
+    return list(dict.fromkeys(names))
+
+
+def _unit(cohort: Cohort, labels: list[str], per: str | None, protocol: str) -> str:
+    """What a sample is: by default, what the finest label belongs to."""
+    levels = [cohort.level(name) for name in labels] or ["tile"]
+    per = per or next(unit for unit in UNITS if unit in levels)
+    if per not in UNITS or ("tile" in levels and per != "tile"):
+        raise InputError(
+            f"{listing(labels or [EXPRESSION])} cannot be probed per {per}. "
+            "A tile label needs tiles; others also take slide or patient."
+        )
+    if protocol == "abmil" and per == "tile":
+        raise InputError("abmil learns from bags, so it needs a label of patients or slides. For tiles use logistic.")
+    return per
 
 
 def _labels(cohort: Cohort, label: str, protocol: str) -> list[str]:
@@ -172,8 +145,7 @@ def _task(samples: Samples, protocol: str, options: dict[str, Any]) -> Task:
         if genes is not None or not all(dtype.is_numeric() for dtype in labels.dtypes):
             raise InputError(f"ridge needs numeric labels, or --label {EXPRESSION}, which alone takes --genes.")
         return Task(samples, labels.to_numpy().astype(float), labels.columns, options)
-    values = labels.to_series()
-    names = as_text(values.unique().sort()).to_list()
+    values, names = labels.to_series(), samples.class_names()
     if not 2 <= len(names) <= MOST_CLASSES:
         raise InputError(
             f"{values.name} has the values {listing(names)}, and {protocol} needs 2 to {MOST_CLASSES:,} classes. "
@@ -220,7 +192,9 @@ def _folds(task: Task, test: tuple[str, ...], count_of_folds: int, seeds: range)
     return folds
 
 
-def _fit(method: Protocol, task: Task, model: str, folds: list[Fold]) -> list[tuple[Fold, Result]]:
+def _fit(method: Protocol, task: Task, model: str, folds: list[Fold]) -> list[Result]:
+    """A result for each fold. Those that would come out the same are fitted once."""
+
     def identity(fold: Fold) -> tuple[int, ...]:
         sides = (xxhash.xxh3_128_intdigest(rows.tobytes()) for rows in (fold.train, fold.validation, fold.test))
         return (*sides, fold.seed * method.seeded)
@@ -228,4 +202,4 @@ def _fit(method: Protocol, task: Task, model: str, folds: list[Fold]) -> list[tu
     distinct = {identity(fold): fold for fold in folds}
     fitted = progress(method.fit(task, model, list(distinct.values())), unit="fold", total=len(distinct), desc=model)
     found = dict(zip(distinct, fitted, strict=True))
-    return [(fold, found[identity(fold)]) for fold in folds]
+    return [found[identity(fold)] for fold in folds]

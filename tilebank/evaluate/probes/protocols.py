@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilebank.errors import InputError, listing
+from tilebank.errors import UsageError, listing
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.probes.logistic import STRENGTHS, LogisticProbe
 from tilebank.evaluate.probes.ridge import COMPONENTS, ridge_pipeline, variable_genes
@@ -15,7 +15,7 @@ from tilebank.evaluate.probes.splits import NO_ROWS, Fold, Rows, grouped_folds, 
 from tilebank.evaluate.targets import classes
 from tilebank.progress import log
 
-INNER_FOLDS = 5
+INNER_FOLDS, MOST_SEEDS = 5, 1000
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def _schedule(options: dict[str, Any]) -> Any:
     from tilebank.evaluate.probes.sgd import PRESETS
 
     if (name := options.get("preset", "paper")) not in PRESETS:
-        raise InputError(f"There is no preset {name!r}. Choose from {listing(PRESETS)}.")
+        raise UsageError(f"There is no preset {name!r}. Choose from {listing(PRESETS)}.")
     return replace(PRESETS[name], **{key: value for key, value in options.items() if key not in ("preset", "device")})
 
 
@@ -132,3 +132,19 @@ PROTOCOLS = {
     "ridge": Protocol(_ridge, lambda _: {"components": COMPONENTS}, ("genes",)),
     "abmil": Protocol(_abmil, lambda o: asdict(_eva_preset(o)), ("epochs", "bag_size", *_TRAINING), seeded=True),
 }
+
+
+def checked_protocol(
+    protocol: str, options: dict[str, Any], *, folds: int, seeds: int, seed: int, shots: list[int]
+) -> Protocol:
+    if protocol not in PROTOCOLS:
+        raise UsageError(f"There is no protocol {protocol!r}. Choose from {listing(PROTOCOLS)}.")
+    allowed = {"device", *PROTOCOLS[protocol].options}
+    if extra := [name for name in options if name not in allowed] + ["shots"] * (protocol == "ridge" and bool(shots)):
+        raise UsageError(f"--{extra[0].replace('_', '-')} is not an option of the {protocol} protocol. Leave it out.")
+    if folds < 2 or not 1 <= seeds <= MOST_SEEDS or not 0 <= seed < 2**31:
+        raise UsageError(f"A probe needs 2 or more --folds, 1 to {MOST_SEEDS:,} --seeds, and a --seed from 0.")
+    for name, value in [*options.items(), *(("shots", number) for number in shots)]:
+        if isinstance(value, int | float) and not 0 < value <= 1_000_000:
+            raise UsageError(f"--{name.replace('_', '-')} cannot be {value}. It must be above 0, up to a million.")
+    return PROTOCOLS[protocol]

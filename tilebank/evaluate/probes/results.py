@@ -1,15 +1,48 @@
 """A probe's tables: scores by fold, their summary, predictions, and who was on which side."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from tilebank.evaluate import metrics
+from tilebank.errors import count
+from tilebank.evaluate import metrics, runs
 from tilebank.evaluate.probes.protocols import Result, Task
 from tilebank.evaluate.probes.samples import Samples
 from tilebank.evaluate.probes.splits import Fold
+from tilebank.progress import log
+
+
+def describe(task: Task) -> dict[str, Any]:
+    """What `run.json` says of the samples and their target."""
+    named = task.samples.ids.filter(~task.samples.anonymous)
+    counts = {"samples": len(task.y), "patients": named.n_unique(["cohort", "patient_id"])}
+    if task.y.ndim == 2:
+        return {"metric": "pearson", **counts}
+    classes = dict(zip(task.names, np.bincount(task.y).tolist(), strict=True))
+    positive = task.names[task.objective.positive] if len(classes) == 2 else None
+    return {"metric": "balanced_accuracy", **counts, "classes": classes, "positive": positive}
+
+
+def write(
+    folder: Path, record: dict[str, Any], task: Task, folds: Sequence[Fold], fitted: dict[str, list[Result]]
+) -> pl.DataFrame:
+    """Write the run folder from each model's result on each fold, and return the summary."""
+    scored = [_score(task, model, *pair) for model, found in fitted.items() for pair in zip(folds, found, strict=True)]
+    scores, details = (pl.concat(frames, how="vertical_relaxed") for frames in zip(*scored, strict=True))
+    if undefined := scores[record["metric"]].null_count():
+        log.warning(f"The means leave out {count(undefined, 'fold')} whose test samples all have the same label.")
+    tables = {"metrics": scores, "genes" if task.y.ndim == 2 else "predictions": details}
+    tables |= {"summary": summarise(scores, record["metric"]), "folds": _sides(task.samples, folds)}
+    runs.write_record(folder, record | {"complete": False})
+    for name, frame in tables.items():
+        runs.write_csv(frame, folder / f"{name}.csv")
+    runs.write_record(folder, record | {"complete": True})
+    positive = record.get("positive")
+    log.info(f"Wrote {folder}." + (f" The positive class is {positive}." if positive else ""))
+    return tables["summary"]
 
 
 def _keys(fold: Fold, **first: str) -> pl.DataFrame:
@@ -17,7 +50,7 @@ def _keys(fold: Fold, **first: str) -> pl.DataFrame:
     return pl.DataFrame(first | numbers, schema_overrides=dict.fromkeys(numbers, pl.Int64))
 
 
-def score(task: Task, model: str, fold: Fold, result: Result) -> tuple[pl.DataFrame, pl.DataFrame]:
+def _score(task: Task, model: str, fold: Fold, result: Result) -> tuple[pl.DataFrame, pl.DataFrame]:
     """One row of metrics, and its details: a row for each test sample, or for each gene."""
     truth, values = task.y[fold.test], dict[str, Any]()
     if result.columns is None:
@@ -67,7 +100,7 @@ def with_mean_token(model: str) -> str:
     return "+".join(f"{name}+{name}_mean" for name in model.split("+"))
 
 
-def sides(samples: Samples, folds: Sequence[Fold]) -> pl.DataFrame:
+def _sides(samples: Samples, folds: Sequence[Fold]) -> pl.DataFrame:
     """A row for each patient in each fold. Patches without a patient are listed one by one, unless they only train."""
     ids = samples.ids.select("cohort", "patient_id")
     if samples.anonymous.any():

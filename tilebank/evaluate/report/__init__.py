@@ -10,9 +10,9 @@ import matplotlib
 import polars as pl
 
 from tilebank.errors import InputError, StoreError, count, listing
-from tilebank.evaluate.report import figures
+from tilebank.evaluate.report import comparisons, factors, figures
 from tilebank.evaluate.report.findings import Findings
-from tilebank.evaluate.report.overview import EVERY, Overview, means
+from tilebank.evaluate.report.overview import EVERY, Overview
 from tilebank.evaluate.report.page import Page
 from tilebank.evaluate.report.results import Results
 from tilebank.evaluate.report.tasks import Tasks
@@ -63,12 +63,12 @@ def write_report(folder: Path, bank: Bank | None) -> Results:
         _people(page, tasks)
         tasks.heatmaps()
         if several:
-            for section in overview.differences, overview.agreement, overview.ensembles:
-                section(findings)
-            overview.slide_encoders()
-            overview.pretraining()
-        overview.scarce_data()
-        overview.methods()
+            for section in comparisons.differences, comparisons.agreement, comparisons.ensembles:
+                section(overview, findings)
+            factors.slide_encoders(overview)
+            factors.pretraining(overview)
+        factors.scarce_data(overview)
+        factors.methods(overview)
     _provenance(overview, findings)
     log.info(f"Wrote {page.write(folder, results.record['title'], NOTICE)}.")
     return results
@@ -88,7 +88,7 @@ def _snapshot(recorded: dict[str, Any], bank: Bank | None) -> Snapshot | None:
 def _summary(overview: Overview, tasks: Tasks) -> None:
     page, record, scored = overview.page, overview.results.record, overview.everything[EVERY]
     page.heading("Summary")
-    overall = dict(means(overview.main, overview.everything).drop_nulls()["model", "value"].rows()) if scored else {}
+    overall = {model: value for model, value in overview.overall.items() if value is not None}
     if len(overview.models) == 1 and len(scored) <= 3:
         rows = overview.main.drop_nulls("score")["task", "score"].rows()
         found = listing((f"{score:.3f} for {task} on {tasks.who[task]}" for task, score in rows), 4)
@@ -139,13 +139,13 @@ def _provenance(overview: Overview, findings: Findings) -> None:
         f"({store['uuid']}). Beside this page, report/figures has each figure and report/tables all the numbers."
     )
     rows: dict[tuple[str, str], None] = {}
-    examples = results.scores.with_columns(
-        stored=pl.Series(cell["stored"] for cell in results.cells).gather(results.scores["cell"])
-    )
-    for cell in sorted(
-        {*examples.unique("stored", keep="first")["cell"], *examples.unique(["task", "method"], keep="first")["cell"]}
-    ):
-        run, own = results.run(cell).record, results.cells[cell]
+    cells = results.cells
+    examples: dict[Any, int] = {}  # a run of each model, and of each task and method
+    for number, cell in enumerate(cells):
+        examples.setdefault(cell["stored"], number)
+        examples.setdefault((cell["task"], cell["command"], cell["method"]), number)
+    for number in set(examples.values()):
+        run, own = results.run(number).record, cells[number]
         settings = {k: v for k, v in run["settings"].items() if v not in (None, []) and k not in ("model", "models")}
         parts = {f"model {name}": model for name, model in run["models"].items()}
         parts |= {"tiling": run["tiling"], f"method {own['method']}": run["training"]}

@@ -22,6 +22,7 @@ STYLE: Any = {
 # The first six stay apart for colour-blind readers.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", *colormaps["tab20b"](range(20))]
 MARKERS = "oDs^vP"
+Scatter = tuple[dict[str, Any], pl.DataFrame]  # a correlation's row, and its points' `model`, `x` and `score`
 
 
 def short(text: str, width: int = 46) -> str:
@@ -72,11 +73,8 @@ def grid(values: Any, rows: Sequence[str], columns: Sequence[str], text: Callabl
     axes = figure.add_axes((0, 0, 1, 1))
     axes.pcolormesh(np.ma.masked_invalid(shade), cmap="Blues", vmin=0, vmax=1.15, edgecolors="white", linewidth=0.5)
     for row, column in np.argwhere(np.isfinite(values)):
-        style: Any = {
-            "color": "white" if shade[row, column] > 0.7 else "black",
-            "ha": "center",
-            "va": "center_baseline",
-        }
+        colour = "white" if shade[row, column] > 0.7 else "black"
+        style: Any = {"color": colour, "ha": "center", "va": "center_baseline"}
         axes.text(column + 0.5, row + 0.5, text(values[row, column]), size=7.5, in_layout=False, **style)
     axes.set_xticks(np.arange(len(columns)) + 0.5, map(short, columns), rotation=45, ha="left", rotation_mode="anchor")
     axes.set_yticks(np.arange(len(rows)) + 0.5, map(short, rows))
@@ -132,8 +130,8 @@ def curves(frame: pl.DataFrame, models: Sequence[str], sizes: Sequence[str], axi
     return figure
 
 
-def scatters(panels: Sequence[tuple[dict[str, Any], pl.DataFrame]], axis: str) -> Figure:
-    """Each panel is a correlation's row, and a frame of `model`, `x` and `score`. Models keep their marks."""
+def scatters(panels: Sequence[Scatter], axis: str) -> Figure:
+    """Models keep their marks from panel to panel."""
     figure, all_axes = _panels(len(panels), 4, 3, 2.8, gridspec_kw={"hspace": 0.7, "wspace": 0.35})
     models, marks = list(dict.fromkeys(model for *_, frame in panels for model in frame["model"])), {}
     for axes, (row, frame) in zip(all_axes, panels, strict=True):

@@ -15,7 +15,7 @@ from tilebank.evaluate import statistics
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.report.results import Predictions, paired
 
-SIGNIFICANT, WORST, FEWEST_AT_A_SITE = 0.05, 50, 10
+WORST, FEWEST_AT_A_SITE = 50, 10
 Row = dict[str, Any]
 
 

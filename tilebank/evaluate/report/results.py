@@ -110,15 +110,15 @@ class Results:
     @cached_property
     def tasks(self) -> dict[str, Record]:
         """Each one's entry in the study, with the cohort that is `scored`."""
-        entries, found = {task["name"]: task for task in self.record["tasks"]}, {}
-        for cell in self.cells:
-            for cohort in cell["cohorts"]:
-                found[self._name(cell["task"], cohort)] = entries[cell["task"]] | {"scored": cohort}
-        return found
+        pairs = ((cell["task"], cohort) for cell in self.cells for cohort in cell["cohorts"])
+        return {self._name(task, cohort): self._entries[task] | {"scored": cohort} for task, cohort in pairs}
+
+    @cached_property
+    def _entries(self) -> dict[str, Record]:
+        return {task["name"]: task for task in self.record["tasks"]}
 
     def _name(self, task: str, cohort: str) -> str:
-        inside = any((each["name"], each["cohort"]) == (task, cohort) for each in self.record["tasks"])
-        return task if inside else f"{task} ({cohort})"
+        return task if self._entries[task]["cohort"] == cohort else f"{task} ({cohort})"
 
     @cached_property
     def folds(self) -> pl.DataFrame:
@@ -184,30 +184,19 @@ def _as_study(folder: Path, record: Record) -> Record:
     settings, command = record["settings"], record["kind"]
     if command == "train":
         stored, cohorts = ["+".join(record["models"])], list(record["cohorts"])
-        method = record["training"]["architecture"]["kind"]
+        method, tokens = record["training"]["architecture"]["kind"], {}
     else:
         stored, cohorts = settings["models"], ["+".join(settings["test"]) or settings["cohort"]]
-        method = settings["protocol"]
-    summary = runs.read_csv(folder / "summary.csv")
-    tokens = (
-        dict(summary.filter(pl.col("tokens").cast(str) != "better")["model", "tokens"].rows())
-        if "tokens" in summary
-        else {}
-    )
+        method, summary = settings["protocol"], runs.read_csv(folder / "summary.csv")
+        tokens = dict(summary.filter(pl.col("tokens").cast(str) != "better")["model", "tokens"].rows())
     task = {"name": settings["label"], "label": settings["label"], "cohort": "+".join(split_names(settings["cohort"]))}
-    task |= dict.fromkeys(("kind", "cancer", "metric", "rule"), "") | {
-        "low_prevalence": [],
-        "heatmaps": False,
-    }
+    task |= dict.fromkeys(("kind", "cancer", "metric", "rule"), "")
+    task |= {"low_prevalence": [], "heatmaps": False, "method": [command, method]}
     cell = {"task": task["name"], "command": command, "method": method, "patients": None, "cohorts": cohorts}
     cells = [
         {"model": "+".join(name.split("+")[::2]) if tokens.get(name) == "cls+mean" else name, "stored": name}
         | {"tokens": tokens.get(name, ""), "folder": ".", "marker": runs.RECORD, **cell}
         for name in stored
     ]
-    study = {
-        "title": f"Predicting {settings['label']}",
-        "tasks": [task | {"method": [command, method]}],
-        "cells": cells,
-    }
+    study = {"title": f"Predicting {settings['label']}", "tasks": [task], "cells": cells}
     return record | study | {"facts": {}, "averages": None, "left_out": {}, "notes": []}

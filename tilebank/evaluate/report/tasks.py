@@ -66,9 +66,8 @@ class Tasks:
                 self._scores(task, scores)
             errors = self.findings.table("errors", task).head(SHOWN_ERRORS)
             hidden = ["task", *(["lowest", "highest", "models wrong"] if len(scores) == 1 else [])]
-            page.table(
-                errors.drop(hidden, strict=False), "The most confident errors. Check these labels and slides first."
-            )
+            caption = "The most confident errors. Check these labels and slides first."
+            page.table(errors.drop(hidden, strict=False), caption)
             sites = self.findings.table("sites", task).drop("task", "cramers v", "p", strict=False)
             page.table(sites, f"{best['model']} at each site with {FEW_CASES} patients or more.")
 
@@ -77,6 +76,7 @@ class Tasks:
 
     def _scores(self, task: str, scores: pl.DataFrame) -> None:
         calls, rows = self.findings.table("calls", task).to_dicts(), []
+        sides = sorted((call for call in calls if call["role"] != "recall"), key=lambda call: call["role"])
 
         def interval(call: dict[str, Any], name: str) -> str | None:
             value, low, high = call[name], call[f"{name} low"], call[f"{name} high"]
@@ -84,16 +84,12 @@ class Tasks:
 
         for model, metric, score, sd in scores["model", "metric", "score", "sd"].rows():
             row = {"model": model, NAMES[metric]: score, "± sd": sd}
-            for call in sorted(
-                (c for c in calls if c["model"] == model and c["role"] != "recall"), key=lambda c: c["role"]
-            ):
+            for call in (call for call in sides if call["model"] == model):
                 row |= {"AUROC, averaged": interval(call, "auroc"), call["role"]: interval(call, "share")}
             rows.append(row)
         caption = "The mean and standard deviation over the folds."
         if len(rows[0]) > 3:
-            caption += (
-                " Then the averaged prediction, called at a probability of 0.5, with 95% intervals over patients."
-            )
+            caption += " Then the averaged prediction, called at 0.5, with 95% intervals over patients."
         self.overview.page.table(pl.DataFrame(rows), caption)
         recalls = [
             {"class": c["class"], "cases": c["cases"], "called right": c["right"], "share": interval(c, "share")}
@@ -112,21 +108,20 @@ class Tasks:
         else:
             cohorts = {"+".join(dict.fromkeys([entry["cohort"], entry["scored"]])): record | {"role": "train and test"}}
         for cohort, own in cohorts.items():
-            row = {"task": name, "cohort": cohort, "role": own["role"], "patients": own["patients"] or None}
-            row |= {
+            self.people[name, cohort] = {
+                "task": name,
+                "cohort": cohort,
+                "role": own["role"],
+                "patients": own["patients"] or None,
                 "slides or patches": own.get("slides", own.get("samples")),
                 "classes": describe(own.get("classes") or {}),
-            }
-            self.people[name, cohort] = row | {
-                "patients left out": describe(own["left_out"]) if "left_out" in own else None
+                "patients left out": describe(own["left_out"]) if "left_out" in own else None,
             }
         trained = list((next(iter(cohorts.values())).get("classes") or {}).values())
-        chosen = any(each["low_prevalence"] for each in self.overview.results.tasks.values())
-        if (
-            entry["scored"] in entry["low_prevalence"]
-            if chosen
-            else len(trained) == 2 and min(trained) < RARE * sum(trained)
-        ):
+        rare = len(trained) == 2 and min(trained) < RARE * sum(trained)
+        if any(each["low_prevalence"] for each in self.overview.results.tasks.values()):
+            rare = entry["scored"] in entry["low_prevalence"]
+        if rare:
             self.rare.append(task)
         if not scored:
             return f"{count(record['samples'], 'sample')} of {count(record['patients'], 'patient')}"
@@ -172,13 +167,9 @@ class Tasks:
     def heatmaps(self) -> None:
         """Of the tasks that ask for them, or else of the one that went best."""
         page, results, main = self.overview.page, self.overview.results, self.overview.main
-        possible = [
-            task
-            for task in main.sort("score", descending=True, nulls_last=True, maintain_order=True)["task"].unique(
-                maintain_order=True
-            )
-            if results.tasks[task]["method"][0] == "train" and len(self.findings.table("cases", task))
-        ]
+        best_first = main.sort("score", descending=True, nulls_last=True, maintain_order=True)["task"]
+        trained = [task for task in dict.fromkeys(best_first) if results.tasks[task]["method"][0] == "train"]
+        possible = [task for task in trained if len(self.findings.table("cases", task))]
         if not possible:
             return
         page.heading("Heatmaps")

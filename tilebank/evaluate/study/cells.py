@@ -23,17 +23,13 @@ from tilebank.store.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
-class Cell:
+class Design:
     """`folder` is named by a hash of what was trained, so new settings or labels never overwrite old results.
 
     `marker` is an empty file in it, written last. Its name also covers what was scored, so a new test cohort is
     predicted without training.
     """
 
-    task: str
-    model: str  # its name in the study
-    stored: str  # and in the store, after any swap and with its mean token
-    tokens: str
     command: str
     method: str
     patients: int | None
@@ -42,6 +38,14 @@ class Cell:
     marker: str
     memory: int  # bytes, roughly
     options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Cell(Design):
+    task: str
+    model: str  # its name in the study
+    stored: str  # and in the store, after any swap and with its mean token
+    tokens: str
     rules: dict[str, str]  # by cohort
 
     @property
@@ -61,15 +65,18 @@ class Cell:
 class View:
     """One version of a store, with a task's label rules laid over it in memory. Nothing is written to the store."""
 
-    def __init__(self, location: str) -> None:
-        self._bank = Bank(location)
-        self.snapshot = self._bank.snapshot
+    def __init__(self, bank: Bank) -> None:
+        self._bank, self.snapshot = bank, bank.snapshot
+        self._laid: tuple[str, dict[str, str]] | None = None
 
     def ruled(self, label: str, rules: dict[str, str]) -> Bank:
-        base = self._bank.snapshot = self.snapshot
-        if events := [e for c, rule in rules.items() for e in define(Catalog(base, [c]), identifier(label), rule)]:
-            columns = pa.concat_tables([base.history(Column), encode(events, base.version)])
-            self._bank.snapshot = Snapshot(base.folder, {**base.events, Column.KIND: columns}, base.version)
+        """A task's runs follow each other, so they share the tables that its snapshot has built."""
+        if self._laid != (label, rules):
+            base = snapshot = self.snapshot
+            if events := [e for c, rule in rules.items() for e in define(Catalog(base, [c]), identifier(label), rule)]:
+                columns = pa.concat_tables([base.history(Column), encode(events, base.version)])
+                snapshot = Snapshot(base.folder, {**base.events, Column.KIND: columns}, base.version)
+            self._bank.snapshot, self._laid = snapshot, (label, dict(rules))
         return self._bank
 
 
@@ -93,7 +100,7 @@ class Worker:
     def __init__(self, location: str, out: Path, threads: int, device: str | None) -> None:
         if not (out / runs.RECORD).exists():
             raise InputError(f"A worker cannot see {out}. Give an --out that every node shares.")
-        self.view, self.out, self.threads, self.device = View(location), out, threads, device
+        self.view, self.out, self.threads, self.device = View(Bank(location)), out, threads, device
 
     def __call__(self, cell: Cell) -> tuple[str | None, list[str]]:
         """The cause of its failure, if any, and its warnings."""

@@ -4,19 +4,19 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
+from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from tilebank.errors import InputError, count, listing
+from tilebank.errors import InputError, UsageError, count, listing
 from tilebank.evaluate import runs
 from tilebank.evaluate.study.cells import Cell, View, Worker
 from tilebank.evaluate.study.spec import read_study, stored_name
 from tilebank.names import split_names
 from tilebank.progress import log, progress, text_table
-from tilebank.query.pages import available_memory
+from tilebank.query.memory import available_memory
 from tilebank.store.bank import Bank
 from tilebank.workers import Team, WorkerLost
 
@@ -54,10 +54,10 @@ def benchmark(
     spec, text = read_study(study, [models] if isinstance(models, str) else list(models))
     part, folder = Shard.parse(shard), _claim(out)
     if downloads is not None and shard is not None:
-        raise InputError("Shards cannot share the ingest of --downloads. Leave out one of the two options.")
+        raise UsageError("Shards cannot share the ingest of --downloads. Leave out one of the two options.")
     failures = {} if downloads is None else ingest_downloads(bank, spec, Path(downloads), dry_run, device)
     location = f"{bank.folder.root}@{bank.refresh().version}"
-    plan = Planner(spec, View(location))
+    plan = Planner(spec, View(Bank(location) if bank.started else bank))
     plan.check(may_be_empty=dry_run and downloads is not None)
     mine = [cell for cell in plan.cells if cell.name in part]
     left = [cell for cell in mine if not cell.finished(folder)]
@@ -67,24 +67,7 @@ def benchmark(
 
     runs.write_record(folder, _record(plan))
     runs.write_file(folder / "study.toml", text.encode())
-    make, said = partial(Worker, location, folder, spec.threads, device), set(plan.notes)
-    with progress(total=len(left), unit="run") as bar:
-        for gpus in True, False:
-            if not (cells := [cell for cell in left if (cell.wants_gpu and device != "cpu") == gpus]):
-                continue
-            fitting = len(cells) if ray or workers else available_memory() // max(cell.memory for cell in cells)
-            most = max(1, min(len(cells), fitting))
-            with Team(make, workers=workers, gpus=gpus, ray=ray, cores=spec.threads, most=most) as team:
-                for cell, result in team.run(cells):
-                    cause, warnings = (f"Its worker {result}.", []) if isinstance(result, WorkerLost) else result
-                    for warning in sorted({f"{cell.task}: {warning}" for warning in warnings} - said):
-                        said.add(warning)
-                        log.warning(warning)
-                    failures |= {cell.name: cause} if cause else {}
-                    (log.warning if cause else log.info if bar.disable else log.debug)(
-                        f"{cell.name}: {cause or 'done'}"
-                    )
-                    bar.update()
+    failures |= _run(plan, left, partial(Worker, location, folder, spec.threads, device), device, workers, ray)
 
     result, finished = _states(mine, folder), [cell.finished(folder) for cell in plan.cells]
     if all(finished) or (part.count == 1 and any(finished)):
@@ -97,6 +80,32 @@ def benchmark(
         causes = listing((f"{name} ({cause})" for name, cause in failures.items()), 3)
         raise InputError(f"{len(failures):,} failed, and the rest is done. Mend these and run it again: {causes}")
     return result
+
+
+def _run(
+    plan: "Planner", left: list[Cell], make: Any, device: str | None, workers: int | None, ray: str | None
+) -> dict[str, str]:
+    """Those that want a GPU go first. Returns the cause for each cell that failed."""
+    failures, said = {}, set(plan.notes)
+    with progress(total=len(left), unit="run") as bar:
+        for gpus in True, False:
+            if not (cells := [cell for cell in left if (cell.wants_gpu and device != "cpu") == gpus]):
+                continue
+            fitting = len(cells) if ray or workers else available_memory() // max(cell.memory for cell in cells)
+            most = max(1, min(len(cells), fitting))
+            with Team(make, workers=workers, gpus=gpus, ray=ray, cores=plan.study.threads, most=most) as team:
+                for cell, result in team.run(cells):
+                    cause, warnings = (f"Its worker {result}.", []) if isinstance(result, WorkerLost) else result
+                    for warning in sorted({f"{cell.task}: {warning}" for warning in warnings} - said):
+                        said.add(warning)
+                        log.warning(warning)
+                    if cause:
+                        failures[cell.name] = cause
+                        log.warning(f"{cell.name}: {cause}")
+                    elif bar.disable:
+                        log.info(f"{cell.name}: done")
+                    bar.update()
+    return failures
 
 
 def _claim(out: PathLike) -> Path:
@@ -134,7 +143,7 @@ def _record(plan: "Planner") -> dict[str, Any]:
     study, snapshot = plan.study, plan.view.snapshot
     averages = study.averages and [list(map(stored_name, members)) for members in study.averages]
     return {
-        **{"format": runs.FORMAT, "kind": "study", "tilebank": version("tilebank"), "title": study.title},
+        **{"format": runs.FORMAT, "kind": "study", "tilebank": metadata.version("tilebank"), "title": study.title},
         "store": {"location": snapshot.folder.root, "uuid": snapshot.uuid, "version": snapshot.version},
         "tasks": [
             {name: getattr(task, name) for name in RECORDED_OF_TASK}
