@@ -2,10 +2,10 @@
 
 Sixteen processes add slides to one store, two of every ten for a patient who is about to be forgotten. A seventeenth
 runs `forget`, `gc` with no grace period and `verify` in turn. At random moments one of them is killed with SIGKILL and
-replaced, or paused for up to two seconds. The ledger rolls over every 25 commits. Afterwards each slide whose commit was
-acknowledged must read back exactly, no other may be half there, `verify` must be clean, and no file may hold a forgotten
-id. The same race runs with an S3 server on loopback. Then writers fill a small tmpfs, where the benchmark may mount one.
-There is no baseline: no peer has commits.
+replaced, or paused for up to two seconds. The ledger rolls over every 25 commits. Afterwards each slide whose commit
+was acknowledged must read back exactly, no other may be half there, `verify` must be clean, and no file may hold a
+forgotten id. The same race runs with an S3 server on loopback. Then writers fill a small tmpfs, where the benchmark
+may mount one. There is no baseline: no peer has commits.
 """
 
 import shutil

@@ -1,10 +1,9 @@
 """A large store's metadata.
 
-Each slide's files are copies of one synthetic slide's, of 4 tiles x 8 values.
-Opening and a commit are timed in a running
-process, and `status` as a whole command. A commit is one `store.add` of a new slide, synced to disk, taking turns with
-the same in an empty store (median of 60). Metadata is all of the store but the vectors' own bytes, published table
-included.
+Each slide's files are copies of one synthetic slide's, of 4 tiles x 8 values. Opening and a commit are timed in a
+running process, and `status` as a whole command. A commit is one `store.add` of a new slide, synced to disk, taking
+turns with the same in an empty store (median of 60). Metadata is all of the store but the vectors' own bytes, published
+table included.
 """
 
 import itertools
@@ -90,6 +89,8 @@ def measure(slides, models, goals):
     store.bank.folder.delete_tree("tiles.lance")
     seconds = race({"publish": store.publish}, 1)["publish"]
     yield Figure(f"{slides:,} slides x {models} models: publishing", f"{seconds:.1f} s")
+    seconds = race({"publish": store.publish}, 3, before=lambda: add(store, next(names)))["publish"]
+    yield Figure(f"{slides:,} slides x {models} models: publishing one more slide", f"{seconds:.1f} s")
     store.gc(keep_days=0)
     total = sum(entry.size or 0 for entry in store.bank.folder.entries(recursive=True))
     each = total / (slides * models) - ROWS * DIM * 2

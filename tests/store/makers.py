@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from lance.file import LanceFileReader
 
-from tilebank.store.table import in_memory
+from tilebank.store.fragments import in_memory
 
 
 def vectors(name, rows=4, dim=6):

@@ -17,8 +17,9 @@ from tilebank.progress import log, size, text_table
 from tilebank.query.cohort import Cohort, select
 from tilebank.store.bank import Bank
 from tilebank.store.folder import Folder
+from tilebank.store.ledger import exists
 from tilebank.store.records import Slide, Vectors
-from tilebank.store.share import empty_selection, write_share
+from tilebank.store.share import empty_selection, share_folder, write_share
 from tilebank.store.transfer import Cargo, Labels, Moved, travelling
 
 CAUTION = (
@@ -87,7 +88,7 @@ def share(
 
     Only the `labels` named go with it. `pseudonym_key` is a file, made if missing, whose key replaces the ids.
     """
-    snapshot = bank.refresh()
+    snapshot, target = bank.refresh(), share_folder(bank.folder, destination)
     chosen = select(snapshot, cohort)
     chosen = chosen.where(where) if where else chosen
     models = [snapshot.model(name).model for name in split_names(model)] if model else list(snapshot.models)
@@ -95,13 +96,13 @@ def share(
     for name in models if model else ():
         if len(lacking := chosen.ids.join(vectors.filter(model=name), on=["cohort", "slide_id"], how="anti")):
             log.warning(f"{count(len(lacking), 'selected slide')} without {name}: {listing(lacking['slide_id'])}.")
-    if vectors.is_empty() and not Folder.at(destination).names("ledger"):  # withdrawals may empty an earlier share
+    if vectors.is_empty() and not exists(target):  # withdrawals may empty an earlier share
         raise empty_selection()
     chosen = replace(chosen, ids=chosen.ids.join(vectors, on=["cohort", "slide_id"], how="semi", maintain_order="left"))
 
     names = sorted({chosen.catalog.label(name) for name in ([labels] if isinstance(labels, str) else labels)})
     levels = {name: chosen.catalog.levels[name] for name in names if name in chosen.catalog.levels}
-    key = _key(Path(pseudonym_key), destination, dry_run) if pseudonym_key else None
+    key = _key(Path(pseudonym_key), target, dry_run) if pseudonym_key else None
     selected = set(chosen.ids.select("cohort", "slide_id").rows())
     slides = {
         slide.key: _disguised(travelling(snapshot, slide), key)
@@ -131,7 +132,7 @@ def share(
     if dry_run:
         return shared
     log.info(f"This leaves the store:\n{shared.plan}")
-    return replace(shared, moved=write_share(cargo, destination, shared.card, key_id))
+    return replace(shared, moved=write_share(cargo, target, shared.card, key_id))
 
 
 def _contents(cargo: Cargo, vectors: pl.DataFrame) -> pl.DataFrame:
@@ -160,17 +161,21 @@ def _labels(chosen: Cohort, levels: Mapping[str, str], slides: Mapping[tuple[str
     return labels
 
 
-def _key(path: Path, destination: str | os.PathLike[str], dry_run: bool) -> bytes:
-    if path.resolve().is_relative_to(Folder.at(destination).root):
+def _key(path: Path, target: Folder, dry_run: bool) -> bytes:
+    if path.resolve().is_relative_to(target.root):
         raise InputError(f"The key {path} would travel with the share. Keep it somewhere else.")
     if not path.exists():
-        if Folder.at(destination).names("ledger") and not dry_run:
+        if exists(target) and not dry_run:
             raise InputError(
-                f"There is no key at {path}, and a new one would rename everyone in {destination}. "
+                f"There is no key at {path}, and a new one would rename everyone in {target.root}. "
                 "Check the path, or share to a new folder."
             )
         path.touch(0o600, exist_ok=False)
-        path.write_text(secrets.token_hex(32) + "\n")
+        try:
+            path.write_text(secrets.token_hex(32) + "\n")
+        except OSError:
+            path.unlink()
+            raise
         log.info(f"Made the key {path}. Keep it at home: updates need it.")
     if len(key := path.read_bytes().strip()) < 16:
         raise InputError(f"{path} is too short for a key. Name a file that does not exist yet, and one is made.")

@@ -18,8 +18,11 @@ from tilebank.store.records import Commit, Setting
 
 
 def require_vacant(folder: Folder) -> None:
+    """Or a store already."""
+    if not folder.remote and Path(folder.root).is_file():
+        raise StoreError(f"Cannot create a store at {folder.root}, which is a file. Give a new folder.")
     others = [name for name in folder.names() if name not in ("ledger", "lost+found") and not name.startswith(".")]
-    if others and not exists(folder):  # or else a racer was quicker, and these are its files
+    if others and not exists(folder):  # last, since a racer may be creating one
         raise StoreError(f"{folder.root} holds other files ({listing(others, 3)}) and no store. Give a new folder.")
 
 
@@ -34,7 +37,9 @@ def create_store(folder: Folder) -> None:
         require_conditional_writes(folder) if folder.remote else _require_hard_links(folder)
         Ledger(folder).start(0, rows)
     except LANCE_ERRORS as error:
-        raise StoreError(f"Cannot create a store at {folder.root} ({cause(error)}). Check the path.") from error
+        raise StoreError(
+            f"Cannot create a store at {folder.root} ({cause(error)}). Check the path, its permissions and free space."
+        ) from error
 
 
 def require_conditional_writes(folder: Folder) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from tilebank.errors import InputError, listing
+from tilebank.errors import InputError, UsageError, listing
 from tilebank.names import identifier
 from tilebank.store import files
 from tilebank.store.bank import Bank
@@ -69,7 +69,7 @@ def remove(
     """Take out slides, a model (everywhere, in a cohort or from some slides) or a label. Older versions keep them."""
     slides = [slides] if isinstance(slides, str) else slides
     if not (slides or model or label) or (label and (slides or model)) or (slides and cohort is None):
-        raise InputError("Name what to remove: slides and their cohort, a model, or a label.")
+        raise UsageError("Name what to remove: slides and their cohort, a model, or a label.")
 
     def change(snapshot: Snapshot) -> list[Event]:
         where: dict[str, str | Collection[str]] = {}

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tilebank.errors import StoreError
 from tilebank.store import flat
-from tilebank.store.clients import filesystem, lance_files
+from tilebank.store.clients import filesystem, is_remote, lance_files
 from tilebank.store.folder import LANCE_FORMAT, Folder
 from tilebank.store.ledger import LANCE_ERRORS, cause
 from tilebank.store.records import StoredFile
@@ -76,7 +76,7 @@ def open_input(uri: str) -> Any:
     return system.open_input_stream(path, compression=None)
 
 
-def sync(folder: Folder, uri: str) -> None:
+def _sync(folder: Folder, uri: str) -> None:
     if not folder.remote:
         descriptor = os.open(uri, os.O_RDONLY)
         try:
@@ -87,11 +87,11 @@ def sync(folder: Folder, uri: str) -> None:
 
 def measure(uri: str) -> tuple[int, str]:
     """The size and checksum of a file."""
-    digest, size, buffer = xxhash.xxh3_128(), 0, np.empty(BLOCK, np.uint8)
-    with open_input(uri) as stream:
-        while length := stream.readinto(buffer):
-            digest.update(buffer[:length].data)
-            size += length
+    digest, size = xxhash.xxh3_128(), 0
+    with open_input(uri) if is_remote(uri) else Path(uri).open("rb", buffering=0) as stream:
+        while block := stream.read(BLOCK * (16 if is_remote(uri) else 1)):  # each is a request there
+            digest.update(block)
+            size += len(block)
     return size, digest.hexdigest()
 
 
@@ -126,8 +126,8 @@ def _write_lance(table: pa.Table, uri: str) -> None:
 def _write_plain(folder: Folder, content: Any, uri: str) -> None:
     with create_output(uri) as stream:
         stream.write(content)
-    sync(folder, uri)
-    sync(folder, folder.uri("files"))
+    _sync(folder, uri)
+    _sync(folder, folder.uri("files"))
 
 
 def _is_flat(uri: str, table: pa.Table, nbytes: int) -> bool:
@@ -154,10 +154,8 @@ def _write_flat(folder: Folder, write: Callable[[str], None], array: NDArray[Any
         system, path = filesystem(uri)
         with system.open_input_file(path) as file:
             size = file.size()
-            head, tail = (
-                file.read_at(edge, 0),
-                file.read_at(max(size - len(page), 0) + edge, min(len(page) - edge, size)),
-            )
+            head = file.read_at(edge, 0)
+            tail = file.read_at(max(size - len(page), 0) + edge, min(len(page) - edge, size))
         if head != page[:edge].tobytes() or tail[:edge] != page[-edge:].tobytes():
             raise StoreError("Lance did not write the vectors as one flat page. Install a tested version of pylance.")
         digest = xxhash.xxh3_128(page.data)

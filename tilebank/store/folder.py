@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilebank.errors import StoreError
-from tilebank.store.clients import filesystem
-from tilebank.store.clients import is_remote as is_remote
+from tilebank.store.clients import filesystem, is_remote
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileInfo

@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from tilebank.errors import InputError, count, listing
+from tilebank.names import without_uuid
 from tilebank.store.bank import Bank
 from tilebank.store.editing import require_cohort
 from tilebank.store.erasing import ERASING, condemn_unnamed, finish_erasure
@@ -146,7 +147,11 @@ class _Erasure:
         aliases = {s.slide_id for s in self._ever(Slide, "slide_id", self.slide_ids) if s.patient_id == s.slide_id}
         aliases -= {s.patient_id for s in self._ever(Slide, "patient_id", aliases) if s.slide_id not in self.slide_ids}
         self.aliases = aliases
+        # Tables name a TCGA slide by its barcode alone, and its labels are filed under that too.
+        barcodes = {without_uuid(slide_id) for slide_id in self.slide_ids if without_uuid(slide_id) != slide_id}
+        self.barcodes = barcodes - {slide.slide_id for slide in self._ever(Slide, "slide_id", barcodes)}
         rows = {kind: self._positions(kind, "slide_id", self.slide_ids) for kind in SLIDE_KINDS}
+        rows[SlideLabels] = self._positions(SlideLabels, "slide_id", {*self.slide_ids, *self.barcodes})
         rows[PatientLabels] = self._positions(PatientLabels, "patient_id", {*patients, *aliases})
         self.drop: Drop = {kind.KIND: positions for kind, positions in rows.items() if positions}
         self.tags = {tag: lost for tag in snapshot.find(Tag) if (lost := self._present(snapshot.at(tag.target)))}
@@ -157,7 +162,8 @@ class _Erasure:
         owners = {name: name for patient in self.patients for name in digests(patient_id=patient)}
         for slide in self.owned:
             alias = slide.slide_id if slide.slide_id in self.aliases else None
-            for name in digests(slide_id=slide.slide_id, fingerprint=_fingerprint(slide), patient_id=alias):
+            barcode = digests(slide_id=short) if (short := without_uuid(slide.slide_id)) in self.barcodes else []
+            for name in digests(slide_id=slide.slide_id, fingerprint=_fingerprint(slide), patient_id=alias) + barcode:
                 owners.setdefault(name, *digests(patient_id=slide.patient_id))
         yield from (Forgotten(name, owner) for name, owner in owners.items() if name not in self.snapshot.forgotten)
         yield from (replace(tag, lost=tag.lost + lost) for tag, lost in self.tags.items())
@@ -176,7 +182,8 @@ class _Erasure:
         passed_on = slides.filter(theirs, ~named)["slide_id"].to_list()
         namesakes = sorted(set(slides.filter(named)["cohort"]) - {self.cohort})
         tags = [tag.name for tag in self.tags]
-        return Receipt(self.cohort, self.patients, self.slide_ids, passed_on, tags, sorted(copies), namesakes)
+        erased = [slide_id for slide_id in self.slide_ids if slide_id not in self.barcodes]
+        return Receipt(self.cohort, self.patients, erased, passed_on, tags, sorted(copies), namesakes)
 
     def _present(self, version: Snapshot) -> int:
         """How many of the patients a version loses something of."""

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import polars as pl
 
-from tilebank.errors import InputError, count
+from tilebank.errors import UsageError, count
 from tilebank.progress import size
 from tilebank.store import table
 from tilebank.store.bank import Bank
@@ -52,7 +52,7 @@ class Collected:
 def gc(bank: Bank, *, keep_days: float = 14, orphan_hours: float = 24, dry_run: bool = False) -> Collected:
     """Delete the files of versions older than `keep_days`, and files that no commit named within `orphan_hours`."""
     if not (keep_days >= 0 and orphan_hours >= 0):
-        raise InputError("The days and hours to keep cannot be negative.")
+        raise UsageError(f"The days and hours to keep must be 0 or more, not {keep_days} and {orphan_hours}.")
     if dry_run:
         bank.refresh()
         return _plan(bank.latest, keep_days, orphan_hours)[0]
@@ -73,7 +73,7 @@ def gc(bank: Bank, *, keep_days: float = 14, orphan_hours: float = 24, dry_run: 
         delete_dropped(bank)
         if (published := table.open_published(bank.folder)) is not None:
             keep = min(table.KEEP_MANIFESTS, timedelta(days=min(keep_days, 1)))
-            published.cleanup_old_versions(keep, error_if_tagged_old_versions=False)
+            table.drop_old_manifests(published, bank.folder, keep)
     plan = plans[-1][0]
     return Collected(plan.oldest, plan.files, plan.orphans, max(before - _metadata_bytes(bank), 0), dry_run=False)
 

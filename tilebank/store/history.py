@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 import pyarrow.compute as pc
 
-from tilebank.errors import ConflictError, InputError
+from tilebank.errors import ConflictError, UsageError
 from tilebank.store.bank import Bank
 from tilebank.store.records import (
     CONTENT_KINDS,
@@ -64,7 +64,7 @@ def log(bank: Bank) -> pl.DataFrame:
 def tag(bank: Bank, name: str, *, delete: bool = False) -> int:
     """Name the version that this handle reads, which `gc` then keeps. Returns that version."""
     if not re.fullmatch(r"[\w.-]+", name) or name.isdecimal():
-        raise InputError(f"{name!r} cannot name a tag. Use letters, digits, '.', '_' and '-', and not digits alone.")
+        raise UsageError(f"{name!r} cannot name a tag. Use letters, digits, '.', '_' and '-', and not digits alone.")
     target = bank.snapshot.version
     writer = Bank(bank.folder.root) if bank.ref else bank
 

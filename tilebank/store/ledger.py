@@ -5,7 +5,9 @@ copied to the next, and it is deleted whole. The seal lists rows to leave behind
 """
 
 import json
+import os
 import random
+import re
 import time
 import uuid
 
@@ -38,7 +40,9 @@ def back_off(attempt: int) -> None:
 
 
 def cause(error: BaseException) -> str:
-    """A Lance error without the places in its own source."""
+    """The system's own words, or else the error without the places in Lance's source."""
+    if found := re.search(r"\(os error (\d+)\)|^\[Errno (\d+)\]", str(error)):
+        return os.strerror(int(found[1] or found[2]))
     return str(error).split(", /")[0].split(", location:")[0]
 
 

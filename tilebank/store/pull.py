@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilebank.errors import InputError, StoreError, count, listing
-from tilebank.names import identifier, split_names
+from tilebank.errors import InputError, StoreError, UsageError, count, listing
+from tilebank.names import RESERVED, identifier, split_names
 from tilebank.progress import log, size
 from tilebank.store.bank import Bank
 from tilebank.store.editing import require_cohort
@@ -58,7 +58,7 @@ def pull(
     """
     bank.require_writable()
     if on_clash not in ("refuse", "keep", "replace"):
-        raise InputError(f"on_clash must be refuse, keep or replace, not {on_clash!r}.")
+        raise UsageError(f"on_clash must be refuse, keep or replace, not {on_clash!r}.")
     theirs, ours = Bank(source).snapshot, bank.refresh()
     require_sound_ledger(theirs)
     if not bank.started:
@@ -105,6 +105,8 @@ def _cargo(theirs: Snapshot, ours: Snapshot, cohort: Any, model: Any, rename: Ma
     if unknown := [old for old in rename if old not in names and identifier(old) not in identifiers]:
         raise InputError(f"The source has no cohort, model, tiling or label {listing(unknown)} to rename.")
     renamed = {identifier(old): identifier(new) for old, new in rename.items() if identifier(old) in identifiers}
+    if reserved := RESERVED.intersection(renamed.values()):
+        raise UsageError(f"{listing(sorted(reserved))} is a fixed column's name. Rename to another.")
 
     # What was renamed in an earlier pull is found again by its origin.
     here = {origin: name for name, origin in ours.origins.items()}

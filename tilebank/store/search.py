@@ -19,6 +19,8 @@ from tilebank.errors import StoreError
 from tilebank.progress import log, progress
 from tilebank.store import table
 from tilebank.store.bank import Bank
+from tilebank.store.flat import Flat
+from tilebank.store.fragments import in_memory
 from tilebank.store.ledger import LANCE_ERRORS, cause
 from tilebank.store.records import Grid, Vectors
 from tilebank.store.snapshot import Snapshot
@@ -95,7 +97,7 @@ class Searcher:
             log.warning(f"The index cannot be read ({cause(error)}), so this search is exact.")
             self.reopen()
         if rest := [number for number in numbers if not found or number not in self._published[1]]:
-            dataset = table.in_memory(self.snapshot, self.grids[rest], [self.model])
+            dataset = in_memory(self.snapshot, self.grids[rest], [self.model])
             # Lance rounds the query to the stored type, so take a few more than k.
             addresses = self._scan(dataset, query, 2 * k + 10).tolist()
             found += [(rest[address >> 32], address & ROW) for address in addresses]
@@ -225,10 +227,9 @@ def _centres(tiles: Searcher, total: int) -> np.ndarray:
     return centres
 
 
-def _read(flat: Any, rows: Any) -> np.ndarray:
+def _read(flat: Flat, rows: Any) -> np.ndarray:
     if rows is None:
-        return np.asarray(flat.read())
-    width = flat.nbytes // flat.rows
+        return flat.read()
     with flat.open() as file:
-        parts = [os.pread(file.fileno(), width, flat.offset + int(row) * width) for row in rows]
+        parts = [os.pread(file.fileno(), flat.width, flat.offset + int(row) * flat.width) for row in rows]
     return np.frombuffer(b"".join(parts), flat.dtype).reshape(-1, flat.dim)

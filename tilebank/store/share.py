@@ -7,6 +7,7 @@ from dataclasses import replace
 from tilebank.errors import QueryError, StoreError
 from tilebank.store import files
 from tilebank.store.bank import Bank
+from tilebank.store.creating import require_vacant
 from tilebank.store.draft import Draft
 from tilebank.store.erasing import condemn_unnamed, delete_dropped
 from tilebank.store.folder import Folder
@@ -40,12 +41,17 @@ CARD = "README.md"
 HARMLESS = ("create", "share", "verify", "gc", "forget")
 
 
-def write_share(cargo: Cargo, destination: str | os.PathLike[str], card: str, key_id: str | None) -> Moved:
-    """Purge what left the selection, send what is missing, and erase the history of doing so."""
-    source, target = cargo.source, Folder.at(destination)
-    if f"{target.root}/".startswith(f"{source.folder.root}/"):
+def share_folder(source: Folder, destination: str | os.PathLike[str]) -> Folder:
+    target = Folder.at(destination)
+    if f"{target.root}/".startswith(f"{source.root}/"):
         raise StoreError(f"{destination} lies inside the store. Share to a folder of its own.")
-    bank = Bank(destination, create=True)
+    require_vacant(target)
+    return target
+
+
+def write_share(cargo: Cargo, target: Folder, card: str, key_id: str | None) -> Moved:
+    """Purge what left the selection, send what is missing, and erase the history of doing so."""
+    bank = Bank(target.root, create=True)
     kept = {
         key: slide
         for key, slide in cargo.slides.items()
@@ -104,10 +110,8 @@ def _purge(snapshot: Snapshot, cargo: Cargo, ids: str) -> Iterator[Event]:
     sides = {cargo.place(side).key: [c for c in side.columns if c in cargo.tile_columns] for side in cargo.sides}
     draft = Draft(snapshot, set(snapshot.table(Slide)["slide_id"]))
     for held in snapshot.find(Slide):
-        same = held.key in slides and (held.fingerprint, held.mpp) == (
-            slides[held.key].fingerprint,
-            slides[held.key].mpp,
-        )
+        given = slides.get(held.key)
+        same = given is not None and (held.fingerprint, held.mpp) == (given.fingerprint, given.mpp)
         for record in draft.of(held.key, Vectors):
             names = {("cohort", record.cohort), ("model", record.model), ("tiling", record.tiling)}
             if not same or record.key not in vectors or names & gone:

@@ -1,6 +1,5 @@
 """What a store holds, and which slides did not make it in."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,7 @@ from tilebank.store.events import FORMAT
 from tilebank.store.records import Column, Grid, Outcome, Slide, Tag, Vectors
 
 SHOWN_PROBLEMS = 50
+SHOWN_FEATURES = 30  # rows; with more, the cohorts are summed
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,13 @@ class Status:
         )
 
     def __str__(self) -> str:
-        features = [row | {"bytes": size(row["bytes"])} for row in self.features]
-        problems = _columns(self.not_stored[:SHOWN_PROBLEMS], "cohort", "slide_id", "state", "cause")
+        features = self.features
+        if len(features) > SHOWN_FEATURES:
+            models = pl.DataFrame(features).group_by("tiling", "model", "dim", maintain_order=True)
+            features = models.agg(pl.len().alias("cohorts"), pl.sum("slides", "tiles", "bytes")).to_dicts()
+        features = [row | {"bytes": size(row["bytes"])} for row in features]
+        shown = ("cohort", "slide_id", "state", "cause")
+        problems = [{name: row[name] for name in shown} for row in self.not_stored[:SHOWN_PROBLEMS]]
         parts = [self.headline, text_table(self.cohorts), text_table(features)]
         if self.not_stored:
             more = "; --json lists them all" if len(self.not_stored) > SHOWN_PROBLEMS else ""
@@ -77,7 +82,3 @@ def status(bank: Bank) -> Status:
 def describe_tag(tag: Tag) -> str:
     lost = f", has lost {count(tag.lost, 'patient')} to forget" if tag.lost else ""
     return f"{tag.name} (version {tag.target}{lost})"
-
-
-def _columns(rows: Sequence[dict[str, Any]], *names: str) -> list[dict[str, Any]]:
-    return [{name: row[name] for name in names} for row in rows]

@@ -58,12 +58,18 @@ def verify(bank: Bank, *, quick: bool = False) -> Verification:
         require_sound_ledger(snapshot)
     records = stored_files(snapshot, everything=not bank.ref)
     problems, known = {}, snapshot.damaged
+    # Asking Lance costs more than hashing a small file, and files of one size and model have one shape.
+    records = records.with_columns(ask=pl.struct("kind", "model", "rows", "size").is_first_distinct())
     sizes = snapshot.folder.sizes(records["file"])
-    with ThreadPoolExecutor(4) as pool, progress(unit="B", total=int(records["size"].sum()), unit_scale=True) as bar:
+    with (
+        ThreadPoolExecutor(16 if bank.folder.remote else 4) as pool,
+        progress(unit="B", total=int(records["size"].sum()), unit_scale=True) as bar,
+    ):
         for start in range(0, len(records), 1024):
             rows, found = records.slice(start, 1024).to_dicts(), sizes[start : start + 1024]
             check = partial(_problem, snapshot, quick)
-            for row, problem in zip(rows, (map if quick else pool.map)(check, rows, found), strict=True):
+            threaded = not quick and (bank.folder.remote or sum(row["size"] for row in rows) > len(rows) << 17)
+            for row, problem in zip(rows, (pool.map if threaded else map)(check, rows, found), strict=True):
                 bar.update(row["size"])
                 if problem:
                     problems[row["file"]] = problem
@@ -106,7 +112,7 @@ def _problem(snapshot: Snapshot, quick: bool, row: dict[str, Any], found: int | 
     try:
         if files.measure(uri) != (row["size"], row["checksum"]):
             return "its hash differs"
-        if row["rows"] is not None and (rows := files.reader(uri).num_rows()) != row["rows"]:
+        if row["ask"] and row["rows"] is not None and (rows := files.reader(uri).num_rows()) != row["rows"]:
             return f"{rows} rows, not {row['rows']}"
     except PermissionError:
         raise
