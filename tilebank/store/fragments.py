@@ -56,7 +56,8 @@ def parts_of(snapshot: Snapshot, fields: pa.Schema, grids: pl.DataFrame | None =
 
     Each fragment's grid comes first.
     """
-    grids = (snapshot.table(Grid).sort(Grid.KEY) if grids is None else grids).with_row_index("number")
+    grids = snapshot.table(Grid).sort(Grid.KEY) if grids is None else grids
+    grids = grids.with_columns(number=pl.int_range(pl.len()))
     frames = [grids.with_columns(columns=pl.lit(",".join(["", *GRID_COLUMNS])))]  # after the flat coordinates
     numbered, models = grids.select("number", *Grid.KEY), snapshot.models.keys() & fields.names
     if labels := set(fields.names).difference(models, GRID_COLUMNS):
