@@ -15,11 +15,12 @@ import tilebank
 from tests.query.makers import MODELS, add, copy_of, files_of, lattice
 from tilebank.errors import MissingDataError, QueryError
 from tilebank.query import bags as bags_module
+from tilebank.query import maps as maps_module
 from tilebank.query import matrices, pages
 from tilebank.query.memory import available_memory
 from tilebank.store.entries import Embedding, Entry
 from tilebank.store.records import Slide, TilingRule, Vectors
-from tilebank.store.table import in_memory
+from tilebank.store.fragments import in_memory
 from tilebank.store.writing import write
 
 
@@ -62,7 +63,8 @@ def test_long_runs_are_shared_between_threads(study, lance_rows, monkeypatch):
 
 
 @pytest.mark.parametrize("size", [5, None])
-def test_files_that_are_not_in_memory_give_the_same_bags(study, size):
+def test_files_that_are_not_in_memory_give_the_same_bags(study, size, monkeypatch):
+    monkeypatch.setattr(maps_module, "SMALL_FILE", 0)
     warm = [bag.vectors for bag in study.cohort("east").bags("a", size)]
     gc.collect()
     for path in files_of(study):
@@ -219,7 +221,8 @@ def test_maps_hold_no_files_and_a_large_cohort_keeps_none(study, tmp_path, monke
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_whole_bags_are_kept_mapped_only_from_their_second_pass(study, lance_rows, tmp_path):
+def test_whole_bags_are_kept_mapped_only_from_their_second_pass(study, lance_rows, tmp_path, monkeypatch):
+    monkeypatch.setattr(maps_module, "SMALL_FILE", 0)
     bags = copy_of(study, tmp_path).cohort("east").bags("a+c")
     for maps in (0, 36, 36):
         np.testing.assert_array_equal(np.concatenate([bag.vectors for bag in bags]), matrix(lance_rows, "ac"))
@@ -227,8 +230,8 @@ def test_whole_bags_are_kept_mapped_only_from_their_second_pass(study, lance_row
 
 
 def test_a_pass_gives_the_bags_that_indexing_gives(study, monkeypatch):
-    monkeypatch.setattr(bags_module, "GROUP_BAGS", 3)
     bags = study.cohort("east").bags("a+c", 20, per="slide")
+    monkeypatch.setattr(bags_module, "GROUP_BYTES", 5 * 20 * bags.dim * bags.dtype.itemsize)
     for bag, expected in zip(bags, bags[:], strict=True):
         for field in ("vectors", "xy", "slide_ids"):
             np.testing.assert_array_equal(getattr(bag, field), getattr(expected, field))

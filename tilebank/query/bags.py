@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from tilebank.query.loader import Loader
 
-GROUP_BAGS, GROUP_BYTES = 16, 1 << 23  # the most small bags that a pass reads at a time
+GROUP_BYTES = 1 << 23  # of the bags that a pass reads at a time
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -170,12 +170,12 @@ class Bags(Sequence[Bag]):
         return bag
 
     def __iter__(self) -> Iterator[Bag]:
-        """Threads copy a group of small bags while the next is drawn."""
-        step = GROUP_BYTES // ((self.size or self.sizes.max()) * self.dim * self.dtype.itemsize)
-        if step < 2:
-            yield from super().__iter__()
+        """Threads copy a group of bags while the next is drawn. Tiny bags gain nothing by it, and large ones share."""
+        largest = min(self.size or self.sizes.max(), self.sizes.max()) * self.dim * self.dtype.itemsize
+        if not 2 <= (step := GROUP_BYTES // largest) <= 64:
+            yield from map(self.__getitem__, range(len(self)))
             return
-        blanks, step = map(self._blank, range(len(self))), min(step, GROUP_BAGS)
+        blanks = map(self._blank, range(len(self)))
         following = list(islice(blanks, step))
         while following:
             (bags, fills), following = zip(*following, strict=True), []

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tilebank.store.flat import Flat, damaged
 
 MOST_MAPS = 8192  # in one process; the kernel allows about 65,000
+SMALL_FILE = 1 << 16  # bytes, up to which reading it all is quicker than mapping it once
 WORTH_SKIPPING = 1 << 12  # bytes between two rows, from which a disk is asked for each on its own
 KEPT_SECONDS = 60  # then the file is opened again: its pages may have left memory, and the S3 cache notes the use
 _MADV_POPULATE_READ, _SYS_PROCESS_MADVISE, _IOV_MAX = 22, 440, 1024
@@ -59,6 +60,8 @@ def mapped(flat: Flat, rows: NDArray[Any] | None, kept: Kept | None) -> tuple[ND
     """
     if kept and (warm := kept.get(flat.uri)) and warm.is_current(flat):
         return warm.array, True
+    if flat.size <= SMALL_FILE and (kept is None or rows is None):
+        return flat.read(), True
     with flat.open() as file:
         key = flat, os.fstat(file.fileno()).st_ino
         if (array := _alive.get(key)) is None:

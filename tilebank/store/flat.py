@@ -1,5 +1,6 @@
 """Reading a flat page of a data file. Needs NumPy alone, so it is safe in a forked worker."""
 
+from io import BufferedReader
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,12 +44,12 @@ class Flat(NamedTuple):
 
     def read(self) -> NDArray[Any]:
         """The whole array, owned by the caller."""
-        with self.open() as file:
+        values = np.empty((self.rows, self.dim), self.dtype)
+        with BufferedReader(self.open(), 1) as file:  # which reads on until the array is full
             file.seek(self.offset)
-            values = np.fromfile(file, self.dtype, self.rows * self.dim)
-        if values.nbytes != self.nbytes:
-            raise damaged(self.uri)
-        return values.reshape(self.rows, self.dim)
+            if file.readinto(values.data) != values.nbytes:
+                raise damaged(self.uri)
+        return values
 
 
 def missing(uri: str) -> MissingDataError:
