@@ -1,11 +1,11 @@
 """Bags
 
-Synthetic float16 vectors of two models, in a store and as one uncompressed HDF5 file per slide and model, which is
-how STAMP keeps them. Each patient has one slide. Every reader returns vectors and coordinates in arrays that the
-caller owns; the loaders return padded batches of 32. The median of five passes is shown, and the first pass, which
-maps the files, has a row of its own: a cohort too large to stay mapped runs at about that speed. The floor is only the
-seeded draw and a bare `take` from mapped files on all cores. For the cold rows, the files are dropped from the page
-cache before each pass. The cold and two-model rows use the first quarter of the slides.
+Synthetic float16 vectors of two models, in a store and as one uncompressed HDF5 file per slide and model, which is how
+STAMP keeps them. Each patient has one slide. Every reader returns vectors and coordinates in arrays that the caller
+owns; the loaders return padded batches of 32. The median of five passes is shown, and the first pass, which maps the
+files, has a row of its own: a cohort too large to stay mapped runs at about that speed. The floor is only the seeded
+draw and then a bare `take` from mapped files on all cores, with no coordinates or checks. For the cold rows, the files
+are dropped from the page cache before each pass. The cold and two-model rows use the first quarter of the slides.
 """
 
 import gc

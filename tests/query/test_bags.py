@@ -19,8 +19,8 @@ from tilebank.query import maps as maps_module
 from tilebank.query import matrices, pages
 from tilebank.query.memory import available_memory
 from tilebank.store.entries import Embedding, Entry
-from tilebank.store.records import Slide, TilingRule, Vectors
 from tilebank.store.fragments import in_memory
+from tilebank.store.records import Slide, TilingRule, Vectors
 from tilebank.store.writing import write
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby, islice
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -61,6 +61,7 @@ class Bags(Sequence[Bag]):
     epoch: int = 0
 
     def __post_init__(self) -> None:
+        self.seed = operator.index(self.seed)
         files = [page.flat for page in self.pieces[0][0].vectors]
         self.dim, self.dtype = sum(file.dim for file in files), np.result_type(*(file.dtype for file in files))
         self.sizes = np.array([sum(piece.tiles for piece in bag) for bag in self.pieces])  # of the whole bags
@@ -79,24 +80,6 @@ class Bags(Sequence[Bag]):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": None if self._kept is None else {}}
-
-    @classmethod
-    def of(
-        cls,
-        pieces: list[Piece],
-        models: tuple[str, ...],
-        tiling: str,
-        per: str,
-        size: int | None,
-        seed: int,
-        labels: "pl.Series | None",
-        classes: Sequence[Any] | None,
-    ) -> "Bags":
-        bags = [list(bag) for _, bag in groupby(pieces, lambda piece: piece[: 2 if per == "patient" else 3])]
-        values = None if labels is None else labels.to_list()
-        return cls(
-            bags, models, tiling, per, size, operator.index(seed), values, None if classes is None else list(classes)
-        )
 
     @property
     def ids(self) -> "pl.DataFrame":
@@ -170,9 +153,9 @@ class Bags(Sequence[Bag]):
         return bag
 
     def __iter__(self) -> Iterator[Bag]:
-        """Threads copy a group of bags while the next is drawn. Tiny bags gain nothing by it, and large ones share."""
+        """Threads copy a group of bags while the next is drawn. Tiny bags gain nothing, and large ones are split."""
         largest = min(self.size or self.sizes.max(), self.sizes.max()) * self.dim * self.dtype.itemsize
-        if not 2 <= (step := GROUP_BYTES // largest) <= 64:
+        if not 2 <= (step := GROUP_BYTES // largest) <= 32:
             yield from map(self.__getitem__, range(len(self)))
             return
         blanks = map(self._blank, range(len(self)))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -200,7 +201,9 @@ class Cohort:
         if label and labels is not None and labels.dtype == pl.String and classes is None:
             everyone = select(self.snapshot, self.catalog.cohorts).labels(label)
             classes = everyone[labels.name].drop_nulls().unique().sort().to_list()
-        return Bags.of(pieces, choice.models, choice.tiling, per, size, seed, labels, classes)
+        bags = [list(bag) for _, bag in groupby(pieces, lambda piece: piece[: 2 if per == "patient" else 3])]
+        listed, classes = (None if each is None else list(each) for each in (labels, classes))
+        return Bags(bags, choice.models, choice.tiling, per, size, seed, listed, classes)
 
     def tiles(
         self,

@@ -11,7 +11,6 @@ import pyarrow.dataset
 
 from tilebank.query.catalog import IDS, SLIDE, Catalog
 from tilebank.query.engine import Engine
-from tilebank.query.pages import Page
 from tilebank.query.tile_labels import TileLabels
 from tilebank.store.records import Grid, Vectors
 
@@ -77,7 +76,7 @@ class TileTable:
             return pa.nulls(rows, dtype)
         flat = self.snapshot.locate(**file)
         values = pa.allocate_buffer(rows * flat.width)
-        Page(flat).read_into(np.frombuffer(values, flat.dtype).reshape(rows, -1), np.arange(start, start + rows))
+        flat.read_into(np.frombuffer(values, flat.dtype), start)
         flattened = pa.Array.from_buffers(dtype.value_type, rows * flat.dim, [None, values])
         return pa.FixedSizeListArray.from_arrays(flattened, type=dtype)
 

@@ -44,12 +44,15 @@ class Flat(NamedTuple):
 
     def read(self) -> NDArray[Any]:
         """The whole array, owned by the caller."""
-        values = np.empty((self.rows, self.dim), self.dtype)
+        return self.read_into(np.empty((self.rows, self.dim), self.dtype))
+
+    def read_into(self, out: NDArray[Any], first: int = 0) -> NDArray[Any]:
+        """Fill `out` with the rows from `first` on."""
         with BufferedReader(self.open(), 1) as file:  # which reads on until the array is full
-            file.seek(self.offset)
-            if file.readinto(values.data) != values.nbytes:
+            file.seek(self.offset + first * self.width)
+            if file.readinto(out.data) != out.nbytes:
                 raise damaged(self.uri)
-        return values
+        return out
 
 
 def missing(uri: str) -> MissingDataError:
