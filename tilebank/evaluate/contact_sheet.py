@@ -1,5 +1,6 @@
 """Tiles read from their slides again, side by side in one picture."""
 
+import io
 import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tilebank.errors import SlideError, count, listing
 from tilebank.evaluate.originals import reopened
+from tilebank.evaluate.runs import write_file
 from tilebank.progress import log
 from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
@@ -54,8 +56,8 @@ def draw_sheet(pictures: Sequence[Image.Image | None], captions: Sequence[tuple[
         pen.text(
             (left, top + EDGE + 21), "\n".join(textwrap.wrap(name, 29, max_lines=2, placeholder="…")), "#555555", font
         )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    sheet.save(path)
+    sheet.save(content := io.BytesIO(), "png" if path.suffix.lower() == ".png" else "jpeg")
+    write_file(path, content.getvalue())
 
 
 def _font() -> ImageFont.FreeTypeFont:

@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tilebank.errors import InputError, QueryError, count, listing
+from tilebank.errors import InputError, QueryError, UsageError, count, listing
 from tilebank.evaluate import runs
 from tilebank.evaluate.cases import Cases
 from tilebank.evaluate.feed import pick_device
@@ -25,6 +25,7 @@ from tilebank.evaluate.saliency import Saliency, average, explain
 from tilebank.names import file_name
 from tilebank.progress import log, progress
 from tilebank.store.bank import Bank
+from tilebank.store.editing import require_cohort
 from tilebank.store.records import Grid, Outcome, Slide
 from tilebank.store.snapshot import Snapshot
 
@@ -106,7 +107,9 @@ class SlideMap:
 
 
 def find_slide(snapshot: Snapshot, slide_id: str, cohort: str | None) -> Slide:
-    keys = {"slide_id": slide_id} | ({"cohort": cohort.split("+")} if cohort else {})
+    for name in (cohorts := cohort.split("+") if cohort else []):
+        require_cohort(snapshot, name)
+    keys = {"slide_id": slide_id} | ({"cohort": cohorts} if cohorts else {})
     slides = snapshot.find(Slide, **keys)
     if len(slides) > 1:
         raise QueryError(f"The cohorts {listing(s.cohort for s in slides)} all have a slide {slide_id}. Give --cohort.")
@@ -142,7 +145,7 @@ def slide_maps(
     opened = [Run.open(each) for each in ([run] if isinstance(run, Run | str | os.PathLike) else run)]
     unique = {each.path.resolve(): each for each in opened}
     if not unique:
-        raise InputError("Name at least one run.")
+        raise UsageError("Name at least one run.")
     root = os.path.commonpath([path.parent for path in unique])
     names = ("-".join(path.relative_to(root).parts) for path in unique)
     return [map_slide(snapshot, r, n, slide, device, **features) for n, r in zip(names, unique.values(), strict=True)]
@@ -178,8 +181,10 @@ def heatmap(
     Writes one picture, and for each run a table of tiles and GeoJSON for QuPath. Returns a row per file.
     """
     if not 0 <= top <= MOST_TOP_TILES:
-        raise InputError(f"--top must be from 0 to {MOST_TOP_TILES}. Got {top}.")
+        raise UsageError(f"--top must be from 0 to {MOST_TOP_TILES}. Got {top}.")
     snapshot, folder = bank.snapshot, Path(out).expanduser()
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Give a folder as --out.")
     record = find_slide(snapshot, slide, cohort)
     stem = f"{record.cohort}-{slide}" if len(snapshot.find(Slide, slide_id=slide)) > 1 else slide
     with reopened(record, slide_file) as reader:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tilebank.errors import EncoderError, InputError, QueryError, StoreError, count, listing
+from tilebank.errors import EncoderError, InputError, QueryError, StoreError, UsageError, count, listing
 from tilebank.names import split_names
 from tilebank.progress import log
 from tilebank.store import search
@@ -47,11 +47,11 @@ def similar(
     on first use, unless `exact`. `sheet` is a picture file to draw the tiles in.
     """
     if sum(query is not None for query in (slide, image, vector)) != 1 or (at is not None and slide is None):
-        raise InputError("Give one query: --slide (with --at X,Y for one of its tiles), --image, or a vector.")
+        raise UsageError("Give one query: --slide (with --at X,Y for one of its tiles), --image, or a vector.")
     if not 1 <= k <= MOST_RESULTS:
-        raise InputError(f"-k must be from 1 to {MOST_RESULTS:,}, not {k}.")
+        raise UsageError(f"-k must be from 1 to {MOST_RESULTS:,}, not {k}.")
     if sheet and Path(sheet).suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        raise InputError(f"The contact sheet {sheet} must be a .png or .jpg file.")
+        raise UsageError(f"The contact sheet {sheet} must be a .png or .jpg file.")
     if "+" in model:
         raise QueryError(f"A search takes one model. Choose one of {listing(split_names(model))}.")
     snapshot = bank.snapshot
@@ -148,7 +148,7 @@ def _slide_query(tiles: Searcher, grid: dict[str, Any], at: Sequence[float] | No
     if grid["layout"] != "tiles":
         raise QueryError(f"The {tiles.model} rows of slide {grid['slide_id']} have no positions. Leave out --at.")
     if len(at) != 2 or not np.isfinite(at).all():
-        raise InputError(f"--at takes two finite numbers, x and y in µm. Got {at}.")
+        raise UsageError(f"--at takes two finite numbers, x and y in µm. Got {at}.")
     xy, edge = tiles.xy(grid["number"]), grid["tile_um"]
     # A corner copied from a result names its own tile, even rounded and among overlapping tiles.
     offsets = np.asarray(at) - xy

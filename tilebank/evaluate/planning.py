@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tilebank.errors import InputError, count, listing
+from tilebank.errors import InputError, UsageError, count, listing
 from tilebank.evaluate import presets, runs, targets
 from tilebank.evaluate.cases import Cases, describe
 from tilebank.evaluate.objectives import Classes, Objective, Survival
@@ -61,9 +61,9 @@ class Settings:
         for name, value in changes.items():
             if not isinstance(value, int | float if name == "learning_rate" else int) or not 0 < value < math.inf:
                 kind = "number" if name == "learning_rate" else "whole number"
-                raise InputError(f"--{name.replace('_', '-')} must be a {kind} above 0. Got {value!r}.")
+                raise UsageError(f"--{name.replace('_', '-')} must be a {kind} above 0. Got {value!r}.")
         if not isinstance(self.seed, int) or not 0 <= self.seed < 2**31:
-            raise InputError(f"--seed must be a whole number from 0 to {2**31 - 1}. Got {self.seed!r}.")
+            raise UsageError(f"--seed must be a whole number from 0 to {2**31 - 1}. Got {self.seed!r}.")
         if self.batch_size:
             changes["min_batches"] = 1
         return replace(presets.preset(self.preset, self.aggregator), **changes)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tilebank.errors import InputError, QueryError, count, listing
+from tilebank.errors import InputError, QueryError, UsageError, count, listing
 from tilebank.evaluate import runs, targets
 from tilebank.evaluate.cases import Cases
 from tilebank.evaluate.feed import Feed
@@ -84,6 +84,8 @@ def predict(
     objective, settings, folds = run.objective, run.record["settings"], run.record["folds"]
     if out is not None:
         out = Path(out).expanduser()
+        if out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".tsv", ".json"):
+            raise UsageError(f"Predictions are written as CSV, so {out.name} would be misnamed. End it in .csv.")
         if out.is_dir() or (out.resolve().parent == run.path.resolve() and out.name in runs.FILES):
             raise InputError(f"{out} is a folder, or one of the run's own files. Give another file as --out.")
     try:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilebank.errors import InputError, listing
+from tilebank.errors import UsageError, listing
 from tilebank.models.aggregators import Architecture
 
 
@@ -65,8 +65,8 @@ PRESETS = {
 
 def preset(name: str = "default", aggregator: str | None = None) -> Preset:
     if name not in PRESETS:
-        raise InputError(f"There is no preset {name!r}. Choose from {listing(PRESETS)}.")
+        raise UsageError(f"There is no preset {name!r}. Choose from {listing(PRESETS)}.")
     choices = PRESETS[name]
     if aggregator is not None and aggregator not in choices:
-        raise InputError(f"The {name} preset has no aggregator {aggregator!r}. Choose from {listing(choices)}.")
+        raise UsageError(f"The {name} preset has no aggregator {aggregator!r}. Choose from {listing(choices)}.")
     return choices[aggregator or next(iter(choices))]

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tilebank.errors import InputError, listing
+from tilebank.errors import InputError, UsageError, listing
 from tilebank.evaluate.cases import Cases, describe, tally
 from tilebank.evaluate.objectives import Classes, Objective, Regression, Survival
 from tilebank.names import NUMBER, identifier
@@ -34,10 +34,10 @@ def classes(names: Sequence[str]) -> Classes:
 def choose_objective(cases: Cases, label: str, task: str | None, positive: str | None) -> Objective:
     tasks = Classes.task, Regression.task, Survival.task
     if task not in (None, *tasks):
-        raise InputError(f"There is no task {task!r}. Choose from {listing(tasks)}.")
+        raise UsageError(f"There is no task {task!r}. Choose from {listing(tasks)}.")
     if "event" in cases.slides.columns or task == Survival.task:
         if "event" not in cases.slides.columns or task not in (None, Survival.task):
-            raise InputError("Survival, and no other task, needs --event. Give the time as --label.")
+            raise UsageError("Survival, and no other task, needs --event. Give the time as --label.")
         return Survival()
     names = sorted(set(cases.slides["label"]))
     if numeric := are_numbers(names):  # 1 and 1.0 are one class

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilebank.errors import EncoderError, InputError, SlideError, count
+from tilebank.errors import EncoderError, InputError, SlideError, UsageError, count
 from tilebank.models import recipes, weights
 from tilebank.models.encoder import PRECISIONS, Encoder, Output
 from tilebank.progress import log
@@ -43,9 +43,9 @@ class Runner:
         compile: bool | None = None,
     ) -> None:
         if precision not in (None, *PRECISIONS):
-            raise InputError(f"There is no precision {precision!r}. Choose among {', '.join(PRECISIONS)}.")
+            raise UsageError(f"There is no precision {precision!r}. Choose among {', '.join(PRECISIONS)}.")
         if batch_size is not None and not 1 <= batch_size <= 4096:
-            raise InputError(f"A batch cannot hold {batch_size} tiles. Choose from 1 to 4096.")
+            raise UsageError(f"A batch cannot hold {batch_size} tiles. Choose from 1 to 4096.")
         weights.check(encoders)
         self.expected_tiles = 0
         self.outputs: dict[str, Output] = {}
