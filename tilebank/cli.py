@@ -52,15 +52,15 @@ class Commands(click.Group):
         except OSError as error:
             if error.errno == errno.EPIPE:  # click ends quietly when `| head` closes the pipe
                 raise
-            raise click.ClickException(
-                f"{_cause(error)}. Check the path, its permissions and the free space."
-            ) from error
+            raise click.ClickException(_explain(error)) from error
 
 
-def _cause(error: OSError) -> str:
-    """In the system's own words, which libraries bury in theirs."""
+def _explain(error: OSError) -> str:
+    if "AWS Error" in str(error):
+        return f"{error}. Check the bucket's name, the AWS credentials and AWS_ENDPOINT_URL."
+    # Libraries bury the system's own words in theirs.
     cause, path = os.strerror(error.errno) if error.errno else str(error), error.filename2 or error.filename
-    return f"{path}: {cause}" if path else cause
+    return f"{f'{path}: ' if path else ''}{cause}. Check the path, its permissions and the free space."
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

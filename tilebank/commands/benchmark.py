@@ -3,20 +3,8 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands._options import (
-    argument,
-    count,
-    flag,
-    given,
-    open_or_start,
-    option,
-    print_csv,
-    ray_option,
-    repeatable,
-    results_only,
-    shard_option,
-    store_argument,
-)
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import given, open_or_start, print_csv, results_only
 
 
 def print_example(context: click.Context, _: click.Parameter, name: str | None) -> None:
@@ -28,16 +16,16 @@ def print_example(context: click.Context, _: click.Parameter, name: str | None) 
 
 
 @click.command("benchmark")
-@store_argument
-@argument("study", "STUDY.toml")
-@option("--out", "DIR", "The folder for the runs and the report.", required=True)
-@repeatable("--model models", "M", "A model to use instead of the file's.")
-@option("--downloads", "DIR", "First ingest the study's public data sets that lie in this folder.")
-@flag("--dry-run", "Check everything and list the runs, and stop there.")
-@shard_option
-@ray_option
-@count("--workers", "Runs at a time.", "one for each GPU, or for each core")
-@option("--device", "NAME", "cpu or cuda.", "a GPU if there is one")
+@takes.store
+@takes.argument("study", "STUDY.toml")
+@takes.text("--out", "DIR", "The folder for the runs and the report.", required=True)
+@takes.repeatable("--model models", "M", "A model to use instead of the file's.")
+@takes.text("--downloads", "DIR", "First ingest the study's public data sets that lie in this folder.")
+@takes.flag("--dry-run", "Check everything and list the runs, and stop there.")
+@takes.shard
+@takes.ray
+@takes.count("--workers", "Runs at a time.", "one for each GPU, or for each core")
+@takes.text("--device", "NAME", "cpu or cuda.", "a GPU if there is one")
 @click.option(
     "--example",
     type=click.Choice(["starter", "benchmark-paper", "atlas"]),

@@ -1,15 +1,16 @@
 import click
 
 import tilebank
-from tilebank.commands._options import argument, cohort_option, flag, print_csv, store_argument
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import print_csv
 
 
 @click.command("derive")
-@store_argument
-@argument("name", "NAME")
-@argument("expression", "[EXPRESSION]", required=False)
-@cohort_option("The cohort, or several: luad+lusc.", required=True)
-@flag("--drop", "Remove the derived label NAME.")
+@takes.store
+@takes.argument("name", "NAME")
+@takes.argument("expression", "[EXPRESSION]", required=False)
+@takes.cohort("The cohort, or several: luad+lusc.", required=True)
+@takes.flag("--drop", "Remove the derived label NAME.")
 def command(store: str, name: str, expression: str | None, cohort: str, drop: bool | None) -> None:
     """Define a label as a SQL expression over other labels, and count its values.
 

@@ -1,13 +1,14 @@
 import click
 
 import tilebank
-from tilebank.commands._options import argument, print_csv, store_argument
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import print_csv
 
 
 @click.command("diff")
-@store_argument
-@argument("before", "REF")
-@argument("after", "REF")
+@takes.store
+@takes.argument("before", "REF")
+@takes.argument("after", "REF")
 def command(store: str, before: str, after: str) -> None:
     """List the slides, models and label values that differ between two tags or versions.
 

@@ -4,14 +4,14 @@ import sys
 
 import click
 
-from tilebank.commands._options import json_option, repeatable
+from tilebank.commands import _takes as takes
 
 COLUMNS = ("name", "kind", "dim", "tile_um", "tile_px", "gated", "here", "checked", "licence")
 
 
 @click.command("encoders")
-@json_option
-@repeatable("--fetch", "ENCODER", "Download its weights, for use offline.")
+@takes.json
+@takes.repeatable("--fetch", "ENCODER", "Download its weights, for use offline.")
 def command(as_json: bool | None, fetch: tuple[str, ...]) -> None:
     """List the encoders: width, recommended tile, licence, and whether their weights are gated and here.
 

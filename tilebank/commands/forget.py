@@ -3,15 +3,16 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands._options import cohort_option, confirm_erasure, flag, given, repeatable, store_argument
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import confirm_erasure, given
 
 
 @click.command("forget")
-@store_argument
-@cohort_option("The patient's cohort.", required=True)
-@repeatable("--patient", "ID", "The patient to erase.", required=True)
-@flag("--yes", "Do not ask.")
-@flag("--lift", "Erase nothing: let a forgotten patient be ingested again.")
+@takes.store
+@takes.cohort("The patient's cohort.", required=True)
+@takes.repeatable("--patient", "ID", "The patient to erase.", required=True)
+@takes.flag("--yes", "Do not ask.")
+@takes.flag("--lift", "Erase nothing: let a forgotten patient be ingested again.")
 def command(store: str, yes: bool | None, **options: Any) -> None:
     """Erase a patient from every version and tag, for good, and print a receipt.
 

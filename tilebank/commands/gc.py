@@ -3,14 +3,15 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands._options import flag, given, setting, store_argument
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import given
 
 
 @click.command("gc")
-@store_argument
-@setting("--keep-days", "DAYS", "Keep the versions of this many days.", 14, type=click.FloatRange(0))
-@setting("--orphan-hours", "HOURS", "Keep uncommitted files this long.", 24, type=click.FloatRange(0))
-@flag("--dry-run", "Show the plan, and delete nothing.")
+@takes.store
+@takes.setting("--keep-days", "DAYS", "Keep the versions of this many days.", 14, type=click.FloatRange(0))
+@takes.setting("--orphan-hours", "HOURS", "Keep uncommitted files this long.", 24, type=click.FloatRange(0))
+@takes.flag("--dry-run", "Show the plan, and delete nothing.")
 def command(store: str, **options: Any) -> None:
     """Free the space that no tag, recent version or running writer needs.
 

@@ -2,35 +2,23 @@ from typing import Any
 
 import click
 
-from tilebank.commands._options import (
-    argument,
-    choice,
-    cohort_option,
-    flag,
-    given,
-    open_or_start,
-    option,
-    positive,
-    print_csv,
-    repeatable,
-    slide_table_option,
-    store_argument,
-)
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import given, open_or_start, print_csv
 
 
 @click.command("import")
-@store_argument
-@argument("paths", "PATH...", nargs=-1, required=True)
-@cohort_option("The cohort to add the slides to.", required=True)
-@option("--model", "M", "The name to store the vectors under.", required=True)
-@slide_table_option
-@repeatable("--slides", "DIR", "The slide files, for each one's mpp and for heatmaps.")
-@positive("--mpp", "µm per level-0 pixel, for slides that state none.")
-@positive("--tile-um", "A tile's edge in µm, for files that state none.")
-@option("--encoder", "ENCODER", "Whose features to take, where there are several encoders'.")
-@option("--tiling", "NAME", "A name for the tiling, in place of the one made from the files.")
-@choice("--axes", "xy yx", "STAMP 1's column order, where a file cannot tell.")
-@flag("--replace", "Replace vectors of this model that a slide already has.")
+@takes.store
+@takes.argument("paths", "PATH...", nargs=-1, required=True)
+@takes.cohort("The cohort to add the slides to.", required=True)
+@takes.text("--model", "M", "The name to store the vectors under.", required=True)
+@takes.slide_table
+@takes.repeatable("--slides", "DIR", "The slide files, for each one's mpp and for heatmaps.")
+@takes.positive("--mpp", "µm per level-0 pixel, for slides that state none.")
+@takes.positive("--tile-um", "A tile's edge in µm, for files that state none.")
+@takes.text("--encoder", "ENCODER", "Whose features to take, where there are several encoders'.")
+@takes.text("--tiling", "NAME", "A name for the tiling, in place of the one made from the files.")
+@takes.choice("--axes", "xy yx", "STAMP 1's column order, where a file cannot tell.")
+@takes.flag("--replace", "Replace vectors of this model that a slide already has.")
 def command(store: str, paths: tuple[str, ...], **options: Any) -> None:
     """Bring in features from STAMP, TRIDENT, CLAM, slide2vec or LazySlide.
 

@@ -3,24 +3,8 @@ from typing import Any
 
 import click
 
-from tilebank.commands._options import (
-    choice,
-    cohort_option,
-    count,
-    flag,
-    given,
-    open_or_start,
-    option,
-    positive,
-    print_csv,
-    ray_option,
-    repeatable,
-    results_only,
-    setting,
-    shard_option,
-    slide_table_option,
-    store_argument,
-)
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import given, open_or_start, print_csv, results_only
 from tilebank.errors import InputError
 
 COMMON = {"cohort", "models", "mean_token", "device", "precision", "batch_size", "compile", "mpp", "tile_px"}
@@ -30,39 +14,39 @@ TAKES = {"patches": COMMON | OWN["patches"], "spots": COMMON | OWN["spots"] | {"
 
 
 @click.command("ingest")
-@store_argument
+@takes.store
 @click.argument("paths", nargs=-1, metavar="PATH...", type=click.Path())
-@cohort_option("The cohort to add the slides to.", required=True)
-@repeatable("--model models", "M", "An encoder.", required=True)
-@flag("--mean-token", "Also store a ViT's mean patch token, as M_mean.")
-@slide_table_option
-@positive("--mpp", "µm per level-0 pixel, in place of what the headers state.")
-@flag("--dry-run", "Check the headers and weights, estimate tiles, disk and time, and write nothing.")
-@flag("--replace", "Store a slide anew if its file, mpp or patient has changed.")
-@positive("--tile-um", "A tile's edge in µm.", 256)
-@count("--tile-px", "A tile's edge in pixels.", 224)
-@choice("--background", "tissue stamp none", "The rule by which tiles are dropped.", "tissue")
-@setting("--overlap", "SHARE", "How much of its edge a tile shares with its neighbour.", 0, type=float)
-@count("--max-tiles", "Keep a sample of each slide's tiles.")
-@count("--seed", "That sample's seed.", 0, least=0)
-@choice("--colour", "raw srgb", "srgb applies a slide's ICC profile.", "raw")
-@option("--device", "NAME", "cpu, mps, cuda or cuda:N.", "every GPU, or else the CPU")
-@choice("--precision", "float32 float16 bfloat16", "The type to compute in.")
-@count("--batch-size", "Tiles in a forward pass.")
+@takes.cohort("The cohort to add the slides to.", required=True)
+@takes.repeatable("--model models", "M", "An encoder.", required=True)
+@takes.flag("--mean-token", "Also store a ViT's mean patch token, as M_mean.")
+@takes.slide_table
+@takes.positive("--mpp", "µm per level-0 pixel, in place of what the headers state.")
+@takes.flag("--dry-run", "Check the headers and weights, estimate tiles, disk and time, and write nothing.")
+@takes.flag("--replace", "Store a slide anew if its file, mpp or patient has changed.")
+@takes.positive("--tile-um", "A tile's edge in µm.", 256)
+@takes.count("--tile-px", "A tile's edge in pixels.", 224)
+@takes.choice("--background", "tissue stamp none", "The rule by which tiles are dropped.", "tissue")
+@takes.setting("--overlap", "SHARE", "How much of its edge a tile shares with its neighbour.", 0, type=float)
+@takes.count("--max-tiles", "Keep a sample of each slide's tiles.")
+@takes.count("--seed", "That sample's seed.", 0, least=0)
+@takes.choice("--colour", "raw srgb", "srgb applies a slide's ICC profile.", "raw")
+@takes.text("--device", "NAME", "cpu, mps, cuda or cuda:N.", "every GPU, or else the CPU")
+@takes.choice("--precision", "float32 float16 bfloat16", "The type to compute in.")
+@takes.count("--batch-size", "Tiles in a forward pass.")
 @click.option("--compile/--no-compile", default=None, help="Use torch.compile.  [default: for long jobs]")
-@count("--readers", "Processes that decode, for each worker.", "one for each core")
-@count("--workers", "Processes that encode.", "one for each GPU")
-@positive("--timeout", "Fail a slide whose reader is silent for this long.", 600, "SECONDS")
-@shard_option
-@ray_option
-@flag("--watch", "Keep running, and ingest slides as they arrive.")
-@setting("--settle", "SECONDS", "A file that is still for this long has arrived.", 5, type=click.FloatRange(0))
-@flag("--patches", "PATH holds patches: folders of images, archives or HDF5 arrays.")
-@option("--tile-table", "FILE", "With --patches: each one's path, patient, split and labels.")
-@option("--pattern", "REGEX", "With --patches: named groups read labels from each one's path.")
-@repeatable("--spots", "TABLE", "Encode a tile around each of these spots.")
-@repeatable("--counts", "FILE", "With --spots: their expression.")
-@option("--genes", "FILE", "With --spots: store only these genes.")
+@takes.count("--readers", "Processes that decode, for each worker.", "one for each core")
+@takes.count("--workers", "Processes that encode.", "one for each GPU")
+@takes.positive("--timeout", "Fail a slide whose reader is silent for this long.", 600, "SECONDS")
+@takes.shard
+@takes.ray
+@takes.flag("--watch", "Keep running, and ingest slides as they arrive.")
+@takes.setting("--settle", "SECONDS", "A file that is still for this long has arrived.", 5, type=click.FloatRange(0))
+@takes.flag("--patches", "PATH holds patches: folders of images, archives or HDF5 arrays.")
+@takes.text("--tile-table", "FILE", "With --patches: each one's path, patient, split and labels.")
+@takes.text("--pattern", "REGEX", "With --patches: named groups read labels from each one's path.")
+@takes.repeatable("--spots", "TABLE", "Encode a tile around each of these spots.")
+@takes.repeatable("--counts", "FILE", "With --spots: their expression.")
+@takes.text("--genes", "FILE", "With --spots: store only these genes.")
 def command(store: str, paths: tuple[str, ...], **options: Any) -> None:
     """Cut slides into tiles, and store each model's vectors.
 

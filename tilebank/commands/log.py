@@ -1,11 +1,12 @@
 import click
 
 import tilebank
-from tilebank.commands._options import print_csv, store_argument
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import print_csv
 
 
 @click.command("log")
-@store_argument
+@takes.store
 def command(store: str) -> None:
     """List the commands that changed a store, newest first.
 

@@ -3,29 +3,19 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands._options import (
-    argument,
-    cohort_option,
-    device_option,
-    given,
-    option,
-    print_csv,
-    run_model_option,
-    store_argument,
-    trust_model_option,
-    where_option,
-)
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import given, print_csv
 
 
 @click.command("predict")
-@argument("run", "RUN")
-@store_argument
-@cohort_option("The cohort to score, or several: luad+lusc.", required=True)
-@option("--out", "FILE", "Write the CSV here instead of printing it.")
-@where_option
-@run_model_option
-@trust_model_option
-@device_option
+@takes.argument("run", "RUN")
+@takes.store
+@takes.cohort("The cohort to score, or several: luad+lusc.", required=True)
+@takes.text("--out", "FILE", "Write the CSV here instead of printing it.")
+@takes.where
+@takes.run_model
+@takes.trust_model
+@takes.device
 def command(run: str, store: str, **options: Any) -> None:
     """Score each patient of a cohort with a trained run.
 

@@ -1,11 +1,11 @@
 import click
 
 import tilebank
-from tilebank.commands._options import store_argument
+from tilebank.commands import _takes as takes
 
 
 @click.command("publish")
-@store_argument
+@takes.store
 def command(store: str) -> None:
     """Bring the table that plain lancedb opens up to date.
 

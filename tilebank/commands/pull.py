@@ -2,16 +2,8 @@ from typing import Any
 
 import click
 
-from tilebank.commands._options import (
-    argument,
-    choice,
-    confirm_erasure,
-    flag,
-    given,
-    open_or_start,
-    repeatable,
-    store_argument,
-)
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import confirm_erasure, given, open_or_start
 
 
 def parse_renames(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -22,13 +14,13 @@ def parse_renames(context: click.Context, parameter: click.Parameter, values: tu
 
 
 @click.command("pull")
-@store_argument
-@argument("source", "SOURCE")
-@repeatable("--cohort", "NAME", "Only this cohort.")
-@repeatable("--model", "M", "Only this model.")
-@repeatable("--rename", "OLD=NEW", "Rename a cohort, model, tiling or label.", callback=parse_renames)
-@choice("--on-clash", "refuse keep replace", "Where both stores have different vectors for a slide.", "refuse")
-@flag("--yes", "Do not ask before erasing patients whom the source has withdrawn.")
+@takes.store
+@takes.argument("source", "SOURCE")
+@takes.repeatable("--cohort", "NAME", "Only this cohort.")
+@takes.repeatable("--model", "M", "Only this model.")
+@takes.repeatable("--rename", "OLD=NEW", "Rename a cohort, model, tiling or label.", callback=parse_renames)
+@takes.choice("--on-clash", "refuse keep replace", "Where both stores have different vectors for a slide.", "refuse")
+@takes.flag("--yes", "Do not ask before erasing patients whom the source has withdrawn.")
 def command(store: str, source: str, yes: bool | None, **options: Any) -> None:
     """Copy what STORE lacks from a share or another store, checking every file.
 

@@ -1,14 +1,14 @@
 import click
 
 import tilebank
-from tilebank.commands._options import cohort_option, option, repeatable, store_argument
+from tilebank.commands import _takes as takes
 
 
 @click.command("reassign")
-@store_argument
-@cohort_option("The slide's cohort.", required=True)
-@repeatable("--slide slides", "ID", "The slide to correct.", required=True)
-@option("--patient", "ID", "The patient whom it belongs to.", required=True)
+@takes.store
+@takes.cohort("The slide's cohort.", required=True)
+@takes.repeatable("--slide slides", "ID", "The slide to correct.", required=True)
+@takes.text("--patient", "ID", "The patient whom it belongs to.", required=True)
 def command(store: str, cohort: str, slides: tuple[str, ...], patient: str) -> None:
     """Correct the patient of a slide. No vectors are rewritten.
 

@@ -3,15 +3,16 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands._options import cohort_option, given, option, repeatable, store_argument
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import given
 
 
 @click.command("remove")
-@store_argument
-@cohort_option("Only in this cohort.")
-@repeatable("--slide slides", "ID", "A slide of --cohort.")
-@option("--model", "M", "This model's vectors, of the slides named or of all.")
-@option("--label", "COLUMN", "This label.")
+@takes.store
+@takes.cohort("Only in this cohort.")
+@takes.repeatable("--slide slides", "ID", "A slide of --cohort.")
+@takes.text("--model", "M", "This model's vectors, of the slides named or of all.")
+@takes.text("--label", "COLUMN", "This label.")
 def command(store: str, **options: Any) -> None:
     """Take slides, a model or a label out of the next version. To erase a patient, use forget.
 

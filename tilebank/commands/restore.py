@@ -1,12 +1,12 @@
 import click
 
 import tilebank
-from tilebank.commands._options import argument, store_argument
+from tilebank.commands import _takes as takes
 
 
 @click.command("restore")
-@store_argument
-@argument("ref", "REF")
+@takes.store
+@takes.argument("ref", "REF")
 def command(store: str, ref: str) -> None:
     """Make a new version equal to an old one.
 

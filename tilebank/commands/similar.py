@@ -3,17 +3,8 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands._options import (
-    cohort_option,
-    count,
-    flag,
-    given,
-    option,
-    print_csv,
-    store_argument,
-    tiling_option,
-    where_option,
-)
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import given, print_csv
 
 
 def point(text: str) -> tuple[float, float]:
@@ -25,20 +16,20 @@ def point(text: str) -> tuple[float, float]:
 
 
 @click.command("similar")
-@store_argument
-@option("--model", "M", "The model whose vectors to compare.", required=True)
-@option("--slide", "ID", "The query: this slide's mean vector, or its tile --at a point.")
-@option("--at", "X,Y", "A point of the slide, in µm.", type=point)
-@option("--image", "FILE", "The query: a picture of one tile, at the tiling's scale.")
-@count("-k", "How many tiles to list.", 10)
-@cohort_option("Only this cohort, or these: luad+lusc.")
-@where_option
-@flag("--same-patient", "Search the slide's own patient too.")
-@option("--slide-cohort", "NAME", "The query slide's cohort, if several have that id.")
-@tiling_option
-@option("--encoder", "ENCODER", "What encodes --image, if the model's name is not an encoder's.")
-@flag("--exact", "Compare with every tile; neither build nor use an index.")
-@option("--sheet", "FILE", "Draw the tiles in this .png or .jpg file.")
+@takes.store
+@takes.text("--model", "M", "The model whose vectors to compare.", required=True)
+@takes.text("--slide", "ID", "The query: this slide's mean vector, or its tile --at a point.")
+@takes.text("--at", "X,Y", "A point of the slide, in µm.", type=point)
+@takes.text("--image", "FILE", "The query: a picture of one tile, at the tiling's scale.")
+@takes.count("-k", "How many tiles to list.", 10)
+@takes.cohort("Only this cohort, or these: luad+lusc.")
+@takes.where
+@takes.flag("--same-patient", "Search the slide's own patient too.")
+@takes.text("--slide-cohort", "NAME", "The query slide's cohort, if several have that id.")
+@takes.tiling
+@takes.text("--encoder", "ENCODER", "What encodes --image, if the model's name is not an encoder's.")
+@takes.flag("--exact", "Compare with every tile; neither build nor use an index.")
+@takes.text("--sheet", "FILE", "Draw the tiles in this .png or .jpg file.")
 def command(store: str, **options: Any) -> None:
     """List the tiles that are most like a tile, a slide or an image.
 

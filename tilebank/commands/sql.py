@@ -3,15 +3,15 @@ import sys
 import click
 
 import tilebank
-from tilebank.commands._options import argument, choice, option, positive, store_argument
+from tilebank.commands import _takes as takes
 
 
 @click.command("sql")
-@store_argument
-@argument("query", "QUERY")
-@choice("--format", "table csv json parquet", "How to write.", "a table on a terminal, or as FILE is named, or CSV")
-@option("-o --output --out output", "FILE", "Write to this file.", type=click.Path(dir_okay=False))
-@positive("--memory-gb", "Past this, sorts and groups spill to disk.", "a quarter of the memory")
+@takes.store
+@takes.argument("query", "QUERY")
+@takes.choice("--format", "table csv json parquet", "How to write.", "table on a terminal, as FILE is named, or csv")
+@takes.text("-o --output --out output", "FILE", "Write to this file.", type=click.Path(dir_okay=False))
+@takes.positive("--memory-gb", "Past this, sorts and groups spill to disk.", "a quarter of the memory")
 def command(store: str, query: str, format: str | None, output: str | None, memory_gb: float | None) -> None:
     """Query the tables patients, slides, features, tiles and models. A QUERY of - is read from stdin.
 

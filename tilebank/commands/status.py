@@ -3,12 +3,12 @@ import json
 import click
 
 import tilebank
-from tilebank.commands._options import json_option, store_argument
+from tilebank.commands import _takes as takes
 
 
 @click.command("status")
-@store_argument
-@json_option
+@takes.store
+@takes.json
 def command(store: str, as_json: bool | None) -> None:
     """Show what a store holds, and which slides failed and why.
 

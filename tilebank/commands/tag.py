@@ -1,13 +1,13 @@
 import click
 
 import tilebank
-from tilebank.commands._options import argument, flag, store_argument
+from tilebank.commands import _takes as takes
 
 
 @click.command("tag")
-@store_argument
-@argument("name", "NAME")
-@flag("--delete", "Delete the tag.")
+@takes.store
+@takes.argument("name", "NAME")
+@takes.flag("--delete", "Delete the tag.")
 def command(store: str, name: str, delete: bool | None) -> None:
     """Name the current version, so that STORE@NAME opens it and gc keeps it.
 

@@ -3,12 +3,13 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands._options import flag, given, print_csv, store_argument
+from tilebank.commands import _takes as takes
+from tilebank.commands._running import given, print_csv
 
 
 @click.command("verify")
-@store_argument
-@flag("--quick", "Check sizes only.")
+@takes.store
+@takes.flag("--quick", "Check sizes only.")
 def command(store: str, **options: Any) -> None:
     """Check every file against its recorded hash and shape, and list the damaged ones.
 

@@ -98,6 +98,10 @@ def tile_runner(bank: Bank, cohort: str, models: Any, options: dict[str, Any]) -
     encoders, slide_encoders = resolve_all(models)
     if slide_encoders or not encoders:
         raise UsageError("Patches and spots need tile encoders. `tilebank encoders` lists them.")
+    if options.get("device") not in (None, "cpu"):
+        from tilebank.models.devices import choose_device
+
+        choose_device(options["device"])
     runner = Runner(encoders, **options)
     require_recipes(bank.refresh(), runner.outputs)
     return runner

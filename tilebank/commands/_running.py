@@ -1,0 +1,49 @@
+"""What commands share as they call the library and print."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, TextIO
+
+import click
+
+if TYPE_CHECKING:
+    from tilebank.api import Store
+
+
+def given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that were typed, so that each default stands once, in the library."""
+    return {name: value for name, value in options.items() if value is not None and value != ()}
+
+
+def open_or_start(location: str) -> "Store":
+    """A missing store is created by the first write, so that wrong arguments leave none behind."""
+    from tilebank.api import Store
+
+    return Store(location, create="later")
+
+
+@contextmanager
+def results_only(lasting: bool) -> Iterator[TextIO]:
+    """Send what libraries print to stderr, and yield stdout. Ray goes on printing until the process ends."""
+    results, sys.stdout = sys.stdout, sys.stderr
+    try:
+        yield results
+    finally:
+        sys.stdout = sys.stderr if lasting else results
+
+
+def print_csv(frame: Any, stream: TextIO | None = None) -> None:
+    """Print a polars frame as a result. What does not go to a terminal may end up in a spreadsheet."""
+    from tilebank.spreadsheets import escape_formulas
+
+    stream = stream or sys.stdout
+    stream.write((frame if stream.isatty() else escape_formulas(frame)).write_csv())
+
+
+def confirm_erasure(plan: object) -> bool:
+    click.echo(plan, err=True)
+    with suppress(click.Abort):  # nobody is there to answer
+        if click.confirm("This cannot be undone. Erase?", err=True):
+            return True
+    raise click.ClickException("Nothing was changed. Answer y, or pass --yes.")
