@@ -20,7 +20,7 @@ from tests.service.tools import (
     until,
 )
 from tilebank.errors import InputError
-from tilebank.ingest.service import Shard
+from tilebank.ingest.shards import Shard
 from tilebank.store.table import open_published
 from tilebank.workers import Team, WorkerLost
 

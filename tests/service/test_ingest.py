@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import openslide
+import polars as pl
 import pytest
 
 import tilebank
 from tests.ingest.slides import make_blank, make_slide
 from tests.service.tools import contents, ingest, make_slides, states
-from tilebank.errors import ConflictError
+from tilebank.errors import ConflictError, InputError
 from tilebank.ingest.service import IngestError
 from tilebank.models import Encoder
 from tilebank.store.entries import Embedding, Entry
@@ -203,6 +204,30 @@ def test_slide_encoders_follow_the_tiles_and_need_no_path(store, tmp_path):
     assert np.allclose(rows["c", "a", TILING, "later"], np.mean(rows["c", "a", TILING, "mean_rgb"], 0), atol=1e-3)
 
 
+def test_status_shows_a_slide_encoders_failure_until_it_succeeds(store, tmp_path):
+    folder = make_slides(tmp_path / "in", "ab")
+    ingest(store, folder / "a.tif", models=["mean_rgb", "other=mean_rgb"])
+    ingest(store, folder)
+    models = ["pooled=mean_pool:other", "fine=mean_pool:mean_rgb"]
+    assert states(ingest(store, [], models=models)) == {"a": "stored", "b": "failed"}
+    version = store.version
+    ingest(store, folder)
+    ingest(store, [], models=models)
+    [row] = store.status().not_stored
+    assert (row["slide_id"], row["tiling"], store.version) == ("b", TILING, version) and "needs its other" in row[
+        "cause"
+    ]
+    assert states(ingest(store, folder, models=["other=mean_rgb", *models]))["b"] == "stored"
+    assert not store.status().not_stored
+
+
+def test_a_model_cannot_take_a_labels_name(store, tmp_path):
+    ingest(store, folder := make_slides(tmp_path / "in", "a", tiles=(1, 1)))
+    store.add_labels(pl.DataFrame({"patient_id": ["a"], "age": [60]}), cohort="c")
+    with pytest.raises(ConflictError, match="NAME=ENCODER"):
+        store.ingest(folder, cohort="c", models="age=mean_rgb", dry_run=True)
+
+
 def test_what_a_library_prints_stays_out_of_the_result(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("tilebank.ingest.service.publish", lambda bank: print("a node died"))
     result = cli("ingest", tmp_path / "s.bank", make_slides(tmp_path, "a"), "--cohort", "c", "--model", "mean_rgb")
@@ -224,8 +249,8 @@ def test_a_dry_run_reports_and_writes_nothing(cli, tmp_path):
         ("in --model resnet19", 1, "resnet18"),
         ("nowhere", 1, "does not exist"),
         ("empty", 1, "no slides"),
-        ("in --tile-um 0", 1, "--tile-um"),
-        ("in --mpp nan", 1, "--mpp"),
+        ("in --tile-um 0", 2, "--tile-um"),
+        ("in --mpp nan", 2, "--mpp"),
         ("in --cohort a+b", 1, "cannot name a cohort"),
         ("in --slide-table other.csv", 1, "names none of the slides"),
         ("in --device tpu", 1, "no device"),
@@ -240,8 +265,20 @@ def test_wrong_arguments_leave_no_store(cli, tmp_path, monkeypatch, arguments, s
     make_slides(Path("in"), "a", tiles=(1, 1))
     Path("empty").mkdir()
     Path("other.csv").write_text("FILENAME,PATIENT\nz,1\n")
-    result = cli("ingest", "s.bank", "--cohort", "c", "--model", "mean_rgb", *arguments.split(), status=status)
+    usual = [word for pair in (("--cohort", "c"), ("--model", "mean_rgb")) if pair[0] not in arguments for word in pair]
+    result = cli("ingest", "s.bank", *usual, *arguments.split(), status=status)
     assert message in result.stderr and not Path("s.bank").exists()
+
+
+def test_a_cluster_that_does_not_answer_leaves_no_store(cli, tmp_path, monkeypatch):
+    def refuse(address):
+        raise InputError("No Ray cluster answers.")
+
+    pytest.importorskip("ray")
+    monkeypatch.setattr("tilebank.ray_workers.connect", refuse)
+    folder, store = make_slides(tmp_path / "in", "a", tiles=(1, 1)), tmp_path / "s.bank"
+    result = cli("ingest", store, folder, "--cohort", "c", "--model", "mean_rgb", "--ray", "unused", status=1)
+    assert "No Ray cluster" in result.stderr and not store.exists()
 
 
 def test_a_plain_script_ingests_many_slides_with_few_open_files_and_no_torch(tmp_path):

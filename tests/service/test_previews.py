@@ -37,6 +37,7 @@ def test_a_preview_outlines_the_tissue_and_counts_the_ink(store, tmp_path):
     page = store.preview(cohort="c", out=tmp_path / "c.html").read_text()
     assert "4 tiles" in page and "1 ink on glass" in page
     picture = np.asarray(Image.open(io.BytesIO(base64.b64decode(re.search(r'base64,(.*?)"', page)[1]))), int)
+    assert picture.shape[1] >= 320  # though the slide is only 2 mm wide
     rows, columns = np.nonzero(abs(picture - KEPT).max(2) < 50)
     corners = np.array([columns.min(), rows.min(), columns[columns < picture.shape[1] / 2].max()])
     assert np.allclose(corners * 2048 / picture.shape[1], [256, 256, 768], atol=40)

@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import signal
 
 import pytest
@@ -21,6 +22,18 @@ def test_a_hang_and_a_crash_fail_by_name_and_the_rest_go_on(store, tmp_path, mon
     assert states(rows) == dict.fromkeys("adz", "stored") | {"crash": "failed", "hang": "failed"}
     assert "SIGSEGV" in rows["crash"]["cause"] and "--timeout" in rows["hang"]["cause"]
     assert not alive(int((tmp_path / "in" / "hang.pid").read_text()))
+
+
+def test_a_dicom_file_that_hangs_the_search_fails_alone(store, data, tmp_path, monkeypatch):
+    folder = shutil.copytree(data / "slides/cmu1_dicom", tmp_path / "in")
+    folder.chmod(0o755)
+    (folder / "stuck.dcm").write_bytes(b"never read")
+    os.mkfifo(folder / "pipe.dcm")
+    os.mkfifo(folder / "pipe")
+    monkeypatch.setenv("PYTHONPATH", TRAPS)
+    rows = ingest(store, folder, timeout=4)
+    assert "--timeout" in rows.pop("stuck")["cause"] and "regular file" in rows.pop("pipe")["cause"]
+    assert list(states(rows).values()) == ["stored"]
 
 
 @linux_only

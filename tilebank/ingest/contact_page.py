@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tilebank.errors import InputError, MissingDataError, count, listing
+from tilebank.errors import InputError, MissingDataError, UsageError, count, listing
 from tilebank.ingest.previews import KEPT, TINTS
 from tilebank.store.bank import Bank
 from tilebank.store.editing import require_cohort
@@ -53,7 +53,7 @@ def preview(
     snapshot, out = bank.snapshot, Path(out)
     require_cohort(snapshot, cohort)
     if out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{out} is no name for a web page. End it in .html.")
+        raise UsageError(f"{out} is no name for a web page. End it in .html.")
     previews, outcomes = snapshot.find(Attachment, cohort=cohort, name="preview"), snapshot.find(Outcome, cohort=cohort)
     tilings = sorted({record.key[2] for record in (*previews, *outcomes)})
     if not tilings:

@@ -19,16 +19,12 @@ READ_PER_CORE = 1000  # tiles a second, roughly
 BYTES_PER_TILE = 45  # of coordinates and quality
 
 
-def most_tiles(job: Job, tiling: Tiling) -> int:
-    return min(job.positions, tiling.max_tiles or job.positions)
-
-
 def estimate(jobs: Sequence[Job], tiling: Tiling, runner: Runner, absent: Sequence[Encoder], readers: int) -> str:
     """Upper bounds, since a header does not tell tissue from glass. `absent` encoders are yet to be downloaded."""
     tiles: Counter[str] = Counter()
     for job in jobs:
-        tiles.update(dict.fromkeys(job.models, most_tiles(job, tiling)))
-    total = sum(most_tiles(job, tiling) for job in jobs)
+        tiles.update(dict.fromkeys(job.models, job.most_tiles(tiling)))
+    total = sum(job.most_tiles(tiling) for job in jobs)
     dims = {encoder.name: encoder.dim or 0 for encoder in absent} | {n: o.dim for n, o in runner.outputs.items()}
     disk = total * BYTES_PER_TILE + sum(2 * dims.get(model, 0) * number for model, number in tiles.items())
     # One forward pass gives an encoder's mean token too.

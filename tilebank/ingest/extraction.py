@@ -3,7 +3,7 @@
 import base64
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import tee
@@ -12,17 +12,15 @@ import numpy as np
 
 from tilebank.errors import ConflictError, ForgottenError, MissingDataError, SlideError
 from tilebank.ingest.outputs import embeddings
-from tilebank.ingest.planning import DONE, FAILED, FORGOTTEN, NO_TISSUE, STORED, UNSUPPORTED, Job, Result
+from tilebank.ingest.planning import Job
 from tilebank.ingest.previews import draw_preview
-from tilebank.ingest.supply import Order, Overview, Readers, stamp
+from tilebank.ingest.results import DONE, FORGOTTEN, NO_TISSUE, STORED, Result, record
+from tilebank.ingest.supply import Order, Overview, Readers
 from tilebank.ingest.tiles import TileBatch
-from tilebank.ingest.tiling import Tiling
 from tilebank.models.runner import Runner
 from tilebank.store.bank import Bank
-from tilebank.store.draft import Draft
 from tilebank.store.entries import Entry
-from tilebank.store.records import Event, Outcome, Slide, TilingRule, Vectors
-from tilebank.store.snapshot import Snapshot
+from tilebank.store.records import TilingRule, Vectors
 from tilebank.store.writing import Batch
 
 # Encoding waits for the disk once this much is unwritten.
@@ -67,7 +65,7 @@ class Extractor:
                 while writes and writes[0].done():
                     yield from writes.popleft().result()
         yield from (result for write in writes for result in write.result())
-        record(self.bank, self.tiling, settled)
+        record(self.bank, self.tiling.name, settled)
         yield from settled
         yield dict(self._seconds)
 
@@ -80,7 +78,7 @@ class Extractor:
                 settled.append(Result(job.slide, DONE, sound[0].rows))
                 continue
             try:
-                yield job, Order(job.file.path, job.header, snapshot.read(job.grid) if job.grid else None)
+                yield job, Order(job.file, job.header, snapshot.read(job.grid) if job.grid else None)
             except MissingDataError as error:
                 settled.append(Result.of(job.slide, error))
 
@@ -114,7 +112,7 @@ class Extractor:
 
         try:
             encoded = self.runner.encode(tiles(), job.models)
-            if stamp(job.file)[:2] != job.slide.details["stamp"][:2]:
+            if job.file.stamp()[:2] != job.slide.details["stamp"][:2]:
                 raise SlideError(f"{job.file.path.name} changed while it was read. Ingest it once it is complete.")
         except SlideError as error:
             return _Finished(job, Result.of(job.slide, error, models=list(job.models)))
@@ -149,7 +147,7 @@ class Extractor:
         results = self._store([item for item in group if item.entry])
         results += [item.result for item in group if not item.entry]
         gone = [item.job.slide for item in group if item.job.mode == "replace" and item.result.state == NO_TISSUE]
-        record(self.bank, self.tiling, results, gone)
+        record(self.bank, self.tiling.name, results, gone)
         return results
 
     def _store(self, group: list[_Finished]) -> list[Result]:
@@ -163,36 +161,3 @@ class Extractor:
             slide = group[0].job.slide
             return [Result(slide, FORGOTTEN) if isinstance(error, ForgottenError) else Result.of(slide, error)]
         return [item.result for item in group]
-
-
-def record(bank: Bank, tiling: Tiling, results: Iterable[Result], gone: Sequence[Slide] = ()) -> None:
-    """Commit why slides were not stored. `gone` are stored slides that a file without tissue replaces."""
-    outcomes = [_outcome(result, tiling) for result in results if result.state in (NO_TISSUE, FAILED, UNSUPPORTED)]
-
-    def change(snapshot: Snapshot) -> list[Event]:
-        draft = Draft(snapshot, {outcome.slide_id for outcome in outcomes})
-        draft.delete(*(vectors for slide in gone for vectors in draft.of(slide.key, Vectors)))
-        for outcome in outcomes:
-            ids = {name: getattr(outcome, name) for name in ("patient_id", "slide_id", "fingerprint")}
-            if not snapshot.is_forgotten(outcome.cohort, **ids):
-                draft.put(outcome)
-        return draft.events()
-
-    if outcomes:
-        bank.commit(change, "ingest")
-
-
-def _outcome(result: Result, tiling: Tiling) -> Outcome:
-    slide = result.slide
-    details = {"stamp": slide.details.get("stamp")} | result.details
-    return Outcome(
-        slide.cohort,
-        slide.slide_id,
-        tiling.name,
-        slide.patient_id,
-        result.state,
-        result.cause,
-        slide.path,
-        slide.fingerprint,
-        details,
-    )

@@ -10,7 +10,6 @@ from typing import Any
 from tilebank.errors import InputError, SlideError
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.slide_table import SlideTable, read_slide_table
-from tilebank.ingest.supply import stamp
 from tilebank.progress import log
 
 
@@ -63,5 +62,5 @@ class Inbox:
         stamps = {}
         for file in [*files, SlideFile("", self._source, (self._source,))] if self._source else files:
             with suppress(SlideError):  # gone since it was listed
-                stamps[file.path] = stamp(file)
+                stamps[file.path] = file.stamp()
         return stamps

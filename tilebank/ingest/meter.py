@@ -2,7 +2,6 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping
 
 from tilebank.errors import count
 from tilebank.progress import log, progress
@@ -17,13 +16,9 @@ ADVICE = {
 
 def duration(seconds: float) -> str:
     """`40 s`, `12 min`, `5.5 h`."""
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 100
-        else f"{seconds / 60:.0f} min"
-        if seconds < 6000
-        else f"{seconds / 3600:,.1f} h"
-    )
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
 class Meter:
@@ -48,9 +43,6 @@ class Meter:
         elif now - self._logged > LINE_EVERY_S:
             self._logged = now
             log.info(line)
-
-    def spend(self, seconds: Mapping[str, float]) -> None:
-        self.seconds.update(seconds)
 
     def warn(self, message: str) -> None:
         self._bar.clear()

@@ -2,16 +2,21 @@
 
 from collections.abc import Mapping
 
+from tilebank.errors import ConflictError
 from tilebank.models.encoder import Output
 from tilebank.models.runner import Encoded
 from tilebank.store.draft import require_same
 from tilebank.store.entries import Embedding, as_json
-from tilebank.store.records import Model
+from tilebank.store.records import Column, Model
 from tilebank.store.snapshot import Snapshot
 
 
 def require_recipes(snapshot: Snapshot, outputs: Mapping[str, Output]) -> None:
-    """Refuse a name that is bound to another recipe, before any tile is encoded."""
+    """Refuse a name that is bound to another recipe, or that a label has, before any tile is encoded."""
+    if clash := snapshot.find(Column, name=outputs.keys()):
+        raise ConflictError(
+            f"{clash[0].name!r} is a label in this store, so it cannot name a model. Choose another with NAME=ENCODER."
+        )
     for name in outputs.keys() & snapshot.models.keys():
         require_same(snapshot.models[name], Model(name, outputs[name].dim, "float16", as_json(outputs[name].recipe)))
 

@@ -9,32 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from tilebank.errors import SlideError, count, listing
-from tilebank.ingest.readers import SlideFile, UnsupportedSlideError
+from tilebank.ingest.readers import SlideFile
+from tilebank.ingest.results import DONE, FAILED, FORGOTTEN, NO_TISSUE, Result
 from tilebank.ingest.slide_table import SlideTable
-from tilebank.ingest.supply import Header, Readers, stamp
+from tilebank.ingest.supply import Header, Readers
+from tilebank.ingest.tiling import Tiling
 from tilebank.progress import log, progress
-from tilebank.store.records import Attachment, Grid, Outcome, Side, Slide, Vectors
+from tilebank.store.draft import Draft
+from tilebank.store.records import Attachment, Event, Grid, Outcome, Side, Slide, Vectors
 from tilebank.store.snapshot import Snapshot
+from tilebank.store.writing import merge_slide
 
-STORED, DONE, NO_TISSUE, FAILED, UNSUPPORTED = "stored", "already stored", "no tissue", "failed", "unsupported"
-FORGOTTEN, TO_DO = "forgotten", "to do"
 SAME_SCALE = 0.01
-
-
-@dataclass(frozen=True)
-class Result:
-    """Where a slide stands."""
-
-    slide: Slide
-    state: str
-    tiles: int | None = None
-    cause: str = ""
-    details: dict[str, Any] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, slide: Slide, error: Exception, **details: Any) -> "Result":
-        state = UNSUPPORTED if isinstance(error, UnsupportedSlideError) else FAILED
-        return cls(slide, state, cause=str(error), details=details)
 
 
 @dataclass(frozen=True)
@@ -49,6 +35,9 @@ class Job:
     @property
     def positions(self) -> int:
         return self.grid.rows if self.grid else self.header.positions
+
+    def most_tiles(self, tiling: Tiling) -> int:
+        return min(self.positions, tiling.max_tiles or self.positions)
 
 
 @dataclass
@@ -106,7 +95,7 @@ class Planner:
                 pending.append((file, slide, verdict))
         headers = self.readers.headers(
             [
-                (file.path, scales[file.slide_id], None if anew else _stored_scale(held[file.slide_id]))
+                (file, scales[file.slide_id], None if anew else _stored_scale(held[file.slide_id]))
                 for file, _, anew in pending
             ]
         )
@@ -120,6 +109,21 @@ class Planner:
                 f"The given mpp overrides the header of {count(len(overridden), 'slide')}: {listing(overridden)}."
             )
         return plan
+
+    def corrections(self, snapshot: Snapshot, plan: Plan) -> list[Event]:
+        """New patients and paths of stored slides, and the end of failures that no longer hold."""
+        done = {result.slide.slide_id for result in plan.results if result.state == DONE}
+        done -= {result.slide.slide_id for result in plan.results if result.state != DONE}
+        outcomes = snapshot.find(Outcome, cohort=self.cohort, slide_id=done, tiling=self.readers.tiling.name)
+        stale = [outcome for outcome in outcomes if set(outcome.details.get("models", ())) <= set(self.models)]
+        draft = Draft(snapshot, {*plan.patients, *(item.key[1] for item in [*plan.found, *stale])})
+        for slide in plan.found:
+            merge_slide(draft, replace(slide, patient_guessed=True), "keep")
+        for name, patient in plan.patients.items():
+            if held := draft.get(Slide, self.cohort, name):
+                draft.put(replace(held, patient_id=patient, patient_guessed=False))
+        draft.delete(*stale)
+        return draft.events()
 
     def _as_first_named(self, snapshot: Snapshot, files: Sequence[SlideFile]) -> list[SlideFile]:
         """A series is named after its folder only while it is alone there. Once stored, it keeps its name."""
@@ -176,7 +180,7 @@ class Planner:
                     )
                     plan.results.append(Result(slide, FORGOTTEN, cause=cause))
                     continue
-                slide = replace(slide, details={"stamp": stamp(file)})
+                slide = replace(slide, details={"stamp": file.stamp()})
             except SlideError as error:
                 plan.results.append(Result.of(slide, error))
                 continue

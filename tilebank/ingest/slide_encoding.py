@@ -3,24 +3,27 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from tilebank.errors import EncoderError, MissingDataError, SlideError, count
+from tilebank.ingest.results import FAILED, Result
 from tilebank.models.encoder import Output, SlideEncoder
 from tilebank.models.slide_runner import Input, SlideRunner, require_inputs
 from tilebank.progress import log, progress
 from tilebank.store.bank import Bank
-from tilebank.store.draft import require_same
+from tilebank.store.draft import Draft, require_same
 from tilebank.store.entries import Embedding, Entry
-from tilebank.store.records import Grid, Model, Slide, TilingRule, Vectors
+from tilebank.store.records import Event, Grid, Model, Outcome, Slide, TilingRule, Vectors
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.writing import Batch
 
 COMMIT_EVERY_S = 5
 POSITIONAL = ("longnet", "titan")
+Place = tuple[str, str]  # a slide's id, and a tiling
 
 
 def check_inputs(snapshot: Snapshot, encoders: Sequence[SlideEncoder], planned: Mapping[str, Output]) -> None:
@@ -39,7 +42,7 @@ def encode_slides(
     device: str | None = None,
 ) -> dict[str, str]:
     """Store what these slides lack, under one tiling or any that has the tile vectors. Returns failures by slide."""
-    failures: dict[str, str] = {}
+    failures: dict[Place, str] = {}
     keys: dict[str, Any] = {"cohort": cohort} | ({} if slide_ids is None else {"slide_id": slide_ids})
     for encoder in encoders:
         snapshot = bank.refresh()
@@ -48,7 +51,22 @@ def encode_slides(
             raise EncoderError(f"Cohort {cohort} has no slides for {encoder.name} to encode. Ingest them first.")
         if slides:
             failures |= _encode(bank, SlideRunner(encoder, _inputs(snapshot), device), slides, keys, tiling)
-    return failures
+    keys |= {"tiling": tiling} if tiling else {}
+    bank.commit(partial(_note_failures, [encoder.name for encoder in encoders], keys, failures), "encode slides")
+    return {slide_id: cause for (slide_id, _), cause in failures.items()}
+
+
+def _note_failures(
+    names: list[str], keys: dict[str, Any], failures: dict[Place, str], snapshot: Snapshot
+) -> list[Event]:
+    """For `status`. They replace these encoders' earlier failures, and leave any other cause standing."""
+    earlier = [o for o in snapshot.find(Outcome, **keys) if set(names) & set(o.details.get("models", ()))]
+    draft = Draft(snapshot, {*(outcome.slide_id for outcome in earlier), *(slide_id for slide_id, _ in failures)})
+    draft.delete(*(outcome for outcome in earlier if set(outcome.details["models"]) <= set(names)))
+    for (slide_id, tiling), cause in failures.items():
+        if (slide := draft.get(Slide, keys["cohort"], slide_id)) and not draft.get(Outcome, *slide.key, tiling):
+            draft.put(Result(slide, FAILED, cause=cause, details={"models": names}).outcome(tiling))
+    return draft.events()
 
 
 def _inputs(snapshot: Snapshot) -> dict[str, Input]:
@@ -57,12 +75,12 @@ def _inputs(snapshot: Snapshot) -> dict[str, Input]:
 
 def _encode(
     bank: Bank, runner: SlideRunner, slides: list[Slide], keys: dict[str, Any], tiling: str | None
-) -> dict[str, str]:
+) -> dict[Place, str]:
     snapshot, encoder, names = bank.snapshot, runner.encoder, [output.name for output in runner.outputs]
     for output in runner.outputs:
         if held := snapshot.models.get(output.name):
             require_same(held, Model(output.name, output.dim, "float16", output.recipe))
-    stored: dict[tuple[str, str], dict[str, Vectors]] = defaultdict(dict)
+    stored: dict[Place, dict[str, Vectors]] = defaultdict(dict)
     for record in snapshot.find(Vectors, **keys, model=[*encoder.reads, *names]):
         if record.file not in snapshot.damaged and tiling in (None, record.tiling):
             stored[record.slide_id, record.tiling][record.model] = record
@@ -71,7 +89,8 @@ def _encode(
     by_id = {s.slide_id: Slide(s.cohort, s.slide_id, s.patient_id, s.patient_guessed) for s in slides}
     under = f" under the tiling {tiling}" if tiling else ""
     lacking = f"{encoder.name} needs its {'+'.join(encoder.reads)} vectors{under}. Ingest those first."
-    failures = dict.fromkeys(sorted(by_id.keys() - {slide_id for slide_id, _ in ready}), lacking)
+    unready = snapshot.find(Grid, cohort=keys["cohort"], slide_id=by_id.keys() - {slide_id for slide_id, _ in ready})
+    failures = {(grid.slide_id, tiling or grid.tiling): lacking for grid in unready}
     todo = {place: models for place, models in sorted(ready.items()) if not _is_done(models, names, encoder.reads)}
     grids = {grid.key: grid for grid in snapshot.find(Grid, **keys)} if todo else {}
     rules = {rule.tiling: rule for rule in snapshot.find(TilingRule)}
@@ -86,7 +105,7 @@ def _encode(
                     batch.add(entry, "replace")
                 sizes.append(grid.tile_um)
             except (SlideError, MissingDataError) as error:
-                failures[slide_id] = str(error)
+                failures[slide_id, name] = str(error)
             if time.monotonic() - committed > COMMIT_EVERY_S:
                 batch.commit()
                 committed = time.monotonic()

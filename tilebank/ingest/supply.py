@@ -4,7 +4,6 @@ A slide that hangs or crashes native code costs one child, and raises a SlideErr
 """
 
 import math
-import stat
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -19,7 +18,8 @@ import numpy as np
 from PIL import Image
 
 from tilebank.errors import SlideError
-from tilebank.ingest.readers import Slide, SlideFile, open_slide
+from tilebank.ingest.readers import Slide, SlideFile, find_slides, open_slide
+from tilebank.ingest.readers.files import Member, dicom_member
 from tilebank.ingest.readers.scan import Pixels
 from tilebank.ingest.readers.slide import CREDIBLE_MPP
 from tilebank.ingest.tiles import Positions, TileBatch, TilePlan, cut_tiles, grid_shape, plan_tiles
@@ -30,7 +30,7 @@ MOST_READERS = 16
 BATCH_BYTES, BATCHES_AHEAD = 5 << 20, 6
 # A slide is shared between readers only in parts this large, since each decodes the blocks along its cut again.
 PART = 512
-THUMBNAIL_PX = 640
+LEAST_THUMBNAIL_PX, THUMBNAIL_PX = 320, 640
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
 
 
@@ -58,20 +58,9 @@ class Overview:
 class Order:
     """The tissue of a slide, or with `xy` exactly those tiles."""
 
-    path: Path
+    file: SlideFile
     header: Header
     xy: Positions | None = None
-
-
-def stamp(file: SlideFile) -> list[int]:
-    """Changes whenever the files do. It opens nothing."""
-    try:
-        stats = [path.stat() for path in file.files]
-    except OSError as error:
-        raise SlideError(f"{file.path} cannot be opened: {error.strerror}. Check the path.") from error
-    if not all(stat.S_ISREG(each.st_mode) for each in stats):
-        raise SlideError(f"{file.path} is not a regular file. Save the slide to disk first.")
-    return [sum(s.st_size for s in stats), max(s.st_mtime_ns for s in stats), max(s.st_ctime_ns for s in stats)]
 
 
 class Readers:
@@ -80,16 +69,21 @@ class Readers:
     def __init__(self, tiling: Tiling, most: int | None, timeout: float) -> None:
         self.tiling, self.most, self.timeout = tiling, most or min(cpus(), MOST_READERS), timeout
         self._pool = Pool()
+        self._members: dict[Path, tuple[list[int], Member | None]] = {}  # a watcher asks about the same files each time
 
     def close(self) -> None:
         self._pool.close()
 
-    def fingerprints(self, files: list[SlideFile]) -> Iterator[str | SlideError]:
-        return self._each([(file.path, partial(_fingerprint, file)) for file in files])
+    def find(self, paths: Iterable[Path]) -> list[SlideFile]:
+        """As `find_slides`, with every file opened by a child."""
+        return find_slides(paths, self._dicom_members)
 
-    def headers(self, slides: list[tuple[Path, float | None, float | None]]) -> Iterator[Header | SlideError]:
-        """For each (path, the user's mpp, the mpp at which it is already stored)."""
-        return self._each([(slide[0], partial(_header, self.tiling, *slide)) for slide in slides])
+    def fingerprints(self, files: list[SlideFile]) -> Iterator[str | SlideError]:
+        return self._each([(file.path, file.fingerprint) for file in files])
+
+    def headers(self, slides: list[tuple[SlideFile, float | None, float | None]]) -> Iterator[Header | SlideError]:
+        """For each (file, the user's mpp, the mpp at which it is already stored)."""
+        return self._each([(slide[0].path, partial(_header, self.tiling, *slide)) for slide in slides])
 
     def read(self, orders: Iterable[Order]) -> Iterator[Iterator[Overview | TileBatch]]:
         """For each order in turn its Overview, unless it has `xy`, then its batches. Orders are taken as needed."""
@@ -127,6 +121,16 @@ class Readers:
                 result = error
             yield result
 
+    def _dicom_members(self, paths: list[Path]) -> list[Member | None]:
+        stamps = {}
+        for path in paths:
+            with suppress(SlideError):
+                stamps[path] = SlideFile.of(path).stamp()
+        new = [path for path in paths if path not in self._members or self._members[path][0] != stamps.get(path, [])]
+        for path, found in zip(new, self._each([(path, partial(dicom_member, path)) for path in new]), strict=True):
+            self._members[path] = stamps.get(path, []), Member.alone(path) if isinstance(found, SlideError) else found
+        return [self._members[path][1] for path in paths]
+
     def _plan(self, order: Order) -> tuple[int, Task | None]:
         """How many readers may share a slide, and if several, the search for its tissue."""
         whole = order.header.reader == "picture"  # each reader would decode all of it
@@ -146,7 +150,7 @@ class Readers:
 
     def _gather(self, order: Order, parts: Future[tuple[list[Overview], list[Task]]]) -> Any:
         """A batch from each part in turn, so that the order does not depend on timing."""
-        with _blamed_on(order.path):
+        with _blamed_on(order.file.path):
             while not parts.done():
                 wait([parts], WAKE_SECONDS)
             overviews, tasks = parts.result()
@@ -179,16 +183,12 @@ def _blamed_on(path: Path) -> Iterator[None]:
 # The rest runs in the children.
 
 
-def _fingerprint(file: SlideFile) -> str:
-    return file.fingerprint()
-
-
-def _header(tiling: Tiling, path: Path, mpp: float | None, stored_mpp: float | None) -> Header:
+def _header(tiling: Tiling, file: SlideFile, mpp: float | None, stored_mpp: float | None) -> Header:
     if stored_mpp and not mpp:
         with suppress(SlideError):  # the header's own scale, which may differ by axis, if that is what was stored
-            if math.isclose((header := _header(tiling, path, None, None)).mpp, stored_mpp, rel_tol=1e-3):
+            if math.isclose((header := _header(tiling, file, None, None)).mpp, stored_mpp, rel_tol=1e-3):
                 return header
-    with open_slide(path, given := mpp or stored_mpp) as slide:
+    with open_slide(file, given := mpp or stored_mpp) as slide:
         stated = slide.scan.mpp and sum(slide.scan.mpp) / 2
         stated = stated if stated and CREDIBLE_MPP[0] <= stated <= CREDIBLE_MPP[1] else None
         positions = math.prod(grid_shape(slide, tiling))
@@ -196,22 +196,23 @@ def _header(tiling: Tiling, path: Path, mpp: float | None, stored_mpp: float | N
 
 
 def _overview(order: Order, tiling: Tiling) -> Overview:
-    with open_slide(order.path, order.header.given_mpp) as slide:
+    with open_slide(order.file, order.header.given_mpp) as slide:
         return _survey(slide, tiling)
 
 
 def _survey(slide: Slide, tiling: Tiling) -> Overview:
     plan = plan_tiles(slide, tiling)
     pixels = plan.thumbnail
-    if pixels is None:
-        pixels = slide.thumbnail(math.ceil(min(THUMBNAIL_PX, max(slide.size_um) / tiling.tile_um * 16)))
+    if pixels is None or max(pixels.shape) < LEAST_THUMBNAIL_PX:
+        edge = math.ceil(max(slide.size_um) / tiling.tile_um * 16)
+        pixels = slide.thumbnail(min(max(edge, LEAST_THUMBNAIL_PX), THUMBNAIL_PX))
     picture = Image.fromarray(pixels)
     picture.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
     return Overview(replace(plan, thumbnail=None), np.asarray(picture), max(slide.size_um) / max(picture.size))
 
 
 def _tiles(order: Order, tiling: Tiling, plan: TilePlan | None) -> Iterator[Overview | TileBatch]:
-    with open_slide(order.path, order.header.given_mpp) as slide:
+    with open_slide(order.file, order.header.given_mpp) as slide:
         if plan is None:
             yield (overview := _survey(slide, tiling))
             plan = overview.plan

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tilebank.errors import InputError
+from tilebank.errors import UsageError
 
 # tissue: the edge test and faint tissue, after skipping glass, and without ink on bare glass.
 # stamp: the edge test alone, on every tile of level 0, as in STAMP 1. none: every tile is kept.
@@ -35,7 +35,7 @@ class Tiling:
             ("--colour", self.colour, " or ".join(COLOURS), self.colour in COLOURS),
         ):
             if not valid:
-                raise InputError(f"{option} cannot be {value!r}. It must be {allowed}.")
+                raise UsageError(f"{option} cannot be {value!r}. It must be {allowed}.")
         # One rule has one spelling, so that equal names mean equal records.
         object.__setattr__(self, "tile_um", float(self.tile_um))
         object.__setattr__(self, "tile_px", int(self.tile_px))

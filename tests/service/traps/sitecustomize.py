@@ -9,6 +9,8 @@ from pathlib import Path
 
 
 def spring(event, arguments):
+    if event == "open" and str(arguments[0]).endswith("stuck.dcm"):
+        ctypes.PyDLL(None).sleep(600)
     if event != "open" or not str(arguments[0]).endswith(".tif"):
         return
     path = Path(str(arguments[0]))

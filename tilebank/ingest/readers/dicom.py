@@ -11,18 +11,17 @@ from pydicom.encaps import parse_basic_offsets, parse_fragments
 from pydicom.uid import JPEGBaseline8Bit, VLWholeSlideMicroscopyImageStorage
 
 from tilebank.ingest.readers import codecs
-from tilebank.ingest.readers.files import find_slides
 from tilebank.ingest.readers.scan import Level, Pixels, Scan, UnsupportedSlideError, downsample
 from tilebank.ingest.readers.vendor import read_openslide
 
 PIXEL_DATA_HEADER, ITEM_HEADER = 12, 8
 
 
-def read_dicom(path: Path) -> Scan:
-    """Open the series that `path` belongs to. Other codings and layouts go to OpenSlide."""
+def read_dicom(series: tuple[Path, ...]) -> Scan:
+    """Other codings and layouts go to OpenSlide."""
     with ExitStack() as stack:
         volumes = []
-        for member in find_slides([path])[0].files:
+        for member in series:
             file = stack.enter_context(member.open("rb"))
             header = pydicom.dcmread(file, stop_before_pixels=True)
             if header.get("SOPClassUID") == VLWholeSlideMicroscopyImageStorage and "VOLUME" in header.ImageType:

@@ -2,14 +2,16 @@
 
 import os
 import re
+import stat
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import xxhash
 
-from tilebank.errors import InputError
+from tilebank.errors import InputError, SlideError
 from tilebank.ingest.readers.scan import NOT_TISSUE
 
 PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".jp2")
@@ -30,30 +32,81 @@ class SlideFile:
     path: Path
     files: tuple[Path, ...]
 
+    @classmethod
+    def of(cls, path: Path) -> "SlideFile":
+        """A file on its own, or an MRXS file with its folder."""
+        parts = path.with_suffix("")
+        extra = _entries(parts) if path.suffix.lower() == ".mrxs" and parts.is_dir() else []
+        return cls(slide_id(path.name), path, (path, *(file for file in extra if file.is_file())))
+
     def fingerprint(self) -> str:
         """A hash of the sizes and of blocks sampled from end to end. Names and dates play no part."""
         return xxhash.xxh3_128_hexdigest(b"".join(sorted(_sampled_hash(file) for file in self.files)))
 
+    def stamp(self) -> list[int]:
+        """Changes whenever the files do. It opens nothing."""
+        try:
+            stats = [path.stat() for path in self.files]
+        except OSError as error:
+            raise SlideError(f"{self.path} cannot be opened: {error.strerror}. Check the path.") from error
+        if not all(stat.S_ISREG(each.st_mode) for each in stats):
+            raise SlideError(f"{self.path} is not a regular file. Save the slide to disk first.")
+        return [sum(s.st_size for s in stats), max(s.st_mtime_ns for s in stats), max(s.st_ctime_ns for s in stats)]
 
-def find_slides(paths: Iterable[str | os.PathLike[str]]) -> list[SlideFile]:
+
+class Member(NamedTuple):
+    """A file of a DICOM series. The finest level sorts first."""
+
+    series: str
+    auxiliary: bool
+    minus_width: int
+    path: Path
+
+    @classmethod
+    def alone(cls, path: Path) -> "Member":
+        """For a file with no readable header. Opening it will say what is wrong."""
+        return cls(path.name, True, 0, path)
+
+
+def dicom_member(path: Path) -> Member | None:
+    if not is_dicom(path):
+        return None
+    if not path.is_file():
+        return Member.alone(path)
+    import pydicom  # slow to import, and most folders have no need of it
+
+    try:
+        header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=SERIES_TAGS)
+        auxiliary = "VOLUME" not in header.get("ImageType", ())
+        return Member(str(header.SeriesInstanceUID), auxiliary, -header.get("TotalPixelMatrixColumns", 0), path)
+    except Exception:  # a parser of damaged data has no one kind
+        return Member.alone(path)
+
+
+Inspector = Callable[[list[Path]], Iterable[Member | None]]
+
+
+def find_slides(
+    paths: Iterable[str | os.PathLike[str]], inspect: Inspector = lambda files: map(dicom_member, files)
+) -> list[SlideFile]:
     """The slides among files and folders, in path order. Folders are searched recursively.
 
-    A file that is named outright counts as a slide whatever its extension.
+    A file that is named outright counts as a slide whatever its extension. Only `inspect` opens files.
     """
     found: dict[Path, SlideFile] = {}
     series: dict[Path, dict[Path, SlideFile]] = {}
     for path in (Path(os.path.abspath(path)) for path in paths):  # noqa: PTH100 (a link keeps its own name)
         if path.is_dir():
-            found.update((slide.path, slide) for slide in _walk(path, set()))
+            slides = list(_walk(path, set(), inspect))
         elif not path.is_file():
             raise InputError(f"{path} does not exist. Give slide files, or folders that hold them.")
-        elif is_dicom(path):
+        elif _may_be_dicom(path) and any(inspect([path])):
             if path.parent not in series:
-                series[path.parent] = {file: slide for slide in _slides_in(path.parent) for file in slide.files}
-            slide = series[path.parent].get(path) or _single(path)
-            found[slide.path] = slide
+                series[path.parent] = {file: s for s in _slides_in(path.parent, inspect) for file in s.files}
+            slides = [series[path.parent].get(path) or SlideFile.of(path)]
         else:
-            found[path] = _single(path)
+            slides = [SlideFile.of(path)]
+        found.update((slide.path, slide) for slide in slides)
     return [found[path] for path in sorted(found)]
 
 
@@ -67,7 +120,7 @@ def is_dicom(path: Path) -> bool:
     """By extension, or by signature where there is none: archives often name files by a bare UID."""
     if path.suffix.lower() in DICOM:
         return True
-    if path.suffix[1:].isalpha():
+    if not _may_be_dicom(path) or not path.is_file():
         return False
     try:
         with path.open("rb") as file:
@@ -76,16 +129,20 @@ def is_dicom(path: Path) -> bool:
         return False
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[SlideFile]:
+def _may_be_dicom(path: Path) -> bool:
+    return path.suffix.lower() in DICOM or not (path.suffix[1:].isalpha() or slide_id(path.name) != path.name)
+
+
+def _walk(folder: Path, seen: set[Path], inspect: Inspector) -> Iterator[SlideFile]:
     if folder.resolve() in seen:  # links may form a loop
         return
     seen.add(folder.resolve())
-    slides = _slides_in(folder)
+    slides = _slides_in(folder, inspect)
     yield from slides
     parts = {file.parent for slide in slides for file in slide.files}
     for child in _entries(folder):
         if child.is_dir() and child not in parts:
-            yield from _walk(child, seen)
+            yield from _walk(child, seen, inspect)
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -95,12 +152,16 @@ def _entries(folder: Path) -> list[Path]:
         raise InputError(f"{folder} cannot be listed ({error.strerror}). Check its permissions.") from error
 
 
-def _slides_in(folder: Path) -> list[SlideFile]:
+def _slides_in(folder: Path, inspect: Inspector) -> list[SlideFile]:
     files = [path for path in _entries(folder) if not path.is_dir()]
-    slides = [_single(path) for path in files if path.name.lower().endswith(SCANS + FOREIGN)]
+    slides = [SlideFile.of(path) for path in files if path.name.lower().endswith(SCANS + FOREIGN)]
     owners = {name for slide in slides for name in (slide.slide_id, slide.path.name)}
-    slides += [_single(path) for path in files if path.suffix.lower() in PICTURES and not _accompanies(path, owners)]
-    series = _dicom_series([path for path in files if is_dicom(path)])
+    slides += [
+        SlideFile.of(path) for path in files if path.suffix.lower() in PICTURES and not _accompanies(path, owners)
+    ]
+    series = defaultdict(list)
+    for member in sorted(filter(None, inspect([path for path in files if _may_be_dicom(path)]))):
+        series[member.series].append(member.path)
     for uid, members in series.items():
         alone = len(series) == 1 and not slides
         name = slide_id(members[0].name) if len(members) == 1 else folder.name if alone else uid
@@ -116,27 +177,6 @@ def _accompanies(picture: Path, owners: set[str]) -> bool:
         and (NOT_TISSUE.search(stem, mark.end()) or owners & {stem[: mark.start()] + s for s in (".vms", ".vmu")})
         for mark in re.finditer(r"[._\- (]", stem)
     )
-
-
-def _single(path: Path) -> SlideFile:
-    parts = path.with_suffix("")
-    extra = _entries(parts) if path.suffix.lower() == ".mrxs" and parts.is_dir() else []
-    return SlideFile(slide_id(path.name), path, (path, *(file for file in extra if file.is_file())))
-
-
-def _dicom_series(paths: list[Path]) -> dict[str, list[Path]]:
-    """The files of each series, its finest level first. A file with no readable header stands alone."""
-    series = defaultdict(list)
-    for path in paths:
-        import pydicom  # slow to import, and most folders have no need of it
-
-        try:
-            header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=SERIES_TAGS)
-            rank = ("VOLUME" not in header.get("ImageType", ()), -header.get("TotalPixelMatrixColumns", 0))
-            series[str(header.SeriesInstanceUID)].append((rank, path))
-        except Exception:  # opening it will say what is wrong
-            series[path.name].append(((True, 0), path))
-    return {uid: [path for _, path in sorted(members)] for uid, members in series.items()}
 
 
 def _sampled_hash(path: Path) -> bytes:

@@ -7,7 +7,7 @@ from openslide import OpenSlide
 from PIL import UnidentifiedImageError
 
 from tilebank.errors import SlideError, count
-from tilebank.ingest.readers.files import FOREIGN, PICTURES, SCANS, find_slides, is_dicom
+from tilebank.ingest.readers.files import FOREIGN, PICTURES, SCANS, SlideFile, find_slides, is_dicom
 from tilebank.ingest.readers.picture import read_picture
 from tilebank.ingest.readers.scan import Scan, UnsupportedSlideError
 from tilebank.ingest.readers.slide import Slide
@@ -19,19 +19,19 @@ TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff", None)
 
 
-def open_slide(path: str | os.PathLike[str], mpp: float | tuple[float, float] | None = None) -> Slide:
+def open_slide(path: str | os.PathLike[str] | SlideFile, mpp: float | tuple[float, float] | None = None) -> Slide:
     """Read the header of a slide file, or of the one slide in a folder.
 
     `mpp`, one value or (x, y), overrides the scale that the file states.
     """
-    path = Path(path)
-    if path.is_dir():
+    if not isinstance(path, SlideFile) and Path(path).is_dir():
         found = find_slides([path])
         if len(found) != 1:
             raise SlideError(f"{path} holds {count(len(found), 'slide')}. Name one file.")
-        path = found[0].path
+        path = found[0]
+    path, files = (path.path, path.files) if isinstance(path, SlideFile) else (Path(path), ())
     try:
-        scan = _read(path)
+        scan = _read(path, files)
     except UnsupportedSlideError as error:
         raise UnsupportedSlideError(f"{path.name} {error}. Convert it to a tiled 8-bit RGB TIFF.") from error
     except (FileNotFoundError, PermissionError) as error:
@@ -45,7 +45,7 @@ def open_slide(path: str | os.PathLike[str], mpp: float | tuple[float, float] | 
         raise
 
 
-def _read(path: Path) -> Scan:
+def _read(path: Path, files: tuple[Path, ...]) -> Scan:
     with path.open("rb") as file:
         signature = file.read(4)
     if not signature:
@@ -56,7 +56,7 @@ def _read(path: Path) -> Scan:
     if is_dicom(path):
         from tilebank.ingest.readers.dicom import read_dicom  # pydicom is slow to import
 
-        return read_dicom(path)
+        return read_dicom(files or find_slides([path])[0].files)
     vendor = OpenSlide.detect_format(path)
     if vendor not in PLAIN_TIFF_VENDORS:
         return read_openslide(path)
