@@ -2,6 +2,8 @@
 
 import os
 import pickle
+import re
+import socket
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from typing import Any
@@ -59,8 +61,10 @@ class Actor:
 def connect(address: str) -> None:
     if not ray.is_initialized():
         try:
+            if place := re.fullmatch(r"(?:ray://)?\[?(.+?)]?:(\d+)", address):  # Ray itself would retry for minutes
+                socket.create_connection((place[1], int(place[2])), timeout=10).close()
             ray.init(address, logging_level="ERROR", log_to_driver=False)
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except (OSError, OverflowError, ValueError, RuntimeError) as error:
             cause = str(error).splitlines()[0]
             raise InputError(
                 f"No Ray cluster answers at {address} ({cause}). Start one with `ray start --head`."

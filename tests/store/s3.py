@@ -102,7 +102,7 @@ def download(uri, folder):
 
 @contextmanager
 def proxy(port, fault):
-    """`fault(method, path)` may give "throttle", "drop", "lose reply" or "unconditional"."""
+    """`fault(method, path)` may give "throttle", "refuse", "drop", "lose reply" or "unconditional"."""
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -115,6 +115,9 @@ def proxy(port, fault):
             headers = {name: value for name, value in self.headers.items() if name.lower() not in skipped}
             if what == "throttle":
                 status, replied, content = 503, [], b"<Error><Code>SlowDown</Code></Error>"
+            elif what == "refuse":  # as AWS does, quoting the request
+                status, replied = 403, []
+                content = f"<Error><Code>AccessDenied</Code>{self.headers['Authorization']}</Error>".encode()
             elif what != "drop":
                 response, content = request(port, self.command, self.path, body, headers)
                 status, replied = response.status, response.getheaders()

@@ -14,6 +14,7 @@ from tests.store.makers import add, contents, data_files, expected, fill, places
 from tests.store.torture import torture
 from tilebank.errors import ConflictError, InputError, StoreError
 from tilebank.store import ledger
+from tilebank.store.bank import Bank
 from tilebank.store.records import Grid, Vectors
 
 
@@ -170,6 +171,14 @@ def test_a_newer_format_is_refused_by_name(store):
     lance.dataset(uri).update_schema_metadata({"tilebank_format": "2"})
     with pytest.raises(StoreError, match=r"format 2, and this tilebank reads format 1\. Upgrade"):
         tilebank.open(store.bank.location)
+
+
+def test_a_store_that_is_created_later_reads_as_empty_until_its_first_write(tmp_path):
+    bank = Bank(tmp_path / "new", create="later")
+    assert (bank.refresh().version, bank.snapshot.models, os.listdir(tmp_path)) == (0, {}, [])
+    add(tilebank.open(tmp_path / "new", create=True), "a")
+    bank.commit(lambda _: [], "nothing")
+    assert list(bank.snapshot.models) == ["m"]
 
 
 def test_a_wrong_place_is_named(tmp_path, cli):

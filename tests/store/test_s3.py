@@ -1,5 +1,6 @@
 import itertools
 import pickle
+import shlex
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from tests.ingest.slides import make_slide
 from tests.store import s3
 from tests.store.makers import add, contents, expected, fill, places, rows_of, traces, vectors
 from tests.store.torture import torture
+from tests.study.stores import write
 from tilebank.errors import StoreError
 from tilebank.store import cache
 from tilebank.store.records import Vectors
@@ -99,21 +101,84 @@ def test_throttling_and_dropped_connections_are_retried(uri, port, monkeypatch):
         assert store.cohort().bags("m")[1].vectors.tolist() == vectors("b/m").tolist()
 
 
+def test_a_refusal_that_quotes_the_key_is_shown_without_it(uri, port, monkeypatch):
+    with s3.proxy(port, lambda method, _: "refuse" if method == "PUT" else None) as strict:
+        tilebank.open(uri, create=True)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{s3.HOST}:{strict}")
+        with pytest.raises(StoreError, match=r"Cannot write .*Credential=<AWS_ACCESS_KEY_ID>"):
+            add(tilebank.open(uri), "a")
+
+
+@pytest.mark.parametrize("place", ["", "bank/a%41", "bank/a#b", "bank/a?b", "bank//a", "bank/a/../b"])
+def test_a_prefix_that_clients_would_read_differently_is_refused(uri, place):
+    with pytest.raises(StoreError, match="cannot hold a store"):
+        tilebank.open(f"s3://{place}", create=True)
+
+
+def test_a_commit_takes_few_requests_however_many_it_must_catch_up_with(uri, port, monkeypatch):
+    requests = []
+    with s3.proxy(port, lambda *request: requests.append(request)) as counting:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{s3.HOST}:{counting}")
+        late, busy = fill(tilebank.open(uri, create=True), "a"), tilebank.open(uri)
+        for name in "bcdefghijk":
+            busy.tag(name)
+        with late.batch():
+            add(late, "z")
+            requests.clear()
+        assert len(requests) <= 12 and late.version == 12
+
+
 def test_a_server_without_conditional_writes_is_refused(uri, port, monkeypatch):
+    moved = tilebank.open(f"{uri}-moved", create=True).bank.location  # made through another endpoint
     with s3.proxy(port, lambda *_: "unconditional") as careless:
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{s3.HOST}:{careless}")
         with pytest.raises(StoreError, match="ignores conditional writes"):
             tilebank.open(uri, create=True)
+        with pytest.raises(StoreError, match="ignores conditional writes"):
+            add(tilebank.open(moved), "a")
 
 
-def test_slides_go_in_and_a_run_comes_out_without_credentials(uri, tmp_path, cli):
-    (slides := tmp_path / "slides").mkdir()
-    for number in range(4):
-        make_slide(slides / f"s{number}.tif", seed=number, tiles=(1, 1))
-    (tmp_path / "labels.csv").write_text("patient_id,msi\ns0,a\ns1,b\ns2,a\ns3,b\n")
-    said = cli("ingest", uri, slides, "--cohort", "c", "--model", "mean_rgb").output
-    cli("labels", uri, tmp_path / "labels.csv", "--cohort", "c")
-    options = ["--label", "msi", "--model", "mean_rgb", "--aggregator", "mean", "--folds", 2, "--epochs", 1]
-    said += cli("train", uri, "--cohort", "c", *options, "--out", tmp_path / "run").output
-    assert len((tmp_path / "run" / "predictions.csv").read_text().splitlines()) == 5
-    assert "dummy" not in said and traces(tmp_path / "run", "dummy") == set()
+COMMANDS = """
+ingest STORE slides --cohort c --model mean_rgb
+labels STORE labels.csv --cohort c
+derive STORE high "msi = 'a'" --cohort c
+tag STORE paper
+preview STORE --cohort c --out page.html
+similar STORE --model mean_rgb --slide s0
+train STORE@paper --cohort c --label msi --model mean_rgb --aggregator mean --folds 2 --epochs 1 --out run
+predict run STORE --cohort c --out scores.csv
+heatmap run STORE --slide s0 --out maps
+probe STORE --cohort c --label msi --model mean_rgb --protocol logistic --folds 2 --seeds 1 --out probe
+benchmark STORE study.toml --out study --workers 1
+export STORE stamp --model mean_rgb --format stamp
+import STORE stamp/features --cohort copy --model again
+share STORE STORE-share --cohort c --label msi
+pull STORE-partner STORE-share
+sql STORE-partner "select slide_id, x, mean_rgb[1] as red from tiles order by 1, 2"
+reassign STORE --cohort c --slide s0 --patient p
+remove STORE --model again
+diff STORE paper 7
+restore STORE paper
+forget STORE --cohort c --patient s1 --yes
+gc STORE --keep-days 0
+publish STORE
+verify STORE
+log STORE
+status STORE
+"""
+
+
+def test_every_command_works_there_and_keeps_no_credential(uri, tmp_path, cli, monkeypatch):
+    (work := tmp_path / "work").mkdir()
+    monkeypatch.chdir(work)
+    for number in range(8):
+        make_slide(work / "slides" / f"s{number}.tif", seed=number, tiles=(2, 1))
+    Path("labels.csv").write_text("patient_id,msi\n" + "".join(f"s{n},{'ab'[n % 2]}\n" for n in range(8)))
+    write(work, ["mean_rgb"], "fewest_cases = 2", '[[task]]\nname = "MSI"\ncohort = "c"\nlabel = "msi"')
+    said = {}
+    for line in COMMANDS.strip().splitlines():
+        said[line.split()[0]] = cli(*(word.replace("STORE", f"{uri}/a b") for word in shlex.split(line))).output
+    assert "2 cohorts" not in said["status"] and "7 slides" in said["status"] and said["sql"].count("s7") == 2
+    assert len(Path("run/predictions.csv").read_text().splitlines()) == 9 and Path("study/report.html").exists()
+    assert "dummy" not in str(said) and not traces(work, "dummy")
+    assert not traces(s3.download(uri, tmp_path / "bucket"), "dummy")

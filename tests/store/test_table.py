@@ -58,6 +58,27 @@ def test_an_index_survives_changes_and_finds_what_they_add(store):
     assert nearest(vectors("am{}", 300, 16)[7].astype(np.float32)) != ["a"]
 
 
+def test_an_indexed_table_gets_back_what_was_dropped_from_it(store):
+    add(store, "a", vectors=vectors("a", 300, 16), xy=places(300))
+    add(store, "b", model="other")
+    store.publish().create_index("m", "IVF_FLAT", num_partitions=2, metric="l2")
+    store.tag("whole")
+    store.remove(model="other")
+    store.restore("whole")
+    store.publish().drop_columns(["patient_id"])
+    assert store.publish().has_index and rows_of(store.publish()) == contents(store)
+
+
+def test_publishing_ends_beside_a_busy_writer_and_rewrites_only_its_slides(store, monkeypatch):
+    fill(store, "ab").publish()
+    rival, names, refresh = tilebank.open(store.bank.location), iter("cdef"), store.bank.refresh
+    monkeypatch.setattr(store.bank, "refresh", lambda: (add(rival, next(names)), refresh())[1])
+    dataset = store.publish()
+    assert rows_of(dataset) == expected(*"abc")
+    change = dataset.read_transaction(dataset.version).operation
+    assert (len(change.new_fragments), change.updated_fragments) == (1, [])
+
+
 def test_a_moved_store_publishes_again(store, tmp_path):
     fill(store, "ab").publish()
     moved = tilebank.open(shutil.move(store.bank.folder.root, tmp_path / "moved"))

@@ -14,9 +14,9 @@ from contextlib import suppress
 import tilebank
 from tests.store import s3
 from tests.store.makers import add, contents, traces, vectors
-from tilebank.errors import ForgottenError, InputError
+from tilebank.errors import ForgottenError
 from tilebank.store import ledger
-from tilebank.store.records import Commit
+from tilebank.store.records import Commit, Slide
 
 
 def torture(location, scratch, writers, kills, pace):
@@ -48,7 +48,7 @@ def write(store, name, say):
     """Two slides of every ten are of the patient who is about to be forgotten."""
     rng = random.Random(name)
     for number in itertools.count():
-        slide, patient = f"{name}-{number}", doomed() if rng.random() < 0.2 else None
+        slide, patient = f"{name}-{number}", f"doomed-{int(time.time()) // 3}x" if rng.random() < 0.2 else None
         with suppress(ForgottenError):
             add(store, slide, patient)
             say("doomed" if patient else "added", slide)
@@ -56,8 +56,8 @@ def write(store, name, say):
 
 def tidy(store, name, say):
     while True:
-        patient = doomed()
-        with suppress(InputError):  # who has no slide yet
+        slides = store.refresh().bank.snapshot.find(Slide)
+        if patient := max((slide.patient_id for slide in slides if "doomed" in slide.patient_id), default=None):
             store.forget(cohort="c", patient=patient)
             say("forgot", patient)
         store.gc(keep_days=0, orphan_hours=0)
@@ -65,10 +65,6 @@ def tidy(store, name, say):
         assert store.verify().damage.is_empty()
         say("verified", name)
         time.sleep(0.5)
-
-
-def doomed():
-    return f"doomed-{int(time.time()) // 3}x"
 
 
 def main(location, path, writers, kills, pace):

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from lance.file import LanceFileSession
 
 P, T = ParamSpec("P"), TypeVar("T")
-SETTINGS = ("ENDPOINT_URL", "REGION", "DEFAULT_REGION", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "SESSION_TOKEN")
+CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+SETTINGS = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION", *CREDENTIALS)
 
 
 def is_remote(uri: str) -> bool:
@@ -26,12 +27,20 @@ def lance_options() -> dict[str, str]:
     return {"local_fsync": "true"} | ({"allow_http": "true"} if plain_http else {})
 
 
+def without_credentials(message: str) -> str:
+    """A server's refusal may quote the request."""
+    for name in CREDENTIALS:
+        if len(secret := os.environ.get(name, "")) >= 8:
+            message = message.replace(secret, f"<{name}>")
+    return message
+
+
 def _kept(make: Callable[P, T]) -> Callable[P, T]:
     """Until the settings change. A forked child must not share its parent's connections."""
     cached = lru_cache(32)(lambda _, *arguments: cast(Any, make)(*arguments))
 
     def get(*arguments: Any) -> Any:
-        return cached((os.getpid(), *(os.environ.get(f"AWS_{name}") for name in SETTINGS)), *arguments)
+        return cached((os.getpid(), *map(os.environ.get, SETTINGS)), *arguments)
 
     return cast(Callable[P, T], wraps(make)(get))
 

@@ -30,7 +30,12 @@ class Folder:
         text = os.fspath(location)
         if "://" in text and not is_remote(text):
             raise StoreError(f"{text} cannot hold a store. Give a folder or an s3:// prefix.")
-        return cls(text.rstrip("/") if is_remote(text) else str(Path(text).expanduser().resolve()))
+        if not is_remote(text):
+            return cls(str(Path(text).expanduser().resolve()))
+        # Lance reads it as a URL and Arrow as a key, so these would name two different places.
+        if re.search(r"[%#?\\]", text) or {"", ".", ".."} & set(text.removeprefix("s3://").rstrip("/").split("/")):
+            raise StoreError(f"{text} cannot hold a store. Give s3://bucket/prefix, without %, #, ?, \\, // or /../.")
+        return cls(text.rstrip("/"))
 
     @property
     def remote(self) -> bool:

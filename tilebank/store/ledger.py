@@ -19,7 +19,7 @@ from lance.commit import CommitConflictError
 from lance.fragment import DataFile, FragmentMetadata
 
 from tilebank.errors import StoreError
-from tilebank.store.clients import lance_files, lance_options, open_uncached
+from tilebank.store.clients import lance_files, lance_options, open_uncached, without_credentials
 from tilebank.store.events import FORMAT, SCHEMA
 from tilebank.store.folder import LANCE_FORMAT, Folder
 
@@ -43,7 +43,7 @@ def cause(error: BaseException) -> str:
     """The system's own words, or else the error without the places in Lance's source."""
     if found := re.search(r"\(os error (\d+)\)|^\[Errno (\d+)\]", str(error)):
         return os.strerror(int(found[1] or found[2]))
-    return str(error).split(", /")[0].split(", location:")[0]
+    return without_credentials(str(error).split(", /")[0].split(", location:")[0])
 
 
 class Ledger:

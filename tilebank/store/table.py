@@ -40,9 +40,11 @@ def publish(bank: Bank) -> lance.LanceDataset:
             dataset = open_published(folder)  # before the ledger, so that a rival's newer table is never undone
             snapshot, generation = bank.refresh(), bank.ledger.generation
             fields = schema(snapshot)
-            if dataset is not None and _reshape(dataset, folder, fields):
-                reshaped = True
-                continue
+            if dataset is not None:
+                differing = set(fields) ^ set(dataset.schema)
+                if _reshape(dataset, folder, fields):
+                    reshaped |= any(not pa.types.is_fixed_size_list(field.type) for field in differing)
+                    continue
             parts = parts_of(snapshot, fields)
             if dataset is None or set(dataset.schema) != set(fields):
                 dataset = overwrite(folder.uri(TABLE), dataset, folder, fields, parts)
@@ -87,7 +89,8 @@ def _reshape(dataset: lance.LanceDataset, folder: Folder, fields: pa.Schema) -> 
 def _update(dataset: lance.LanceDataset, folder: Folder, parts: pl.DataFrame, reshaped: bool = False) -> Any:
     """The operation that turns the table's fragments into these, or None if they are equal.
 
-    Files never change, so a grid is settled if the table names all of its files, unless it was `reshaped`.
+    Files never change, so a grid is settled if the table names all of its files, unless it was `reshaped`: a
+    file of several columns stays in the table when one of them is dropped, and is not bound to it again by itself.
     """
     named = pl.DataFrame(dataset.tracked_files(min_version=dataset.version).read_all()).filter(
         pl.col("version") == dataset.version, pl.col("type").cast(str).is_in(["data file", "deletion file"])

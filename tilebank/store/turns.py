@@ -26,17 +26,17 @@ class Turn:
         if attempt_seconds is not None:
             self._hold(needed)
         while (ahead := self._ahead()) and time.time_ns() < self.since + LONGEST_WAIT:
-            self._hold(needed + step * ahead)
+            self._hold(needed + step * ahead, spare=2 * step * ahead)
             time.sleep(step * ahead)
 
     def release(self) -> None:
         if self._note:
             self._delete(self._note)
 
-    def _hold(self, seconds: float) -> None:
-        """Keep our place for at least so long."""
+    def _hold(self, seconds: float, spare: float = 0) -> None:
+        """Keep our place for at least so long. If we are killed, others wait as long."""
         if self._until < time.time_ns() + seconds * 1e9:
-            self._until = time.time_ns() + int(2e9 * seconds)
+            self._until = time.time_ns() + int(1e9 * (seconds + spare + 0.5))
             note = f"turn-{self.since}-{self._until}"
             with suppress(OSError):
                 create_output(self.folder.uri("ledger", note)).close()
