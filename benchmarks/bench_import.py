@@ -61,7 +61,8 @@ def compare(tool, slides):
         subprocess.run(["cp", "-r", folder, target], check=True)
         os.sync()
 
-    seconds = race({"import": lambda: peaks.append(import_command([folder], target)), "copy": copy}, before=clear)
+    runners = {"import": lambda: peaks.append(import_command([folder], target)), "copy": copy}
+    seconds = race(runners, repeats=2, before=clear)
     clear()
     quarter = import_command(sorted(folder.iterdir())[: slides // 4], target)
     clear()

@@ -3,6 +3,10 @@
 import subprocess
 import sys
 
+from click.shell_completion import ShellComplete
+
+from tilebank.cli import main
+
 SCRIPT = """
 import shlex, sys
 from tilebank.cli import main
@@ -20,6 +24,14 @@ def run(lines, *unwanted):
 
 def test_help_imports_no_library():
     run("--help\ningest --help", *HEAVY, "numpy", "polars", "pyarrow", "lance", "tqdm", "h5py", "PIL")
+
+
+def test_the_shell_completes_commands_and_paths():
+    complete = ShellComplete(main, {}, "tilebank", "_TILEBANK_COMPLETE").get_completions
+    assert [item.value for item in complete([], "sta")] == ["status"]
+    assert [item.type for words in (["status"], ["train", "s.bank", "--out"]) for item in complete(words, "")] == [
+        "file"
+    ] * 2
 
 
 def test_commands_without_a_network_import_nothing_heavy(here):

@@ -165,3 +165,10 @@ def test_a_slide_stands_for_an_unknown_patient(store, tmp_path, column):
     table = pl.DataFrame({"path": names, column: ["007", "007", "8"], "patient_id": [None, None, "P"]})
     store.ingest_patches(tmp_path / "set", cohort="c", models="mean_rgb", tile_table=table)
     assert stored(store)["patient_id"].to_list() == ["007", "007", "P"]
+
+
+def test_patient_ids_are_not_read_as_numbers(store, tmp_path):
+    names = list(write_patches(tmp_path / "set", ["a.png", "b.png"]))
+    table = pl.DataFrame({"path": names, "patient_id": ["123 456", "7,1"]})
+    store.ingest_patches(tmp_path / "set", cohort="c", models="mean_rgb", tile_table=table)
+    assert stored(store)["patient_id"].to_list() == ["123 456", "7,1"]

@@ -19,6 +19,10 @@ class _Text(click.ParamType):
             self.fail(f"{value!a} is not UTF-8 text. Type it again, or rename the file.", param, ctx)
         return value
 
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
+        """Most such values are paths, and click would otherwise complete nothing."""
+        return click.Path().shell_complete(ctx, param, incomplete)
+
 
 class _Positive(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:

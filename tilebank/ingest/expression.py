@@ -61,7 +61,7 @@ def read_spots(source: Any, slide_id: str, shared: bool = False) -> pl.DataFrame
     labels = column_names([other for other in table.frame.columns if other not in used], "spot")
     columns = {"spot": names, "x": table.numbers(across), "y": table.numbers(down)}
     columns |= {labels[other]: table.values(other) for other in labels}
-    frame = pl.DataFrame(columns | ({"patient_id": table.values(patient)} if patient else {}))
+    frame = pl.DataFrame(columns | ({"patient_id": table.text(patient)} if patient else {}))
     keep = np.ones(len(frame), bool)
     if slide:
         keep &= [slide_id in (entry, slide_name(entry or "")) for entry in table.frame[slide]]

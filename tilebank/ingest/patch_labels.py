@@ -108,7 +108,7 @@ def _listed(table: Table, names: list[str]) -> tuple[pl.DataFrame, list[str]]:
         absent += [] if fits else [entry or f"row {row} of {table.name}"]
     labels = column_names([name for name in table.frame.columns if name not in (path, patient, split)], "patch")
     columns = {"patch": pl.Series(matched, dtype=pl.String)} | {labels[name]: table.values(name) for name in labels}
-    columns |= {to: table.values(name) for name, to in ((patient, "patient_id"), (split, "split")) if name}
+    columns |= {to: table.text(name) for name, to in ((patient, "patient_id"), (split, "split")) if name}
     frame = pl.DataFrame(columns).drop_nulls("patch").unique(maintain_order=True)
     if len(twice := frame.filter(pl.col("patch").is_duplicated())["patch"].unique(maintain_order=True)):
         raise InputError(f"{table.name} has rows that disagree for {count(len(twice), 'path')}: {listing(twice, 3)}.")

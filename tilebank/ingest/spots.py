@@ -92,7 +92,7 @@ class _Run:
                 raise SlideError(f"{file.path} cannot be read ({error}). Copy it again.") from error
             frame, matrix = pl.DataFrame({"spot": list(patches)}), table if matrix is None else matrix
         else:
-            image = stack.enter_context(open_slide(file.path, self.patients.mpp(file.slide_id) or self.mpp))
+            image = stack.enter_context(open_slide(file, self.patients.mpp(file.slide_id) or self.mpp))
             facts |= {"mpp": image.mpp, "width": image.width, "height": image.height}
             frame = read_spots(table, file.slide_id).sort("y", "x")
             _require_inside(frame, image.width, image.height)

@@ -70,9 +70,13 @@ class Table:
             words.remove("-")  # it means negative
         return cells.is_in(list((words | _folded(self.missing)) - _folded(self.keep))).fill_null(True)
 
+    def text(self, column: str) -> pl.Series:
+        """A column as typed, with null for missing values."""
+        return self.frame[column].set(self.is_missing(column), None)
+
     def values(self, column: str) -> pl.Series:
         """A column of labels: missing values are null, and numbers with a decimal comma get a point."""
-        values = self.frame[column].set(self.is_missing(column), None)
+        values = self.text(column)
         return _plain_numbers(values) if values.str.contains(rf"[,{_MINUS}]|\d \d").any() else values
 
     def numbers(self, column: str) -> pl.Series:

@@ -100,7 +100,7 @@ def _headers(folders: list[Path], found: list[Features], cohort: str) -> dict[st
         if file.slide_id in slides:
             raise InputError(f"Two slide files are named {file.slide_id}. Give --slides the folder with the right one.")
         slide = Slide(cohort, file.slide_id, "", path=str(file.path), fingerprint=file.fingerprint())
-        with suppress(SlideError), open_slide(file.path) as opened:  # without an mpp, it can come from elsewhere
+        with suppress(SlideError), open_slide(file) as opened:  # without an mpp, it can come from elsewhere
             slide = replace(slide, mpp=opened.mpp, width=opened.width, height=opened.height)
         slides[file.slide_id] = slide
     if absent := sorted(wanted - slides.keys()):
