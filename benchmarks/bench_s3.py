@@ -1,9 +1,9 @@
 """Many writers, and S3.
 
 64 processes each commit a small slide every five seconds, at a random phase, for 35 seconds, in which the ledger rolls
-over once. The share is the time that they spend in the commit, retries and waiting included. The limit is what 8
-writers without a pause commit together. The S3 server runs on loopback, on the same cores. An epoch is 512-tile bags of
-100 slides of 3,000 tiles x 1,024 float16 through `.loader()`, after a first one that fills the cache (median of 25).
+over several times. The share is the time that they spend in the commit, retries and waiting included. The limit is what
+8 writers without a pause commit together. The S3 server runs on loopback, on the same cores. An epoch is 512-tile bags
+of 100 slides of 3,000 tiles x 1,024 float16 through `.loader()`, after a first one that fills the cache (median of 25).
 """
 
 import os

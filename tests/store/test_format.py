@@ -39,6 +39,6 @@ def test_a_share_of_format_1_is_pulled_and_its_patient_withdrawn(folder):
     assert contents(store) == expected("a")
     home = tilebank.open(folder / "study.bank")
     home.forget(cohort="c", patient="p-a")
-    home.share(folder / "share.bank")
+    assert str(home.share(folder / "share.bank")).endswith("Removed 1. It carries the withdrawal of 2 patients.")
     store.pull(folder / "share.bank", confirm=lambda plan: True)
     assert contents(store) == {}

@@ -18,7 +18,7 @@ from tilebank.query.cohort import Cohort, select
 from tilebank.store.bank import Bank
 from tilebank.store.folder import Folder
 from tilebank.store.ledger import exists
-from tilebank.store.records import Slide, Vectors
+from tilebank.store.records import Forgotten, Slide, Vectors
 from tilebank.store.share import empty_selection, share_folder, write_share
 from tilebank.store.transfer import Cargo, Labels, Moved, travelling
 
@@ -35,6 +35,7 @@ class Shared:
     labels: list[str]
     ids: pl.DataFrame  # each slide's ids here, and in the share
     pseudonymous: bool
+    withdrawn: int  # forgotten patients
     moved: Moved | None = None  # None for a dry run
 
     @property
@@ -43,7 +44,7 @@ class Shared:
         return [
             f"Labels: {listing(self.labels, 1000)}.",
             f"Patient and slide ids: {ids}.",
-            "Each slide's size and scale, and each model's recipe, are included.",
+            "Each slide's size and scale, each model's recipe, and opaque tokens for withdrawals are included.",
             "History, file paths, previews and scanner text are not.",
         ]
 
@@ -68,9 +69,13 @@ class Shared:
     def __str__(self) -> str:
         if self.moved is None:
             return self.plan
-        return (
-            f"The share holds {count(len(self.ids), 'slide')}. Sent {self.moved.slides:,} ({size(self.moved.bytes)})."
-        )
+        sent = f"Sent {self.moved.slides:,} ({size(self.moved.bytes)})."
+        parts = [f"The share holds {count(len(self.ids), 'slide')}.", sent]
+        if self.moved.purged:
+            parts.append(f"Removed {self.moved.purged:,}.")
+        if self.withdrawn:
+            parts.append(f"It carries the withdrawal of {count(self.withdrawn, 'patient')}.")
+        return " ".join(parts)
 
 
 def share(
@@ -128,7 +133,8 @@ def share(
         pl.Series(f"shared_{name}", [getattr(slide, name) for slide in twins], pl.String)
         for name in ("patient_id", "slide_id")
     )
-    shared = Shared(_contents(cargo, vectors), list(levels), ids, key is not None)
+    withdrawn = len({record.patient for record in snapshot.find(Forgotten)})
+    shared = Shared(_contents(cargo, vectors), list(levels), ids, key is not None, withdrawn)
     if dry_run:
         return shared
     log.info(f"This leaves the store:\n{shared.plan}")

@@ -7,7 +7,7 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tilebank.errors import StoreError, TilebankError, count, listing
 from tilebank.progress import log
@@ -20,7 +20,14 @@ from tilebank.store.records import Commit, Deleted, Event, Tag
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.turns import Turn
 
-Change = Callable[[Snapshot], Iterable[Event]]
+
+class Erase(NamedTuple):
+    """Among a commit's events: ledger rows to erase from every version."""
+
+    rows: Drop
+
+
+Change = Callable[[Snapshot], Iterable[Event | Erase]]
 
 
 class Bank:
@@ -112,11 +119,11 @@ class Bank:
         finally:
             self._run = outer
 
-    def commit(self, change: Change, action: str, drop: Callable[[Snapshot], Drop] | None = None) -> list[Event]:
+    def commit(self, change: Change, action: str) -> list[Event]:
         """Commit the events that `change` derives from the newest version, and return them. None make no version.
 
         When a rival commits first, `change` runs again on the rival's version, so it must check its own
-        preconditions there. `drop` runs after it and picks ledger rows to erase from every version.
+        preconditions there.
         """
         self.require_writable()
         self.start()
@@ -124,7 +131,7 @@ class Bank:
             self._check_server()
             turn = Turn(self.folder)
             try:
-                events = self._commit(change, action, drop, turn)
+                events = self._commit(change, action, turn)
             finally:
                 turn.release()
             with suppress(*LANCE_ERRORS):  # the commit stands, and the next writer would finish the roll
@@ -132,7 +139,7 @@ class Bank:
             self.snapshot = self.latest
         return events
 
-    def _commit(self, change: Change, action: str, drop: Callable[[Snapshot], Drop] | None, turn: Turn) -> list[Event]:
+    def _commit(self, change: Change, action: str, turn: Turn) -> list[Event]:
         commit_id, failures = uuid.uuid4().hex, 0
         action, run = self._run or (action, commit_id)
         events: list[Event] = []
@@ -144,13 +151,15 @@ class Bank:
             if lost is not None:
                 if snapshot.get(Commit, commit_id):  # reported as lost, but it landed
                     return events
-                self._discard(lost)
+                if snapshot.version > lost.version:  # until then, a request that timed out may yet land
+                    self._discard(lost)
             try:
-                events = guards.checked(snapshot, list(change(snapshot)))
+                wanted = list(change(snapshot))
+                events = guards.checked(snapshot, [event for event in wanted if not isinstance(event, Erase)])
             except TilebankError:
                 self._discard(snapshot)
                 raise
-            erased = drop(snapshot) if drop else None
+            erased = {kind: rows for e in wanted if isinstance(e, Erase) for kind, rows in e.rows.items() if rows}
             if not events and not erased:
                 return events
             commit = Commit(commit_id, time.time(), run, action, **_counts(events))

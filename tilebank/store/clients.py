@@ -5,14 +5,14 @@ They take credentials from the environment by themselves, and are never pickled.
 
 import os
 from collections.abc import Callable
-from functools import lru_cache, wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from lance import LanceDataset, Session
     from lance.file import LanceFileSession
 
-P, T = ParamSpec("P"), TypeVar("T")
+T = TypeVar("T")
 CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 SETTINGS = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION", *CREDENTIALS)
 
@@ -35,14 +35,10 @@ def without_credentials(message: str) -> str:
     return message
 
 
-def _kept(make: Callable[P, T]) -> Callable[P, T]:
+def _kept(make: Callable[..., T]) -> Callable[..., T]:
     """Until the settings change. A forked child must not share its parent's connections."""
-    cached = lru_cache(32)(lambda _, *arguments: cast(Any, make)(*arguments))
-
-    def get(*arguments: Any) -> Any:
-        return cached((os.getpid(), *map(os.environ.get, SETTINGS)), *arguments)
-
-    return cast(Callable[P, T], wraps(make)(get))
+    cached = lru_cache(32)(lambda _, *arguments: make(*arguments))
+    return lambda *arguments: cached((os.getpid(), *map(os.environ.get, SETTINGS)), *arguments)
 
 
 def filesystem(uri: str) -> tuple[Any, str]:

@@ -9,7 +9,7 @@ import polars as pl
 
 from tilebank.errors import InputError, count, listing
 from tilebank.names import without_uuid
-from tilebank.store.bank import Bank
+from tilebank.store.bank import Bank, Erase
 from tilebank.store.editing import require_cohort
 from tilebank.store.erasing import ERASING, condemn_unnamed, finish_erasure
 from tilebank.store.events import decode
@@ -102,13 +102,14 @@ def erase(
     if plan.drop and not confirm(plan.receipt()):
         return None
 
-    def change(latest: Snapshot) -> list[Event]:
+    def change(latest: Snapshot) -> list[Event | Erase]:
         nonlocal plan
         plan = _Erasure(latest, cohort, patients, slides)
-        return [*plan.marks(), *condemn_unnamed(latest, plan.drop), Setting(ERASING, str(latest.version))]
+        pending = Setting(ERASING, str(latest.version))
+        return [*plan.marks(), *condemn_unnamed(latest, plan.drop), pending, Erase(plan.drop)]
 
     with bank.run("forget"):
-        bank.commit(change, "forget", drop=lambda _: plan.drop)
+        bank.commit(change, "forget")
         finish_erasure(bank)
     return replace(plan.receipt(), done=True)
 

@@ -86,7 +86,7 @@ def fragments_of(parts: pl.DataFrame, lance_schema: Any, base: int | None) -> li
     fragments = []
     for _, group in groupby(parts.iter_rows(), itemgetter(0)):
         members = list(group)
-        files = [_DataFile(file, *layout(columns), 2, 2, size, base) for _, _, file, size, columns in members]
+        files: list[DataFile] = [_DataFile(f, *layout(columns), 2, 2, size, base) for _, _, f, size, columns in members]
         fragments.append(FragmentMetadata(0, files, members[0][1]))
     return fragments
 

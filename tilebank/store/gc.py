@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import polars as pl
@@ -10,7 +10,7 @@ import polars as pl
 from tilebank.errors import UsageError, count
 from tilebank.progress import size
 from tilebank.store import table
-from tilebank.store.bank import Bank
+from tilebank.store.bank import Bank, Erase
 from tilebank.store.erasing import delete_dropped, finish_erasure
 from tilebank.store.ledger import Drop
 from tilebank.store.records import (
@@ -56,26 +56,25 @@ def gc(bank: Bank, *, keep_days: float = 14, orphan_hours: float = 24, dry_run: 
     if dry_run:
         bank.refresh()
         return _plan(bank.latest, keep_days, orphan_hours)[0]
-    plans: list[tuple[Collected, Drop]] = []
+    plans: list[Collected] = []
 
-    def change(snapshot: Snapshot) -> list[Event]:
-        plans.append(_plan(snapshot, keep_days, orphan_hours))
-        plan, drop = plans[-1]
+    def change(snapshot: Snapshot) -> list[Event | Erase]:
+        plan, drop = _plan(snapshot, keep_days, orphan_hours)
+        plans.append(plan)
         already = {record.file for record in snapshot.find(Condemned)}
         horizon = [Setting("oldest", str(plan.oldest))] if drop else []
-        return [*horizon, *(Condemned(file) for file in plan.files.keys() - already)]
+        return [*horizon, *map(Condemned, plan.files.keys() - already), Erase(drop)]
 
     with bank.run("gc"):
         before = _metadata_bytes(bank)
-        bank.commit(change, "gc", drop=lambda _: plans[-1][1])
+        bank.commit(change, "gc")
         finish_erasure(bank)
         table.republish(bank)  # so that it names no file that is about to go
         delete_dropped(bank)
         if (published := table.open_published(bank.folder)) is not None:
             keep = min(table.KEEP_MANIFESTS, timedelta(days=min(keep_days, 1)))
             table.drop_old_manifests(published, bank.folder, keep)
-    plan = plans[-1][0]
-    return Collected(plan.oldest, plan.files, plan.orphans, max(before - _metadata_bytes(bank), 0), dry_run=False)
+    return replace(plans[-1], metadata_bytes=max(before - _metadata_bytes(bank), 0), dry_run=False)
 
 
 def _plan(snapshot: Snapshot, keep_days: float, orphan_hours: float) -> tuple[Collected, Drop]:
@@ -92,11 +91,9 @@ def _plan(snapshot: Snapshot, keep_days: float, orphan_hours: float) -> tuple[Co
             named |= set(rows["file"])
             needed |= set(rows.filter("kept", ~pl.col("deleted"))["file"])
         elif kind in (Condemned, Damaged):
-            relevant = list(on_disk if kind is Condemned else needed)
-            rows = rows.with_columns(
-                pl.col("kept") & pl.col("file").is_in(pl.Series(relevant, dtype=pl.String).implode())
-            )
-        if positions := (~rows["kept"]).arg_true().to_list():
+            relevant = pl.Series(list(on_disk if kind is Condemned else needed), dtype=pl.String)
+            rows = rows.with_columns(pl.col("kept") & pl.col("file").is_in(relevant.implode()))
+        if positions := unkept(rows):
             drop[kind.KIND] = positions
     named |= {record.file for record in snapshot.find(Condemned)}
     cutoff = (now - orphan_hours * 3600) * 1e9
@@ -119,6 +116,10 @@ def visible(
     rows = rows.with_columns(kept=pl.any_horizontal(seen))
     # A deletion matters only while something that it deleted is kept.
     return rows.with_columns(kept=pl.col("kept") & ((pl.col("kept") & ~pl.col("deleted")).cum_sum().over(kind.KEY) > 0))
+
+
+def unkept(rows: pl.DataFrame) -> list[int]:
+    return (~rows["kept"]).arg_true().to_list()
 
 
 def _metadata_bytes(bank: Bank) -> int:

@@ -93,7 +93,8 @@ class Ledger:
     def append(self, rows: pa.Table, drop: Drop | None = None) -> None:
         """Commit on top of exactly what was last read, or raise one of `LANCE_ERRORS`. Rows to `drop` are erased."""
         assert self._dataset is not None and not self.sealed
-        if drop or self._dataset.version >= COMMITS_PER_GENERATION:
+        # A small ledger is cheap to copy, and on S3 a short generation is quicker to list and to delete.
+        if drop or self._dataset.version >= min(COMMITS_PER_GENERATION, 64 + self._rows // 50):
             seal = {"kind": "seal", "data": json.dumps(drop or {})}
             rows = pa.concat_tables([rows, pa.Table.from_pylist([seal], SCHEMA)])
         # Each fragment is over twice the next, so whoever catches up reads a few files, not one for each commit.

@@ -6,15 +6,14 @@ from dataclasses import replace
 
 from tilebank.errors import QueryError, StoreError
 from tilebank.store import files
-from tilebank.store.bank import Bank
+from tilebank.store.bank import Bank, Erase
 from tilebank.store.creating import require_vacant
 from tilebank.store.draft import Draft
 from tilebank.store.erasing import condemn_unnamed, delete_dropped
 from tilebank.store.folder import Folder
 from tilebank.store.forget import withdrawals
-from tilebank.store.gc import visible
+from tilebank.store.gc import unkept, visible
 from tilebank.store.labels import RECORDS
-from tilebank.store.ledger import Drop
 from tilebank.store.records import (
     CONTENT_KINDS,
     UNVERSIONED_KINDS,
@@ -24,7 +23,6 @@ from tilebank.store.records import (
     Deleted,
     Event,
     Model,
-    Record,
     Setting,
     Side,
     Slide,
@@ -59,6 +57,7 @@ def write_share(cargo: Cargo, target: Folder, card: str, key_id: str | None) -> 
     }
     cargo = _only(cargo, kept)
     ids = f"pseudonyms of key {key_id}" if key_id else "plain ids"
+    purged = set(bank.snapshot.table(Slide).select(Slide.KEY).rows()) - {slide.key for slide in kept.values()}
     with bank.run("share"):
         if bank.commit(lambda snapshot: _purge(snapshot, cargo, ids), "share") and bank.snapshot.version > 1:
             _squash(bank)  # now, in case the rest fails
@@ -66,7 +65,7 @@ def write_share(cargo: Cargo, target: Folder, card: str, key_id: str | None) -> 
         _squash(bank)
     with files.create_output(bank.folder.uri(CARD)) as stream:
         stream.write(card.encode())
-    return moved
+    return replace(moved, purged=len(purged))
 
 
 def empty_selection() -> QueryError:
@@ -137,19 +136,15 @@ def _purge(snapshot: Snapshot, cargo: Cargo, ids: str) -> Iterator[Event]:
 
 def _squash(bank: Bank) -> None:
     """Leave one version, and no file or ledger row of any other."""
-    drop: Drop = {}
 
-    def change(snapshot: Snapshot) -> list[Event]:
-        drop.clear()
-        if len(snapshot.history(Commit)) == 1 and not condemn_unnamed(snapshot, {}):
+    def change(snapshot: Snapshot) -> list[Event | Erase]:
+        commits = len(snapshot.history(Commit))
+        if commits == 1 and not condemn_unnamed(snapshot, {}):
             return []
-        drop.update({kind.KIND: unseen(snapshot, kind) for kind in (*CONTENT_KINDS, *UNVERSIONED_KINDS)})
-        drop[Commit.KIND] = list(range(len(snapshot.history(Commit))))
-        return [Setting("oldest", str(snapshot.version + 1)), *condemn_unnamed(snapshot, drop)]
-
-    def unseen(snapshot: Snapshot, kind: type[Record]) -> list[int]:
-        return (~visible(snapshot, kind)["kept"]).arg_true().to_list()
+        drop = {kind.KIND: unkept(visible(snapshot, kind)) for kind in (*CONTENT_KINDS, *UNVERSIONED_KINDS)}
+        drop[Commit.KIND] = list(range(commits))
+        return [Setting("oldest", str(snapshot.version + 1)), *condemn_unnamed(snapshot, drop), Erase(drop)]
 
     bank.folder.delete_tree(TABLE)  # it names files by an absolute path
-    bank.commit(change, "share", drop=lambda _: {kind: rows for kind, rows in drop.items() if rows})
+    bank.commit(change, "share")
     delete_dropped(bank)

@@ -78,6 +78,7 @@ class Moved:
     slides: int  # that gained anything
     bytes: int
     labels_changed: int  # earlier values that were overwritten
+    purged: int = 0  # slides that left a share
 
 
 def travelling(source: Snapshot, slide: Slide) -> Slide:

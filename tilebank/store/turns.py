@@ -8,10 +8,12 @@ import re
 import time
 from contextlib import suppress
 
+from tilebank.store.clients import lance_files
 from tilebank.store.files import create_output
 from tilebank.store.folder import Folder
 
 NOTE = re.compile(r"turn-(\d+)-(\d+)")  # since when, and until when, in ns
+SLOWEST_PACE = 0.3  # seconds a commit; one slow commit must not put the queue to sleep
 LONGEST_WAIT = 120e9  # another machine's clock may be wrong
 
 
@@ -22,12 +24,15 @@ class Turn:
     def wait(self, attempt_seconds: float | None = None) -> None:
         """`attempt_seconds` is how long the attempt took that was just lost."""
         needed = 0.5 + 3 * (attempt_seconds or 0)
-        step = 0.01 if self.folder.remote else 0.002  # well under a commit
         if attempt_seconds is not None:
             self._hold(needed)
+        began, longest, quickest = time.monotonic(), 0, 0.03 if self.folder.remote else 0.003
         while (ahead := self._ahead()) and time.time_ns() < self.since + LONGEST_WAIT:
-            self._hold(needed + step * ahead, spare=2 * step * ahead)
-            time.sleep(step * ahead)
+            # Looking costs the server as much as committing, so sleep for half of the wait that the pace foretells.
+            longest = max(longest, ahead)
+            pace = min(max((time.monotonic() - began) / (longest - ahead + 2), quickest), SLOWEST_PACE)
+            self._hold(needed + pace * ahead, spare=pace * ahead)
+            time.sleep(max(quickest, pace * (ahead - 1)) / 2)
 
     def release(self) -> None:
         if self._note:
@@ -54,4 +59,4 @@ class Turn:
 
     def _delete(self, note: str) -> None:
         with suppress(OSError):
-            self.folder.delete("ledger", note)
+            lance_files(self.folder.root).delete_file(f"ledger/{note}")  # Arrow would make three requests
