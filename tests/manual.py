@@ -18,13 +18,17 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 COMMANDS = """# Commands
 
 Results go to stdout, and progress and messages to stderr. The exit status is 0 when done, 1 when failed or partly done,
-and 2 for wrong usage. `STORE` is a folder or an `s3://` prefix, and `STORE@REF` reads a tag or a version number.
+and 2 for wrong usage, which includes an empty value, or two for an option that selects data and is not repeatable.
+In CSV that does not go to a terminal, text that a spreadsheet would run as a formula gets a leading `'`.
+
+`STORE` is a folder or an `s3://` prefix, and `STORE@REF` reads a tag or a version number.
 Each command is also [one call in Python](python.md). [Installing](install.md#shell-completion) has shell completion.
 """
 PYTHON = """# Python
 
-Each [command](cli.md) on a store is a method of `tilebank.open(STORE)` with the same name; `import` is
-`import_features`. Options are keywords, and tables are polars frames. Messages go to the logger `tilebank`.
+Each [command](cli.md) on a store is a method of `tilebank.open(STORE)` with the same name, except `import`
+(`import_features`) and `ingest --patches` or `--spots` (`ingest_patches`, `ingest_spots`). Options are keywords, and
+tables are polars frames. Messages go to the logger `tilebank`.
 
 This page is made from the signatures and docstrings. `help()` on a method shows its types too.
 [Your own encoder](own-encoders.md) has `tilebank.models.Encoder`.

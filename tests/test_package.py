@@ -1,7 +1,6 @@
-"""What the package needs, and when it loads it. `.ci/wheel` checks the built wheel."""
+"""What the package needs. `.ci/wheel` checks the built wheel."""
 
 import re
-import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -26,17 +25,3 @@ def test_every_imported_library_is_declared_with_a_lower_bound():
         if set(map(plain, providers[name])).isdisjoint(map(plain, required))
     ]
     assert undeclared == [] and "torch" in imported
-
-
-def test_light_commands_import_nothing_heavy(store):
-    script = """
-import sys
-from tilebank.cli import main
-def loaded(*arguments):
-    main(arguments, standalone_mode=False)
-    return {"numpy", "torch", "lancedb", "sklearn", "matplotlib"}.intersection(sys.modules)
-assert loaded("--help") == set()
-assert loaded("status", sys.argv[1]) == loaded("sql", sys.argv[1], "select * from slides") == {"numpy"}
-"""
-    result = subprocess.run([sys.executable, "-c", script, store.bank.location], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr

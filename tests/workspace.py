@@ -21,7 +21,7 @@ from tilebank.ingest.synthetic import draw_tissue
 from tilebank.models import Encoder
 from tilebank.models.catalogue import builtin
 
-COHORTS = {"tcga": 80, "cptac": 20, "dachs": 4, "kiel": 4}  # patients, with a slide each
+COHORTS = {"tcga": 75, "cptac": 20, "dachs": 4, "kiel": 4}  # patients, with a slide each
 MODELS = ["resnet18", "dino_vits16", "uni", "conch", "virchow2"]
 WIDTH = 8
 
