@@ -65,8 +65,8 @@ def ours(runner, path, tiling):
     return len(encoded["mean"].vectors), cpu_time() - start
 
 
-def ceilings(path, tiling):
-    """Seconds spent in the decoder, and in reading as a whole, on the positions that are not plainly glass."""
+def ceilings(path, tiling, tiles, mpp=None):
+    """The rates if nothing took time but the decoder, or but reading, on the positions that are not plainly glass."""
     decoding = []
 
     def timed(decode, *block):
@@ -75,13 +75,14 @@ def ceilings(path, tiling):
         decoding.append(time.thread_time() - start)
         return pixels
 
-    with open_slide(path) as slide:
+    with open_slide(path, mpp) as slide:
         sampler, tile = slide.sampler(tiling.mpp), np.empty((224, 224, 3), np.uint8)
         sampler.level = replace(sampler.level, decode=partial(timed, sampler.level.decode))
         corners, start = plan_tiles(slide, tiling).xy.tolist(), time.thread_time()
         for x, y in corners:
             sampler.read(x, y, tile)
-        return sum(decoding), time.thread_time() - start
+        reading = time.thread_time() - start
+    return f"decoding alone {tiles / sum(decoding):,.0f}, with resampling {tiles / reading:,.0f}"
 
 
 def theirs(process, batch_size, path, tiling):
@@ -119,8 +120,7 @@ def run(cases=CASES):
                 name: statistics.median(seconds / tiles for tiles, seconds in runs) for name, runs in rounds.items()
             }
             own, tiles = pace.pop("tilebank"), rounds["tilebank"][0][0]
-            decoding, reading = (tiles / seconds for seconds in ceilings(path, tiling))
-            shown = f"{1 / own:,.0f} tiles/s (decoding alone {decoding:,.0f}, with resampling {reading:,.0f})"
+            shown = f"{1 / own:,.0f} tiles/s ({ceilings(path, tiling, tiles)})"
             if best := min(pace, key=pace.get, default=None):
                 yield replace(speedup(work, own, best, pace[best], goal, amount=1, unit="tiles/s"), tilebank=shown)
             else:

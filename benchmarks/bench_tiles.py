@@ -4,12 +4,15 @@ Speed is uint8 tiles per CPU-second from the file, tissue detection and quality 
 plain OpenSlide reader: it skips glass on a thumbnail, reads each tile from the best level, resizes it with Pillow and
 applies the Canny rule. Fidelity is the cosine of `dino_vits16` vectors with those of OpenSlide's level 0 through
 Pillow's bicubic filter, on a sample of tiles. The large slides are mosaics of real H&E in Aperio's layout (levels 1,
-4 and 16), coded as RGB JPEG of quality 70, as YCbCr 4:2:0 JPEG of quality 75, or as JPEG 2000.
+4 and 16), coded as RGB JPEG of quality 70, as YCbCr 4:2:0 JPEG of quality 75, or as JPEG 2000. A mosaic that
+claims 40x has far finer detail than a real 40x scan, so the "true scale" rows show what each coding of a coarse level
+does to tissue of the right size. Reading level 0 instead costs what the `stamp` row shows.
 """
 
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 
 import cv2
@@ -19,8 +22,9 @@ import timm
 import torch
 from PIL import Image
 
+from benchmarks.bench_peers import ceilings
 from benchmarks.harness import DATA, Figure, speedup
-from benchmarks.mosaics import mosaic
+from benchmarks.mosaics import mosaic, true_scale
 from tests.ingest.slides import cut, reference_tile
 from tilebank.ingest.readers import open_slide
 from tilebank.ingest.tiles import cut_tiles
@@ -36,9 +40,9 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
-def ours(path, mpp, tile_um):
+def ours(path, mpp, tile_um, background):
     with open_slide(path, mpp) as slide:
-        return sum(len(batch.xy) for batch in cut_tiles(slide, Tiling(tile_um)))
+        return sum(len(batch.xy) for batch in cut_tiles(slide, Tiling(tile_um, background=background)))
 
 
 def plain_tile(slide, x, y, span):
@@ -59,13 +63,18 @@ def plain(path, mpp, tile_um):
     return kept
 
 
-def speed(work, path, mpp, tile_um):
-    seconds = {ours: [], plain: []}
-    for reader in (ours, plain) * 3:
+def speed(work, path, mpp, tile_um, background="tissue"):
+    seconds, tiles = {"ours": [], "plain": []}, {}
+    for name, reader in (("ours", partial(ours, background=background)), ("plain", plain)) * 3:
         start = time.process_time()
-        tiles = reader(path, mpp, tile_um)
-        seconds[reader].append((time.process_time() - start) / tiles)
-    return speedup(work, np.median(seconds[ours]), "OpenSlide", np.median(seconds[plain]), 3, amount=1, unit="tiles/s")
+        tiles[name] = reader(path, mpp, tile_um)
+        seconds[name].append((time.process_time() - start) / tiles[name])
+    goal = 3 if background == "tissue" else None
+    own, theirs = (np.median(values) for values in seconds.values())
+    figure = speedup(work, own, "OpenSlide", theirs, goal, amount=1, unit="tiles/s")
+    if goal is None:
+        return figure
+    return replace(figure, tilebank=f"{figure.tilebank} ({ceilings(path, Tiling(tile_um), tiles['ours'], mpp)})")
 
 
 def fidelity(network, work, path, mpp, tile_um, mean_goal, worst_goal=0, background="tissue"):
@@ -97,6 +106,7 @@ def fidelity(network, work, path, mpp, tile_um, mean_goal, worst_goal=0, backgro
 def run():
     yield speed("256 µm, 40x, RGB", mosaic(0.2527, 15_360, codec="rgb"), 0.2527, 256)
     yield speed("256 µm, 40x, YCbCr", mosaic(0.25), 0.25, 256)
+    yield speed("256 µm, 40x, YCbCr, `stamp` tiling", mosaic(0.25), 0.25, 256, "stamp")
     yield speed("256 µm, 20x, YCbCr", mosaic(0.499, 7680), 0.499, 256)
     yield speed("0.5 mpp, 20x, YCbCr", mosaic(0.499, 3840), 0.499, 112)
     yield speed("256 µm, CMU-1-Small-Region.svs", CMU, 0.499, 256)
@@ -108,6 +118,9 @@ def run():
     yield measure("256 µm, 40x, RGB", mosaic(0.2527, 15_360, codec="rgb"), 0.2527, 256, 0.99)
     yield measure("256 µm, 40x, YCbCr", mosaic(0.25), 0.25, 256, 0.99)
     yield measure("256 µm, 40x, YCbCr, `stamp` tiling", mosaic(0.25), 0.25, 256, 0.995, 0.98, "stamp")
+    for quality, colour in ((85, "RGB"), (80, "4:4:4"), (91, "4:2:0"), (75, "4:2:0")):
+        work = f"256 µm, 40x at true scale, {colour} JPEG of quality {quality}"
+        yield measure(work, true_scale(quality, colour), 0.25, 256, 0.99)
     huge = mosaic(0.5, 100_000, tissue=0.1)
     tiles, kilobytes = map(int, subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, huge]).split())
     work = f"peak memory, 100,000 x 100,000 px, {tiles:,} tiles in a band of full width"

@@ -10,6 +10,7 @@ import numpy as np
 import tifffile
 
 from benchmarks.harness import DATA, SCRATCH
+from tilebank.ingest.synthetic import write_slide
 
 BLOCK, DOWNSAMPLES = 240, (1, 4, 16)
 # One block of the coarsest level, so that each level of a scene is encoded once however often it appears.
@@ -58,6 +59,22 @@ def mosaic(mpp: float, edge: int = 20_160, *, tissue: float = 1.0, codec: str = 
                 thumbnail = np.vstack([np.hstack([_scenes()[scene][::128, ::128] for scene in row]) for row in layout])
                 tiff.write(thumbnail, photometric="rgb", description=header, metadata=None)
     return unfinished.rename(path)
+
+
+def true_scale(quality: int, colour: str) -> Path:
+    """A 40x pyramid of real H&E at its true size, in JPEG. `colour` is `RGB`, `4:4:4` or `4:2:0`.
+
+    A mosaic that claims 40x packs its 0.69 mpp images' detail 2.8 times closer, which is harder on a coarse level.
+    """
+    path = SCRATCH / f"true-scale-{quality}-{colour.replace(':', '')}.tif"
+    if not path.exists():
+        halves = np.hstack([_scenes()[scene][1200:2700, 1500:2250] for scene in (0, 2)])
+        image = cv2.resize(halves, None, fx=0.69 / 0.25, fy=0.69 / 0.25, interpolation=cv2.INTER_CUBIC)
+        coding = {"level": quality} | ({"outcolorspace": "rgb"} if colour == "RGB" else {})
+        subsampling = (2, 2) if colour == "4:2:0" else (1, 1)
+        write_slide(path.with_suffix(".partial"), image, 0.25, compressionargs=coding, subsampling=subsampling)
+        path.with_suffix(".partial").rename(path)
+    return path
 
 
 @cache

@@ -250,7 +250,7 @@ def test_a_scale_is_never_guessed(tmp_path, stated, cause):
     with pytest.raises(SlideError, match=f"{cause}.*--mpp"):
         open_slide(path)
     with open_slide(path, 1) as slide:
-        assert (slide.mpp, slide.mpp_source) == (1, "user")
+        assert slide.mpp == 1
 
 
 @pytest.mark.parametrize("mpp", [0, -1, float("nan"), float("inf")])

@@ -25,7 +25,10 @@ TILING = "256um-224px"
 def stub(name, forward):
     import torch
 
-    network = type("Stub", (torch.nn.Module,), {"forward": lambda self, tiles: forward(tiles)})
+    def with_dropout(self, tiles):  # which does nothing, unless the network is left in training mode
+        return torch.nn.functional.dropout(forward(tiles), training=self.training)
+
+    network = type("Stub", (torch.nn.Module,), {"forward": with_dropout})
     return Encoder(name=name, build=network, mean=(0, 0, 0), std=(1, 1, 1), input_px=None)
 
 

@@ -23,7 +23,7 @@ MEASURES = {
     "ink": (0.01, "", "pen ink"),
     "mpp": (0.1, "finer scale", "coarser scale"),
 }
-FATES = {"few_edges": "too few edges", "ink": "ink on glass", "over_cap": "over the cap", "glass": "glass"}
+FATES = {"few_edges": "too bare", "ink": "ink on glass", "over_cap": "over the cap", "glass": "glass"}
 STYLE = """
 body{font:14px/1.45 system-ui,sans-serif;margin:2rem;color:#1b1b1f;background:#fff}
 main{display:grid;grid-template-columns:repeat(auto-fill,minmax(260px,1fr));gap:1rem}
@@ -70,7 +70,8 @@ def preview(
         f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         f"<title>Slides of {escape(cohort)}</title><style>{STYLE}</style><h1>Slides of {escape(cohort)}</h1>"
         f"<p>Tiling {escape(tiling)}, version {snapshot.version}: {count(len(stored), 'slide')} stored, of which "
-        f"{sum(bool(card.flags) for card in stored):,} unusual; {len(problems):,} not stored.</p><p>Glass is unmarked."
+        f"{sum(bool(card.flags) for card in stored):,} unusual; {len(problems):,} not stored.</p>"
+        "<p>Unmarked: glass that was never read, and the margin narrower than a tile."
         + "".join(f'<i style="background:rgb{colour}"></i>{meaning}' for meaning, colour in key.items())
     )
     figures = "".join(_figure(snapshot, card, place < pictures) for place, card in enumerate(cards))

@@ -9,7 +9,7 @@ from tilebank.progress import log, progress
 LINE_EVERY_S = 15
 ADVICE = {
     "reading": "Give it more cores (--readers), or keep the slides on a faster disk.",
-    "encoding": "Another or a faster GPU would help; more readers would not.",
+    "encoding": "A GPU, or more or faster ones, would help; more readers would not.",
     "writing": "Keep the store on a faster disk.",
 }
 
@@ -36,7 +36,7 @@ class Meter:
         self.slides_done += slides
         now = time.monotonic()
         left = (now - self._began) * max(self.positions / max(self.positions_done, 1) - 1, 0)
-        line = f"{self.slides_done:,}/{self.slides:,} slides, {self._rate}, {duration(left)} left"
+        line = f"{self.slides_done:,}/{self.slides:,} slides, {self._rate}, {duration(max(left, 1))} left"
         if not self._bar.disable:
             self._bar.set_description_str(line, refresh=False)
             self._bar.update(min(positions, self._bar.total - self._bar.n))
@@ -61,4 +61,5 @@ class Meter:
 
     @property
     def _rate(self) -> str:
-        return f"{self.tiles / max(time.monotonic() - self._began, 1e-3):,.0f} tiles/s"
+        rate = self.tiles / max(time.monotonic() - self._began, 1e-3)
+        return f"{rate:,.{int(rate < 10)}f} tiles/s"

@@ -105,7 +105,8 @@ def ingest(
         if dry_run:
             plan = planner.plan(snapshot, ours(files)) if encoders else Plan()
             log.info(estimate(plan.jobs, tiling, runner, absent, pool.most))
-            return _report([*plan.results, *(Result(job.slide, TO_DO, job.most_tiles(tiling)) for job in plan.jobs)])
+            to_do = [Result(job.slide, TO_DO, job.most_tiles(tiling)) for job in plan.jobs]
+            return _report([*plan.results, *to_do], "Nothing was written.")
 
         action = f"ingest {', '.join(encoder.name for encoder in [*encoders, *slide_encoders])} into {cohort}"
         entry = stack.enter_context(bank.run(action))
@@ -121,7 +122,7 @@ def ingest(
             publish(bank)
         else:
             log.info("The shard that finishes last publishes tiles.lance. SQL and bags see these slides already.")
-        return _report(results)
+        return _report(results, "Running it again does only what is left.")
 
 
 def _check_numbers(**values: float | None) -> None:
@@ -143,14 +144,14 @@ def _check_machines(device: str | None, ray: str | None, *, connect: bool) -> No
         choose_device(device)
 
 
-def _report(results: Sequence[Result]) -> pl.DataFrame:
+def _report(results: Sequence[Result], last_words: str) -> pl.DataFrame:
     log.info(tally(results))
     if failed := [result for result in results if result.state in (FAILED, UNSUPPORTED)]:
         names = listing(result.slide.slide_id for result in failed)
         error = IngestError(
             f"{count(len(failed), 'slide')} of {len(results):,} cannot be stored: {names}. "
             + (failed[0].cause if len(failed) == 1 else f"The first: {failed[0].cause}")
-            + " Running it again does only what is left."
+            + f" {last_words}"
         )
         error.slides = as_frame(results)
         raise error

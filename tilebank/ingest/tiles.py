@@ -133,7 +133,7 @@ def _tile_reader(slide: Slide, tiling: Tiling) -> Callable[[Positions], Pixels]:
         for (x, y), tile in zip(corners.tolist(), tiles, strict=True):
             sampler.read(x, y, tile)
             if to_srgb:
-                tile[:] = to_srgb.apply(Image.fromarray(tile))
+                tile[:] = np.asarray(to_srgb.apply(Image.fromarray(tile)))
         return tiles
 
     return read

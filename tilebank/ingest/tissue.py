@@ -30,16 +30,18 @@ NEIGHBOURS = np.ones((3, 3), np.uint8)
 # Tiles that are measured in one go: enough to share the cost of each call, and few enough to stay in the cache.
 GROUP = 8
 
+# Tiles are too small to share out, and OpenCV's idle threads would burn the other workers' CPU time.
+cv2.setNumThreads(0)
+
 
 def judge(tiles: Pixels, tiling: Tiling, background: str) -> Iterator[tuple[str, tuple[float, ...]]]:
-    """For each tile, "kept" or why the background rule drops it, and its values for QUALITY."""
+    """For each tile, "kept" or why the background rule drops it, and a kept tile's values for QUALITY."""
     for first in range(0, len(tiles), GROUP):
         group = tiles[first : first + GROUP]
         greys = _grey(group)
         passes = [True] * len(group) if background == "none" else have_edges(greys)
-        for tile, grey, edges, (tissue, ink, ink_alone) in zip(
-            group, greys, passes, _shares(group, tiling), strict=True
-        ):
+        shares = _shares(group, tiling)
+        for tile, grey, edges, (tissue, ink, ink_alone) in zip(group, greys, passes, shares, strict=True):
             fate = "kept"
             if background == "stamp" and not edges:
                 fate = "few_edges"
@@ -47,7 +49,8 @@ def judge(tiles: Pixels, tiling: Tiling, background: str) -> Iterator[tuple[str,
                 tissue = max(tissue, faint)
             elif background == "tissue" and (ink_alone or not edges):
                 fate = "ink" if ink_alone else "few_edges"
-            yield fate, (tissue, cv2.norm(cv2.Laplacian(grey, cv2.CV_16S), cv2.NORM_L2SQR) / grey.size, ink)
+            sharpness = cv2.norm(cv2.Laplacian(grey, cv2.CV_16S), cv2.NORM_L2SQR) / grey.size if fate == "kept" else 0
+            yield fate, (tissue, sharpness, ink)
 
 
 def have_edges(greys: NDArray) -> list[bool]:
@@ -78,7 +81,7 @@ def _straight_edges(greys: NDArray) -> list[int]:
         peak = strength[step:-step] > np.maximum(strength[: -2 * step], strength[2 * step :])
         edges[step:-step] |= peak & (2 * along > 5 * aside)[step:-step]  # within 22.5 degrees
     edges &= strength > CANNY_HIGH
-    return [np.count_nonzero(found[2:-2]) for found in edges.reshape(greys.shape)]
+    return [int(np.count_nonzero(found[2:-2])) for found in edges.reshape(greys.shape)]
 
 
 def _shares(tiles: Pixels, tiling: Tiling) -> Iterator[tuple[float, float, bool]]:

@@ -13,9 +13,6 @@ try:  # Pillow's filter in SIMD, five times as fast. It has no wheels for Linux 
 except ImportError:
     simd = None
 
-# Tiles are too small to share out, and OpenCV's idle threads would burn the other workers' CPU time.
-cv2.setNumThreads(0)
-
 
 class Bicubic:
     """Keeps its scratch memory between calls, so each thread needs its own."""
@@ -31,7 +28,7 @@ class Bicubic:
     def __call__(self, pixels: Pixels, box: tuple[float, float, float, float], out: Pixels) -> None:
         height, width, _ = out.shape
         if not simd:
-            out[:] = Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC, box)
+            out[:] = np.asarray(Image.fromarray(pixels).resize((width, height), Image.Resampling.BICUBIC, box))
             return
         left, top, right, bottom = box
         self.options.crop_box = simd.CropBox(left, top, right - left, bottom - top)

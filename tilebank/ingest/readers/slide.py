@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 
@@ -24,14 +24,13 @@ class Slide:
     path: Path
     scan: Scan
     mpp_xy: tuple[float, float]
-    mpp_source: Literal["header", "user"]
 
     @classmethod
     def of(cls, path: Path, scan: Scan, mpp: float | tuple[float, float] | None) -> Self:
         """Settle the scale and check the limits, before any pixel is read."""
         given = mpp if mpp is None or isinstance(mpp, tuple) else (float(mpp), float(mpp))
         scale = given or scan.mpp
-        remedy = "Give the scanner's microns per pixel with --mpp, or in the slide table's mpp column."
+        remedy = "Give its microns per pixel in the slide table's mpp column, or ingest it alone with --mpp."
         if scale is None:
             raise SlideError(f"{path.name} states no resolution. {remedy}")
         low, high = GIVEN_MPP if given else CREDIBLE_MPP
@@ -43,7 +42,7 @@ class Slide:
                 raise SlideError(
                     f"{path.name} {claim} an mpp of {value:.4g}, outside the credible {low:g} to {high:g}. {remedy}"
                 )
-        slide = cls(path, scan, scale, "user" if given else "header")
+        slide = cls(path, scan, scale)
         if max(slide.width, slide.height) > MAX_EDGE_PX or max(slide.size_um) > MAX_EDGE_UM:
             raise SlideError(
                 f"{path.name} is {slide.width:,} x {slide.height:,} px at {slide.mpp:.4g} mpp, past the limit of "
