@@ -13,35 +13,36 @@ from tilebank.store.files import create_output
 from tilebank.store.folder import Folder
 
 NOTE = re.compile(r"turn-(\d+)-(\d+)")  # since when, and until when, in ns
-SLOWEST_PACE = 0.3  # seconds a commit; one slow commit must not put the queue to sleep
 LONGEST_WAIT = 120e9  # another machine's clock may be wrong
 
 
 class Turn:
     def __init__(self, folder: Folder) -> None:
         self.folder, self.since, self._note, self._until = folder, time.time_ns(), "", 0
+        self._quickest, self._ample = (0.03, 0.4) if folder.remote else (0.003, 0.08)  # seconds for a commit
 
     def wait(self, attempt_seconds: float | None = None) -> None:
         """`attempt_seconds` is how long the attempt took that was just lost."""
-        needed = 0.5 + 3 * (attempt_seconds or 0)
+        needed = self._ample + 3 * (attempt_seconds or 0)
         if attempt_seconds is not None:
             self._hold(needed)
-        began, longest, quickest = time.monotonic(), 0, 0.03 if self.folder.remote else 0.003
+        began, longest = time.monotonic(), 0
         while (ahead := self._ahead()) and time.time_ns() < self.since + LONGEST_WAIT:
             # Looking costs the server as much as committing, so sleep for half of the wait that the pace foretells.
             longest = max(longest, ahead)
-            pace = min(max((time.monotonic() - began) / (longest - ahead + 2), quickest), SLOWEST_PACE)
-            self._hold(needed + pace * ahead, spare=pace * ahead)
-            time.sleep(max(quickest, pace * (ahead - 1)) / 2)
+            pace = (time.monotonic() - began) / (longest - ahead + 2)
+            nap = max(self._quickest, min(pace, 8 * self._quickest) * (ahead - 1)) / 2
+            self._hold(nap + needed)
+            time.sleep(nap)
 
     def release(self) -> None:
         if self._note:
             self._delete(self._note)
 
-    def _hold(self, seconds: float, spare: float = 0) -> None:
+    def _hold(self, seconds: float) -> None:
         """Keep our place for at least so long. If we are killed, others wait as long."""
         if self._until < time.time_ns() + seconds * 1e9:
-            self._until = time.time_ns() + int(1e9 * (seconds + spare + 0.5))
+            self._until = time.time_ns() + int(1e9 * (seconds + self._ample))
             note = f"turn-{self.since}-{self._until}"
             with suppress(OSError):
                 create_output(self.folder.uri("ledger", note)).close()
