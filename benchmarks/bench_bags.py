@@ -2,10 +2,11 @@
 
 Synthetic float16 vectors of two models, in a store and as one uncompressed HDF5 file per slide and model, which is how
 STAMP keeps them. Each patient has one slide. Every reader returns vectors and coordinates in arrays that the caller
-owns; the loaders return padded batches of 32. The median of five passes is shown, and the first pass, which maps the
-files, has a row of its own: a cohort too large to stay mapped runs at about that speed. The floor is only the seeded
-draw and then a bare `take` from mapped files on all cores, with no coordinates or checks. For the cold rows, the files
-are dropped from the page cache before each pass. The cold and two-model rows use the first quarter of the slides.
+owns; the loaders return padded batches of 32. tilebank copies in threads, except a sampled bag by index; h5py has one
+global lock, so it is parallel only in the DataLoader. The median of five passes is shown, and the first pass, which
+maps the files, has rows of its own: a cohort too large to stay mapped runs at about that speed. The floor is only the
+seeded draw and then a bare `take` from mapped files on all cores, with no coordinates or checks. For the cold rows, the
+files are dropped from the page cache before each pass. The cold and two-model rows use the first quarter of the slides.
 """
 
 import gc
@@ -126,6 +127,7 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
 
     def both(models: str, slides: int, workers: list[int]) -> tuple[dict[str, float], dict[str, float]]:
         sampled, *fresh = (bags(models, slides, SIZE) for _ in range(6))
+        fresh_whole = [bags(models, slides, None) for _ in range(5)]
         ours = {"sample": sampled, "whole": bags(models, slides, None), "loader": sampled.loader(32)}
         theirs = {how: Hdf5Bags(folder, models, how, slides) for how in ("sample", "rows", "whole")}
         theirs |= {
@@ -134,7 +136,8 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
             for n in workers
         }
         ours["index"] = partial(by_index, sampled)
-        first = warm({"first": lambda: epoch(fresh.pop())}, files_of(sampled))
+        once = {"first": lambda: epoch(fresh.pop()), "first whole": lambda: epoch(fresh_whole.pop())}
+        first = warm(once, files_of(sampled))
         ours["floor"] = floor(sampled)
         return first | warm(ours, []), warm(theirs, files_of(theirs["rows"]))
 
@@ -152,11 +155,13 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
     baseline = f"DataLoader with {best.split()[1]} workers, {ways[best.split()[0]]}"
     yield row("an epoch of `.loader()`", everyone, ours["loader"], baseline, theirs[best], 10)
     yield row("whole bags", everyone, ours["whole"], "h5py", theirs["whole"], 1.5)
+    yield row("whole bags, first pass", everyone, ours["first whole"], "h5py", theirs["whole"])
 
     ours, theirs = both("ab", few, [])
     better = min(theirs["sample"], theirs["rows"])
     yield row("two models, 512 tiles", few, ours["sample"], "the better h5py way and np.concatenate", better, 3)
     yield row("two models, whole bags", few, ours["whole"], "h5py and np.concatenate", theirs["whole"], 3)
+    yield row("two models, whole, first pass", few, ours["first whole"], "h5py and np.concatenate", theirs["whole"])
 
     readers = {how: Hdf5Bags(folder, "a", how, few) for how in ("sample", "rows")}
 

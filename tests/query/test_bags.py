@@ -3,6 +3,7 @@ import os
 import pickle
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -235,6 +236,20 @@ def test_a_pass_gives_the_bags_that_indexing_gives(study, monkeypatch):
     for bag, expected in zip(bags, bags[:], strict=True):
         for field in ("vectors", "xy", "slide_ids"):
             np.testing.assert_array_equal(getattr(bag, field), getattr(expected, field))
+
+
+def test_a_pass_that_reads_ahead_follows_set_epoch_and_stops_at_a_forgotten_patient(study, tmp_path, monkeypatch):
+    store = copy_of(study, tmp_path)
+    bags = store.cohort("east").bags("a", 20)
+    monkeypatch.setattr(bags_module, "GROUP_BYTES", 5 * 20 * bags.dim * bags.dtype.itemsize)
+    changed, erased = iter(bags), iter(bags)
+    next(changed), bags.set_epoch(1), next(erased)
+    np.testing.assert_array_equal(next(changed).vectors, bags[1].vectors)
+    store.forget(cohort="east", patient=bags[2].patient_id)
+    for later in (erased, islice(bags, 1, None)):
+        assert next(later).patient_id == bags[1].patient_id
+        with pytest.raises(MissingDataError, match="erased"):
+            next(later)
 
 
 def test_the_memory_limit_of_a_schedulers_job_counts(tmp_path):

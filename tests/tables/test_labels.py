@@ -226,6 +226,29 @@ def test_every_scan_of_a_barcode_gets_its_labels_as_last_corrected(store, tmp_pa
     assert not len(store.bank.refresh().history(SlideLabels))
 
 
+def test_a_later_scan_does_not_inherit_a_value_that_was_corrected_under_a_full_id(store, tmp_path):
+    barcode = "TCGA-AA-0001-01Z-00-DX1"
+    store.add_labels(pl.DataFrame({"FILENAME": [barcode], "q": ["bad"], "stain": ["HE"]}), cohort="c")
+    arrive(store, tmp_path, first := f"{barcode}.aa")
+    store.add_labels(pl.DataFrame({"FILENAME": [first], "q": ["5"], "stain": ["HE"]}), cohort="c")
+    arrive(store, tmp_path, first, second := f"{barcode}.bb")
+    assert column(store, "q", "slide") == {first: 5, second: None}
+    assert column(store, "stain", "slide") == {first: "HE", second: "HE"}
+
+
+def test_a_narrow_space_groups_digits_in_a_number_and_stays_in_an_id(store):
+    fill(store, {"scan 1\u202fPM": "p"})
+    store.add_labels(pl.DataFrame({"FILENAME": ["scan 1\u202fPM"], "cells": ["1\u202f200"]}), cohort="c")
+    assert column(store, "cells", "slide") == {"scan 1\u202fPM": 1200}
+
+
+def test_a_code_for_missing_labels_may_be_a_patients_id(store):
+    fill(store, {"a": "99", "b": "99"})
+    table = pl.DataFrame({"FILENAME": ["a", "b"], "PATIENT": ["99", "99"], "grade": ["99", "2"]})
+    store.add_labels(table, cohort="c", missing=["99"], level="slide")
+    assert column(store, "grade", "slide") == {"a": None, "b": 2}
+
+
 def test_only_ahead_starts_a_store(tmp_path, cli):
     (tmp_path / "t.csv").write_text("PATIENT,age\np,60\n")
     command = "labels", tmp_path / "new.bank", tmp_path / "t.csv", "--cohort", "c"

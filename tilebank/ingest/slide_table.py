@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -100,7 +100,7 @@ def read_slide_table(source: Any) -> SlideTable:
 def slide_patients(table: Table, slides: str, patients: str) -> dict[str, str]:
     """The patient of each entry of the slide column. Ids are text, but `#N/A` must not make strangers one patient."""
     found = _by_slide(table, slides, patients, table.frame[patients])
-    doubtful = set(table.frame[patients].filter(table.is_missing(patients)))
+    doubtful = set(table.frame[patients].filter(replace(table, missing=()).is_missing(patients)))
     for word, times in Counter(patient for patient in found.values() if patient in doubtful).items():
         if times > 1:
             rows = [row for row, patient in zip(table.rows, table.frame[patients], strict=True) if patient == word]

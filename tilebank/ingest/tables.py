@@ -77,7 +77,7 @@ class Table:
     def values(self, column: str) -> pl.Series:
         """A column of labels: missing values are null, and numbers with a decimal comma get a point."""
         values = self.text(column)
-        return _plain_numbers(values) if values.str.contains(rf"[,{_MINUS}]|\d \d").any() else values
+        return _plain_numbers(values) if values.str.contains(rf"[,{_MINUS}]|\d\s\d").any() else values
 
     def numbers(self, column: str) -> pl.Series:
         """A column as floats, null where missing. Anything else is refused with its row."""
@@ -111,7 +111,7 @@ def read_table(source: Any, *, sheet: str | None = None) -> Table:
 
 def _plain_numbers(typed: pl.Series) -> pl.Series:
     """`1.234,5` and `61,5` as SQL reads them, if the whole column is numbers and leaves no doubt."""
-    values = typed.str.replace(_MINUS, "-")
+    values = typed.str.replace(_MINUS, "-").str.replace_all("\N{NARROW NO-BREAK SPACE}", " ")
     for group, point in (",.", ".,", " ,", " ."):
         grouped = rf"[1-9]\d{{0,2}}([{group}]\d{{3}})+"
         fits = values.str.contains(rf"^-?(\d+|{grouped})([{point}]\d+)?$").all()
@@ -148,8 +148,7 @@ def _text(value: object) -> str:
 
 
 def _tidy(text: str) -> str:
-    text = text.replace("\N{NO-BREAK SPACE}", " ").replace("\N{NARROW NO-BREAK SPACE}", " ")
-    return unicodedata.normalize("NFC", text).replace("\0", "")
+    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").replace("\0", "")
 
 
 def _from_frame(name: str, frame: Any) -> Table:

@@ -4,16 +4,17 @@ import json
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 import xxhash
 
 from tilebank.errors import MissingDataError, QueryError, count, listing
-from tilebank.query.maps import MOST_MAPS, Kept
+from tilebank.query.maps import MOST_MAPS, Kept, require_present
 from tilebank.query.memory import available_memory
 from tilebank.query.pages import Array, Piece
 from tilebank.query.threads import side_by_side
@@ -145,7 +146,11 @@ class Bags(Sequence[Bag]):
     def __len__(self) -> int:
         return len(self.pieces)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Bag: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Bag]: ...
+    def __getitem__(self, index: int | slice) -> Bag | list[Bag]:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
         bag, fill = self._blank(range(len(self))[index])
@@ -153,13 +158,23 @@ class Bags(Sequence[Bag]):
         return bag
 
     def __iter__(self) -> Iterator[Bag]:
+        """A bag that was read ahead is used only if indexing would give it: not erased since, and of this epoch."""
+        epoch, done = self.epoch, 0
+        with suppress(MissingDataError):  # the bag at fault raises it again, in its turn
+            for bag in self._read_ahead():
+                if self.epoch != epoch:
+                    break
+                for piece in self.pieces[done]:
+                    require_present(piece.vectors[0].flat, self._kept)
+                yield bag
+                done += 1
+        yield from map(self.__getitem__, range(done, len(self)))
+
+    def _read_ahead(self) -> Iterator[Bag]:
         """Threads copy a group of bags while the next is drawn. Tiny bags gain nothing, and large ones are split."""
         largest = min(self.size or self.sizes.max(), self.sizes.max()) * self.dim * self.dtype.itemsize
-        if not 2 <= (step := GROUP_BYTES // largest) <= 32:
-            yield from map(self.__getitem__, range(len(self)))
-            return
-        blanks = map(self._blank, range(len(self)))
-        following = list(islice(blanks, step))
+        step, blanks = GROUP_BYTES // largest, map(self._blank, range(len(self)))
+        following = list(islice(blanks, step)) if 2 <= step <= 32 else []
         while following:
             (bags, fills), following = zip(*following, strict=True), []
             side_by_side([partial(following.extend, islice(blanks, step)), *fills])

@@ -43,12 +43,6 @@ class _Warm(NamedTuple):
     path: str
     until: float
 
-    def is_current(self, flat: Flat) -> bool:
-        try:
-            return time.monotonic() < self.until and os.stat(self.path).st_size == flat.size  # noqa: PTH116
-        except OSError:
-            return False
-
 
 Kept = dict[str, _Warm | None]  # maps live while one of these holds them; None marks a file that was read once
 
@@ -58,7 +52,7 @@ def mapped(flat: Flat, rows: NDArray[Any] | None, kept: Kept | None) -> tuple[ND
 
     An erased or shortened file is an error, also if its map was kept.
     """
-    if kept and (warm := kept.get(flat.uri)) and warm.is_current(flat):
+    if warm := _current(flat, kept):
         return warm.array, True
     if flat.size <= SMALL_FILE and (kept is None or rows is None):
         return flat.read(), True
@@ -77,6 +71,19 @@ def mapped(flat: Flat, rows: NDArray[Any] | None, kept: Kept | None) -> tuple[ND
         if rows is not None and not present and sys.platform == "linux":
             _prefetch(file, flat, array, rows)
     return array, False
+
+
+def require_present(flat: Flat, kept: Kept | None) -> None:
+    if not _current(flat, kept):
+        flat.open().close()
+
+
+def _current(flat: Flat, kept: Kept | None) -> _Warm | None:
+    try:
+        warm = kept.get(flat.uri) if kept else None
+        return warm if warm and time.monotonic() < warm.until and os.stat(warm.path).st_size == flat.size else None  # noqa: PTH116
+    except OSError:
+        return None
 
 
 def loaded(run: NDArray[Any], flat: Flat) -> NDArray[Any]:

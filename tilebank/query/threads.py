@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 
 from tilebank.workers import cpus
@@ -18,7 +19,9 @@ def side_by_side(jobs: Sequence[Callable[[], object]]) -> None:
         for job in waiting:
             job()
 
-    helpers = [_pool(os.getpid()).submit(work) for _ in range(1, min(len(jobs), cpus(), MOST_THREADS))]
+    helpers: list[Future[None]] = []
+    with suppress(RuntimeError):  # the pool closes when the main thread ends, and this one may outlive it
+        helpers += (_pool(os.getpid()).submit(work) for _ in range(1, min(len(jobs), cpus(), MOST_THREADS)))
     try:
         work()
     finally:

@@ -12,6 +12,8 @@ from tilebank.store.draft import Draft
 from tilebank.store.records import Column, Deleted, Event, PatientLabels, Slide, SlideLabels
 from tilebank.store.snapshot import Snapshot
 
+Rows = Mapping[str, Mapping[str, str | None]]
+
 RECORDS: dict[str, Any] = {"patient": PatientLabels, "slide": SlideLabels}
 
 
@@ -20,7 +22,7 @@ def merge_labels(
     cohort: str,
     level: str,
     names: Collection[str],
-    rows: Mapping[str, Mapping[str, str | None]],
+    rows: Rows,
     overwritten: Counter[str],
     owners: Mapping[str, str] | None = None,
 ) -> Iterator[Event]:
@@ -32,6 +34,7 @@ def merge_labels(
     kind = RECORDS[level]
     stored = {record.key[1]: record for record in snapshot.find(kind, cohort=cohort)}
     barcodes = {barcode for key in rows if (barcode := without_uuid(key)) != key}  # they repeat their slide's values
+    rows = {**rows, **_outdated(snapshot, cohort, stored, rows, barcodes)} if level == "slide" else rows
     for key, cells in rows.items():
         old = stored.get(key) or kind(cohort, key, {})
         merged = old.values | {name: cells.get(name) for name in names}
@@ -53,6 +56,21 @@ def merge_labels(
         distinct = {record.values[name] for record in stored.values() if name in record.values}
         if (column := Column(cohort, name, level, all(re.match(NUMBER, value) for value in distinct))) != held:
             yield column
+
+
+def _outdated(
+    snapshot: Snapshot, cohort: str, stored: Mapping[str, SlideLabels], rows: Rows, barcodes: set[str]
+) -> Rows:
+    """The rows of barcodes, without what `rows` corrects for one of their scans: a later scan must not inherit that."""
+    waiting = {barcode: stored[barcode].values for barcode in (barcodes & stored.keys()) - rows.keys()}
+    for slide in snapshot.find(Slide, cohort=cohort, slide_id=waiting.keys()):
+        del waiting[slide.slide_id]
+    for key in rows.keys() & stored.keys():
+        if (barcode := without_uuid(key)) in waiting:
+            waiting[barcode] = {
+                n: v for n, v in waiting[barcode].items() if rows[key].get(n) == stored[key].values.get(n)
+            }
+    return waiting
 
 
 def arriving(draft: Draft, slide: Slide) -> Slide:
