@@ -52,7 +52,7 @@ def test_diff_names_what_changed_and_restore_undoes_it(store, cli):
     add(store, "d"), add(store, "a", vectors=vectors("again"), replace=True)
     cli("remove", location, "--cohort", "c", "--slide", "c")
     cli("reassign", location, "--cohort", "c", "--slide", "b", "--patient", "p-a")
-    changes = store.refresh().diff("paper", store.version)
+    changes = store.refresh().diff("paper")
     assert set(changes.select("change", "kind", "id").rows()) == {
         ("changed", "patient label", "p-a"),
         ("changed", "features", "a"),
@@ -68,7 +68,7 @@ def test_diff_names_what_changed_and_restore_undoes_it(store, cli):
     files = data_files(store)
     cli("restore", location, "paper")
     assert contents(store.refresh()) == expected(*"abc") and before.items() < files.items() == data_files(store).items()
-    assert cli("diff", location, "paper", store.version).stdout == "change,kind,cohort,id,name,before,after\n"
+    assert cli("diff", location, "paper").stdout == "change,kind,cohort,id,name,before,after\n"
 
 
 def test_removing_a_model_frees_its_name_and_removing_a_label_keeps_the_others(store):

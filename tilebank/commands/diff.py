@@ -8,9 +8,9 @@ from tilebank.commands._running import print_csv
 @click.command("diff")
 @takes.store
 @takes.argument("before", "REF")
-@takes.argument("after", "REF")
-def command(store: str, before: str, after: str) -> None:
-    """List the slides, models and label values that differ between two tags or versions.
+@takes.argument("after", "[REF]", required=False)
+def command(store: str, before: str, after: str | None) -> None:
+    """List the slides, models and label values that differ between two tags or versions, or since one.
 
     \b
     $ tilebank diff study.bank paper 42

@@ -100,9 +100,9 @@ def restore(bank: Bank, ref: str | int) -> int:
     return bank.snapshot.version
 
 
-def diff(bank: Bank, before: str | int, after: str | int) -> pl.DataFrame:
-    """A row for each slide, model and label value that differs between two tags or versions."""
-    old, new = bank.resolve(before), bank.resolve(after)
+def diff(bank: Bank, before: str | int, after: str | int | None = None) -> pl.DataFrame:
+    """A row for each slide, model and label value that differs between two tags or versions, or since one."""
+    old, new = bank.resolve(before), bank.snapshot if after is None else bank.resolve(after)
     rows = []
     for kind, (word, part, fields) in _SHOWN.items():
         for pair in changes(old, new, kind):

@@ -13,36 +13,34 @@ from tilebank.store.files import create_output
 from tilebank.store.folder import Folder
 
 NOTE = re.compile(r"turn-(\d+)-(\d+)")  # since when, and until when, in ns
+ABANDONED = 5e9  # after it expired; until then its writer may be slow, and delete it
 LONGEST_WAIT = 120e9  # another machine's clock may be wrong
 
 
 class Turn:
     def __init__(self, folder: Folder) -> None:
         self.folder, self.since, self._note, self._until = folder, time.time_ns(), "", 0
-        self._quickest, self._ample = (0.03, 0.4) if folder.remote else (0.003, 0.08)  # seconds for a commit
+        self._quick, self._ample = (0.04, 0.4) if folder.remote else (0.004, 0.08)  # seconds for a commit
 
     def wait(self, attempt_seconds: float | None = None) -> None:
         """`attempt_seconds` is how long the attempt took that was just lost."""
         needed = self._ample + 3 * (attempt_seconds or 0)
         if attempt_seconds is not None:
-            self._hold(needed)
-        began, longest = time.monotonic(), 0
-        while (ahead := self._ahead()) and time.time_ns() < self.since + LONGEST_WAIT:
-            # Looking costs the server as much as committing, so sleep for half of the wait that the pace foretells.
-            longest = max(longest, ahead)
-            pace = (time.monotonic() - began) / (longest - ahead + 2)
-            nap = max(self._quickest, min(pace, 8 * self._quickest) * (ahead - 1)) / 2
-            self._hold(nap + needed)
+            self._hold(needed, self._ample)
+        while (began := time.time_ns()) < self.since + LONGEST_WAIT and (ahead := self._ahead()):
+            # Looks load the server too, so sleep until the turn could come. A slow look foretells a slow commit.
+            nap, look = self._quick * max(ahead - 1, 0.3), (time.time_ns() - began) / 1e9
+            self._hold(nap + needed + 10 * look, self._ample + nap)
             time.sleep(nap)
 
     def release(self) -> None:
         if self._note:
             self._delete(self._note)
 
-    def _hold(self, seconds: float) -> None:
+    def _hold(self, seconds: float, spare: float) -> None:
         """Keep our place for at least so long. If we are killed, others wait as long."""
         if self._until < time.time_ns() + seconds * 1e9:
-            self._until = time.time_ns() + int(1e9 * (seconds + self._ample))
+            self._until = time.time_ns() + int(1e9 * (seconds + spare))
             note = f"turn-{self.since}-{self._until}"
             with suppress(OSError):
                 create_output(self.folder.uri("ledger", note)).close()
@@ -50,12 +48,11 @@ class Turn:
             self._note = note
 
     def _ahead(self) -> int:
-        older = set()
-        for note in filter(None, map(NOTE.fullmatch, self.folder.names("ledger"))):
-            if int(note[2]) < time.time_ns():
+        notes, now = list(filter(None, map(NOTE.fullmatch, self.folder.names("ledger")))), time.time_ns()
+        older = {note[1] for note in notes if int(note[1]) < self.since and now < int(note[2])}
+        for note in () if older else notes:  # only the first in line tidies, or all would
+            if int(note[2]) < now - ABANDONED:
                 self._delete(note[0])
-            elif int(note[1]) < self.since:
-                older.add(note[1])
         return len(older)
 
     def _delete(self, note: str) -> None:
