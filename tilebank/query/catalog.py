@@ -30,6 +30,7 @@ class Catalog:
         self.own = pl.col("cohort").is_in(self.cohorts)
         self.columns = snapshot.find(Column) if columns is None else columns
         self.levels = {column.name: column.level for column in self.columns}
+        self._texts: dict[tuple[str, ...], pl.DataFrame] = {}
 
     def names(self, level: str) -> list[str]:
         """The labels that these cohorts have at a level."""
@@ -79,7 +80,11 @@ class Catalog:
 
     def text(self, level: str, names: Iterable[str]) -> pl.DataFrame:
         """Labels as typed, derived ones included, with the ids that still wait for a slide."""
-        names = list(names)
+        if (key := (level, *names)) not in self._texts:
+            self._texts[key] = self._text(level, list(key[1:]))
+        return self._texts[key]
+
+    def _text(self, level: str, names: list[str]) -> pl.DataFrame:
         frame = self._stored(level, names)
         derived = [c for c in self.columns if c.expression and c.name in names and c.cohort in self.cohorts]
         if not derived:
