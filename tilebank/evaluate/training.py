@@ -131,6 +131,8 @@ def summarise(cases: Cases, predictions: pl.DataFrame, folds: list[dict[str, Any
     for metric, together in score(pooled, objective).items():
         values = np.array([fold[metric] for fold in folds])
         interval = np.clip(mean_interval(values), *LIMITS.get(metric, (0, 1)))
+        if len(set(values[~np.isnan(values)])) == 1:  # an interval of no width would claim certainty
+            interval[1:] = np.nan
         undefined |= set(np.flatnonzero(np.isnan(values)).tolist())
         row = {"cohort": cases.name, "metric": metric} | dict(zip(("mean", "low", "high"), interval, strict=True))
         counts = {"folds": int((~np.isnan(values)).sum()), "patients": pooled.n_unique(PATIENT)}
