@@ -1,8 +1,9 @@
 """Probes and patch sets.
 
-Agreement on the real IDC patches (five folds by patient) and her2st sections, with `dino_vits16`. Speed on synthetic
-vectors, one thread each by CPU time; the next section has the Atlas paper's size. Patch ingest is 256 IDC patches from
-a folder into a new store, in float32, beside timm's bare forward pass over ready tensors at its best batch size.
+Agreement on the real IDC patches (the first two of five folds by patient) and her2st sections, with `dino_vits16`.
+Speed on synthetic vectors, one thread each by CPU time; the next section has the Atlas paper's size. Patch ingest is
+256 IDC patches from a folder into a new store, in float32, beside timm's bare forward pass over ready tensors at its
+best batch size.
 """
 
 import tarfile
@@ -23,6 +24,7 @@ from tilebank.evaluate.runs import read_csv
 
 IDC, HER2ST = DATA / "patches/idc/idc_70_patients.tar.gz", DATA / "spatial/her2st"
 MODEL, BY_PATIENT = "dino_vits16", r"^(?P<patient>\d+)/"
+FOLDS = 2  # that the baselines repeat
 
 
 def real_store():
@@ -56,8 +58,9 @@ def idc(store, folder):
         ("sgd", "plain torch loop", torch_loop, 0.01),
     ]:
         out = folder / protocol
-        ours = store.probe(cohort="idc", label="label", models=MODEL, protocol=protocol, seeds=1, out=out)["mean"][0]
-        tested = read_csv(out / "folds.csv").filter(part="test").partition_by("fold")
+        store.probe(cohort="idc", label="label", models=MODEL, protocol=protocol, seeds=1, out=out)
+        ours = read_csv(out / "metrics.csv")["balanced_accuracy"][:FOLDS].mean()
+        tested = read_csv(out / "folds.csv").filter(part="test").partition_by("fold")[:FOLDS]
         tests = [np.isin(patients, fold["patient_id"].to_numpy()) for fold in tested]
         theirs = np.mean([balanced_accuracy_score(y[test], baseline(~test, test)) for test in tests])
         yield agreement(f"`{protocol}` on IDC, balanced accuracy", ours, name, theirs, goal)

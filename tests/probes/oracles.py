@@ -16,9 +16,9 @@ from tilebank.evaluate.runs import read_csv
 STRENGTHS = np.logspace(-8, 4, 15)
 
 
-def grid_search(cv, scoring="balanced_accuracy", **options):
+def grid_search(cv, **options):
     estimator = LogisticRegression(class_weight="balanced", max_iter=10_000, **options)
-    return GridSearchCV(estimator, {"C": STRENGTHS}, cv=cv, scoring=scoring, error_score="raise")
+    return GridSearchCV(estimator, {"C": STRENGTHS}, cv=cv, scoring="balanced_accuracy", error_score="raise")
 
 
 def torch_loop(x, y, *, seed=0, steps=12_500, adamw=False, start=None, batches=None, data_loader=True):

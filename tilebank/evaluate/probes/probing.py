@@ -83,7 +83,7 @@ def probe(
         samples = replace(samples, splits=pl.DataFrame())
     task = replace(_task(samples, protocol, options), positive=positive)
     if positive is not None and (len(task.names) != 2 or positive not in task.names):
-        raise InputError(f"`positive` must name one of two classes. {label} has {listing(task.names)}.")
+        raise InputError(f"--positive must name one of two classes. {label} has {listing(task.names)}.")
     plan = _folds(task, test, folds, range(seed, seed + seeds))
     plan = [few_shot(fold, task.y, number) for number in shots for fold in plan] + plan
 

@@ -103,12 +103,11 @@ def _summary(overview: Overview, tasks: Tasks) -> None:
     page.text(" ".join(text for metric, text in MEANINGS.items() if metric in overview.main["metric"]))
     unfinished = len(record["cells"]) - len(overview.results.cells)
     notes = [f"This study is unfinished: {unfinished:,} of {count(len(record['cells']), 'run')} are missing."]
-    notes = [*notes[: bool(unfinished)], *tasks.warnings]
+    notes = [*notes[: bool(unfinished)], *tasks.warnings, *record["notes"]]
     page.items(notes[:MOST_WARNINGS], "warnings")
     for title, rest in (
         ("More warnings", notes[MOST_WARNINGS:]),
         ("Left out of the study", [f"{what}: {why}" for what, why in record["left_out"].items()]),
-        ("Notes from the checks", record["notes"]),
     ):
         if rest:
             with page.folded(f"{title} ({len(rest):,})"):

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,6 @@ from tilebank.query.derived import define
 from tilebank.store.bank import Bank
 from tilebank.store.events import encode
 from tilebank.store.records import Column
-from tilebank.store.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,7 @@ class Cell(Design):
 
     @property
     def name(self) -> str:
-        return ", ".join(
-            [self.task, self.stored, self.method, *([f"{self.patients} patients"] if self.patients else [])]
-        )
+        return f"{self.task}, {self.stored}, {self.method}" + (f", {self.patients} patients" if self.patients else "")
 
     def finished(self, out: Path) -> bool:
         return (out / self.folder / self.marker).exists()
@@ -67,16 +65,15 @@ class View:
 
     def __init__(self, bank: Bank) -> None:
         self._bank, self.snapshot = bank, bank.snapshot
-        self._laid: tuple[str, dict[str, str]] | None = None
 
     def ruled(self, label: str, rules: dict[str, str]) -> Bank:
-        """A task's runs follow each other, so they share the tables that its snapshot has built."""
-        if self._laid != (label, rules):
-            base = snapshot = self.snapshot
-            if events := [e for c, rule in rules.items() for e in define(Catalog(base, [c]), identifier(label), rule)]:
-                columns = pa.concat_tables([base.history(Column), encode(events, base.version)])
-                snapshot = Snapshot(base.folder, {**base.events, Column.KIND: columns}, base.version)
-            self._bank.snapshot, self._laid = snapshot, (label, dict(rules))
+        base = self.snapshot
+        self._bank.snapshot = snapshot = copy(
+            base
+        )  # shares the tables that it builds; a catalog finds its columns afresh
+        if events := [e for c, rule in rules.items() for e in define(Catalog(base, [c]), identifier(label), rule)]:
+            columns = pa.concat_tables([base.history(Column), encode(events, base.version)])
+            snapshot.events = {**base.events, Column.KIND: columns}
         return self._bank
 
 

@@ -49,13 +49,15 @@ def benchmark(
     """
     from tilebank.evaluate.study.downloads import ingest_downloads
     from tilebank.evaluate.study.planning import Planner
-    from tilebank.ingest.service import Shard
+    from tilebank.ingest.shards import Shard
 
     spec, text = read_study(study, [models] if isinstance(models, str) else list(models))
     part, folder = Shard.parse(shard), _claim(out)
     if downloads is not None and shard is not None:
         raise UsageError("Shards cannot share the ingest of --downloads. Leave out one of the two options.")
     failures = {} if downloads is None else ingest_downloads(bank, spec, Path(downloads), dry_run, device)
+    if downloads is not None and not (bank.started or failures or dry_run):
+        raise InputError(f"None of the study's data sets is in {downloads}. Give the folder that holds them.")
     location = f"{bank.folder.root}@{bank.refresh().version}"
     plan = Planner(spec, View(Bank(location) if bank.started else bank))
     plan.check(may_be_empty=dry_run and downloads is not None)
@@ -124,7 +126,8 @@ def _announce(plan: "Planner", cells: list[Cell], left: list[Cell]) -> None:
                 | {"models": len({cell.model for cell in own}), "methods": listing(name for _, name in task.methods)}
                 | {"runs": len(own), "to do": sum(cell.task == task.name for cell in left)}
             )
-    log.info(f"{text_table(rows)}\n{count(len(cells), 'run')}, of which {len(left):,} to do.".strip())
+    total = [] if len(rows) == 1 else [f"{count(len(cells), 'run')}, of which {len(left):,} to do."]
+    log.info("\n".join([text_table(rows), *total]).strip())
     for what, cause in plan.left_out.items():
         log.warning(f"Left out {what}: {cause}")
     for note in plan.notes:
