@@ -147,7 +147,7 @@ class Bank:
         while True:
             turn.wait(seconds)
             started = time.monotonic()
-            snapshot = self._unsealed()
+            snapshot = self._unsealed(turn.listed)
             if lost is not None:
                 if snapshot.get(Commit, commit_id):  # reported as lost, but it landed
                     return events
@@ -189,8 +189,8 @@ class Bank:
         for file in attempt.scratch:
             self.folder.delete("files", file)
 
-    def _unsealed(self) -> Snapshot:
-        self.ledger.refresh()
+    def _unsealed(self, listed: list[str]) -> Snapshot:
+        self.ledger.refresh(listed)
         try:
             self.ledger.roll()
         except LANCE_ERRORS as error:

@@ -10,6 +10,7 @@ import random
 import re
 import time
 import uuid
+from collections.abc import Iterable
 
 import lance
 import numpy as np
@@ -74,12 +75,13 @@ class Ledger:
                 return generation
         return None
 
-    def refresh(self) -> None:
-        """Read what others have committed."""
+    def refresh(self, listed: Iterable[str] = ()) -> None:
+        """Read what others have committed. A fresh listing of `ledger/` improves the first guess at the generation."""
+        guess = max([self.generation, *(int(name) for name in listed if name.isdecimal())])
         problem = "it has no generation with a manifest"
         for attempt in range(PATIENCE):
             try:
-                generation = self.generation if self.events and not (attempt or self.sealed) else self.newest()
+                generation = self.newest() if attempt or self.sealed or guess < 0 else guess
                 if generation is not None:
                     self._read(generation)
                     # Afterwards, since a paused writer can bring a deleted generation back for a moment.
@@ -94,7 +96,7 @@ class Ledger:
         """Commit on top of exactly what was last read, or raise one of `LANCE_ERRORS`. Rows to `drop` are erased."""
         assert self._dataset is not None and not self.sealed
         # A small ledger is cheap to copy, and on S3 a short generation is quicker to list and to delete.
-        if drop or self._dataset.version >= min(COMMITS_PER_GENERATION, 64 + self._rows // 50):
+        if drop or self._dataset.version >= min(COMMITS_PER_GENERATION, 100 + self._rows // 50):
             seal = {"kind": "seal", "data": json.dumps(drop or {})}
             rows = pa.concat_tables([rows, pa.Table.from_pylist([seal], SCHEMA)])
         # Each fragment is over twice the next, so whoever catches up reads a few files, not one for each commit.

@@ -20,6 +20,7 @@ LONGEST_WAIT = 120e9  # another machine's clock may be wrong
 class Turn:
     def __init__(self, folder: Folder) -> None:
         self.folder, self.since, self._note, self._until = folder, time.time_ns(), "", 0
+        self.listed: list[str] = []  # what the last look saw in `ledger/`
         self._quick, self._ample = (0.04, 0.4) if folder.remote else (0.004, 0.08)  # seconds for a commit
 
     def wait(self, attempt_seconds: float | None = None) -> None:
@@ -48,7 +49,8 @@ class Turn:
             self._note = note
 
     def _ahead(self) -> int:
-        notes, now = list(filter(None, map(NOTE.fullmatch, self.folder.names("ledger")))), time.time_ns()
+        self.listed = self.folder.names("ledger")
+        notes, now = list(filter(None, map(NOTE.fullmatch, self.listed))), time.time_ns()
         older = {note[1] for note in notes if int(note[1]) < self.since and now < int(note[2])}
         for note in () if older else notes:  # only the first in line tidies, or all would
             if int(note[2]) < now - ABANDONED:
