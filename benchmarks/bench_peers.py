@@ -5,8 +5,10 @@ the encoder. Each tool runs its own pipeline and keeps tiles by its own rule; th
 with cuCIM (batches of 32 and of 64) and LazySlide with fastslide. Imports and a warm-up slide are not timed.
 The slides are mosaics of real H&E in Aperio's layout, in the page cache: 20,160 px square (JPEG 2000: 10,080 px at
 20x). At 0.5 mpp from 20x no tool resamples; with a scanner's 0.499 mpp, tilebank does and the peers round.
-The tools take turns, up to three times while a case has run for under 12 seconds, and the median counts. tilebank
-runs in one process here. Beside its rate are two ceilings: that of the decoding library alone, and with resampling.
+The tools take turns, up to three times while a case has run for under 12 seconds, and the median counts. tilebank runs
+in one process here, and normalises as it does for the catalogue's timm and transformers encoders; each tool's mean is
+summed in its own memory order, at about the same cost. Beside its rate are two ceilings: that of the decoding library
+alone, and with resampling.
 
 The peers are not dependencies. Install each in an environment of its own (`pip install slide2vec`,
 `pip install lazyslide fastslide`), and name its Python in `TILEBANK_SLIDE2VEC_PYTHON` and `TILEBANK_LAZYSLIDE_PYTHON`.

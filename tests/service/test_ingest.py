@@ -220,6 +220,9 @@ def test_status_shows_a_slide_encoders_failure_until_it_succeeds(store, tmp_path
     assert (row["slide_id"], row["tiling"], store.version) == ("b", TILING, version) and "needs its other" in row[
         "cause"
     ]
+    page = store.preview(cohort="c", out=tmp_path / "page.html").read_text()
+    assert "2 slides stored" in page and "0 not stored" in page and "needs its other" in page
+    ingest(store, [], models=["coarse=mean_pool:mean_rgb"], tile_um=300)  # a tiling that no slide has
     assert states(ingest(store, folder, models=["other=mean_rgb", *models]))["b"] == "stored"
     assert not store.status().not_stored
 

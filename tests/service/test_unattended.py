@@ -24,16 +24,19 @@ def test_a_hang_and_a_crash_fail_by_name_and_the_rest_go_on(store, tmp_path, mon
     assert not alive(int((tmp_path / "in" / "hang.pid").read_text()))
 
 
-def test_a_dicom_file_that_hangs_the_search_fails_alone(store, data, tmp_path, monkeypatch):
-    folder = shutil.copytree(data / "slides/cmu1_dicom", tmp_path / "in")
+def test_a_dicom_file_that_hangs_the_search_fails_its_series_by_name_until_it_reads(store, data, tmp_path, monkeypatch):
+    folder = shutil.copytree(data / "slides/cmu1_dicom", make_slides(tmp_path / "in", ["a"]) / "case")
     folder.chmod(0o755)
-    (folder / "stuck.dcm").write_bytes(b"never read")
-    os.mkfifo(folder / "pipe.dcm")
-    os.mkfifo(folder / "pipe")
-    monkeypatch.setenv("PYTHONPATH", TRAPS)
-    rows = ingest(store, folder, timeout=4)
-    assert "--timeout" in rows.pop("stuck")["cause"] and "regular file" in rows.pop("pipe")["cause"]
-    assert list(states(rows).values()) == ["stored"]
+    max(folder.glob("*.dcm"), key=lambda path: path.stat().st_size).rename(folder / "stuck.dcm")
+    os.mkfifo(folder.parent / "pipe.dcm")
+    os.mkfifo(folder.parent / "pipe")
+    with monkeypatch.context() as trapped:
+        trapped.setenv("PYTHONPATH", TRAPS)
+        rows = ingest(store, folder.parent, timeout=4)
+    assert states(rows) == {"a": "stored", "case": "failed", "pipe": "failed"}
+    assert "stuck.dcm" in rows["case"]["cause"] and "--timeout" in rows["case"]["cause"]
+    assert "regular file" in rows["pipe"]["cause"]
+    assert states(ingest(store, folder)) == {"case": "stored"}
 
 
 @linux_only

@@ -2,7 +2,7 @@
 
 import base64
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
 
@@ -62,9 +62,12 @@ def preview(
         )
     if (tiling := tiling or (tilings[0] if len(tilings) == 1 else "")) not in tilings:
         raise InputError(f"Cohort {cohort} has previews under {listing(tilings, 20)}. Choose one with --tiling.")
-    problems = [_problem(outcome) for outcome in outcomes if outcome.tiling == tiling]
+    problems = {outcome.slide_id: _problem(outcome) for outcome in outcomes if outcome.tiling == tiling}
     stored = _stored(snapshot, cohort, tiling, {p.slide_id: p for p in previews if p.tiling == tiling})
-    cards = sorted([*problems, *stored], key=lambda card: (-card.rank, card.slide_id))
+    for place, card in enumerate(stored):
+        if problem := problems.pop(card.slide_id, None):  # of one model, or of a file that has changed since
+            stored[place] = replace(card, rank=np.inf, flags=problem.flags, lines=(*card.lines, problem.lines[-1]))
+    cards = sorted([*problems.values(), *stored], key=lambda card: (-card.rank, card.slide_id))
     key = {"kept, within this outline": KEPT} | {f"dropped: {FATES[fate]}": tint for fate, tint in TINTS.items()}
     head = (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'

@@ -63,8 +63,12 @@ def _note_failures(
     earlier = [o for o in snapshot.find(Outcome, **keys) if set(names) & set(o.details.get("models", ()))]
     draft = Draft(snapshot, {*(outcome.slide_id for outcome in earlier), *(slide_id for slide_id, _ in failures)})
     draft.delete(*(outcome for outcome in earlier if set(outcome.details["models"]) <= set(names)))
+    grids = snapshot.find(Grid, cohort=keys["cohort"], slide_id={slide_id for slide_id, _ in failures})
+    tiled = {(grid.slide_id, grid.tiling) for grid in grids}
     for (slide_id, tiling), cause in failures.items():
-        if (slide := draft.get(Slide, keys["cohort"], slide_id)) and not draft.get(Outcome, *slide.key, tiling):
+        slide = draft.get(Slide, keys["cohort"], slide_id)
+        # Under a tiling that the slide lacks, a typo perhaps, no later run would clear the failure.
+        if slide and (slide_id, tiling) in tiled and not draft.get(Outcome, *slide.key, tiling):
             draft.put(Result(slide, FAILED, cause=cause, details={"models": names}).outcome(tiling))
     return draft.events()
 

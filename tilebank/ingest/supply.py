@@ -4,6 +4,7 @@ A slide that hangs or crashes native code costs one child, and raises a SlideErr
 """
 
 import math
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -69,7 +70,8 @@ class Readers:
     def __init__(self, tiling: Tiling, most: int | None, timeout: float) -> None:
         self.tiling, self.most, self.timeout = tiling, most or min(cpus(), MOST_READERS), timeout
         self._pool = Pool()
-        self._members: dict[Path, tuple[list[int], Member | None]] = {}  # a watcher asks about the same files each time
+        # A watcher asks about the same files each time: their stamps, until when the answer holds, and the answer.
+        self._members: dict[Path, tuple[list[int] | None, float, Member | None]] = {}
 
     def close(self) -> None:
         self._pool.close()
@@ -126,10 +128,15 @@ class Readers:
         for path in paths:
             with suppress(SlideError):
                 stamps[path] = SlideFile.of(path).stamp()
-        new = [path for path in paths if path not in self._members or self._members[path][0] != stamps.get(path, [])]
+        now = time.monotonic()
+        known = {path for path in paths if (m := self._members.get(path)) and m[0] == stamps.get(path) and now < m[1]}
+        new = [path for path in paths if path not in known]
         for path, found in zip(new, self._each([(path, partial(dicom_member, path)) for path in new]), strict=True):
-            self._members[path] = stamps.get(path, []), Member.alone(path) if isinstance(found, SlideError) else found
-        return [self._members[path][1] for path in paths]
+            if isinstance(found, SlideError):  # a watcher tries it again, but not so often that the others starve
+                self._members[path] = stamps.get(path), now + 10 * self.timeout, Member.alone(path, str(found))
+            else:
+                self._members[path] = stamps.get(path), math.inf, found
+        return [self._members[path][2] for path in paths]
 
     def _plan(self, order: Order) -> tuple[int, Task | None]:
         """How many readers may share a slide, and if several, the search for its tissue."""

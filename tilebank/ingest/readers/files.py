@@ -31,6 +31,7 @@ class SlideFile:
     slide_id: str
     path: Path
     files: tuple[Path, ...]
+    doubt: str = ""  # why `files` may not be all
 
     @classmethod
     def of(cls, path: Path) -> "SlideFile":
@@ -41,6 +42,8 @@ class SlideFile:
 
     def fingerprint(self) -> str:
         """A hash of the sizes and of blocks sampled from end to end. Names and dates play no part."""
+        if self.doubt:
+            raise SlideError(self.doubt)
         return xxhash.xxh3_128_hexdigest(b"".join(sorted(_sampled_hash(file) for file in self.files)))
 
     def stamp(self) -> list[int]:
@@ -61,11 +64,12 @@ class Member(NamedTuple):
     auxiliary: bool
     minus_width: int
     path: Path
+    unread: str = ""  # why its series is unknown, although the file may be sound
 
     @classmethod
-    def alone(cls, path: Path) -> "Member":
+    def alone(cls, path: Path, unread: str = "") -> "Member":
         """For a file with no readable header. Opening it will say what is wrong."""
-        return cls(path.name, True, 0, path)
+        return cls(path.name, True, 0, path, unread)
 
 
 def dicom_member(path: Path) -> Member | None:
@@ -160,12 +164,15 @@ def _slides_in(folder: Path, inspect: Inspector) -> list[SlideFile]:
         SlideFile.of(path) for path in files if path.suffix.lower() in PICTURES and not _accompanies(path, owners)
     ]
     series = defaultdict(list)
-    for member in sorted(filter(None, inspect([path for path in files if _may_be_dicom(path)]))):
+    found = sorted(filter(None, inspect([path for path in files if _may_be_dicom(path)])))
+    # A series without one of its files could get another name, or a coarser first level.
+    doubt = next((f"{member.unread} Any DICOM series beside it may need it." for member in found if member.unread), "")
+    for member in [member for member in found if not member.unread] or found:
         series[member.series].append(member.path)
     for uid, members in series.items():
         alone = len(series) == 1 and not slides
         name = slide_id(members[0].name) if len(members) == 1 else folder.name if alone else uid
-        slides.append(SlideFile(name, members[0], tuple(members)))
+        slides.append(SlideFile(name, members[0], tuple(members), doubt))
     return slides
 
 
