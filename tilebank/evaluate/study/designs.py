@@ -68,7 +68,7 @@ class Designer:
         scored = [plan.record["positive"], [(cases.name, cases.digest(cases.table)) for cases in plan.tests]]
         cohorts = [cases.name for cases in plan.tests or [plan.train]]
         for method, size in product(methods, [None, *sizes]):
-            own = options | {"aggregator": method, "patients": size}
+            own: dict[str, Any] = options | {"aggregator": method, "patients": size}
             trained = digest(data, task.label, task.seed, size, asdict(planning.Settings(**own).training()))
             folder, marker = f"{method}-{size or 'all'}-{trained}", f"finished-{digest(trained, scored)}"
             yield Design("train", method, size, cohorts, folder, marker, PROCESS_BYTES, own)
