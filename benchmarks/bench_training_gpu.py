@@ -5,7 +5,8 @@ The benchmark paper's transformer on 384 synthetic slides of 3,000 to 12,000 til
 DataLoader whose workers read whole HDF5 files from a warm cache. It gets the faster of 8 workers (STAMP's default) and
 one per core, kept alive between epochs. tilebank reads the same files once and keeps them on the GPU; the last row
 includes that and 96 validation bags, beside 32 times the baseline's epoch and validation. The `stamp` preset computes
-as the baseline does, and the default uses half precision.
+as the baseline does, except that scoring takes its attention in float16, which has the digits of TF32. The default
+uses half precision.
 """
 
 import os
@@ -42,6 +43,21 @@ def file_feed(files):
         with h5py.File(path) as file:
             sizes.append(len(file["feats"]))
     return Feed(sizes, read, "cuda")
+
+
+def rounding(trainer, feed, bags):
+    """How far each side's outputs lie from those of the same weights in float64."""
+    twin, whole = (
+        stamp_loop.plain_twin(trainer.network),
+        [(torch.tensor(feed.read(bag, None))[None], 0) for bag in bags],
+    )
+    theirs = stamp_loop.evaluate(twin, [(vectors.float(), 0) for vectors, _ in whole], "cuda")
+    exact = stamp_loop.evaluate(twin.double(), [(vectors.double(), 0) for vectors, _ in whole], "cuda")
+    ours = predict_outputs(trainer.network, feed, bags, trainer.preset)
+    gaps = [f"{np.abs(outputs - exact).max():.1e}" for outputs in (ours, theirs)]
+    return Figure(
+        "largest difference from float64 in whole bags' outputs, `stamp` preset", gaps[0], f"STAMP: {gaps[1]}"
+    )
 
 
 def run():
@@ -84,6 +100,8 @@ def run():
             f"whole bags, `{name}` preset", ours["evaluation"], "STAMP", evaluation, 4, amount=HELD_OUT, unit="bags/s"
         )
         yield figure
+        if name == "stamp":
+            yield rounding(trainer, feed, held_out[:4])
 
     start = time.perf_counter()
     fit(feed, labels, train, held_out, OBJECTIVE, replace(preset(), epochs=EPOCHS, patience=EPOCHS))

@@ -56,8 +56,10 @@ class Layer(nn.Module):
 
     def attend(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
         q, k, v = (f(tokens).unflatten(2, (HEADS, -1)).transpose(1, 2) for f in (self.query, self.key, self.value))
+        if q.is_cuda and not q.requires_grad and torch.get_float32_matmul_precision() == "high":
+            q, k, v = q.half(), k.half(), v.half()  # as many digits as TF32, and it has the fast kernels
         mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=None if mask is None else mask[:, None, None])
-        return mixed.transpose(1, 2).flatten(2)
+        return mixed.transpose(1, 2).flatten(2).to(tokens.dtype)
 
     def first_token(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
         """`forward(...)[:, 0]`, for a thirtieth of the work.
