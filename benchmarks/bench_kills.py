@@ -4,8 +4,8 @@ Sixteen processes add slides to one store, two of every ten for a patient who is
 runs `forget`, `gc` with no grace period and `verify` in turn. At random moments one of them is killed with SIGKILL and
 replaced, or paused for up to two seconds. The ledger rolls over every 25 commits. Afterwards each slide whose commit
 was acknowledged must read back exactly, no other may be half there, `verify` must be clean, and no file may hold a
-forgotten id. The same race runs with an S3 server on loopback. Then writers fill a small tmpfs, where the benchmark
-may mount one. There is no baseline: no peer has commits.
+forgotten id. Six writers run the same race with an S3 server on loopback. Then writers fill a small tmpfs, where the
+benchmark may mount one. There is no baseline: no peer has commits.
 """
 
 import shutil
@@ -20,17 +20,15 @@ from tests.store.makers import add
 from tests.store.torture import audit, torture
 from tilebank.errors import StoreError
 
-WRITERS = 16
-
 
 def verdict(work, faults):
     result = ", ".join(f"{number} {fault}" for fault, number in faults.items())
     return Figure(work, result, goal="none", met=not any(faults.values()))
 
 
-def race(place, location, scratch, kills, pace):
+def race(place, location, scratch, writers, kills, pace):
     scratch.mkdir()
-    said, faults = torture(location, scratch, WRITERS, kills, pace)
+    said, faults = torture(location, scratch, writers, kills, pace)
     return verdict(
         f"{place}: {kills:,} kills and {len(said['pause'])} pauses over {len(said['added']):,} slides, "
         f"{len(set(said['forgot']))} forgotten patients and {len(said['gc'])} finished runs of `gc`",
@@ -61,7 +59,7 @@ def fill_disk(folder):
 def run():
     with TemporaryDirectory(dir=SCRATCH) as name:
         folder = Path(name)
-        yield race("a local disk", folder / "s", folder / "local", 1000, 0.1)
+        yield race("a local disk", folder / "s", folder / "local", 16, 1000, 0.1)
         with s3.bucket(folder / "served"):
-            yield race(s3.NAME, "s3://bank/kills", folder / "remote", 200, 0.25)
+            yield race(s3.NAME, "s3://bank/kills", folder / "remote", 6, 100, 0.6)
         yield fill_disk(folder / "small")

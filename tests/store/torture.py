@@ -112,7 +112,9 @@ def main(location, path, writers, kills, pace):
         for pid in pids:
             os.kill(pid, signal.SIGCONT)
         # However slow the machine, a run proves something.
+        deadline = time.monotonic() + 240
         while not ({"added", "forgot", "verified"} <= seen() or "error" in seen()):
+            assert time.monotonic() < deadline, f"only {seen()} happened"
             time.sleep(0.1)
     finally:
         for pid in pids:
