@@ -253,7 +253,7 @@ def test_a_second_copy_of_patches_without_patients_is_never_on_the_other_side(st
 
 
 @pytest.mark.parametrize("label", ["of_tile", "of_patient"])
-def test_classes_that_are_numbers_keep_their_spelling_and_their_order(store, tmp_path, label):
+def test_classes_that_are_numbers_are_named_and_ordered_by_value(store, tmp_path, label):
     names = ["01", "2.50", "10"] * 3
     with store.batch():
         for number, name in enumerate(names):
@@ -262,4 +262,4 @@ def test_classes_that_are_numbers_keep_their_spelling_and_their_order(store, tmp
     store.add_labels(pl.DataFrame({"patient_id": list("012345678"), "of_patient": names}), cohort="c")
     store.probe(cohort="c", label=label, models="m", folds=3, seeds=1, out=tmp_path / "run")
     rows = read_csv(tmp_path / "run" / "predictions.csv").sort("patient_id")
-    assert rows.columns[-3:] == ["p_01", "p_2.50", "p_10"] and rows["label"].to_list() == names
+    assert rows.columns[-3:] == ["p_1", "p_2.5", "p_10"] and rows["label"].to_list() == ["1", "2.5", "10"] * 3

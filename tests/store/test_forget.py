@@ -1,3 +1,4 @@
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
@@ -8,6 +9,7 @@ from tests.store.makers import add, contents, expected, fill, rows_of, traces, v
 from tilebank.errors import ForgottenError, InputError, MissingDataError
 from tilebank.store import erasing, files
 from tilebank.store.entries import Embedding, Entry
+from tilebank.store.ledger import LANCE_ERRORS
 from tilebank.store.records import Outcome, Slide, TilingRule
 from tilebank.store.writing import write
 
@@ -81,6 +83,17 @@ def test_an_interrupted_forget_is_reported_and_can_be_finished(busy, monkeypatch
     assert "erasure is unfinished" in str(busy.verify())
     busy.gc() if finish == "gc" else busy.forget(cohort="c", patient=WHO)
     assert traces(busy.bank.location, *SECRETS) == set() and busy.verify().ok
+
+
+def test_the_next_commit_erases_what_a_writer_left_that_was_paused_across_it_and_killed(store):
+    add(store, "secret-kv47")
+    ledger = tilebank.open(store.bank.location).bank.ledger
+    store.forget(cohort="c", patient="p-secret-kv47")
+    with suppress(*LANCE_ERRORS):
+        ledger.append(ledger.events["commit"][-1:])
+    assert traces(store.bank.location, "secret-kv47")
+    add(store, "z")
+    assert not traces(store.bank.location, "secret-kv47")
 
 
 def test_it_asks_first_and_names_an_unknown_patient(store, cli):

@@ -67,6 +67,11 @@ def test_an_indexed_table_gets_back_what_was_dropped_from_it(store):
     store.restore("whole")
     store.publish().drop_columns(["patient_id"])
     assert store.publish().has_index and rows_of(store.publish()) == contents(store)
+    dataset = store.publish()
+    field = dataset.schema.field("patient_id")
+    dataset.drop_columns(["patient_id"])
+    dataset.add_columns([field])  # as a publisher leaves it that is killed halfway
+    assert rows_of(store.publish()) == contents(store)
 
 
 def test_publishing_ends_beside_a_busy_writer_and_rewrites_only_its_slides(store, monkeypatch):

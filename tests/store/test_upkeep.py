@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import tilebank
 from tests.store.makers import add, contents, data_files, expected, fill, rows_of, vectors
 from tilebank.errors import MissingDataError, StoreError
 from tilebank.store import writing
+from tilebank.store.events import encode
 from tilebank.store.records import Vectors
 
 
@@ -53,6 +55,16 @@ def test_damage_is_named_refused_on_read_and_repaired_by_adding_again(store, cli
         store.refresh().cohort().where("slide_id = 'c'").bags("m")[0]
     assert contents(fill(store, "abcd")) == expected(*"abcd")
     cli("verify", location)
+
+
+def test_every_file_of_a_wrong_shape_is_found(store, monkeypatch):
+    def shortened(events, version):
+        return encode([replace(e, rows=e.rows - 1) if isinstance(e, Vectors) else e for e in events], version)
+
+    monkeypatch.setattr("tilebank.store.bank.encode", shortened)
+    for slide in "abc":
+        add(store, slide)
+    assert store.verify().damage["slide_id"].to_list() == list("abc")
 
 
 def test_an_altered_ledger_is_found(store):

@@ -43,8 +43,8 @@ class TileNetwork(nn.Module):
             return images.to(torch.float32, memory_format=torch.contiguous_format).mul_(self.scale).add_(self.shift)
         # A row at a time, since a CPU is slow to broadcast over three values. The result stays channels-last.
         scale, shift = self.scale.view(3).repeat(crop), self.shift.view(3).repeat(crop)
-        rows = images.permute(0, 2, 3, 1).flatten(2).float()
-        return torch.addcmul(shift, rows, scale, out=rows).unflatten(2, (crop, 3)).permute(0, 3, 1, 2)
+        rows = images.permute(0, 2, 3, 1).flatten(2).float().mul_(scale).add_(shift)
+        return rows.unflatten(2, (crop, 3)).permute(0, 3, 1, 2)
 
     def features(self, tiles: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tiles' vectors and, from a transformer, all their tokens."""

@@ -22,6 +22,7 @@ from tilebank.models.encoder import Record
 from tilebank.progress import log
 
 TIMEOUT_S = 10
+WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".torch")
 
 
 def cache_folder() -> Path:
@@ -84,6 +85,8 @@ def config(record: Record) -> dict[str, Any]:
     path = fetch(record).with_name(record.config)
     if not path.is_file() and record.weights.startswith("hf:"):
         path = fetch(dataclasses.replace(record, files=[record.config], config=""))
+    elif not path.is_file() and is_remote(record.weights):
+        path = folder(record) / record.config
     return read_json(path)
 
 
@@ -115,8 +118,8 @@ def fetch(record: Record) -> Path:
 
 def _download_path(record: Record) -> Path:
     """Without a checksum, only the address tells a download from an earlier one under the same encoder name."""
-    name = Path(urlsplit(record.weights).path).name if record.files == Record.files else record.files[0]
-    name = name if Path(name).suffix and not record.weights.endswith("/") else record.files[0]
+    name = Path(urlsplit(record.weights).path).name
+    name = name if record.files == Record.files and name.endswith(WEIGHT_SUFFIXES) else record.files[0]
     return folder(record) / ("" if record.sha256 else xxhash.xxh3_64_hexdigest(record.weights.encode())) / name
 
 

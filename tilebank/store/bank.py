@@ -193,6 +193,10 @@ class Bank:
         self.ledger.refresh(listed)
         try:
             self.ledger.roll()
+            # A writer that was paused across a rollover, and then killed, has left erased rows in the old one's place.
+            if any(name.isdecimal() and int(name) < self.ledger.generation for name in listed):
+                with suppress(OSError):
+                    self.ledger.sweep()
         except LANCE_ERRORS as error:
             raise self._unwritable(error) from error
         return self.latest

@@ -68,13 +68,16 @@ class Folder:
         """The size of each data file, or None for one that is missing."""
         system, path = filesystem(self.uri("files"))
         paths = [f"{path}/{name}" for name in names]
-        if not self.remote:
-            return [entry.size for entry in system.get_file_info(paths)]
-        if len(paths) > LISTED_FROM:
+        if self.remote and len(paths) > LISTED_FROM:
             listed = {entry.path: entry.size for entry in self.entries("files")}
             return [listed.get(path) for path in paths]
-        with ThreadPoolExecutor(32) as pool:
-            return [entry.size for entry in pool.map(system.get_file_info, paths)]
+        if self.remote:
+            with (
+                suppress(RuntimeError),
+                ThreadPoolExecutor(32) as pool,
+            ):  # no pool starts once the main thread has ended
+                return [entry.size for entry in pool.map(system.get_file_info, paths)]
+        return [entry.size for entry in system.get_file_info(paths)]
 
     def delete(self, *parts: object) -> None:
         system, path = filesystem(self.uri(*parts))

@@ -97,9 +97,12 @@ class Searcher:
             log.warning(f"The index cannot be read ({cause(error)}), so this search is exact.")
             self.reopen()
         if rest := [number for number in numbers if not found or number not in self._published[1]]:
-            dataset = in_memory(self.snapshot, self.grids[rest], [self.model])
-            # Lance rounds the query to the stored type, so take a few more than k.
-            addresses = self._scan(dataset, query, 2 * k + 10).tolist()
+            try:
+                dataset = in_memory(self.snapshot, self.grids[rest], [self.model])
+                # Lance rounds the query to the stored type, so take a few more than k.
+                addresses = self._scan(dataset, query, 2 * k + 10).tolist()
+            except LANCE_ERRORS as error:  # whose own words may quote an access key
+                raise StoreError(f"Cannot search {self.model} ({cause(error)}). Run `tilebank verify`.") from None
             found += [(rest[address >> 32], address & ROW) for address in addresses]
         return self._ranked(query, found, k)
 

@@ -34,21 +34,18 @@ def publish(bank: Bank) -> lance.LanceDataset:
     """Bring `tiles.lance` up to date, keeping its indexes. Any number of publishers may race."""
     bank.require_writable()
     bank.start()
-    folder, problem, reshaped = bank.folder, "other publishers kept changing it", False
+    folder, problem = bank.folder, "other publishers kept changing it"
     for attempt in range(20):
         try:
             dataset = open_published(folder)  # before the ledger, so that a rival's newer table is never undone
             snapshot, generation = bank.refresh(), bank.ledger.generation
             fields = schema(snapshot)
-            if dataset is not None:
-                differing = set(fields) ^ set(dataset.schema)
-                if _reshape(dataset, folder, fields):
-                    reshaped |= any(not pa.types.is_fixed_size_list(field.type) for field in differing)
-                    continue
+            if dataset is not None and _reshape(dataset, folder, fields):
+                continue
             parts = parts_of(snapshot, fields)
             if dataset is None or set(dataset.schema) != set(fields):
                 dataset = overwrite(folder.uri(TABLE), dataset, folder, fields, parts)
-            elif change := _update(dataset, folder, parts, reshaped):
+            elif change := _update(dataset, folder, parts, reshaped=dataset.has_index):
                 options = lance_options()
                 dataset = dataset.commit(dataset.uri, change, dataset.version, max_retries=0, storage_options=options)
                 if _update(dataset, folder, parts):  # it landed on a table that was made anew meanwhile
@@ -89,8 +86,8 @@ def _reshape(dataset: lance.LanceDataset, folder: Folder, fields: pa.Schema) -> 
 def _update(dataset: lance.LanceDataset, folder: Folder, parts: pl.DataFrame, reshaped: bool = False) -> Any:
     """The operation that turns the table's fragments into these, or None if they are equal.
 
-    Files never change, so a grid is settled if the table names all of its files, unless it was `reshaped`: a
-    file of several columns stays in the table when one of them is dropped, and is not bound to it again by itself.
+    Files never change, so a grid is settled if the table names all of its files, unless it may have been
+    `reshaped`: a file of several columns stays when one of them is dropped, and is not bound to it again by itself.
     """
     named = pl.DataFrame(dataset.tracked_files(min_version=dataset.version).read_all()).filter(
         pl.col("version") == dataset.version, pl.col("type").cast(str).is_in(["data file", "deletion file"])

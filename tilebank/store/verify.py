@@ -57,22 +57,14 @@ def verify(bank: Bank, *, quick: bool = False) -> Verification:
     if not quick:
         require_sound_ledger(snapshot)
     records = stored_files(snapshot, everything=not bank.ref)
-    problems, known = {}, snapshot.damaged
     # Asking Lance costs more than hashing a small file, and files of one size and model have one shape.
-    records = records.with_columns(ask=pl.struct("kind", "model", "rows", "size").is_first_distinct())
-    sizes = snapshot.folder.sizes(records["file"])
-    with (
-        ThreadPoolExecutor(16 if bank.folder.remote else 4) as pool,
-        progress(unit="B", total=int(records["size"].sum()), unit_scale=True) as bar,
-    ):
-        for start in range(0, len(records), 1024):
-            rows, found = records.slice(start, 1024).to_dicts(), sizes[start : start + 1024]
-            check = partial(_problem, snapshot, quick)
-            threaded = not quick and (bank.folder.remote or sum(row["size"] for row in rows) > len(rows) << 17)
-            for row, problem in zip(rows, (pool.map if threaded else map)(check, rows, found), strict=True):
-                bar.update(row["size"])
-                if problem:
-                    problems[row["file"]] = problem
+    shape = pl.struct("kind", "model", "rows", "size")
+    records, known = records.with_columns(ask=shape.is_first_distinct()), snapshot.damaged
+    problems = _problems(snapshot, records, quick)
+    if problems and not quick:  # a file with a problem vouches for no other
+        failed = pl.col("file").is_in(list(problems))
+        doubted = records.filter((failed & pl.col("ask")).any().over(shape) & ~failed)
+        problems |= _problems(snapshot, doubted.with_columns(ask=True), quick)
 
     def record_findings(latest: Snapshot) -> Iterator[Event]:
         # gc and forget delete files beside a long check.
@@ -101,6 +93,23 @@ def stored_files(snapshot: Snapshot, everything: bool = True) -> pl.DataFrame:
         events = pl.DataFrame(snapshot.history(kind).select([*columns, "deleted"])).filter(~pl.col("deleted"))
         frames.append(events if everything else events.join(snapshot.table(kind), on="file", how="semi"))
     return pl.concat(frames).select(columns).unique("file", maintain_order=True)
+
+
+def _problems(snapshot: Snapshot, records: pl.DataFrame, quick: bool) -> dict[str, str]:
+    problems, remote, sizes = {}, snapshot.folder.remote, snapshot.folder.sizes(records["file"])
+    with (
+        ThreadPoolExecutor(16 if remote else 4) as pool,
+        progress(unit="B", total=int(records["size"].sum()), unit_scale=True) as bar,
+    ):
+        for start in range(0, len(records), 1024):
+            rows, found = records.slice(start, 1024).to_dicts(), sizes[start : start + 1024]
+            check = partial(_problem, snapshot, quick)
+            threaded = not quick and (remote or sum(row["size"] for row in rows) > len(rows) << 17)
+            for row, problem in zip(rows, (pool.map if threaded else map)(check, rows, found), strict=True):
+                bar.update(row["size"])
+                if problem:
+                    problems[row["file"]] = problem
+    return problems
 
 
 def _problem(snapshot: Snapshot, quick: bool, row: dict[str, Any], found: int | None) -> str | None:

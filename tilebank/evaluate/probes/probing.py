@@ -145,7 +145,8 @@ def _task(samples: Samples, protocol: str, options: dict[str, Any]) -> Task:
         if genes is not None or not all(dtype.is_numeric() for dtype in labels.dtypes):
             raise InputError(f"ridge needs numeric labels, or --label {EXPRESSION}, which alone takes --genes.")
         return Task(samples, labels.to_numpy().astype(float), labels.columns, options)
-    values, names = labels.to_series(), samples.class_names()
+    values = labels.to_series()
+    names = as_text(values.unique().sort()).to_list()
     if not 2 <= len(names) <= MOST_CLASSES:
         raise InputError(
             f"{values.name} has the values {listing(names)}, and {protocol} needs 2 to {MOST_CLASSES:,} classes. "

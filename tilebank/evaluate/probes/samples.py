@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import InputError, count, listing
-from tilebank.evaluate.probes.splits import Rows, as_text
+from tilebank.evaluate.probes.splits import Rows
 from tilebank.ingest.slide_table import slide_name
 from tilebank.ingest.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, read_table
 from tilebank.names import split_names
@@ -21,7 +21,7 @@ from tilebank.query.catalog import IDS, PATIENT, SLIDE
 from tilebank.query.cohort import Cohort
 from tilebank.query.matrices import TileMatrix
 from tilebank.query.sql_text import words
-from tilebank.store.records import Side, Slide, TilingRule, Vectors
+from tilebank.store.records import Slide, TilingRule, Vectors
 
 EXPRESSION = "expression"
 
@@ -52,21 +52,6 @@ class Samples:
         pieces = [piece._replace(vectors=[piece.vectors[at] for at in places]) for piece in self.source.pieces]
         vectors = replace(self.source, pieces=pieces, models=names).vectors
         return vectors if len(vectors) == len(self.rows) else vectors[self.rows]
-
-    def class_names(self) -> list[str]:
-        """The label's distinct values in order. Numbers are spelled as typed, so that class 01 stays 01."""
-        values = self.labels.to_series().unique().sort()
-        name, snapshot, spellings = values.name, self.cohort.snapshot, list[str]()
-        if values.dtype.is_numeric() and self.cohort.level(name) != "tile":
-            spellings = self.cohort.labels(name, text=True)[name].cast(pl.String).to_list()
-        elif values.dtype.is_numeric():
-            for side in snapshot.find(Side, cohort=self.cohort.catalog.cohorts, tiling=self.source.tiling):
-                if name in side.columns:
-                    found = snapshot.read_side(side)[side.columns.index(name)].unique().to_pylist()
-                    spellings += [value for value in found if isinstance(value, str)]
-        typed = pl.Series(sorted(set(filter(None, spellings)), reverse=True), dtype=pl.String)
-        spelled = dict(zip(typed.cast(values.dtype, strict=False), typed, strict=True))
-        return [spelled.get(value, text) for value, text in zip(values, as_text(values), strict=True)]
 
     def expression(self, genes: list[str] | None) -> tuple[list[str], Rows]:
         """log(1 + count) of `genes`, or of all the genes that every section has."""

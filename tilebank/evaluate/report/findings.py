@@ -26,11 +26,11 @@ def mean(values: Any) -> float:
 
 
 def auroc(positive: NDArray, scores: NDArray) -> tuple[float, float, float]:
-    """With DeLong's 95% interval, which has no width, and so no meaning, at perfect separation."""
+    """With DeLong's 95% interval, unless that has no width, as at perfect separation or for constant scores."""
     if positive.all() or not positive.any():
         return np.nan, np.nan, np.nan
     [auc], [[variance]] = statistics.auc_covariance(positive, scores[None])
-    if auc == 1:
+    if variance == 0:
         return auc, np.nan, np.nan
     return auc, *np.clip(auc + statistics.Z_95 * np.sqrt(variance) * np.array([-1, 1]), 0, 1)
 

@@ -144,7 +144,8 @@ class Tasks:
         if len(calls := self.findings.table("calls", task)):
             if len(stuck := calls.filter(called=len(models[best].samples))["model"]):
                 self.warnings.append(f"{task}: {listing(stuck)} gave everyone the same class.")
-            if (calls.filter(model=best)["auroc low"].fill_null(1) <= 0.5).all():
+            lowest = calls.filter(model=best).select(pl.coalesce("auroc low", "auroc", 1)).to_series()
+            if (lowest <= 0.5).all():
                 self.warnings.append(f"{task}: even the best model, {best}, cannot be told from chance.")
         if len(sites := self.findings.table("sites", task)):
             for by, strength in sites.filter(TELLING_SITE).unique("by")["by", "cramers v"].sort("by").rows():

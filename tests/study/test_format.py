@@ -1,0 +1,39 @@
+"""A run, a probe and a study that format 1's first release wrote. They must open whole in every later one."""
+
+import tarfile
+from pathlib import Path
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import tilebank
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name("format1.tar.gz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tilebank.open("s.bank")
+
+
+def test_a_run_of_format_1_predicts_as_it_did(store):
+    store.predict("run", cohort="a", out="again.csv")
+    assert_frame_equal(pl.read_csv("again.csv"), pl.read_csv("predicted.csv"), abs_tol=1e-5)
+
+
+def test_a_probe_of_format_1_is_reported_and_repeats(store):
+    before = pl.read_csv("probe/predictions.csv")
+    assert "logistic" in tilebank.report("probe").read_text()
+    store.probe(cohort="a", label="y", models="m", folds=2, seeds=1, out="probe")
+    assert_frame_equal(pl.read_csv("probe/predictions.csv"), before, abs_tol=1e-4)
+
+
+def test_a_study_of_format_1_resumes_with_nothing_left_to_run(store):
+    def runs():
+        return {path: path.stat().st_mtime_ns for path in Path("study/runs").rglob("*") if path.is_file()}
+
+    before = runs()
+    store.benchmark("study.toml", out="study", workers=1)
+    assert runs() == before and Path("study/report.html").exists()
