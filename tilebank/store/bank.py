@@ -16,7 +16,7 @@ from tilebank.store.creating import create_store, require_conditional_writes, re
 from tilebank.store.events import encode
 from tilebank.store.folder import Folder
 from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Drop, Ledger, back_off, cause, exists
-from tilebank.store.records import Commit, Deleted, Event, Tag
+from tilebank.store.records import Commit, Deleted, Event, Forgotten, Tag
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.turns import Turn
 
@@ -193,8 +193,9 @@ class Bank:
         self.ledger.refresh(listed)
         try:
             self.ledger.roll()
-            # A writer that was paused across a rollover, and then killed, has left erased rows in the old one's place.
-            if any(name.isdecimal() and int(name) < self.ledger.generation for name in listed):
+            # A writer that was paused across a `forget`, and then killed, has left erased rows in an old generation.
+            older = any(name.isdecimal() and int(name) < self.ledger.generation for name in listed)
+            if older and Forgotten.KIND in self.ledger.events:
                 with suppress(OSError):
                     self.ledger.sweep()
         except LANCE_ERRORS as error:
