@@ -12,7 +12,7 @@ from tilebank.models import SlideEncoder
 from tilebank.models.runner import Runner
 from tilebank.models.slide_networks import NETWORKS
 from tilebank.models.slide_runner import SlideRunner
-from tilebank.workers import Team
+from tilebank.teams import Team
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

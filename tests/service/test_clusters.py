@@ -22,7 +22,8 @@ from tests.service.tools import (
 from tilebank.errors import InputError
 from tilebank.ingest.shards import Shard
 from tilebank.store.table import open_published
-from tilebank.workers import Team, WorkerLost
+from tilebank.teams import Team
+from tilebank.workers import WorkerLost
 
 NAMES = ["a-hang", "b-hang", *"cdefgh"]
 

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tilebank.errors import SlideError, count, listing
 from tilebank.evaluate.originals import reopened
-from tilebank.evaluate.runs import write_file
+from tilebank.outfiles import write_file
 from tilebank.progress import log
 from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot

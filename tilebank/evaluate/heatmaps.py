@@ -23,6 +23,7 @@ from tilebank.evaluate.prediction import trained_on, with_features
 from tilebank.evaluate.runs import Run
 from tilebank.evaluate.saliency import Saliency, average, explain
 from tilebank.names import file_name
+from tilebank.outfiles import write_file
 from tilebank.progress import log, progress
 from tilebank.store.bank import Bank
 from tilebank.store.editing import require_cohort
@@ -197,12 +198,12 @@ def heatmap(
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure.savefig(picture, format="png")
     path = folder / f"{file_name(stem, set())}.png"
-    runs.write_file(path, picture.getvalue())
+    write_file(path, picture.getvalue())
     files: list[tuple[str | None, str | None, str]] = [(None, None, str(path))]
     for each in maps:
         table, shapes = (folder / f"{file_name(f'{stem}.{each.name}', set())}.{end}" for end in ("csv", "geojson"))
         runs.write_csv(each.table(), table)
-        runs.write_file(shapes, each.geojson(mpp_xy or (1, 1)))
+        write_file(shapes, each.geojson(mpp_xy or (1, 1)))
         files += [(each.name, " ".join(map(str, each.folds)), str(path)) for path in (table, shapes)]
     if not mpp_xy:
         log.warning("The slide's resolution is unknown, so the GeoJSON is in µm. For QuPath, give --slide-file.")

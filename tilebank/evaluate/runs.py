@@ -2,7 +2,6 @@
 
 import json
 import os
-import uuid
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -16,6 +15,7 @@ from polars import selectors
 
 from tilebank.errors import InputError, listing
 from tilebank.evaluate.objectives import Classes, Objective, Regression, Survival
+from tilebank.outfiles import write_file
 from tilebank.spreadsheets import escape_formulas, unescape_formulas
 from tilebank.store.draft import without_paths
 from tilebank.store.records import TilingRule
@@ -34,20 +34,6 @@ COLUMN_TYPES = (
     | dict.fromkeys(["fold", "seed", "shots"], pl.Int64)
     | dict.fromkeys(["prediction", "risk"], pl.Float64)
 )
-
-
-def write_file(path: Path, content: bytes) -> None:
-    """Whole or not at all, so that a file which exists can be resumed from."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 def write_csv(frame: pl.DataFrame, path: Path) -> None:

@@ -20,6 +20,7 @@ from tilebank.evaluate.objectives import Objective
 from tilebank.evaluate.planning import Plan, plan
 from tilebank.evaluate.runs import Run
 from tilebank.evaluate.trainer import fit, predict_outputs
+from tilebank.outfiles import write_file
 from tilebank.progress import log
 from tilebank.query.catalog import IDS, PATIENT
 from tilebank.store.bank import Bank
@@ -116,7 +117,7 @@ def saved_outputs(run: Run, fold: int, cases: Cases, bags: NDArray, feed: Callab
         return np.load(path)
     outputs, content = predict_outputs(run.network(fold), feed(), bags, run.preset), io.BytesIO()
     np.save(content, outputs)
-    runs.write_file(path, content.getvalue())
+    write_file(path, content.getvalue())
     return outputs
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilebank.errors import InputError, MissingDataError, UsageError, count, listing
 from tilebank.ingest.previews import KEPT, TINTS
+from tilebank.outfiles import write_file
 from tilebank.store.bank import Bank
 from tilebank.store.editing import require_cohort
 from tilebank.store.records import Attachment, Grid, Outcome, Side, Slide
@@ -78,8 +79,7 @@ def preview(
         + "".join(f'<i style="background:rgb{colour}"></i>{meaning}' for meaning, colour in key.items())
     )
     figures = "".join(_figure(snapshot, card, place < pictures) for place, card in enumerate(cards))
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(f"{head}</p><main>{figures}</main></html>", encoding="utf-8")
+    write_file(out, f"{head}</p><main>{figures}</main></html>".encode())
     return out
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tilebank.ingest.synthetic import GLASS, draw_tissue, write_slide
+from tilebank.outfiles import replacing
 
 NUCLEI, CROWDED = 1900, 2.4  # per mm², and the factor in a focus
 EDGE_PX, FOCUS_PX, MPP = 780, 150, 1.0
@@ -22,8 +23,8 @@ def draw_cohort(folder: Path, patients: range) -> None:
             path, seed = folder / "slides" / f"synthetic-{patient}-{letter}.tif", int(random.integers(1 << 31))
             slides.append((path.name, patient))
             if not path.exists():
-                write_slide(part := path.with_suffix(".part"), _draw(seed, grade == "high"), MPP)
-                part.rename(path)
+                with replacing(path) as part:
+                    write_slide(part, _draw(seed, grade == "high"), MPP)
     for name, rows in (("slides.csv", slides), ("clinical.csv", clinical)):
         with (folder / name).open("w", newline="") as file:
             csv.writer(file).writerows(rows)

@@ -14,7 +14,8 @@ from tilebank.ingest.tiling import Tiling
 from tilebank.models.encoder import Encoder
 from tilebank.models.runner import Runner
 from tilebank.store.bank import Bank
-from tilebank.workers import Team, WorkerLost
+from tilebank.teams import Team
+from tilebank.workers import WorkerLost
 
 MOST_IN_A_CHUNK = 16
 

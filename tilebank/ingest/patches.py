@@ -1,6 +1,5 @@
 """Patch sets into a store: one pseudo-slide for each patient, or chunks where patients are unknown."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -19,7 +18,7 @@ from tilebank.ingest.patch_labels import describe
 from tilebank.ingest.patch_sources import UNREADABLE, Patch, find_patches, fingerprint
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.catalogue import resolve_all
-from tilebank.models.runner import Runner
+from tilebank.models.runner import Runner, check_device
 from tilebank.names import Paths
 from tilebank.progress import log, progress
 from tilebank.store.bank import Bank
@@ -29,9 +28,10 @@ from tilebank.store.records import Side, Slide, TilingRule, Vectors
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.table import publish
 from tilebank.store.writing import Batch
+from tilebank.workers import cpus
 
 CHUNK = 2048  # patches in a pseudo-slide, where patients are unknown
-READ_TOGETHER, READERS = 32, min(8, os.cpu_count() or 1)
+READ_TOGETHER, READERS = 32, min(8, cpus())
 COMMIT_SECONDS = 30
 
 
@@ -98,10 +98,7 @@ def tile_runner(bank: Bank, cohort: str, models: Any, options: dict[str, Any]) -
     encoders, slide_encoders = resolve_all(models)
     if slide_encoders or not encoders:
         raise UsageError("Patches and spots need tile encoders. `tilebank encoders` lists them.")
-    if options.get("device") not in (None, "cpu"):
-        from tilebank.models.devices import choose_device
-
-        choose_device(options["device"])
+    check_device(options.get("device"))
     runner = Runner(encoders, **options)
     require_recipes(bank.refresh(), runner.outputs)
     return runner

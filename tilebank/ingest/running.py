@@ -23,7 +23,7 @@ from tilebank.progress import log
 from tilebank.store.bank import Bank
 from tilebank.store.records import Commit, Outcome, Slide, Vectors
 from tilebank.store.table import publish
-from tilebank.workers import MOST_WORKERS, Team
+from tilebank.teams import MOST_WORKERS, Team
 
 PUBLISH_EVERY_S = 60
 

@@ -23,7 +23,7 @@ from tilebank.ingest.supply import Readers
 from tilebank.ingest.tiling import Tiling
 from tilebank.models import weights
 from tilebank.models.catalogue import resolve_all
-from tilebank.models.runner import Runner
+from tilebank.models.runner import Runner, check_device
 from tilebank.names import Paths, as_paths
 from tilebank.progress import log
 from tilebank.store.bank import Bank
@@ -31,7 +31,7 @@ from tilebank.store.draft import require_same
 from tilebank.store.guards import check_cohort_name
 from tilebank.store.records import Slide, TilingRule
 from tilebank.store.table import publish
-from tilebank.workers import MOST_WORKERS
+from tilebank.teams import MOST_WORKERS
 
 RANGES = {
     "mpp": GIVEN_MPP,
@@ -138,10 +138,8 @@ def _check_machines(device: str | None, ray: str | None, *, connect: bool) -> No
         from tilebank import ray_workers
 
         ray_workers.connect(ray)
-    elif not ray and device not in (None, "cpu"):
-        from tilebank.models.devices import choose_device
-
-        choose_device(device)
+    elif not ray:
+        check_device(device)
 
 
 def _report(results: Sequence[Result], last_words: str) -> pl.DataFrame:

@@ -10,6 +10,7 @@ import xxhash
 from tilebank.errors import EncoderError
 from tilebank.models import weights
 from tilebank.models.encoder import Encoder, Record
+from tilebank.outfiles import replacing
 
 VERSION = 1  # of what `Facts` mean
 # The hash of the weights, and the pooling and width of each output.
@@ -28,7 +29,7 @@ def facts(record: Record, measure: Callable[[], Facts]) -> Facts:
         digest, outputs = json.loads(path.read_bytes())
         return digest, outputs
     found = measure()
-    with suppress(OSError), weights.replacing(path) as part:  # a read-only home only costs time
+    with suppress(OSError), replacing(path) as part:  # a read-only home only costs time
         part.write_text(json.dumps(found))
     return found
 

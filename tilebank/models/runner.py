@@ -147,3 +147,11 @@ def _checked(batches: Iterable[np.ndarray], colours: list[np.ndarray] | None) ->
             sums = batch.sum(1, dtype=np.uint32).sum(1)  # rows first: numpy is slow over a stride of three
             colours.append((sums / (255 * batch.shape[1] * batch.shape[2])).astype(np.float16))
         yield batch
+
+
+def check_device(name: str | None) -> None:
+    """Refuse a device that this machine lacks. The CPU needs no check, and so no torch."""
+    if name not in (None, "cpu"):
+        from tilebank.models.devices import choose_device
+
+        choose_device(name)

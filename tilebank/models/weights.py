@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shutil
-import tempfile
 import urllib.request
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,6 +18,7 @@ import xxhash
 
 from tilebank.errors import EncoderError
 from tilebank.models.encoder import Record
+from tilebank.outfiles import replacing
 from tilebank.progress import log
 
 TIMEOUT_S = 10
@@ -187,15 +187,6 @@ def _explained(record: Record) -> Iterator[None]:
             f"Cannot get the weights of {record.origin} from {address} ({cause}): {', then '.join(steps)}."
             f" Or put {record.files[0]} in {folder(record)}."
         ) from None
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path that becomes `path` only once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        yield Path(scratch) / path.name
-        (Path(scratch) / path.name).replace(path)
 
 
 def _verify(record: Record, path: Path) -> None:

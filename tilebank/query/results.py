@@ -2,8 +2,8 @@
 
 import json
 import re
-import uuid
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,6 +13,7 @@ import polars as pl
 import pyarrow as pa
 
 from tilebank.errors import QueryError, listing
+from tilebank.outfiles import replacing
 from tilebank.progress import log, text_table
 from tilebank.spreadsheets import escape_formulas
 
@@ -42,16 +43,8 @@ def writer(format: str | None, output: Any, store: str) -> Callable[[Batches], i
 def _to_file(write: Callable[[IO[bytes], Batches], int], path: Path, batches: Batches) -> int:
     """A query that fails halfway leaves what was there. A pipe or a device is written directly."""
     direct = path.exists() and not path.is_file()
-    partial = path if direct else path.resolve().with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            rows = write(file, batches)
-        if not direct:
-            partial.replace(path.resolve())
-        return rows
-    finally:
-        if not direct:
-            partial.unlink(missing_ok=True)
+    with nullcontext(path) if direct else replacing(path) as part, part.open("wb") as file:
+        return write(file, batches)
 
 
 def _frames(batches: Batches) -> Iterator[pl.DataFrame]:

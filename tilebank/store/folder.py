@@ -71,11 +71,8 @@ class Folder:
         if self.remote and len(paths) > LISTED_FROM:
             listed = {entry.path: entry.size for entry in self.entries("files")}
             return [listed.get(path) for path in paths]
-        if self.remote:
-            with (
-                suppress(RuntimeError),
-                ThreadPoolExecutor(32) as pool,
-            ):  # no pool starts once the main thread has ended
+        if self.remote:  # side by side, unless the main thread has ended, after which no pool starts
+            with suppress(RuntimeError), ThreadPoolExecutor(32) as pool:
                 return [entry.size for entry in pool.map(system.get_file_info, paths)]
         return [entry.size for entry in system.get_file_info(paths)]
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 
 from tilebank.evaluate import runs
 from tilebank.names import identifier
+from tilebank.outfiles import write_file
 
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -91,13 +92,13 @@ class Page:
     def write(self, folder: Path, title: str, notice: str) -> Path:
         for name, content in self.files.items():
             path = folder / "report" / name
-            runs.write_file(path, content) if isinstance(content, bytes) else runs.write_csv(content, path)
+            write_file(path, content) if isinstance(content, bytes) else runs.write_csv(content, path)
         # What an earlier report wrote and this one lacks would pass for current.
         listed = folder / "report" / "files.txt"
         for stale in set(listed.read_text("utf-8").splitlines() if listed.exists() else ()) - self.files.keys():
             if re.fullmatch(r"(figures|tables)/[\w-]+\.(svg|jpeg|csv)", stale):
                 (folder / "report" / stale).unlink(missing_ok=True)
-        runs.write_file(listed, "\n".join(self.files).encode())
+        write_file(listed, "\n".join(self.files).encode())
         links = "".join(f'<a href="#{identifier(heading)}">{escape(heading)}</a>' for heading in self.headings)
         html = (
             f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
@@ -106,7 +107,7 @@ class Page:
             f'<header><h1>{escape(title)}</h1><p class="notice">{escape(notice)}</p><nav>{links}</nav></header>'
             f"<main>{chr(10).join(self.parts)}</main></html>"
         )
-        runs.write_file(folder / "report.html", html.encode())
+        write_file(folder / "report.html", html.encode())
         return folder / "report.html"
 
 

@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from tilebank.errors import InputError, TilebankError
 from tilebank.evaluate import runs
 from tilebank.names import identifier
+from tilebank.outfiles import write_file
 from tilebank.progress import log
 from tilebank.query.catalog import Catalog
 from tilebank.query.derived import define
@@ -124,5 +125,5 @@ class Worker:
                 return str(error), warnings
             except (MemoryError, RuntimeError) as error:  # torch's, when a GPU is full
                 return repr(error), warnings
-        runs.write_file(folder / cell.marker, b"")
+        write_file(folder / cell.marker, b"")
         return None, warnings

@@ -15,10 +15,12 @@ from tilebank.evaluate import runs
 from tilebank.evaluate.study.cells import Cell, View, Worker
 from tilebank.evaluate.study.spec import read_study, stored_name
 from tilebank.names import split_names
+from tilebank.outfiles import write_file
 from tilebank.progress import log, progress, text_table
 from tilebank.query.memory import available_memory
 from tilebank.store.bank import Bank
-from tilebank.workers import Team, WorkerLost
+from tilebank.teams import Team
+from tilebank.workers import WorkerLost
 
 if TYPE_CHECKING:
     from tilebank.evaluate.study.planning import Planner
@@ -68,7 +70,7 @@ def benchmark(
         return _states(mine, folder)
 
     runs.write_record(folder, _record(plan))
-    runs.write_file(folder / "study.toml", text.encode())
+    write_file(folder / "study.toml", text.encode())
     failures |= _run(plan, left, partial(Worker, location, folder, spec.threads, device), device, workers, ray)
 
     result, finished = _states(mine, folder), [cell.finished(folder) for cell in plan.cells]
