@@ -20,7 +20,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 import tilebank
-from benchmarks.harness import SCRATCH, Figure, race, speedup
+from benchmarks.harness import SCRATCH, Figure, into_cache, race, speedup
 from tilebank.query.threads import side_by_side
 
 SIZE = 512
@@ -97,12 +97,8 @@ def floor(bags) -> Callable[[], None]:
 
 
 def warm(readers: dict, files: list[Path | str]) -> dict[str, float]:
-    """Time the readers of some files right after reading those, since an idle page cache may be taken back."""
-    buffer = bytearray(1 << 20)
-    for path in files:
-        with Path(path).open("rb", buffering=0) as file:
-            while file.readinto(buffer):
-                pass
+    """Time the readers of some files right after reading those."""
+    into_cache(files)
     return race({name: way if callable(way) else partial(epoch, way) for name, way in readers.items()}, repeats=5)
 
 

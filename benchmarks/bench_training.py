@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 
 import tilebank
 from benchmarks import stamp_loop
-from benchmarks.harness import SCRATCH, Figure, race, speedup
+from benchmarks.harness import SCRATCH, Figure, into_cache, race, speedup
 from tilebank.evaluate.feed import Feed
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.presets import preset
@@ -76,12 +76,13 @@ def run():
 
     optimiser = torch.optim.AdamW(plain.parameters(), 1e-4)
     batches = DataLoader(stamp_loop.FileBags(files, labels, 512), 64, shuffle=True)
+    into_cache([*files, *(SCRATCH / "training.bank" / "files").iterdir()])
     seconds = race(
         {
             "ours": lambda: trainer.run_epoch(0),
             "plain": lambda: stamp_loop.train_epoch(plain, optimiser, batches, "cpu"),
         },
-        repeats=2,
+        repeats=3,
     )
     yield speedup("an epoch", seconds["ours"], "STAMP", seconds["plain"], 3, amount=SLIDES, unit="bags/s")
 

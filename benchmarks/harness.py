@@ -4,7 +4,7 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +43,15 @@ def cpu_time() -> float:
     """User plus system seconds of this process and its finished children."""
     times = os.times()
     return time.process_time() + times.children_user + times.children_system
+
+
+def into_cache(files: Iterable[Path | str]) -> None:
+    """Read files just before a warm timing, since an idle page cache may be taken back."""
+    buffer = bytearray(1 << 20)
+    for path in files:
+        with Path(path).open("rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
 
 
 def race(

@@ -16,7 +16,7 @@ NAMES = [
 ]
 HEAD = """# Benchmarks
 
-`python -m benchmarks` writes this page, in about 45 minutes on an idle machine. `python -m benchmarks NAME` rewrites
+`python -m benchmarks` writes this page, in about 40 minutes on an idle machine. `python -m benchmarks NAME` rewrites
 one section. Each figure is measured beside its baseline in one run. A section that needs a GPU is kept as it is where
 there is none. Inputs take about 40 GB, in `TILEBANK_BENCH_DIR` or the temporary folder.
 """
