@@ -1,6 +1,6 @@
 """A store and a share that format 1's first release wrote. They must open whole in every later one."""
 
-import tarfile
+import shutil
 from pathlib import Path
 
 import pytest
@@ -13,8 +13,7 @@ from tilebank.store.records import Attachment
 
 @pytest.fixture
 def folder(tmp_path):
-    with tarfile.open(Path(__file__).with_name("format1.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(Path(__file__).with_name("format1.tar.gz"), tmp_path)
     return tmp_path
 
 

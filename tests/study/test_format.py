@@ -1,6 +1,6 @@
 """A run, a probe and a study that format 1's first release wrote. They must open whole in every later one."""
 
-import tarfile
+import shutil
 from pathlib import Path
 
 import polars as pl
@@ -12,8 +12,7 @@ import tilebank
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("format1.tar.gz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(Path(__file__).with_name("format1.tar.gz"), tmp_path)
     monkeypatch.chdir(tmp_path)
     return tilebank.open("s.bank")
 
