@@ -9,8 +9,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A hidden path beside `path`, which takes its place once the block has written it."""
-    path = path.resolve()
+    """A hidden path beside `path`, which takes its place once the block has written it. A link is not followed."""
     path.parent.mkdir(parents=True, exist_ok=True)
     part = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:

@@ -29,6 +29,12 @@ def test_a_probe_of_format_1_is_reported_and_repeats(store):
     assert_frame_equal(pl.read_csv("probe/predictions.csv"), before, abs_tol=1e-4)
 
 
+def test_a_link_in_a_run_folder_is_replaced_and_its_target_left_alone(store):
+    Path("mine.txt").write_text("mine")
+    Path("probe/report.html").symlink_to(Path("mine.txt").absolute())
+    assert not tilebank.report("probe").is_symlink() and Path("mine.txt").read_text() == "mine"
+
+
 def test_a_study_of_format_1_resumes_with_nothing_left_to_run(store):
     def runs():
         return {path: path.stat().st_mtime_ns for path in Path("study/runs").rglob("*") if path.is_file()}

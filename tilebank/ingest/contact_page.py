@@ -79,7 +79,7 @@ def preview(
         + "".join(f'<i style="background:rgb{colour}"></i>{meaning}' for meaning, colour in key.items())
     )
     figures = "".join(_figure(snapshot, card, place < pictures) for place, card in enumerate(cards))
-    write_file(out, f"{head}</p><main>{figures}</main></html>".encode())
+    write_file(out.resolve(), f"{head}</p><main>{figures}</main></html>".encode())
     return out
 
 

@@ -43,7 +43,7 @@ def writer(format: str | None, output: Any, store: str) -> Callable[[Batches], i
 def _to_file(write: Callable[[IO[bytes], Batches], int], path: Path, batches: Batches) -> int:
     """A query that fails halfway leaves what was there. A pipe or a device is written directly."""
     direct = path.exists() and not path.is_file()
-    with nullcontext(path) if direct else replacing(path) as part, part.open("wb") as file:
+    with nullcontext(path) if direct else replacing(path.resolve()) as part, part.open("wb") as file:
         return write(file, batches)
 
 
