@@ -57,12 +57,12 @@ def mapped(flat: Flat, rows: NDArray[Any] | None, kept: Kept | None) -> tuple[ND
     if flat.size <= SMALL_FILE and (kept is None or rows is None):
         return flat.read(), True
     with flat.open() as file:
-        key = flat, os.fstat(file.fileno()).st_ino
-        if (array := _alive.get(key)) is None:
-            array = _alive[key] = np.asarray(_Map(file.fileno(), flat))
         present = _in_memory(file, flat, range(flat.rows) if rows is None else rows)
         if rows is None and present is False:  # the system reads further ahead for a plain read than for a map
             return flat.read(), True
+        key = flat, os.fstat(file.fileno()).st_ino
+        if (array := _alive.get(key)) is None:
+            array = _alive[key] = np.asarray(_Map(file.fileno(), flat))
         if kept is not None and present is not False and len(_alive) <= MOST_MAPS:
             if rows is not None or flat.uri in kept:
                 kept[flat.uri] = _Warm(loaded(array, flat), file.name, time.monotonic() + KEPT_SECONDS)
