@@ -291,7 +291,7 @@ def test_a_models_runs_have_the_same_names_whichever_model_is_checked_first(tmp_
     models = [*MODELS, "left", "strong+left", "strong+weak"]
 
     def names(models):
-        plan = Planner(read_study(write(tmp_path, models), [])[0], View(store.bank))
+        plan = Planner(read_study(write(tmp_path, models), [])[0], View(store.bank), tmp_path)
         plan.check(may_be_empty=False)
         return [(cell.folder, cell.marker) for cell in plan.cells], plan.notes
 

@@ -17,7 +17,12 @@ from tilebank.progress import log
 
 Array = NDArray[Any]
 
-STRENGTHS = tuple(np.logspace(-8, 4, 15))
+# np.logspace(-8, 4, 15), written out: its last bit depends on the processor, and these are part of a run's identity.
+STRENGTHS = (
+    *(1e-08, 7.196856730011513e-08, 5.179474679231213e-07, 3.727593720314938e-06, 2.6826957952797274e-05),
+    *(0.00019306977288832496, 0.001389495494373136, 0.01, 0.07196856730011514, 0.5179474679231202),
+    *(3.727593720314938, 26.826957952797272, 193.06977288832456, 1389.4954943731361, 10000.0),
+)
 # A fit ends when its next step promises to lower the mean loss by less than this, per logit.
 SEARCH_TOLERANCE, REFIT_TOLERANCE = 1e-6, 1e-8
 # In a small set one sample's side can decide the search, so the leading strengths are solved more closely.

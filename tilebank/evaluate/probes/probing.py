@@ -12,7 +12,7 @@ import xxhash
 from tilebank.errors import InputError, QueryError, count, listing
 from tilebank.evaluate import runs
 from tilebank.evaluate.probes import results
-from tilebank.evaluate.probes.protocols import Protocol, Result, Task, checked_protocol
+from tilebank.evaluate.probes.protocols import Protocol, Result, Task, checked_protocol, spellings
 from tilebank.evaluate.probes.samples import EXPRESSION, Samples, gather
 from tilebank.evaluate.probes.splits import (
     NO_ROWS,
@@ -94,7 +94,9 @@ def probe(
     record = runs.provenance(snapshot, "probe", dict.fromkeys(split_names(names)), samples.source.tiling, settings)
     record |= {"training": method.describe(options), **results.describe(task)}
     if earlier and earlier.get("complete"):
-        changes = [d for key in ("settings", "training") for d in runs.differences(earlier.get(key), record[key], key)]
+        changes = runs.differences(earlier.get("settings"), record["settings"], "settings")
+        trainings = spellings(record["training"])
+        changes += min((runs.differences(earlier.get("training"), each, "training") for each in trainings), key=len)
         if changes:
             raise InputError(f"{folder} holds another probe ({listing(changes, 3)}). Give another --out.")
     log.info(f"{protocol} on {count(len(task.y), per)}: {count(len(plan), 'fold')} for each of {listing(names)}.")

@@ -134,6 +134,13 @@ PROTOCOLS = {
 }
 
 
+def spellings(training: dict[str, Any]) -> list[dict[str, Any]]:
+    """A protocol's settings, and the same as tilebank 0.2.0 recorded them on a processor with AVX-512."""
+    if "strengths" not in training:
+        return [training]
+    return [training, training | {"strengths": (*STRENGTHS[:13], 1389.495494373136, *STRENGTHS[14:])}]
+
+
 def checked_protocol(
     protocol: str, options: dict[str, Any], *, folds: int, seeds: int, seed: int, shots: list[int]
 ) -> Protocol:

@@ -14,7 +14,7 @@ import xxhash
 from tilebank.errors import InputError, listing
 from tilebank.evaluate import planning, runs
 from tilebank.evaluate.metrics import CLASSIFICATION
-from tilebank.evaluate.probes.protocols import PROTOCOLS, checked_protocol
+from tilebank.evaluate.probes.protocols import PROTOCOLS, checked_protocol, spellings
 from tilebank.evaluate.study.cells import Design
 from tilebank.evaluate.study.spec import Task
 from tilebank.names import identifier, split_names
@@ -94,8 +94,8 @@ class Designer:
         files = snapshot.table(Vectors).filter(pl.col("cohort").is_in(cohorts))
         return dict(files.group_by("model").agg(place.hash().sum()).rows())
 
-    def probes(self, model: str) -> Iterator[Design]:
-        """A probe pools its test cohorts, so each gets a run of its own."""
+    def probes(self, model: str, place: Path) -> Iterator[Design]:
+        """A probe pools its test cohorts, so each gets a run of its own. One that is in `place` keeps its name."""
         task = self.task
         for method, test in product(dict.fromkeys(task.probes), self.tests or [""]):
             self._require_metric("ridge" if method == "ridge" else "classification")
@@ -106,7 +106,9 @@ class Designer:
             options |= {name: value for name, value in task.probe.items() if name in PROBE_KEYS}
             options |= {"models": [model], "protocol": method, "test": [test] if test else []}
             data, numbers = _probed_data(task, select(self.bank.snapshot, [task.cohort, *options["test"]]), model)
-            fitted, memory = digest(options, training, data), PROCESS_BYTES + 16 * numbers * (method != "abmil")
+            names = [digest(options, each, data) for each in spellings(training)]
+            fitted = next((name for name in names if (place / f"{method}-{name}/finished-{name}").exists()), names[0])
+            memory = PROCESS_BYTES + 16 * numbers * (method != "abmil")
             cohorts = ["+".join(split_names(test or task.cohort))]
             yield Design("probe", method, None, cohorts, f"{method}-{fitted}", f"finished-{fitted}", memory, options)
 

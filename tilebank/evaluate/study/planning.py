@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any
 
 from tilebank.errors import InputError, QueryError, TilebankError, count
@@ -32,6 +33,7 @@ class Planner:
 
     study: Study
     view: View
+    out: Path
     cells: list[Cell] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
@@ -74,7 +76,7 @@ class Planner:
         for model, stored, tokens in self._models(task):
             place = "/".join(file_name(identifier(name), set()) for name in (task.name, stored))
             with self._trying(f"{task.name}, {stored}", QueryError):
-                for design in [*designer.trainings(stored), *designer.probes(stored)]:
+                for design in [*designer.trainings(stored), *designer.probes(stored, self.out / "runs" / place)]:
                     cell = Cell(**vars(design), task=task.name, model=model, stored=stored, tokens=tokens, rules=rules)
                     self.cells.append(replace(cell, folder=f"runs/{place}/{design.folder}"))
 

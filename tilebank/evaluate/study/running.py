@@ -61,7 +61,7 @@ def benchmark(
     if downloads is not None and not (bank.started or failures or dry_run):
         raise InputError(f"None of the study's data sets is in {downloads}. Give the folder that holds them.")
     location = f"{bank.folder.root}@{bank.refresh().version}"
-    plan = Planner(spec, View(Bank(location) if bank.started else bank))
+    plan = Planner(spec, View(Bank(location) if bank.started else bank), folder)
     plan.check(may_be_empty=dry_run and downloads is not None)
     mine = [cell for cell in plan.cells if cell.name in part]
     left = [cell for cell in mine if not cell.finished(folder)]
