@@ -30,6 +30,14 @@ class MissingDataError(StoreError):
     """A data file was erased, collected or cut short."""
 
 
+class LedgerError(StoreError):
+    """The ledger is damaged, lacks its newest versions, or is not the one that this handle read."""
+
+
+class UnreachableError(StoreError):
+    """A store's server does not answer, or refuses the credentials. That says nothing about the store itself."""
+
+
 class InputError(TilebankError):
     """A file, array or option cannot be used as given."""
 

@@ -91,7 +91,7 @@ def loaded(run: NDArray[Any], flat: Flat) -> NDArray[Any]:
     start, slack = run.ctypes.data, run.ctypes.data % mmap.PAGESIZE
     failed = sys.platform == "linux" and _libc.madvise(start - slack, run.nbytes + slack, _MADV_POPULATE_READ)
     if failed and ctypes.get_errno() == errno.EFAULT:
-        raise damaged(flat.uri)
+        raise damaged(flat.uri, flat.slide)
     return run
 
 

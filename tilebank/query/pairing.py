@@ -17,6 +17,7 @@ from tilebank.query.engine import Engine
 from tilebank.query.pages import Page, Piece
 from tilebank.query.sql_text import words
 from tilebank.query.tile_labels import TileLabels
+from tilebank.store.flat import LOCATION
 from tilebank.store.records import Grid, Vectors
 from tilebank.store.snapshot import Snapshot
 
@@ -41,7 +42,7 @@ def choose(snapshot: Snapshot, slides: pl.DataFrame, models: str | Iterable[str]
     names = tuple(snapshot.model(name).model for name in split_names(models))
     if not names or not len(slides):
         raise QueryError("The selection has no slides. Check its conditions." if names else "Name at least one model.")
-    grids = snapshot.table(Grid).select(*Grid.KEY, "layout", "tile_um", xy=pl.struct("file", "size", "offset", "rows"))
+    grids = snapshot.table(Grid).select(*Grid.KEY, "layout", "tile_um", xy=pl.struct(LOCATION))
     vectors, own_vectors = snapshot.table(Vectors).drop("data"), grids.filter(layout="patient")
     files = vectors.filter(pl.col("model").is_in(names)).join(slides, on=SLIDE).join(grids, on=Grid.KEY)
     # A patient's own vector is stored as if it were a slide: it stands for their slides, and needs no tiles.
@@ -117,10 +118,9 @@ def pair(
         )
         kept = _match(snapshot, [grids[grid] for grid in order], shared_tiles) if len(grids) > 1 else {order[0]: None}
         pages = [
-            Page(snapshot.locate(row["file"], row["size"], row["offset"], row["rows"], row["model"]), kept[row["grid"]])
-            for row in map(files.__getitem__, choice.models)
+            Page(snapshot.locate(row, row["model"]), kept[row["grid"]]) for row in map(files.__getitem__, choice.models)
         ]
-        pieces.append(Piece(*ids, order[0], Page(snapshot.locate(**grids[order[0]]["xy"]), kept[order[0]]), pages))
+        pieces.append(Piece(*ids, order[0], Page(snapshot.locate(grids[order[0]]["xy"]), kept[order[0]]), pages))
         dropped += max(row["rows"] for row in grids.values()) - pieces[-1].tiles
     if dropped:
         log.info(f"Left out at least {count(dropped, 'tile')} that not every model has.")
@@ -156,7 +156,7 @@ def _match(snapshot: Snapshot, grids: list[dict[str, Any]], shared_tiles: bool) 
             f"In {slide}, the rows of {listing(unplaced)} have no positions, so they cannot be paired with another "
             "model's. Store the vectors with their coordinates."
         )
-    places = [snapshot.locate(**grid["xy"]).read() for grid in grids]
+    places = [snapshot.locate(grid["xy"]).read() for grid in grids]
     edges = [grid["tile_um"] for grid in grids if grid["tile_um"]]
     if edges and max(edges) > min(edges) * (1 + TOLERANCE):
         raise QueryError(f"In {slide}, the models' tiles differ in size: {listing(edges)} µm. Ingest them together.")

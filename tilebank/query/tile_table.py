@@ -12,6 +12,7 @@ import pyarrow.dataset
 from tilebank.query.catalog import IDS, SLIDE, Catalog
 from tilebank.query.engine import Engine
 from tilebank.query.tile_labels import TileLabels
+from tilebank.store.flat import LOCATION
 from tilebank.store.records import Grid, Vectors
 
 KEY = [*IDS, "tiling"]
@@ -27,7 +28,7 @@ class TileTable:
 
     def grids(self) -> pl.DataFrame:
         grids = self.snapshot.table(Grid).filter(pl.col("cohort").is_in(self.catalog.cohorts))
-        return grids.select(*KEY, "grid", "file", "size", "offset", "rows").sort(*KEY, "grid")
+        return grids.select(*KEY, "grid", "file", "size", "checksum", "offset", "rows").sort(*KEY, "grid")
 
     def lacking(self, grids: pl.DataFrame, models: list[str]) -> pl.DataFrame:
         """The slides with tiles that one of these models has no vectors for."""
@@ -53,12 +54,12 @@ class TileTable:
         step = max(1, BATCH_BYTES // max(BATCH_BYTES // BATCH_ROWS, 2 * sum(model.dim for model in models.values())))
         for name in models:
             files = self.snapshot.table(Vectors).filter(model=name)
-            files = files.select(*Grid.KEY, pl.struct("file", "size", "offset", "rows", "model").alias(f"#{name}"))
+            files = files.select(*Grid.KEY, pl.struct(*LOCATION, "model").alias(f"#{name}"))
             grids = grids.join(files, on=Grid.KEY, how="left", maintain_order="left")
         for grid in grids.iter_rows(named=True):
             tiles, small = grid["rows"], {}
             if labels:
-                xy = self.snapshot.locate(grid["file"], grid["size"], grid["offset"], tiles)
+                xy = self.snapshot.locate(grid)
                 small = self.labels.arrays((grid["cohort"], grid["slide_id"], grid["tiling"], grid["grid"]), xy, labels)
             for start in range(0, tiles, step):
                 rows = min(step, tiles - start)
@@ -74,7 +75,7 @@ class TileTable:
     def _vectors(self, file: dict[str, Any] | None, start: int, rows: int, dtype: pa.DataType) -> pa.Array:
         if file is None:
             return pa.nulls(rows, dtype)
-        flat = self.snapshot.locate(**file)
+        flat = self.snapshot.locate(file, file["model"])
         values = pa.allocate_buffer(rows * flat.width)
         flat.read_into(np.frombuffer(values, flat.dtype), start)
         flattened = pa.Array.from_buffers(dtype.value_type, rows * flat.dim, [None, values])

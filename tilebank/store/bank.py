@@ -12,10 +12,11 @@ from typing import Literal, NamedTuple
 from tilebank.errors import StoreError, TilebankError, count, listing
 from tilebank.progress import log
 from tilebank.store import guards
+from tilebank.store.clients import cause, require_reachable
 from tilebank.store.creating import create_store, require_conditional_writes, require_vacant
 from tilebank.store.events import encode
 from tilebank.store.folder import Folder
-from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Drop, Ledger, back_off, cause, exists
+from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Drop, Ledger, back_off, exists
 from tilebank.store.records import Commit, Deleted, Event, Forgotten, Tag
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.turns import Turn
@@ -203,6 +204,7 @@ class Bank:
         return self.latest
 
     def _unwritable(self, error: BaseException) -> StoreError:
+        require_reachable(self.folder.root, error)
         return StoreError(
             f"Cannot commit to {self.folder.root} ({cause(error)}). Check its permissions and free space."
         )

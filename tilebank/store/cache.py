@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -48,6 +49,19 @@ def _fetch(uri: str, path: Path) -> Any:
         partial.replace(path)
     _make_room(os.fstat(file.fileno()).st_size)
     return file
+
+
+def copies(store: str) -> list[str]:
+    """The names of a store's files that this machine holds."""
+    try:
+        return os.listdir(_folder(store))
+    except FileNotFoundError:
+        return []
+
+
+def drop(store: str, names: Iterable[str]) -> None:
+    for name in names:
+        (_folder(store) / name).unlink(missing_ok=True)
 
 
 def clear(store: str) -> None:

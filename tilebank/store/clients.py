@@ -4,9 +4,12 @@ They take credentials from the environment by themselves, and are never pickled.
 """
 
 import os
+import re
 from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from tilebank.errors import UnreachableError
 
 if TYPE_CHECKING:
     from lance import LanceDataset, Session
@@ -33,6 +36,19 @@ def without_credentials(message: str) -> str:
         if len(secret := os.environ.get(name, "")) >= 8:
             message = message.replace(secret, f"<{name}>")
     return message
+
+
+def cause(error: BaseException) -> str:
+    """The system's own words, or else the error without the places in Lance's source."""
+    if found := re.search(r"\(os error (\d+)\)|^\[Errno (\d+)\]", str(error)):
+        return os.strerror(int(found[1] or found[2]))
+    return without_credentials(str(error).split(", /")[0].split(", location:")[0])
+
+
+def require_reachable(root: str, error: BaseException) -> None:
+    """Raise if a client's error means that the server is down. The client has retried, so its caller must not."""
+    if is_remote(root) and re.search("NETWORK_CONNECTION|error sending request", str(error)):
+        raise UnreachableError(f"The server of {root} does not answer ({cause(error)}). Try again later.") from None
 
 
 def _kept(make: Callable[..., T]) -> Callable[..., T]:

@@ -10,10 +10,11 @@ from pathlib import Path
 import xxhash
 
 from tilebank.errors import StoreError, listing
+from tilebank.store.clients import cause
 from tilebank.store.events import encode
 from tilebank.store.files import create_output
 from tilebank.store.folder import Folder
-from tilebank.store.ledger import LANCE_ERRORS, Ledger, cause, exists, refuses_stale_commits
+from tilebank.store.ledger import LANCE_ERRORS, Ledger, exists, refuses_stale_commits
 from tilebank.store.records import Commit, Setting
 
 

@@ -16,13 +16,12 @@ from numpy.typing import NDArray
 
 from tilebank.errors import StoreError
 from tilebank.store import flat
-from tilebank.store.clients import filesystem, is_remote, lance_files
+from tilebank.store.clients import cause, filesystem, is_remote, lance_files, require_reachable
 from tilebank.store.folder import LANCE_FORMAT, Folder
-from tilebank.store.ledger import LANCE_ERRORS, cause
+from tilebank.store.ledger import LANCE_ERRORS
 from tilebank.store.records import StoredFile
 
 GRID_COLUMNS = ("cohort", "patient_id", "slide_id", "tiling", "x", "y")
-BLOCK = 1 << 20
 
 Written = dict[str, Any]  # the fields of a record that describe its file
 
@@ -89,7 +88,7 @@ def measure(uri: str) -> tuple[int, str]:
     """The size and checksum of a file."""
     digest, size = xxhash.xxh3_128(), 0
     with open_input(uri) if is_remote(uri) else Path(uri).open("rb", buffering=0) as stream:
-        while block := stream.read(BLOCK * (16 if is_remote(uri) else 1)):  # each is a request there
+        while block := stream.read(flat.BLOCK * (16 if is_remote(uri) else 1)):  # each is a request there
             digest.update(block)
             size += len(block)
     return size, digest.hexdigest()
@@ -98,12 +97,13 @@ def measure(uri: str) -> tuple[int, str]:
 def read_checked(folder: Folder, record: StoredFile) -> pa.Buffer:
     """A file's bytes, if each is as it was written."""
     uri, [size] = folder.file(record.file), folder.sizes([record.file])
+    slide = "/".join(record.key[:2])
     if size != record.size:
-        raise flat.missing(uri) if size is None else flat.damaged(uri)
+        raise (flat.missing if size is None else flat.damaged)(uri, slide)
     with open_input(uri) as stream:
         content = stream.read_buffer(size)
     if xxhash.xxh3_128_hexdigest(content) != record.checksum:
-        raise flat.damaged(uri)
+        raise flat.damaged(uri, slide)
     return content
 
 
@@ -176,5 +176,6 @@ def _create(
             write(folder.file(name))
             return {"file": name} | describe(folder.file(name))
         except LANCE_ERRORS as error:
+            require_reachable(folder.root, error)
             problem = cause(error)
     raise StoreError(f"Cannot write to {folder.root} ({problem}). Check its permissions and the free space.")

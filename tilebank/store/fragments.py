@@ -45,14 +45,16 @@ def in_memory(
     fields, folder = schema(snapshot, columns), snapshot.folder
     parts = parts_of(snapshot, fields, grids)
     # Lance checks nothing, and can take a short file for a whole one.
-    for file, size, found in zip(parts["file"], parts["size"], folder.sizes(parts["file"]), strict=True):
+    for (file, size, *slide), found in zip(
+        parts["file", "size", "cohort", "slide_id"].rows(), folder.sizes(parts["file"]), strict=True
+    ):
         if found != size or file in snapshot.damaged:
-            raise (flat.missing if found is None else flat.damaged)(folder.file(file))
+            raise (flat.missing if found is None else flat.damaged)(folder.file(file), "/".join(slide))
     return overwrite(f"memory://{uuid.uuid4().hex}", None, folder, fields, parts)
 
 
 def parts_of(snapshot: Snapshot, fields: pa.Schema, grids: pl.DataFrame | None = None) -> pl.DataFrame:
-    """A row per file: its fragment's `number` and `rows`, `file`, `size` and its `columns`, with commas between.
+    """A row per file: its fragment's `number` and `rows`, `file`, `size`, `columns` (with commas) and its slide.
 
     Each fragment's grid comes first.
     """
@@ -68,7 +70,9 @@ def parts_of(snapshot: Snapshot, fields: pa.Schema, grids: pl.DataFrame | None =
     if models:
         vectors = snapshot.table(Vectors).filter(pl.col("model").is_in(list(models)))
         frames.append(vectors.join(numbered, on=Grid.KEY).with_columns(columns="model"))
-    parts = pl.concat(frame.select("number", "rows", "file", "size", "columns") for frame in frames)
+    parts = pl.concat(
+        frame.select("number", "rows", "file", "size", "columns", "cohort", "slide_id") for frame in frames
+    )
     for name in parts.filter(~pl.col("file").str.contains(f"^{FILE_NAME.pattern}$"))["file"]:
         snapshot.folder.file(name)  # refuses a name that leads out of the store
     return parts.sort("number", maintain_order=True)
@@ -84,7 +88,7 @@ def fragments_of(parts: pl.DataFrame, lance_schema: Any, base: int | None) -> li
         return list(positions), list(positions.values())
 
     fragments = []
-    for _, group in groupby(parts.iter_rows(), itemgetter(0)):
+    for _, group in groupby(parts.drop("cohort", "slide_id").iter_rows(), itemgetter(0)):
         members = list(group)
         files: list[DataFile] = [_DataFile(f, *layout(columns), 2, 2, size, base) for _, _, f, size, columns in members]
         fragments.append(FragmentMetadata(0, files, members[0][1]))

@@ -5,9 +5,7 @@ copied to the next, and it is deleted whole. The seal lists rows to leave behind
 """
 
 import json
-import os
 import random
-import re
 import time
 import uuid
 from collections.abc import Iterable
@@ -20,7 +18,7 @@ from lance.commit import CommitConflictError
 from lance.fragment import DataFile, FragmentMetadata
 
 from tilebank.errors import StoreError
-from tilebank.store.clients import lance_files, lance_options, open_uncached, without_credentials
+from tilebank.store.clients import cause, lance_files, lance_options, open_uncached, require_reachable
 from tilebank.store.events import FORMAT, SCHEMA
 from tilebank.store.folder import LANCE_FORMAT, Folder
 
@@ -38,13 +36,6 @@ Drop = dict[str, list[int]]  # positions in those tables
 
 def back_off(attempt: int) -> None:
     time.sleep(random.uniform(0, min(0.004 * 2 ** min(attempt, 10), 0.25)))
-
-
-def cause(error: BaseException) -> str:
-    """The system's own words, or else the error without the places in Lance's source."""
-    if found := re.search(r"\(os error (\d+)\)|^\[Errno (\d+)\]", str(error)):
-        return os.strerror(int(found[1] or found[2]))
-    return without_credentials(str(error).split(", /")[0].split(", location:")[0])
 
 
 class Ledger:
@@ -88,6 +79,7 @@ class Ledger:
                     if self.newest() == generation:
                         return
             except LANCE_ERRORS as error:
+                require_reachable(self.folder.root, error)
                 problem = cause(error)
             back_off(attempt)
         raise StoreError(f"The ledger of {self.folder.root} cannot be read ({problem}). Restore it from a backup.")

@@ -19,9 +19,10 @@ from tilebank.errors import StoreError
 from tilebank.progress import log, progress
 from tilebank.store import table
 from tilebank.store.bank import Bank
-from tilebank.store.flat import Flat
+from tilebank.store.clients import cause
+from tilebank.store.flat import LOCATION, Flat
 from tilebank.store.fragments import in_memory
-from tilebank.store.ledger import LANCE_ERRORS, cause
+from tilebank.store.ledger import LANCE_ERRORS
 from tilebank.store.records import Grid, Vectors
 from tilebank.store.snapshot import Snapshot
 
@@ -39,19 +40,16 @@ class Searcher:
     def __init__(self, snapshot: Snapshot, model: str) -> None:
         self.snapshot, self.model = snapshot.at(snapshot.version), model  # a copy, so the cache can drop the original
         vectors = snapshot.table(Vectors).filter(model=model)
-        vectors = vectors.select(*Grid.KEY, vectors="file", vectors_size="size", vectors_offset="offset")
+        vectors = vectors.select(*Grid.KEY, vectors="file", location=pl.struct(LOCATION))
         self.grids = snapshot.table(Grid).join(vectors, on=Grid.KEY).sort(Grid.KEY).with_row_index("number")
         self._rows, self.total = self.grids.rows(named=True), int(self.grids["rows"].sum())
 
     def vectors(self, number: int, rows: Any = None) -> np.ndarray:
         """Some rows of one of `grids`, as float32."""
-        grid = self._rows[number]
-        where = (grid["vectors"], grid["vectors_size"], grid["vectors_offset"], grid["rows"], self.model)
-        return _read(self.snapshot.locate(*where), rows).astype(np.float32)
+        return _read(self.snapshot.locate(self._rows[number]["location"], self.model), rows).astype(np.float32)
 
     def xy(self, number: int, rows: Any = None) -> np.ndarray:
-        grid = self._rows[number]
-        return _read(self.snapshot.locate(grid["file"], grid["size"], grid["offset"], grid["rows"]), rows)
+        return _read(self.snapshot.locate(self._rows[number]), rows)
 
     def fragments(self, dataset: Any) -> dict[int, int]:
         """The id of each grid's fragment in a published table, where that holds these very files."""

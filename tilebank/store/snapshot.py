@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -153,13 +153,13 @@ class Snapshot:
     def is_home(self, origin: str | None) -> bool:
         return bool(origin and origin.startswith(f"{self.uuid}/"))
 
-    def locate(self, file: str, size: int, offset: int, rows: int, model: str | None = None) -> Flat:
-        """Where a model's vectors lie, or without a model a grid's (x, y), from the fields of its record."""
-        uri = self.folder.file(file)
-        if file in self.damaged:
-            raise flat.damaged(uri)
+    def locate(self, record: Mapping[str, Any], model: str | None = None) -> Flat:
+        """Where a model's vectors lie, or without a model a grid's (x, y), from the `LOCATION` fields of its record."""
+        uri, slide = self.folder.file(record["file"]), f"{record['cohort']}/{record['slide_id']}"
+        if record["file"] in self.damaged:
+            raise flat.damaged(uri, slide)
         dim, dtype = (self.models[model].dim, self.models[model].dtype) if model else (2, "float64")
-        return Flat(uri, size, offset, rows, dim, dtype)
+        return Flat(uri, record["size"], record["offset"], record["rows"], dim, dtype, record["checksum"], slide)
 
     def read(self, record: Grid | Vectors) -> NDArray[Any]:
         """A grid's coordinates in µm (NaN where it is unplaced), or a model's vectors. The file's hash is checked."""
@@ -167,9 +167,9 @@ class Snapshot:
 
     def array_in(self, content: pa.Buffer, record: Grid | Vectors) -> NDArray[Any]:
         model = record.model if isinstance(record, Vectors) else None
-        page = self.locate(record.file, record.size, record.offset, record.rows, model)
+        page = self.locate(vars(record), model)
         if not 0 <= page.offset < page.offset + page.nbytes <= len(content):
-            raise flat.damaged(page.uri)
+            raise flat.damaged(page.uri, page.slide)
         return np.frombuffer(content, page.dtype, page.rows * page.dim, page.offset).reshape(page.rows, page.dim)
 
     def read_side(self, side: Side) -> pa.Table:

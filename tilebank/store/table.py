@@ -14,10 +14,10 @@ from lance.fragment import FragmentMetadata
 
 from tilebank.errors import StoreError
 from tilebank.store.bank import Bank
-from tilebank.store.clients import lance_options
+from tilebank.store.clients import cause, lance_options, require_reachable
 from tilebank.store.folder import Folder
 from tilebank.store.fragments import base_of, fragments_of, overwrite, parts_of, schema
-from tilebank.store.ledger import LANCE_ERRORS, back_off, cause
+from tilebank.store.ledger import LANCE_ERRORS, back_off
 
 TABLE = "tiles.lance"
 KEEP_MANIFESTS = timedelta(hours=1)  # for readers who are still at work on an older one
@@ -55,6 +55,7 @@ def publish(bank: Bank) -> lance.LanceDataset:
                 drop_old_manifests(dataset, folder, KEEP_MANIFESTS)
                 return dataset
         except LANCE_ERRORS as error:
+            require_reachable(folder.root, error)
             problem = cause(error)
             back_off(attempt)
     raise StoreError(

@@ -13,9 +13,10 @@ from tilebank.errors import StoreError, count
 from tilebank.progress import progress, size
 from tilebank.store import files
 from tilebank.store.bank import Bank
+from tilebank.store.clients import cause
 from tilebank.store.erasing import ERASING
 from tilebank.store.events import altered
-from tilebank.store.ledger import LANCE_ERRORS, cause
+from tilebank.store.ledger import LANCE_ERRORS
 from tilebank.store.records import FILE_KINDS, Damaged, Deleted, Event, Tag
 from tilebank.store.snapshot import Snapshot
 
