@@ -121,7 +121,7 @@ class Store:
     reassign = _Delegate("store.editing.reassign")
     verify = _Delegate("store.verify.verify")
     gc = _Delegate("store.gc.gc")
-    forget = _Delegate("store.forget.forget")
+    forget = _Delegate("evaluate.withdrawal.forget")
     share = _Delegate("query.sharing.share")
     pull = _Delegate("store.pull.pull")
 

@@ -95,8 +95,8 @@ def probe(
     record |= {"training": method.describe(options), **results.describe(task)}
     if earlier and earlier.get("complete"):
         changes = runs.differences(earlier.get("settings"), record["settings"], "settings")
-        trainings = spellings(record["training"])
-        changes += min((runs.differences(earlier.get("training"), each, "training") for each in trainings), key=len)
+        others = [runs.differences(earlier.get("training"), each, "training") for each in spellings(record["training"])]
+        changes += others[0] if all(others) else []
         if changes:
             raise InputError(f"{folder} holds another probe ({listing(changes, 3)}). Give another --out.")
     log.info(f"{protocol} on {count(len(task.y), per)}: {count(len(plan), 'fold')} for each of {listing(names)}.")
