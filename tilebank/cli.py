@@ -17,7 +17,7 @@ from tilebank.errors import TilebankError, UsageError
 
 # These run no code but ours, and much of their time would go to starting and ending.
 LIGHT = {"derive", "diff", "export", "forget", "gc", "labels", "log", "publish", "pull", "reassign", "remove"}
-LIGHT |= {"restore", "share", "sql", "status", "tag", "verify"}
+LIGHT |= {"backup", "repair", "restore", "share", "sql", "status", "tag", "verify"}
 
 
 class _WithoutPandas:

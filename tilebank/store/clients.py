@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tilebank.errors import UnreachableError
+from tilebank.store.s3_settings import s3_settings
 
 if TYPE_CHECKING:
     from lance import LanceDataset, Session
@@ -22,6 +23,11 @@ SETTINGS = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION", *CREDENTIALS
 
 def is_remote(uri: str) -> bool:
     return uri.startswith("s3://")
+
+
+def endpoint() -> str:
+    """The address of the S3 server, or "" for AWS itself."""
+    return s3_settings().endpoint
 
 
 def lance_options() -> dict[str, str]:
