@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from unittest.mock import patch
 
-from pyarrow.fs import copy_files
+from pyarrow.fs import FileSelector
 
 from tilebank.store.clients import filesystem
 
@@ -29,6 +29,7 @@ def environment(port):
         "AWS_SECRET_ACCESS_KEY": "dummy-secret",
         "AWS_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL_S3": "",  # a developer's own would come first
     }
 
 
@@ -96,13 +97,18 @@ def bucket(folder):
 def download(uri, folder):
     system, path = filesystem(uri)
     folder.mkdir()
-    copy_files(path, str(folder), source_filesystem=system, use_threads=False)
+    for entry in system.get_file_info(FileSelector(path, recursive=True)):
+        if entry.is_file:
+            (copy := folder / entry.path.removeprefix(f"{path}/")).parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(system.open_input_stream(entry.path, compression=None).read())
     return folder
 
 
 @contextmanager
 def proxy(port, fault):
-    """`fault(method, path)` may give "throttle", "refuse", "drop", "lose reply" or "unconditional"."""
+    """`fault(method, path)` may give "throttle", "refuse", "drop", "hang", "lose reply", "unconditional",
+    "stall", which sends half of the reply, or a number of seconds over which to spread it."""
+    ended = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -118,10 +124,12 @@ def proxy(port, fault):
             elif what == "refuse":  # as AWS does, quoting the request
                 status, replied = 403, []
                 content = f"<Error><Code>AccessDenied</Code>{self.headers['Authorization']}</Error>".encode()
-            elif what != "drop":
+            elif what not in ("drop", "hang"):
                 response, content = request(port, self.command, self.path, body, headers)
                 status, replied = response.status, response.getheaders()
-            if what in ("drop", "lose reply"):
+            if what == "hang":
+                ended.wait()
+            if what in ("drop", "hang", "lose reply"):
                 self.close_connection = True
                 return
             replied = {name.title(): value for name, value in replied if name.lower() != "transfer-encoding"}
@@ -129,7 +137,13 @@ def proxy(port, fault):
             for name, value in ({"Content-Length": len(content)} | replied).items():
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(content if self.command != "HEAD" else b"")
+            content = content if self.command != "HEAD" else b""
+            if isinstance(what, float):
+                for step in range(20):
+                    self.wfile.write(content[len(content) * step // 20 : len(content) * (step + 1) // 20])
+                    time.sleep(what / 20)
+            else:
+                self.wfile.write(content[: len(content) // 2] if what == "stall" else content)
 
         do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
 
@@ -139,4 +153,5 @@ def proxy(port, fault):
         try:
             yield relay.server_port
         finally:
+            ended.set()
             relay.shutdown()

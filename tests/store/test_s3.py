@@ -1,6 +1,9 @@
 import itertools
 import pickle
+import re
 import shlex
+import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -11,8 +14,8 @@ from tests.store import s3
 from tests.store.makers import add, contents, expected, fill, places, rows_of, traces, vectors
 from tests.store.torture import torture
 from tests.study.stores import write
-from tilebank.errors import StoreError
-from tilebank.store import cache
+from tilebank.errors import StoreError, UnreachableError
+from tilebank.store import cache, clients
 from tilebank.store.records import Vectors
 
 
@@ -105,7 +108,7 @@ def test_a_refusal_that_quotes_the_key_is_shown_without_it(uri, port, monkeypatc
     with s3.proxy(port, lambda method, _: "refuse" if method == "PUT" else None) as strict:
         tilebank.open(uri, create=True)
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{s3.HOST}:{strict}")
-        with pytest.raises(StoreError, match=r"Cannot write .*Credential=<AWS_ACCESS_KEY_ID>"):
+        with pytest.raises(StoreError, match=r"refuses the credentials .*Credential=<AWS_ACCESS_KEY_ID>"):
             add(tilebank.open(uri), "a")
 
 
@@ -182,3 +185,99 @@ def test_every_command_works_there_and_keeps_no_credential(uri, tmp_path, cli, m
     assert len(Path("run/predictions.csv").read_text().splitlines()) == 9 and Path("study/report.html").exists()
     assert "dummy" not in str(said) and not traces(work, "dummy")
     assert not traces(s3.download(uri, tmp_path / "bucket"), "dummy")
+
+
+@pytest.fixture
+def through(port, monkeypatch):
+    """Send later requests through a proxy with a fault, from clients that give up soon."""
+    with ExitStack() as stack:
+
+        def switch(fault, patience=0, silence=1):
+            monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{s3.HOST}:{stack.enter_context(s3.proxy(port, fault))}")
+            for name, seconds in {"SILENCE": silence, "PATIENCE": patience, "GLANCE": 1}.items():
+                monkeypatch.setattr(clients, name, seconds)
+
+        yield switch
+
+
+CALLS = {
+    "open": lambda store, bags: tilebank.open(store.bank.location),
+    "refresh": lambda store, bags: store.refresh(),
+    "commit": lambda store, bags: store.tag("late"),
+    "write": lambda store, bags: add(store, "b"),
+    "bag": lambda store, bags: bags[0],
+    "verify": lambda store, bags: store.verify(),
+}
+
+
+@pytest.mark.parametrize(("fault", "calls"), [("drop", CALLS), ("throttle", CALLS), ("hang", ["refresh"])])
+def test_an_outage_is_called_one_and_ends_with_it(uri, through, fault, calls):
+    store = fill(tilebank.open(uri, create=True), "a")
+    bags = store.cohort().bags("m")
+    for call in calls:
+        through(lambda *_: fault)
+        with pytest.raises(UnreachableError, match="outage") as raised:
+            CALLS[call](store, bags)
+        assert not re.search("backup|restore|repair|damaged|gone|no store", str(raised.value), re.IGNORECASE)
+    through(lambda *_: None, patience=20, silence=10)
+    add(store, "b")
+    assert store.verify().ok and contents(store) == expected("a", "b")
+
+
+def test_verify_blames_no_file_for_an_outage_that_begins_as_it_reads(uri, through):
+    store = fill(tilebank.open(uri, create=True), "a")
+    through(lambda method, path: "throttle" if method == "GET" and "/files/" in path else None)
+    with pytest.raises(UnreachableError, match="outage"):
+        store.verify()
+    through(lambda *_: None, patience=20, silence=10)
+    assert not store.bank.refresh().damaged
+
+
+def test_a_spell_of_throttling_is_ridden_out(uri, through):
+    fill(tilebank.open(uri, create=True), "a")
+    faults = iter(["throttle"] * 4)
+    through(lambda *_: next(faults, None), patience=20, silence=10)
+    assert tilebank.open(uri).version == 1
+
+
+def test_a_transfer_may_take_longer_than_the_silence_that_is_allowed(uri, through):
+    def slow_upload(method, _):
+        time.sleep(2 if method == "PUT" else 0)
+        return 2.0 if method == "GET" else None
+
+    through(slow_upload, patience=20)
+    system, path = clients.filesystem(f"{uri}/large")
+    with system.open_output_stream(path) as stream:
+        stream.write(content := bytes(range(256)) * 1000)
+    assert system.open_input_stream(path).read() == content
+
+
+def test_an_upload_that_fails_halfway_leaves_no_file(uri):
+    system, path = clients.filesystem(f"{uri}/half")
+    with pytest.raises(ZeroDivisionError), system.open_output_stream(path) as stream:
+        stream.write(b"first half"), 1 / 0
+    assert not system.get_file_info(path).is_file
+
+
+@pytest.mark.parametrize("create", [False, True])
+def test_a_missing_bucket_and_wrong_keys_are_named(uri, through, create):
+    with pytest.raises(UnreachableError, match=r"s3://absent .* no such bucket"):
+        tilebank.open("s3://absent/study", create=create)
+    through(lambda *_: "refuse")
+    with pytest.raises(UnreachableError, match="refuses the credentials"):
+        tilebank.open(uri, create=create)
+
+
+def test_both_clients_follow_the_aws_files(uri, port, monkeypatch, tmp_path):
+    (tmp_path / "config").write_text(f"[profile lab]\nregion = eu-north-1\nendpoint_url = http://{s3.HOST}:{port}\n")
+    (tmp_path / "keys").write_text("[lab]\naws_access_key_id = dummy-key\naws_secret_access_key = dummy-secret\n")
+    for name in "ENDPOINT_URL", "REGION", "DEFAULT_REGION", "ACCESS_KEY_ID", "SECRET_ACCESS_KEY":
+        monkeypatch.delenv(f"AWS_{name}", raising=False)
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    monkeypatch.setenv("AWS_ENDPOINT", f"http://{s3.HOST}:{s3.free_ports(1)[0]}")  # where nothing listens
+    assert clients.endpoint() == clients.lance_options()["aws_endpoint"] == f"http://{s3.HOST}:{port}"
+    assert clients.filesystem(uri)[0].region == clients.lance_options()["aws_region"] == "eu-north-1"
+    store = fill(tilebank.open(uri, create=True), "a")
+    assert store.table().count_rows() == 4 and b"dummy" not in pickle.dumps(store.table())

@@ -1,24 +1,32 @@
 """The Arrow and Lance clients that reach a store. One for S3 costs more to make than ten requests, so each is kept.
 
-They take credentials from the environment by themselves, and are never pickled.
+On S3 they ride out brief trouble, wait for a slow transfer, and raise UnreachableError within a minute of an outage.
 """
 
 import os
-import re
+import random
+import threading
+import time
 from collections.abc import Callable
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import lru_cache, partial
+from typing import IO, TYPE_CHECKING, Any, Self, TypeVar, cast
 
-from tilebank.errors import UnreachableError
-from tilebank.store.s3_settings import s3_settings
+from tilebank.errors import InputError
+from tilebank.store import outages
+from tilebank.store.outages import cause as cause
+from tilebank.store.outages import without_credentials as without_credentials
+from tilebank.store.s3_settings import KEYS, s3_settings
 
 if TYPE_CHECKING:
     from lance import LanceDataset, Session
     from lance.file import LanceFileSession
 
 T = TypeVar("T")
-CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-SETTINGS = ("AWS_ENDPOINT_URL", "AWS_REGION", "AWS_DEFAULT_REGION", *CREDENTIALS)
+# In seconds. Lance makes a failed read four times over, so four silences must fit in a minute.
+SILENCE = 10  # a request that gets no byte for so long has failed
+PATIENCE = 20  # failed requests are repeated for so long
+GLANCE = 3  # the silence allowed to a server that was just down, and the time between looks at a busy one
+UPLOAD = 600  # for a part of 5 MB, since Lance takes the time spent in sending for silence
 
 
 def is_remote(uri: str) -> bool:
@@ -30,75 +38,267 @@ def endpoint() -> str:
     return s3_settings().endpoint
 
 
-def lance_options() -> dict[str, str]:
-    """Lance syncs nothing unless asked."""
-    plain_http = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
-    return {"local_fsync": "true"} | ({"allow_http": "true"} if plain_http else {})
-
-
-def without_credentials(message: str) -> str:
-    """A server's refusal may quote the request."""
-    for name in CREDENTIALS:
-        if len(secret := os.environ.get(name, "")) >= 8:
-            message = message.replace(secret, f"<{name}>")
-    return message
-
-
-def cause(error: BaseException) -> str:
-    """The system's own words, or else the error without the places in Lance's source."""
-    if found := re.search(r"\(os error (\d+)\)|^\[Errno (\d+)\]", str(error)):
-        return os.strerror(int(found[1] or found[2]))
-    return without_credentials(str(error).split(", /")[0].split(", location:")[0])
-
-
 def require_reachable(root: str, error: BaseException) -> None:
-    """Raise if a client's error means that the server is down. The client has retried, so its caller must not."""
-    if is_remote(root) and re.search("NETWORK_CONNECTION|error sending request", str(error)):
-        raise UnreachableError(f"The server of {root} does not answer ({cause(error)}). Try again later.") from None
+    """Raise if a client's error is the server's fault or the keys'. The client has retried, so its caller must not."""
+    if is_remote(root) and (fault := outages.server_fault(root, error)):
+        raise fault from None
 
 
-def _kept(make: Callable[..., T]) -> Callable[..., T]:
-    """Until the settings change. A forked child must not share its parent's connections."""
-    cached = lru_cache(32)(lambda _, *arguments: make(*arguments))
-    return lambda *arguments: cached((os.getpid(), *map(os.environ.get, SETTINGS)), *arguments)
+def lance_options(root: str | None = None, *, uploads: bool = False) -> dict[str, str]:
+    """Lance's settings for the store at `root`, or for any store. Calls that use `uploads` must be `watched`.
+
+    They hold no keys, since a table pickles its options. Lance then finds the same ones by itself.
+    """
+    options = {"local_fsync": "true"}  # Lance syncs nothing unless asked
+    if root and not is_remote(root):
+        return options
+    try:
+        settings = s3_settings()
+    except InputError:
+        if root:
+            raise
+        return options  # the store is local: one on S3 would not have opened
+    options.update(
+        aws_region=settings.region,
+        timeout="24h",
+        connect_timeout=f"{SILENCE}s",
+        read_timeout=f"{UPLOAD if uploads else SILENCE}s",
+        client_retry_timeout=str(PATIENCE if uploads else SILENCE - 1),
+        client_max_retries="100",
+        lance_aimd_max_retries="0",
+    )
+    if settings.endpoint:
+        options["aws_endpoint"] = options["aws_endpoint_url_s3"] = settings.endpoint
+        options["allow_http"] = str(settings.endpoint.startswith("http://")).lower()
+    return options
+
+
+def _with_keys(root: str, uploads: bool = False) -> dict[str, str]:
+    """For clients that users never hold. It spares each a search, and a renewed key makes a new one."""
+    keys = filter(None, s3_settings().keys if is_remote(root) else ())
+    return lance_options(root, uploads=uploads) | dict(zip(map(str.lower, KEYS), keys, strict=False))
 
 
 def filesystem(uri: str) -> tuple[Any, str]:
-    """The Arrow file system of a URI, and the path within it."""
+    """The Arrow file system of a URI, and the path within it. S3's is a stand-in, with the same methods."""
     from pyarrow.fs import LocalFileSystem
 
-    return (_s3(), uri.removeprefix("s3://")) if is_remote(uri) else (LocalFileSystem(), uri)
+    if is_remote(uri):
+        return _bucket(f"s3://{outages.bucket_of(uri)}"), uri.removeprefix("s3://")
+    return LocalFileSystem(), uri
 
 
-@_kept
-def _s3() -> Any:
-    from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
-
-    return S3FileSystem(
-        endpoint_override=os.environ.get("AWS_ENDPOINT_URL"),
-        region=os.environ.get("AWS_REGION", os.environ.get("AWS_DEFAULT_REGION", "us-east-1")),
-        retry_strategy=AwsStandardS3RetryStrategy(8),
-        allow_delayed_open=True,  # a small file takes one request, not three
-    )
-
-
-@_kept
 def lance_files(root: str) -> "LanceFileSession":
     """Reads and writes single Lance files, by their paths below `root`."""
-    from lance.file import LanceFileSession
-
-    return LanceFileSession(root, lance_options())
+    return cast("LanceFileSession", _LanceFiles(root)) if is_remote(root) else _local_files(root, os.getpid())
 
 
 def open_uncached(uri: str) -> "LanceDataset":
     """A table that may be deleted and written anew under the same names."""
     import lance
 
-    return lance.dataset(uri, storage_options=lance_options(), session=_session())
+    return watched(uri, partial(lance.dataset, uri, storage_options=_with_keys(uri), session=_session(os.getpid())))
+
+
+def watched(uri: str, call: Callable[[], T]) -> T:
+    """Make a call to Lance, and wait for it as long as the server answers other requests."""
+    if not is_remote(uri):
+        return call()
+    from concurrent.futures import Future, wait
+
+    def work() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    def result() -> T:
+        try:
+            threading.Thread(target=work, daemon=True).start()
+        except RuntimeError:  # the interpreter is ending
+            work()
+        while not wait([future], GLANCE).done:
+            _patiently(uri, lambda: future.done() or _knock(uri, SILENCE))
+        return future.result()
+
+    future: Future[T] = Future()
+    return _once(uri, result)
+
+
+def _once(uri: str, call: Callable[[], T]) -> T:
+    """Make a call that retries by itself. Clean-ups follow an outage, and must not each wait for it again."""
+    try:
+        if outages.was_just_down():
+            _knock(uri, GLANCE)
+        return call()
+    except (OSError, ValueError, RuntimeError) as error:
+        require_reachable(uri, error)
+        if "AWS Error" in str(error) and not isinstance(error, FileNotFoundError):
+            raise outages.refusal(uri, error) from None
+        raise
+
+
+def _patiently(uri: str, call: Callable[[], T]) -> T:
+    """Make a call to Arrow. Its own retries go by number, so they last too long or too short."""
+
+    def repeat() -> T:
+        began, deadline, nap = time.monotonic(), None, 0.05
+        while True:
+            try:
+                return call()
+            except OSError as error:
+                # The trouble began with the call, unless that was a long transfer.
+                deadline = deadline or max(began, time.monotonic() - SILENCE) + PATIENCE
+                if not outages.is_outage(error) or time.monotonic() > deadline:
+                    raise
+            time.sleep(random.uniform(nap / 2, nap))
+            nap = min(2 * nap, 2)
+
+    return _once(uri, repeat)
+
+
+def _knock(uri: str, silence: float) -> Any:
+    """Ask for the bucket. Returns None if the keys may not, since that is an answer too."""
+    try:
+        return _arrow(silence).get_file_info(outages.bucket_of(uri))
+    except OSError as error:
+        if outages.is_outage(error):
+            raise
+        return None
+
+
+class _Guarded:
+    """A client, stream, reader or writer on S3, whose every call goes through `guard`."""
+
+    def __init__(self, inner: Any, guard: Callable[[Callable[[], Any]], Any]) -> None:
+        self._inner, self._guard = inner, guard
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._inner, name)
+        return partial(self._call, found) if callable(found) else found
+
+    def _call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        result = self._guard(partial(method, *arguments, **options))
+        makes_requests = type(result).__name__ in ("NativeFile", "LanceFileReader", "ReaderResults", "LanceFileWriter")
+        return _Guarded(result, self._guard) if makes_requests else result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:  # a failed writer may still be busy, and has nothing worth finishing
+            self.close()
+
+
+class _LanceFiles(_Guarded):
+    def __init__(self, root: str) -> None:
+        self._root, self._guard = root, partial(_once, root)
+
+    @property
+    def _inner(self) -> Any:
+        return _remote_files(self._root, False)
+
+    def open_writer(self, *arguments: Any, **options: Any) -> Any:
+        uploads = _Guarded(_remote_files(self._root, True), partial(watched, self._root))
+        return uploads.open_writer(*arguments, **options)
+
+
+class _Bucket(_Guarded):
+    """Arrow's file system. It takes a missing bucket for an empty one, so that is asked apart."""
+
+    def __init__(self, uri: str) -> None:
+        super().__init__(_arrow(SILENCE), partial(_patiently, uri))
+        self._uri, self._exists = uri, False
+
+    def _call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        try:
+            result = super()._call(method, *arguments, **options)
+        except FileNotFoundError:
+            self._require_bucket()
+            raise
+        if not self._exists and not (isinstance(result, list) and any(entry.type for entry in result)):
+            self._require_bucket()
+        self._exists = True
+        return result
+
+    def _require_bucket(self) -> None:
+        from pyarrow.fs import FileType
+
+        found = self._guard(partial(_knock, self._uri, SILENCE))
+        if found is not None and found.type == FileType.NotFound:
+            raise outages.no_bucket(self._uri)
+
+    def open_output_stream(self, path: str, compression: None = None) -> "_Upload":
+        return _Upload(f"s3://{path}")
+
+
+class _Upload:
+    """A file that is sent when it is whole. Lance sends it: Arrow's uploads can be neither repeated nor abandoned."""
+
+    def __init__(self, uri: str) -> None:
+        import tempfile
+
+        self._uri = uri
+        self._spool: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
+        self.write = self._spool.write
+
+    def close(self) -> None:
+        if not self._spool.closed:
+            watched(self._uri, self._send)
+
+    def _send(self) -> None:
+        folder, _, name = self._uri.rpartition("/")
+        with self._spool as spool:  # closed by the thread that reads it, or its number could become another file's
+            spool.seek(0)
+            _remote_files(folder, True).upload_file(f"/dev/fd/{spool.fileno()}", name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._spool.close() if kind else self.close()
+
+
+def _kept(make: Callable[..., T]) -> Callable[..., T]:
+    """Until the settings change. A forked child must not share its parent's connections."""
+    cached = lru_cache(32)(lambda _, *arguments: make(*arguments))
+    return lambda *arguments: cached((os.getpid(), s3_settings()), *arguments)
+
+
+_bucket = _kept(_Bucket)
 
 
 @_kept
-def _session() -> "Session":
+def _arrow(silence: float) -> Any:
+    from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
+
+    settings = s3_settings()
+    return S3FileSystem(
+        **dict(zip(("access_key", "secret_key", "session_token"), filter(None, settings.keys), strict=False)),
+        endpoint_override=settings.endpoint or None,
+        region=settings.region,
+        connect_timeout=silence,
+        request_timeout=silence,
+        retry_strategy=AwsStandardS3RetryStrategy(1),
+    )
+
+
+@_kept
+def _remote_files(root: str, uploads: bool) -> "LanceFileSession":
+    from lance.file import LanceFileSession
+
+    return LanceFileSession(root, _with_keys(root, uploads))
+
+
+@lru_cache(32)
+def _local_files(root: str, process: int) -> "LanceFileSession":
+    from lance.file import LanceFileSession
+
+    return LanceFileSession(root, lance_options(root))
+
+
+@lru_cache(1)
+def _session(process: int) -> "Session":
     import lance
 
     return lance.Session(0, 0)

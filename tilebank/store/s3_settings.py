@@ -28,7 +28,7 @@ def s3_settings() -> S3Settings:
     variable = os.environ.get
     config = _sections(variable("AWS_CONFIG_FILE") or "~/.aws/config")
     credentials = _sections(variable("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials")
-    name = variable("AWS_PROFILE") or variable("AWS_DEFAULT_PROFILE") or "default"
+    name = variable("AWS_PROFILE") or "default"
     config = {"profile default": config.get("default", {})} | config
     profile = config.get(f"profile {name}", {}) | credentials.get(name, {})
     if not profile and name != "default":
@@ -40,6 +40,8 @@ def s3_settings() -> S3Settings:
         or profile.get("endpoint_url")
         or variable("AWS_ENDPOINT", "")
     )
+    if endpoint and "://" not in endpoint:
+        endpoint = f"https://{endpoint}"
     region = variable("AWS_REGION") or variable("AWS_DEFAULT_REGION") or profile.get("region") or "us-east-1"
     keys = tuple(variable(key, "") for key in KEYS)
     if not all(keys[:2]) and "role_arn" not in profile:  # keys beside a role only serve to assume it
