@@ -12,12 +12,14 @@ from typing import Any
 
 import click
 
-from tilebank import commands
+from tilebank import commands, ulimits
 from tilebank.errors import TilebankError, UsageError
+from tilebank.stopping import stoppable
 
 # These run no code but ours, and much of their time would go to starting and ending.
 LIGHT = {"derive", "diff", "export", "forget", "gc", "labels", "log", "publish", "pull", "reassign", "remove"}
 LIGHT |= {"backup", "repair", "restore", "share", "sql", "status", "tag", "verify"}
+SPILLING = {"similar", "sql"}  # their libraries write tiles to temporary files
 
 
 class _WithoutPandas:
@@ -44,20 +46,36 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            if _is_ours_alone():
+                ulimits.prepare()
+            with stoppable():
+                return super().invoke(ctx)
         except UsageError as error:
             raise click.UsageError(str(error)) from error
-        except TilebankError as error:
-            raise click.ClickException(str(error)) from error
-        except OSError as error:
-            if error.errno == errno.EPIPE:  # click ends quietly when `| head` closes the pipe
-                raise
-            raise click.ClickException(_explain(error)) from error
+        except BaseException as error:  # a panic in Rust is no Exception
+            if explanation := _explain(error):
+                raise click.ClickException(explanation) from error
+            raise
 
 
-def _explain(error: OSError) -> str:
-    if "AWS Error" in str(error):
-        return f"{error}. Check the bucket's name, the AWS credentials and AWS_ENDPOINT_URL."
+def _is_ours_alone() -> bool:
+    """Whether the process is a command's, and no program's that has called it."""
+    return "pyarrow" not in sys.modules
+
+
+def _explain(error: BaseException) -> str | None:
+    """None for a bug, which keeps its traceback."""
+    if isinstance(error, TilebankError):
+        return str(error)
+    if ulimits.is_out_of_memory(error):
+        return ulimits.out_of_memory()
+    if "S3 error" in str(error):  # from a table that Lance reads by itself
+        from tilebank.store.outages import server_fault
+
+        if fault := server_fault("", error):
+            return str(fault)
+    if not isinstance(error, OSError) or error.errno == errno.EPIPE:  # click ends quietly when `| head` closes the pipe
+        return None
     # Libraries bury the system's own words in theirs.
     cause, path = os.strerror(error.errno) if error.errno else str(error), error.filename2 or error.filename
     return f"{f'{path}: ' if path else ''}{cause}. Check the path, its permissions and the free space."
@@ -72,7 +90,11 @@ def main(context: click.Context) -> None:
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
     os.environ.setdefault("LANCE_LOG", "error")  # it warns of races that the ledger expects
-    if context.invoked_subcommand in LIGHT and "pyarrow" not in sys.modules:  # so this process is ours alone
+    if context.invoked_subcommand in SPILLING and _is_ours_alone():
+        from tilebank.outfiles import own_temporary_folder
+
+        context.with_resource(own_temporary_folder())
+    if context.invoked_subcommand in LIGHT and _is_ours_alone():
         sys.meta_path.insert(0, _WithoutPandas)
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)

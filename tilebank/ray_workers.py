@@ -10,6 +10,7 @@ from typing import Any
 
 from tilebank.errors import InputError, count
 from tilebank.progress import log
+from tilebank.stopping import handlers_kept
 from tilebank.workers import Call, Message, WorkerLost, answer, share_of
 
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -63,7 +64,8 @@ def connect(address: str) -> None:
         try:
             if place := re.fullmatch(r"(?:ray://)?\[?(.+?)]?:(\d+)", address):  # Ray itself would retry for minutes
                 socket.create_connection((place[1], int(place[2])), timeout=10).close()
-            ray.init(address, logging_level="ERROR", log_to_driver=False)
+            with handlers_kept():
+                ray.init(address, logging_level="ERROR", log_to_driver=False)
         except (OSError, OverflowError, ValueError, RuntimeError) as error:
             cause = str(error).splitlines()[0]
             raise InputError(

@@ -3,7 +3,6 @@
 Children are fresh interpreters that never import the caller's script, so it needs no `__main__` guard.
 """
 
-import ctypes
 import logging
 import os
 import pickle
@@ -12,7 +11,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
@@ -22,13 +20,14 @@ from queue import Empty, Queue
 from typing import Any, Protocol
 
 from tilebank.errors import TilebankError
+from tilebank.stopping import GRACE_SECONDS, TERMINATING, Watch, clean_ups, end_with_parent
 
 Call = Callable[[], Any]  # picklable; it returns one value, or a generator of them
 Message = tuple[str, Any]  # "item", "error" or "end", and its value
 START_SECONDS = 120
 WAKE_SECONDS = 0.2  # once polars is imported, Ctrl-C no longer interrupts a wait without a time limit
 _START = "import sys; sys.path[:] = sys.argv[3:]; from tilebank.workers import serve; serve(*map(int, sys.argv[1:3]))"
-_PR_SET_PDEATHSIG = 1
+_STOP = signal.SIGUSR2  # from the parent: delete your partial files, and end
 _log = logging.getLogger("tilebank")
 
 
@@ -66,10 +65,10 @@ def answer(call: Call) -> Iterator[Message]:
 
 def serve(descriptor: int, log_level: int) -> None:
     """A child's whole life. It ends with its parent, however that ends."""
-    if sys.platform == "linux":  # works even while native code holds the interpreter
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    else:
-        threading.Thread(target=_follow, args=[os.getppid()], daemon=True).start()
+    end_with_parent()
+    # A scheduler signals every process. The parent must act first, or it would blame the job for a crash.
+    heeded = [number for number in TERMINATING if signal.getsignal(number) != signal.SIG_IGN]
+    Watch({_STOP: 0, **dict.fromkeys(heeded, GRACE_SECONDS)}, interrupt=False)
     _log.addHandler(logging.StreamHandler())
     _log.setLevel(log_level)
     with suppress(EOFError, ConnectionError), socket.socket(fileno=descriptor).makefile("rwb") as channel:
@@ -77,12 +76,6 @@ def serve(descriptor: int, log_level: int) -> None:
             for message in chain([None], answer(pickle.load(channel))):
                 pickle.dump(message, channel, protocol=5)
                 channel.flush()
-
-
-def _follow(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
 
 
 class Process:
@@ -121,7 +114,11 @@ class Process:
     def stop(self) -> None:
         child, self._child = self._child, None
         if child:
+            child.send_signal(_STOP)
+            with suppress(subprocess.TimeoutExpired):  # native code may hold its interpreter
+                child.wait(1)
             child.kill()
+            clean_ups.discard(self.stop)
             with suppress(subprocess.TimeoutExpired):  # a dead file server can hold it in the kernel
                 child.wait(2)
             self._socket.close()
@@ -145,6 +142,7 @@ class Process:
                 stdout=2,  # stdout is for results
                 process_group=0,  # Ctrl-C is the parent's to handle
             )
+        clean_ups.add(self.stop)
         self._replies = self._socket.makefile("rb")
         return child
 

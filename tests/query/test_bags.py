@@ -258,6 +258,11 @@ def test_the_memory_limit_of_a_schedulers_job_counts(tmp_path):
     (tmp_path / "slurm/job/memory.max").write_text("1000000\n")
     (tmp_path / "own").write_text("0::/slurm/job/step\n")
     assert available_memory(tmp_path, tmp_path / "own") == 1_000_000
+    (tmp_path / "memory/slurm/job/step").mkdir(parents=True)
+    (tmp_path / "memory/slurm/job/step/memory.limit_in_bytes").write_text("9223372036854771712\n")
+    (tmp_path / "memory/slurm/job/memory.limit_in_bytes").write_text("2000000\n")
+    (tmp_path / "own").write_text("5:cpu,cpuacct:/other\n4:memory:/slurm/job/step\n0::/\n")
+    assert available_memory(tmp_path, tmp_path / "own") == 2_000_000
 
 
 def test_a_worker_needs_neither_lance_nor_polars_and_gets_no_vectors(study):

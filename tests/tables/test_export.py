@@ -1,4 +1,6 @@
 import csv
+import re
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -85,7 +87,9 @@ def test_clam_gets_float32_tensors_a_label_column_and_no_formula(source, tmp_pat
 
 
 def test_parquet_reads_as_one_table(source, tmp_path):
-    source.export(tmp_path, model="a", format="parquet", cohort=source.cohort("c").keep(["7"]))
+    source.export(
+        tmp_path, model="a", format="parquet", cohort=source.cohort("c").keep(["7"]), labels=["spot", "msi", "age"]
+    )
     tiles = pl.read_parquet(tmp_path / "tiles").filter(slide_id=SLIDES[1])
     assert np.array_equal(tiles["a"].to_numpy(), vectors(SLIDES[1], "a")) and "".join(tiles["spot"]) == "uvwxyz"
     assert pl.read_parquet(tmp_path / "patients.parquet").select("patient_id", "msi", "age").rows() == [("7", "MSI", 1)]
@@ -126,3 +130,28 @@ def test_a_folder_with_other_files_is_refused(source, tmp_path):
     (tmp_path / "old.h5").touch()
     with pytest.raises(InputError, match="not empty"):
         source.export(tmp_path, model="a", format="stamp", cohort="c")
+
+
+@pytest.mark.parametrize("format", ["stamp", "trident", "clam", "parquet"])
+def test_only_the_labels_named_leave(store, cli, tmp_path, format):
+    (tmp_path / "ward-qx7").mkdir()
+    with h5py.File(tmp_path / "ward-qx7/s.h5", "w") as file:
+        file["features"], file["coords"] = np.ones((2, 4), "f4"), np.array([[0, 0], [512, 0]])
+    store.import_features(tmp_path / "ward-qx7", cohort="c", model="m", mpp=0.5, tile_um=256)
+    store.labels(pl.DataFrame({"patient_id": ["s"], "full_name": ["Jane Doe"], "grade": ["G3-high"]}), cohort="c")
+
+    def export(name, *options):
+        said = cli("export", store.bank.location, tmp_path / name, "--model", "m", "--format", format, *options).stderr
+        files = [path for path in (tmp_path / name).rglob("*") if path.is_file()]
+        tables = [pl.read_parquet(path).rows(named=True) for path in files if path.suffix == ".parquet"]
+        return said, str([tables, *map(Path.read_bytes, files)])
+
+    said, written = export("bare")
+    assert "--label" in said and not re.search("Jane|full_name|G3-high|ward-qx7", written)
+    said, written = export("named", "--label", "grade")
+    assert "Labels: grade." in said and "G3-high" in written and not re.search("Jane|full_name|ward-qx7", written)
+
+
+def test_tile_labels_leave_only_if_named(source, tmp_path):
+    source.export(tmp_path, model="a", format="parquet", cohort="c", labels=["msi"])
+    assert pl.read_parquet(tmp_path / "tiles").columns == ["cohort", "patient_id", "slide_id", "x", "y", "a"]

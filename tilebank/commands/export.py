@@ -17,7 +17,7 @@ from tilebank.commands._running import given, print_csv
 @takes.count("--patients", "A subsample of this many patients.")
 @takes.text("--stratify", "COLUMN", "The label whose class ratio the subsample keeps.")
 @takes.setting("--seed", "N", "The subsample's seed.", 0, type=int)
-@takes.repeatable("--label labels", "COLUMN", "Write only this label.")
+@takes.repeatable("--label labels", "COLUMN", "Write this label. None is written unless named.")
 @takes.tiling
 @takes.flag("--shared-tiles", "Where the models' grids differ, keep the tiles that all have.")
 @takes.positive("--mpp", "µm per level-0 pixel, for slides stored without it.")
@@ -26,6 +26,6 @@ def command(store: str, folder: str, **options: Any) -> None:
     """Write features and tables for STAMP, TRIDENT or CLAM, or as Parquet.
 
     \b
-    $ tilebank export study.bank for-stamp/ --model conch+virchow2 --format stamp --cohort tcga
+    $ tilebank export study.bank for-stamp/ --model conch+virchow2 --format stamp --cohort tcga --label msi
     """
     print_csv(tilebank.open(store).export(folder, **given(options)))

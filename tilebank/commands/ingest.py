@@ -1,4 +1,3 @@
-import signal
 from typing import Any
 
 import click
@@ -6,11 +5,13 @@ import click
 from tilebank.commands import _takes as takes
 from tilebank.commands._running import given, open_or_start, print_csv, results_only
 from tilebank.errors import InputError
+from tilebank.stopping import winding_down
 
 COMMON = {"cohort", "models", "mean_token", "device", "precision", "batch_size", "compile", "mpp", "tile_px"}
 # The options that only one kind of input takes, and those that spots share with whole slides, which take the rest.
 OWN = {"patches": {"patches", "tile_table", "pattern"}, "spots": {"spots", "counts", "genes"}}
 TAKES = {"patches": COMMON | OWN["patches"], "spots": COMMON | OWN["spots"] | {"slide_table", "tile_um"}}
+WIND_DOWN_SECONDS = 300  # to commit the finished slides, after a signal
 
 
 @click.command("ingest")
@@ -58,9 +59,8 @@ def command(store: str, paths: tuple[str, ...], **options: Any) -> None:
     options = given(options)
     kind = _kind(options, paths)
     options.pop("patches", None)
-    previous = {stop: signal.signal(stop, signal.default_int_handler) for stop in (signal.SIGINT, signal.SIGTERM)}
     try:
-        with results_only(lasting="ray" in options) as results:
+        with winding_down(WIND_DOWN_SECONDS), results_only(lasting="ray" in options) as results:
             print_csv(getattr(open_or_start(store), f"ingest_{kind}" if kind else "ingest")(paths, **options), results)
     except InputError as error:
         if hasattr(error, "slides"):
@@ -68,9 +68,6 @@ def command(store: str, paths: tuple[str, ...], **options: Any) -> None:
         raise
     except KeyboardInterrupt:
         raise click.ClickException("Stopped. What was finished is stored; run it again for the rest.") from None
-    finally:
-        for stop, handler in previous.items():
-            signal.signal(stop, handler)
 
 
 def _kind(options: dict[str, Any], paths: tuple[str, ...]) -> str | None:

@@ -2,9 +2,8 @@
 
 import math
 import os
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ import polars as pl
 
 from tilebank.errors import InputError, QueryError, UsageError, count, listing
 from tilebank.names import file_name
+from tilebank.outfiles import LOCK, PARTIAL, remove_unlocked, scratch_in
 from tilebank.progress import log, progress
 from tilebank.query import pairing
 from tilebank.query.catalog import IDS, PATIENT, SLIDE
@@ -42,14 +42,15 @@ def export(
 ) -> pl.DataFrame:
     """Write a file per slide, with a slide table and a clinical table, into a new folder. Returns the files.
 
-    `cohort` is names or a Cohort, and `patients` draws a subsample. The tables hold `labels`, or else all of them.
+    `cohort` is names or a Cohort, and `patients` draws a subsample. Only the `labels` named are written.
     `mpp` and `tile_um` serve slides that were stored without.
     """
     folder = Path(folder)
     if format not in FORMATS:
         raise UsageError(f"There is no format {format!r}. Choose among {listing(FORMATS)}.")
-    if folder.exists() and (old := sorted(child.name for child in folder.iterdir())):
-        raise InputError(f"{folder} is not empty ({listing(old, 3)}): old files would mix in. Give a new folder.")
+    if folder.exists():
+        remove_unlocked(folder)
+        _require_empty(folder)
     if stratify and patients is None:
         raise UsageError("--stratify is for a subsample. Give its size with --patients.")
     if not all(0 < size < math.inf for size in (mpp, tile_um) if size is not None):
@@ -67,10 +68,7 @@ def export(
         .with_columns(pl.col("mpp").fill_null(pl.lit(mpp)), pl.col("tile_um").fill_null(pl.lit(tile_um)))
     )
     _require_geometry(slides, format)
-    levels = {level: chosen.catalog.names(level) for level in ("patient", "slide", "tile")}
-    if labels is not None:
-        wanted = [chosen.catalog.label(name) for name in ([labels] if isinstance(labels, str) else labels)]
-        levels = {level: [name for name in names if name in wanted] for level, names in levels.items()}
+    levels = _labels_named(chosen, labels, format)
     rule = snapshot.get(TilingRule, choice.tiling)
     dim = sum(snapshot.models[name].dim for name in choice.models)
     dtype = np.result_type(*(snapshot.models[name].dtype for name in choice.models))
@@ -80,7 +78,7 @@ def export(
         for piece, slide in zip(progress(pieces, unit="slide"), slides.iter_rows(named=True), strict=True):
             vectors = np.empty((piece.tiles, dim), dtype)
             piece.read_into(vectors, None)
-            tiles = read_labels(piece, levels["tile"] if format == "parquet" else [])
+            tiles = read_labels(piece, levels["tile"])
             own = {"tiling": choice.tiling, "rule": rule.rule if rule else {}, "tile_um": slide["tile_um"]}
             own |= {"mpp": slide["mpp"], "name": slide["name"] if slide["name"] != slide["file_name"] else None}
             tiles = tiles.select(*(pl.lit(slide[name]).alias(name) for name in IDS), pl.all())
@@ -89,7 +87,29 @@ def export(
             files.append(FORMATS[format].write(staging, item))
         _write_tables(staging, format, chosen, slides, levels)
     log.info(f"Exported {count(len(files), 'slide')} of {count(slides.n_unique(PATIENT), 'patient')} to {folder}.")
+    written = [name for names in levels.values() for name in names]
+    log.info(f"Labels: {listing(written, 1000)}." if written else "It holds no label. Name each with --label COLUMN.")
     return slides.select(*IDS, tiles=pl.Series([piece.tiles for piece in pieces]), file=pl.Series(files))
+
+
+def _labels_named(chosen: Cohort, labels: Sequence[str] | None, format: str) -> dict[str, list[str]]:
+    """By level."""
+    wanted = {chosen.catalog.label(name) for name in ([labels] if isinstance(labels, str) else labels or ())}
+    levels = {
+        level: [name for name in chosen.catalog.names(level) if name in wanted]
+        for level in ("patient", "slide", "tile")
+    }
+    if format != "parquet" and levels["tile"]:
+        log.warning(f"Only parquet has a place for tile labels, so these are left out: {listing(levels['tile'])}.")
+        levels["tile"] = []
+    return levels
+
+
+def _require_empty(folder: Path, but: str = "") -> None:
+    if old := sorted(child.name for child in folder.iterdir() if child.name != but):
+        if all(map(PARTIAL.fullmatch, old)):
+            raise InputError(f"Another command is writing to {folder} ({listing(old, 3)}). Give a new folder.")
+        raise InputError(f"{folder} is not empty ({listing(old, 3)}): old files would mix in. Give a new folder.")
 
 
 @contextmanager
@@ -98,13 +118,22 @@ def _whole_or_nothing(folder: Path) -> Iterator[Path]:
     new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as staging:
-            yield Path(staging)
-            for child in Path(staging).iterdir():
-                child.rename(folder / child.name)
+        with scratch_in(folder) as staging:
+            _require_empty(folder, but=staging.name)  # a rival may have begun meanwhile
+            yield staging
+            written = [name for name in os.listdir(staging) if name != LOCK]
+            try:
+                for name in written:
+                    (staging / name).rename(folder / name)
+            except BaseException:  # half an export would pass for a whole one, and bar the next
+                for name in written:
+                    with suppress(OSError):
+                        (folder / name).rename(staging / name)
+                raise
     finally:
-        if new and not any(folder.iterdir()):
-            folder.rmdir()
+        if new:
+            with suppress(OSError):  # it is not empty
+                folder.rmdir()
 
 
 def _named(slides: pl.DataFrame) -> pl.DataFrame:
