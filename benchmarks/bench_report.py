@@ -5,7 +5,6 @@ about its sizes, 19 models and 5 folds. The time is the whole command's: start, 
 The larger study adds three concatenations, ABMIL and three smaller cohorts. Heatmaps need a store, and are left out.
 """
 
-import shutil
 import subprocess
 import sys
 import time
@@ -17,7 +16,7 @@ import polars as pl
 from scipy.special import softmax
 
 from benchmarks.harness import SCRATCH, Figure, cpu_time
-from tilebank.evaluate import runs, statistics
+from tilebank.evaluate import folders, statistics
 from tilebank.evaluate.presets import preset
 from tilebank.evaluate.study.spec import read_study
 
@@ -58,7 +57,12 @@ def write_run(folder, task, model, skill):
         "tiling": {"name": "synthetic"},
     }
     record |= {"models": {model: {"dim": 768}}, "training": asdict(preset("stamp"))}
-    runs.write_record(folder, record | {"settings": {"cohort": task.cohort, "label": task.label, "seed": 0}})
+    finish(folder, record | {"settings": {"cohort": task.cohort, "label": task.label, "seed": 0}})
+
+
+def finish(folder, record):
+    hashes = {path.name: folders.content_hash(path.read_bytes()) for path in folder.glob("*.csv")}
+    folders.write_record(folder, record | {"files": hashes, "marker": "finished-0"})
     (folder / "finished-0").touch()
 
 
@@ -67,8 +71,7 @@ def write_weaker_run(folder, main, share):
     folder.mkdir(parents=True)
     metrics = pl.read_csv(main / "metrics.csv")
     metrics.with_columns((pl.col(pl.Float64) - 0.5) * share + 0.5).write_csv(folder / "metrics.csv")
-    shutil.copy(main / "run.json", folder)
-    (folder / "finished-0").touch()
+    finish(folder, folders.read_record(main))
 
 
 def write_study(folder, whole):
@@ -93,7 +96,7 @@ def write_study(folder, whole):
     shares = {model: {"share": {"CRC": 0.05 * n, "BRCA": 0.3 / n}} for n, model in enumerate(models[:6], 1)}
     record = {"format": 1, "kind": "study", "tilebank": "0.1.0", "title": "A synthetic study", "tasks": tasks}
     record |= {"store": {"location": "none", "uuid": "none", "version": 1}, "averages": study.averages}
-    runs.write_record(folder, record | {"facts": shares, "left_out": {}, "notes": [], "cells": cells})
+    folders.write_record(folder, record | {"facts": shares, "left_out": {}, "notes": [], "cells": cells})
 
 
 def run():

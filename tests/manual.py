@@ -49,7 +49,7 @@ API = {
     "tilebank.evaluate.delong": "",
 }
 # These have docstrings, but only tilebank calls them.
-INTERNAL = {"Bags": "start_pass sample read fill", "Run": "weights description save network"}
+INTERNAL = {"Bags": "start_pass sample read fill", "Run": "read table check weights description save network"}
 
 
 class Block(NamedTuple):

@@ -16,6 +16,7 @@ from sklearn.metrics import cohen_kappa_score, recall_score, roc_auc_score
 from tests.study.stores import SIGNAL, TASK, make_store, table, write
 from tilebank.errors import InputError
 from tilebank.evaluate import delong
+from tilebank.evaluate.folders import write_record
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.report import report
 from tilebank.evaluate.report.findings import Findings
@@ -156,7 +157,7 @@ def test_a_moved_study_reports_without_its_store_and_drops_stale_files(out, tmp_
     moved = shutil.copytree(out, tmp_path / "moved")
     record = json.loads((moved / "run.json").read_text())
     record |= {"store": record["store"] | {"location": "/gone"}, "cells": record["cells"][:1]}
-    (moved / "run.json").write_text(json.dumps(record))
+    write_record(moved, record)
     assert "These need the store" in Tags(report(moved)).text
     assert not (moved / "report/tables/delong.csv").exists() and not list(moved.glob("report/figures/heatmap-*"))
     with pytest.raises(InputError, match="not the store"):

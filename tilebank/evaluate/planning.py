@@ -212,7 +212,7 @@ def plan(bank: Bank, **options: Any) -> Plan:
     parts = dealt.join(train.slides, on=PATIENT, how="semi", maintain_order="left")
     tests = [external_cases(train, other, settings, objective) for other in others]
 
-    record = runs.provenance(snapshot, "train", train.models, train.bags.tiling, asdict(settings))
+    record = runs.provenance(snapshot, "train", train.models, train.bags.tiling, asdict(settings), members)
     names = objective.names if isinstance(objective, Classes) else ()
     record |= {
         "task": objective.task,
@@ -221,7 +221,6 @@ def plan(bank: Bank, **options: Any) -> Plan:
         "folds": dealt["fold"].n_unique(),
         "training": asdict(preset),
         "data": train.digest(train.table, parts),
-        "origins": {member: snapshot.origins[member] for member in split_names(name)},
         "cohorts": {},
     }
     for each in train, *tests:

@@ -50,7 +50,7 @@ def with_features(run: Run, cases: Cases, model: Any = None, trust_model: bool =
 
 def trained_on(run: Run, snapshot: Snapshot, slides: pl.DataFrame) -> pl.DataFrame:
     """The patient and `fold` wherever a fold learned from one of these slides' patients, under any name."""
-    used, splits = runs.read_csv(run.path / "slides.csv"), run.splits
+    used, splits = run.table("slides.csv"), run.table("splits.csv")
     seen = splits.filter(pl.col("part") != "test")
     names = {origin: name for name, origin in run.record["origins"].items()}
     renamed = {name: names[origin] for name, origin in snapshot.origins.items() if origin in names}
@@ -86,7 +86,8 @@ def predict(
         out = Path(out).expanduser()
         if out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".tsv", ".json"):
             raise UsageError(f"Predictions are written as CSV, so {out.name} would be misnamed. End it in .csv.")
-        if out.is_dir() or (out.resolve().parent == run.path.resolve() and out.name in runs.FILES):
+        own = {*runs.FILES, *run.record.get("files", ())}
+        if out.is_dir() or any(out.resolve() == (run.path / name).resolve() for name in own):
             raise InputError(f"{out} is a folder, or one of the run's own files. Give another file as --out.")
     try:
         cases = Cases.of(snapshot, name, where, label=settings["label"], event=settings["event"])

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from polars import selectors
 
 from tilebank.errors import InputError, listing
+from tilebank.evaluate import folders, local_paths, unhashed
+from tilebank.evaluate.folders import FORMAT, RECORD, DamagedRunError, Record
 from tilebank.evaluate.objectives import Classes, Objective, Regression, Survival
 from tilebank.outfiles import write_file
 from tilebank.spreadsheets import escape_formulas, unescape_formulas
@@ -25,8 +27,6 @@ if TYPE_CHECKING:
     from tilebank.evaluate.presets import Preset
     from tilebank.models.aggregators import Aggregator
 
-FORMAT = 1
-RECORD = "run.json"
 FILES = (RECORD, *(f"{name}.csv" for name in ("predictions", "metrics", "summary", "splits", "slides", "left_out")))
 IDS = "cohort", "patient_id", "slide_id", "patch", "model", "content", "fingerprint"
 COLUMN_TYPES = (
@@ -36,21 +36,30 @@ COLUMN_TYPES = (
 )
 
 
-def write_csv(frame: pl.DataFrame, path: Path) -> None:
+def csv_bytes(frame: pl.DataFrame) -> bytes:
     """Undefined numbers become empty cells, and text never becomes a formula."""
-    write_file(path, escape_formulas(frame).with_columns(selectors.float().fill_nan(None)).write_csv().encode())
+    return escape_formulas(frame).with_columns(selectors.float().fill_nan(None)).write_csv().encode()
 
 
-def read_csv(path: Path) -> pl.DataFrame:
-    """Read what `write_csv` wrote. Ids and labels stay text."""
+def write_csv(frame: pl.DataFrame, path: Path) -> None:
+    write_file(path, csv_bytes(frame))
+
+
+def write_tables(folder: Path, record: Record, **tables: pl.DataFrame) -> None:
+    """Write tables of an unfinished run, and add their hashes to `record`."""
+    folders.write_files(folder, record, {f"{name}.csv": csv_bytes(frame) for name, frame in tables.items()})
+
+
+def read_csv(path: Path, content: bytes | None = None) -> pl.DataFrame:
+    """Read what `write_csv` wrote, or parse its `content`. Ids and labels stay text. `Run.table` also checks it."""
     try:
-        content = path.read_bytes()
+        content = path.read_bytes() if content is None else content
         header = pl.read_csv(content, infer_schema=False, n_rows=0).columns
         types = {name: pl.Float64 if name.startswith("p_") else COLUMN_TYPES.get(name) for name in header}
         known = {name: dtype for name, dtype in types.items() if dtype}
         frame = pl.read_csv(content, schema_overrides=known, infer_schema_length=0 if known == types else None)
     except (FileNotFoundError, pl.exceptions.PolarsError):
-        raise InputError(f"{path} is missing or damaged. Repeat the command that made the folder.") from None
+        raise DamagedRunError.of(path, "it is missing or damaged") from None
     empty = [column.name for column in frame if column.name not in known and column.null_count() == len(frame)]
     frame = unescape_formulas(frame.cast(dict.fromkeys(empty, pl.Float64)))
     return frame.rename(lambda name: name.replace('""', '"'))  # polars leaves a header's quotes doubled
@@ -70,42 +79,30 @@ def features(snapshot: Snapshot, models: Iterable[str], tiling: str) -> dict[str
     }
 
 
+def heading(snapshot: Snapshot, kind: str) -> Record:
+    """How every `run.json` begins. `placed` adds where the store is."""
+    store = {"uuid": snapshot.uuid, "version": snapshot.version}
+    return {"format": FORMAT, "kind": kind, "tilebank": version("tilebank"), "store": store}
+
+
+def placed(record: Record, snapshot: Snapshot, folder: Path) -> Record:
+    """The record with the way from its folder to the store."""
+    return record | {"store": {"location": local_paths.relative_to(folder, snapshot.folder.root)} | record["store"]}
+
+
 def provenance(
-    snapshot: Snapshot, kind: str, models: Iterable[str], tiling: str, settings: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The part of `run.json` that every kind of run has."""
-    store = {"location": snapshot.folder.root, "uuid": snapshot.uuid, "version": snapshot.version}
-    head = {"format": FORMAT, "kind": kind, "tilebank": version("tilebank"), "store": store}
-    return head | features(snapshot, models, tiling) | {"settings": dict(settings)}
-
-
-def write_record(folder: Path, record: Mapping[str, Any]) -> None:
-    write_file(folder / RECORD, json.dumps(record, indent=2, ensure_ascii=False, default=str).encode() + b"\n")
-
-
-def read_record(folder: Path) -> dict[str, Any]:
-    try:
-        record = json.loads((folder / RECORD).read_bytes())
-        newer, _ = record["format"] > FORMAT, record["kind"]
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{folder} is no run folder: it has no {RECORD}. Give the --out folder of a run.") from None
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{folder / RECORD} is damaged or not tilebank's. Use another folder.") from None
-    if newer:
-        raise InputError(f"{folder} has run format {record['format']}, and this tilebank reads {FORMAT}. Upgrade it.")
-    return record
-
-
-def claim(out: str | os.PathLike[str], kind: str) -> tuple[Path, dict[str, Any] | None]:
-    """The folder for a run, and the record of an earlier run of that kind in it. Anything else there is refused."""
-    folder = Path(out).expanduser()
-    if (folder / RECORD).exists():
-        if (record := read_record(folder))["kind"] != kind:
-            raise InputError(f"{folder} holds the results of `{record['kind']}`. Give another --out.")
-        return folder, record
-    if folder.exists() and (not folder.is_dir() or any(not p.name.startswith(".") for p in folder.iterdir())):
-        raise InputError(f"{folder} exists and is no run folder. Give a new or empty folder as --out.")
-    return folder, None
+    snapshot: Snapshot,
+    kind: str,
+    models: Iterable[str],
+    tiling: str,
+    settings: Mapping[str, Any],
+    cohorts: Iterable[str],
+) -> Record:
+    """The part of `run.json` that `train` and `probe` share."""
+    conditions = {name: local_paths.shortened(settings[name]) for name in ("where", "test_where") if name in settings}
+    origins = {cohort: snapshot.origins[cohort] for cohort in cohorts}
+    record = heading(snapshot, kind) | features(snapshot, models, tiling)
+    return record | {"settings": dict(settings) | conditions, "origins": origins}
 
 
 def differences(old: Any, new: Any, name: str = "") -> list[str]:
@@ -115,9 +112,13 @@ def differences(old: Any, new: Any, name: str = "") -> list[str]:
     return [] if json.dumps(old, sort_keys=True) == json.dumps(new, sort_keys=True) else [f"{name}: {old}, now {new}"]
 
 
+def weights_name(fold: int) -> str:
+    return f"fold-{fold}/weights.safetensors"
+
+
 @dataclass(frozen=True, repr=False)
 class Run:
-    """A folder written by `train`."""
+    """A folder written by `train`. Each file is checked against its hash as it is read."""
 
     path: Path
     record: dict[str, Any]
@@ -125,12 +126,52 @@ class Run:
     @classmethod
     def open(cls, run: "str | os.PathLike[str] | Self") -> Self:
         path = run.path if isinstance(run, Run) else Path(run).expanduser()
-        record = read_record(path)
+        record = folders.read_record(path)
         if record["kind"] != "train":
             raise InputError(f"{path} holds the results of `{record['kind']}`. Give a folder written by `train`.")
         if not record.get("complete"):
             raise InputError(f"The run in {path} is unfinished. Repeat its `train` command to resume it.")
         return cls(path, record)
+
+    def read(self, name: str) -> bytes:
+        """The checked content of one of the run's files."""
+        content = folders.read_file(self.path, self.record, name)
+        if folders.is_hashed(self.record):
+            return content
+        if not unhashed.looks_whole(name, content):
+            raise DamagedRunError.of(self.path / name, "it is cut short or damaged")
+        if name.endswith(".safetensors"):
+            header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+            if header.get("__metadata__") != self.description():
+                raise DamagedRunError.of(self.path / name, "it belongs to another run")
+        return content
+
+    def table(self, name: str) -> pl.DataFrame:
+        """One of the run's tables, checked."""
+
+        def parsed(name: str) -> pl.DataFrame:
+            return read_csv(self.path / name, self.read(name))
+
+        frame = parsed(name)
+        if not folders.is_hashed(self.record) and not unhashed.has_its_rows(name, frame, self.record, parsed):
+            raise DamagedRunError.of(self.path / name, f"its rows are not those that {RECORD} counts")
+        return frame
+
+    def check(self) -> None:
+        """Check every file of a finished run."""
+        hashed = folders.is_hashed(self.record)
+        for name in self.record["files"] if hashed else unhashed.files_of(self.record):
+            if name.endswith(".csv") and not hashed:
+                self.table(name)
+            else:
+                self.read(name)
+
+    def _current(self, name: str) -> pl.DataFrame:
+        """A table as it is now: `train` may have been repeated since this handle was opened."""
+        try:
+            return self.table(name)
+        except DamagedRunError:
+            return self.open(self.path).table(name)
 
     @property
     def objective(self) -> Objective:
@@ -148,29 +189,29 @@ class Run:
 
     def predictions(self, cohort: str | None = None) -> pl.DataFrame:
         """All rows, or those of the training cohort or of one test cohort, named as in `metrics`."""
-        frame, cohorts = read_csv(self.path / "predictions.csv"), self.record["cohorts"]
+        frame, cohorts = self._current("predictions.csv"), self.record["cohorts"]
         if cohort is not None and cohort not in cohorts:
             raise InputError(f"The run in {self.path} has no cohort {cohort!r}. It has: {listing(cohorts)}.")
         return frame if cohort is None else frame.filter(pl.col("cohort").is_in(cohorts[cohort]["members"]))
 
     @property
     def metrics(self) -> pl.DataFrame:
-        return read_csv(self.path / "metrics.csv")
+        return self._current("metrics.csv")
 
     @property
     def summary(self) -> pl.DataFrame:
-        return read_csv(self.path / "summary.csv")
+        return self._current("summary.csv")
 
     @property
     def splits(self) -> pl.DataFrame:
-        return read_csv(self.path / "splits.csv")
+        return self._current("splits.csv")
 
     @property
     def left_out(self) -> pl.DataFrame:
-        return read_csv(self.path / "left_out.csv")
+        return self._current("left_out.csv")
 
     def weights(self, fold: int) -> Path:
-        return self.path / f"fold-{fold}" / "weights.safetensors"
+        return self.path / weights_name(fold)
 
     def description(self) -> dict[str, str]:
         """What each weights file says about itself."""
@@ -180,24 +221,23 @@ class Run:
     def save(self, fold: int, network: "Aggregator") -> None:
         from safetensors.torch import save
 
-        write_file(self.weights(fold), save({k: v.cpu() for k, v in network.state_dict().items()}, self.description()))
+        content = save({name: tensor.cpu() for name, tensor in network.state_dict().items()}, self.description())
+        folders.write_files(self.path, self.record, {weights_name(fold): content})
 
     def network(self, fold: int) -> "Aggregator":
         import torch
-        from safetensors import SafetensorError, safe_open
+        from safetensors.torch import load
 
         from tilebank.models.aggregators import Aggregator
 
         dim = sum(model["dim"] for model in self.record["models"].values())
+        content = self.read(weights_name(fold))
+        with torch.random.fork_rng([]):
+            network = Aggregator(self.preset.architecture, dim, len(self.objective.columns))
         try:
-            with safe_open(self.weights(fold), "pt") as file, torch.random.fork_rng([]):
-                if file.metadata() != self.description():
-                    raise ValueError("it belongs to another run")
-                network = Aggregator(self.preset.architecture, dim, len(self.objective.columns))
-                network.load_state_dict({name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118
-        except (OSError, SafetensorError, RuntimeError, ValueError) as error:
-            remedy = "Delete that fold's folder and repeat the `train` command."
-            raise InputError(f"{self.weights(fold)} cannot be loaded ({error}). {remedy}") from None
+            network.load_state_dict(load(content))
+        except RuntimeError:
+            raise DamagedRunError.of(self.weights(fold), "it holds another network") from None
         return network.eval()
 
     def __repr__(self) -> str:

@@ -3,24 +3,24 @@
 import io
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tilebank.errors import InputError, count, listing
-from tilebank.evaluate import runs, targets
+from tilebank.errors import count, listing
+from tilebank.evaluate import folders, runs, targets
 from tilebank.evaluate.cases import Cases
 from tilebank.evaluate.feed import Feed, pick_device
+from tilebank.evaluate.folders import DamagedRunError, OccupiedError, Record
 from tilebank.evaluate.metrics import mean_interval
 from tilebank.evaluate.objectives import Objective
 from tilebank.evaluate.planning import Plan, plan
 from tilebank.evaluate.runs import Run
 from tilebank.evaluate.trainer import fit, predict_outputs
-from tilebank.outfiles import write_file
 from tilebank.progress import log
 from tilebank.query.catalog import IDS, PATIENT
 from tilebank.store.bank import Bank
@@ -43,25 +43,24 @@ def train(
 
     Who: `where`, `patients`, `test`, `test_where`, `tiling`. What: `task`, `event`, `positive`. Splits: `folds` (5),
     `group`, `split`, `seed` (0). How: `aggregator`, `preset`, `epochs`, `patience`, `bag_size`, `batch_size`,
-    `learning_rate`. Calling it again with the same `out` does only what is left.
+    `learning_rate`. Calling it again with the same `out` does only what is left, or damaged.
     """
-    folder, earlier = runs.claim(out, "train")
+    folder, earlier = folders.claim(out, "train")
     pick_device(device)
     work = plan(bank, cohort=cohort, label=label, model=model, **options)
-    run, folds = Run(folder, work.record), range(work.record["folds"])
-    if earlier and any(folder.glob("fold-*/weights.safetensors")):
+    record: Record = runs.placed(work.record, work.train.everyone.snapshot, folder) | {"files": {}}
+    run, folds = Run(folder, record), range(record["folds"])
+    if earlier and has_networks(folder, earlier):
         require_same_run(run, earlier)
-    runs.write_record(folder, work.record | {"complete": False})
-    runs.write_csv(work.splits, folder / "splits.csv")
-    runs.write_csv(work.train.files, folder / "slides.csv")
-    left_out = pl.concat(cases.dropped for cases in (work.train, *work.tests))
-    runs.write_csv(left_out.sort(IDS), folder / "left_out.csv")
+        record["files"] = sound_folds(Run(folder, earlier))
+    left_out = pl.concat(cases.dropped for cases in (work.train, *work.tests)).sort(IDS)
+    runs.write_tables(folder, record, splits=work.splits, slides=work.train.files, left_out=left_out)
 
     predictions, metrics, summary = [], [], []
     for cases in work.train, *work.tests:
         feed, parts = cache(partial(Feed, cases.bags.sizes, cases.bags.read, device)), []
         for fold in folds:
-            if not run.weights(fold).exists():
+            if runs.weights_name(fold) not in record["files"]:
                 train_fold(run, work, fold, feed())
             bags = work.bags(fold, "test") if cases is work.train else np.arange(len(cases.table))
             scores = work.objective.scores(saved_outputs(run, fold, cases, bags, feed))
@@ -73,16 +72,39 @@ def train(
         summary += summarise(cases, pl.concat(parts), rows, work.objective)
     table = pl.concat(predictions, how="diagonal")
     first = [*PATIENT, "fold", "label", *(["event"] if "event" in table.columns else []), *work.objective.columns]
-    runs.write_csv(table.select(*first, *(set(table.columns) - set(first))), folder / "predictions.csv")
-    runs.write_csv(pl.DataFrame(metrics), folder / "metrics.csv")
-    runs.write_csv(pl.DataFrame(summary), folder / "summary.csv")
-    runs.write_record(folder, work.record | {"complete": True})
+    table = table.select(*first, *(name for name in table.columns if name not in first))
+    runs.write_tables(folder, record, predictions=table, metrics=pl.DataFrame(metrics), summary=pl.DataFrame(summary))
+    folders.write_record(folder, record | {"complete": True})
     positive = work.record["positive"]
     log.info(f"Wrote {folder}." + (f" The positive class is {positive}." if positive else ""))
     return Run.open(folder)
 
 
-def require_same_run(run: Run, earlier: dict[str, Any]) -> None:
+def has_networks(folder: Path, record: Record) -> bool:
+    names = (path.relative_to(folder).as_posix() for path in folder.glob("fold-*/weights.safetensors"))
+    return any(not folders.is_hashed(record) or name in record["files"] for name in names)
+
+
+def sound_folds(earlier: Run) -> dict[str, str]:
+    """The hashes of the networks and outputs that may serve again. Outputs that never had a hash are made anew."""
+    kept, hashes = {}, earlier.record.get("files", {})
+    for fold in range(earlier.record["folds"]):
+        weights = runs.weights_name(fold)
+        for name in weights, *(name for name in hashes if name.startswith(f"fold-{fold}/outputs-")):
+            try:
+                kept[name] = folders.content_hash(earlier.read(name))
+                if not hashes:
+                    earlier.network(fold)
+            except DamagedRunError:
+                kept.pop(name, None)
+                if (earlier.path / name).exists():
+                    log.warning(f"{earlier.path / name} is damaged, and is made again.")
+            if weights not in kept:
+                break
+    return kept
+
+
+def require_same_run(run: Run, earlier: Record) -> None:
     """Saved folds serve again only if they would come out the same. The store's version and the tests may differ."""
 
     def terms(record: dict[str, Any]) -> dict[str, Any]:
@@ -93,7 +115,7 @@ def require_same_run(run: Run, earlier: dict[str, Any]) -> None:
     if not changes and earlier["data"] != run.record["data"]:
         changes = [f"its patients, labels, vectors or splits differ; it read version {earlier['store']['version']}"]
     if changes:
-        raise InputError(f"{run.path} holds another run ({listing(changes, 4)}). Give another --out, or delete it.")
+        raise OccupiedError(f"{run.path} holds another run ({listing(changes, 4)}). Give another --out, or delete it.")
 
 
 def train_fold(run: Run, work: Plan, fold: int, feed: Feed) -> None:
@@ -112,12 +134,12 @@ def train_fold(run: Run, work: Plan, fold: int, feed: Feed) -> None:
 
 def saved_outputs(run: Run, fold: int, cases: Cases, bags: NDArray, feed: Callable[[], Feed]) -> NDArray:
     """A fold's outputs for these bags, computed once for each state of their vectors."""
-    path = run.weights(fold).with_name(f"outputs-{cases.digest()}.npy")
-    with suppress(FileNotFoundError, ValueError, EOFError):
-        return np.load(path)
+    name = f"fold-{fold}/outputs-{cases.digest()}.npy"
+    if name in run.record["files"]:
+        return np.load(io.BytesIO(run.read(name)))
     outputs, content = predict_outputs(run.network(fold), feed(), bags, run.preset), io.BytesIO()
     np.save(content, outputs)
-    write_file(path, content.getvalue())
+    folders.write_files(run.path, run.record, {name: content.getvalue()})
     return outputs
 
 

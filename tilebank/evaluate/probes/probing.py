@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import polars as pl
 import xxhash
 
 from tilebank.errors import InputError, QueryError, count, listing
-from tilebank.evaluate import runs
+from tilebank.evaluate import folders, runs
+from tilebank.evaluate.folders import OccupiedError, Record
 from tilebank.evaluate.probes import results
 from tilebank.evaluate.probes.protocols import Protocol, Result, Task, checked_protocol, spellings
 from tilebank.evaluate.probes.samples import EXPRESSION, Samples, gather
@@ -69,7 +71,7 @@ def probe(
     """
     options, shots = {key: value for key, value in options.items() if value is not None}, sorted(set(shots))
     method = checked_protocol(protocol, options, folds=folds, seeds=seeds, seed=seed, shots=shots)
-    folder, earlier = runs.claim(out, "probe")
+    folder, earlier = folders.claim(out, "probe")
     snapshot, home, test = bank.snapshot, split_names(cohort), split_names(test)
     if set(home) & set(test):
         raise InputError("--test names a cohort that is trained on. Name another, or leave it out to use folds.")
@@ -91,16 +93,27 @@ def probe(
     settings |= {"where": where, "test": list(test), "splits": samples.splits.columns, "shots": shots}
     settings |= {"folds": 1 + max(fold.number for fold in plan), "seeds": list(range(seed, seed + seeds))}
     settings |= {"genes": task.names} if "genes" in options else {}
-    record = runs.provenance(snapshot, "probe", dict.fromkeys(split_names(names)), samples.source.tiling, settings)
-    record |= {"training": method.describe(options), **results.describe(task)}
+    parts = dict.fromkeys(split_names(names))
+    record = runs.provenance(snapshot, "probe", parts, samples.source.tiling, settings, [*home, *test])
+    record = runs.placed(record, snapshot, folder) | {"training": method.describe(options), **results.describe(task)}
+    if where and record["settings"]["where"] != where:  # conditions that differ only in a folder are told apart
+        record["where_hash"] = folders.content_hash(where.encode())
     if earlier and earlier.get("complete"):
-        changes = runs.differences(earlier.get("settings"), record["settings"], "settings")
-        others = [runs.differences(earlier.get("training"), each, "training") for each in spellings(record["training"])]
-        changes += others[0] if all(others) else []
-        if changes:
-            raise InputError(f"{folder} holds another probe ({listing(changes, 3)}). Give another --out.")
+        _require_same_probe(folder, earlier, record, settings)
     log.info(f"{protocol} on {count(len(task.y), per)}: {count(len(plan), 'fold')} for each of {listing(names)}.")
     return results.write(folder, record, task, plan, {name: _fit(method, task, name, plan) for name in names})
+
+
+def _require_same_probe(folder: Path, earlier: Record, record: Record, settings: dict[str, Any]) -> None:
+    """`settings` are as they were given, which is how a folder without hashes has them."""
+    recorded = record["settings"] if folders.is_hashed(earlier) else settings
+    changes = runs.differences(earlier.get("settings"), recorded, "settings")
+    if not changes and folders.is_hashed(earlier) and earlier.get("where_hash") != record.get("where_hash"):
+        changes = ["its --where names another path"]
+    others = [runs.differences(earlier.get("training"), each, "training") for each in spellings(record["training"])]
+    changes += others[0] if all(others) else []
+    if changes:
+        raise OccupiedError(f"{folder} holds another probe ({listing(changes, 3)}). Give another --out.")
 
 
 def _model_names(snapshot: Snapshot, models: str | Iterable[str], mean_token: bool) -> list[str]:

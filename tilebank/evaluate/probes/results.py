@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import count
-from tilebank.evaluate import metrics, runs
+from tilebank.evaluate import folders, metrics, runs
 from tilebank.evaluate.probes.protocols import Result, Task
 from tilebank.evaluate.probes.samples import Samples
 from tilebank.evaluate.probes.splits import Fold
@@ -36,10 +36,9 @@ def write(
         log.warning(f"The means leave out {count(undefined, 'fold')} whose test samples all have the same label.")
     tables = {"metrics": scores, "genes" if task.y.ndim == 2 else "predictions": details}
     tables |= {"summary": summarise(scores, record["metric"]), "folds": _sides(task.samples, folds)}
-    runs.write_record(folder, record | {"complete": False})
-    for name, frame in tables.items():
-        runs.write_csv(frame, folder / f"{name}.csv")
-    runs.write_record(folder, record | {"complete": True})
+    record = record | {"files": {}}
+    runs.write_tables(folder, record, **tables)
+    folders.write_record(folder, record | {"complete": True})
     positive = record.get("positive")
     log.info(f"Wrote {folder}." + (f" The positive class is {positive}." if positive else ""))
     return tables["summary"]

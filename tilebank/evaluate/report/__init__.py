@@ -10,6 +10,7 @@ import matplotlib
 import polars as pl
 
 from tilebank.errors import InputError, StoreError, count, listing
+from tilebank.evaluate import local_paths
 from tilebank.evaluate.report import comparisons, factors, figures
 from tilebank.evaluate.report.findings import Findings
 from tilebank.evaluate.report.overview import EVERY, Overview
@@ -45,7 +46,7 @@ def write_report(folder: Path, bank: Bank | None) -> Results:
     singles, chosen = overview.singles, results.record["averages"]
     averages = [singles[:size] for size in (2, 4) if size <= len(singles)] if chosen is None else chosen
     findings = Findings({f"avg({', '.join(members)})": members for members in averages}, singles[0])
-    tasks = Tasks(overview, findings, _snapshot(results.record["store"], bank))
+    tasks = Tasks(overview, findings, _snapshot(folder, results.record["store"], bank))
     names = overview.main["task"].unique(maintain_order=True)
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the browser draws the text
@@ -74,12 +75,13 @@ def write_report(folder: Path, bank: Bank | None) -> Results:
     return results
 
 
-def _snapshot(recorded: dict[str, Any], bank: Bank | None) -> Snapshot | None:
+def _snapshot(folder: Path, recorded: dict[str, Any], bank: Bank | None) -> Snapshot | None:
     """The newest version, so that nothing of a forgotten patient is drawn."""
+    location = local_paths.found_from(folder, recorded["location"])
     if bank and bank.refresh().uuid != recorded["uuid"]:
-        raise InputError(f"{bank.location} is not the store that these runs read, which was {recorded['location']}.")
+        raise InputError(f"{bank.location} is not the store that these runs read, which was {location}.")
     try:
-        bank = bank or (Bank(recorded["location"]) if Path(recorded["location"]).is_dir() else None)
+        bank = bank or (Bank(location) if Path(location).is_dir() else None)
     except StoreError:
         return None
     return bank.snapshot if bank and bank.snapshot.uuid == recorded["uuid"] else None
@@ -133,8 +135,9 @@ def _provenance(overview: Overview, findings: Findings) -> None:
         page.save(name, findings.table(name))
     page.heading("Provenance")
     store = record["store"]
+    store_name = local_paths.last_part(store["location"])
     page.text(
-        f"tilebank {record['tilebank']} read version {store['version']} of the store {store['location']} "
+        f"tilebank {record['tilebank']} read version {store['version']} of the store {store_name} "
         f"({store['uuid']}). Beside this page, report/figures has each figure and report/tables all the numbers."
     )
     rows: dict[tuple[str, str], None] = {}
@@ -149,8 +152,11 @@ def _provenance(overview: Overview, findings: Findings) -> None:
         parts = {f"model {name}": model for name, model in run["models"].items()}
         parts |= {"tiling": run["tiling"], f"method {own['method']}": run["training"]}
         parts |= {f"task {own['task']}": {k: v for k, v in settings.items() if k not in ("aggregator", "patients")}}
-        rows |= dict.fromkeys((what, json.dumps(value, ensure_ascii=False)) for what, value in parts.items())
+        rows |= dict.fromkeys(
+            (what, json.dumps(value, ensure_ascii=False)) for what, value in local_paths.shortened(parts).items()
+        )
     for task in (task for task in record["tasks"] if task["rule"]):
-        rows[f"task {task['name']}", f"{task['label']} = {task['rule']} {task['values'] or ''}"] = None
+        rule, values = local_paths.shortened([task["rule"], task["values"]])
+        rows[f"task {task['name']}", f"{task['label']} = {rule} {values or ''}"] = None
     with page.folded("Recipes, tilings, selections, label rules and seeds"):
         page.table(pl.DataFrame(sorted(rows), ["what", "settings"], orient="row"), "", "provenance")

@@ -10,9 +10,10 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tilebank.errors import InputError
-from tilebank.evaluate import metrics, runs, targets
+from tilebank.evaluate import folders, local_paths, metrics, runs, targets
 from tilebank.evaluate.objectives import Classes, Objective
 from tilebank.evaluate.runs import Run
+from tilebank.evaluate.study.cells import cell_run
 from tilebank.names import split_names
 
 METRICS = (*metrics.CLASSIFICATION, "pearson", "r2", "mae", "c_index")
@@ -98,14 +99,15 @@ class Results:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
-        record = runs.read_record(folder)
+        record = folders.read_record(folder)
         if record["kind"] != "study":
             record = _as_study(folder, record)
         if outside := [c["folder"] for c in record["cells"] if Path(c["folder"]).anchor or ".." in c["folder"]]:
-            raise InputError(f"{folder / runs.RECORD} is damaged: {outside[0]} lies outside the study.")
+            raise InputError(f"{folder / folders.RECORD} is damaged: {outside[0]} lies outside the study.")
         if not (cells := [cell for cell in record["cells"] if (folder / cell["folder"] / cell["marker"]).exists()]):
             raise InputError(f"No run in {folder} has finished. Repeat its `benchmark` command.")
-        return cls(folder, record, cells)
+        texts = {name: record[name] for name in ("left_out", "notes")}  # an older folder's may hold paths
+        return cls(folder, record | local_paths.shortened(texts), cells)
 
     @cached_property
     def tasks(self) -> dict[str, Record]:
@@ -125,7 +127,7 @@ class Results:
         """Every metric of every fold. `size` is the patients drawn, or a probe's samples of each class."""
         rows = []
         for number, cell in enumerate(self.cells):
-            for row in runs.read_csv(self.folder / cell["folder"] / "metrics.csv").iter_rows(named=True):
+            for row in self.run(number).table("metrics.csv").iter_rows(named=True):
                 cohort = row.get("cohort", cell["cohorts"][0])
                 if cohort in cell["cohorts"] and row.get("model", cell["stored"]) == cell["stored"]:
                     task = self.tasks[name := self._name(cell["task"], cohort)]
@@ -161,16 +163,17 @@ class Results:
         return scores.filter(pl.col("size").is_null(), method=pl.col("task").replace_strict(first))
 
     def run(self, cell: int) -> Run:
-        """Of a probe, only its path and record serve."""
-        path = self.folder / self.cells[cell]["folder"]
-        return Run(path, runs.read_record(path))
+        """Of a probe, only its record and tables serve."""
+        if self.record["kind"] != "study":
+            return Run(self.folder, self.record)
+        return cell_run(self.folder / self.cells[cell]["folder"], self.cells[cell]["marker"])
 
     def predictions(self, cell: int, cohort: str) -> Predictions | None:
         run = self.run(cell)
         if run.record["kind"] == "train":
             rows, objective = run.predictions(cohort).with_columns(seed=0), run.objective
         elif "classes" in run.record:
-            rows, names = runs.read_csv(run.path / "predictions.csv"), tuple(run.record["classes"])
+            rows, names = run.table("predictions.csv"), tuple(run.record["classes"])
             objective = Classes(names, names.index(run.record["positive"] or names[1]))
             rows = rows.filter(pl.col("shots").is_null(), model=self.cells[cell]["stored"])
         else:  # ridge keeps no predictions
@@ -187,7 +190,7 @@ def _as_study(folder: Path, record: Record) -> Record:
         method, tokens = record["training"]["architecture"]["kind"], {}
     else:
         stored, cohorts = settings["models"], ["+".join(settings["test"]) or settings["cohort"]]
-        method, summary = settings["protocol"], runs.read_csv(folder / "summary.csv")
+        method, summary = settings["protocol"], Run(folder, record).table("summary.csv")
         tokens = dict(summary.filter(pl.col("tokens").cast(str) != "better")["model", "tokens"].rows())
     task = {"name": settings["label"], "label": settings["label"], "cohort": "+".join(split_names(settings["cohort"]))}
     task |= dict.fromkeys(("kind", "cancer", "metric", "rule"), "")
@@ -195,7 +198,7 @@ def _as_study(folder: Path, record: Record) -> Record:
     cell = {"task": task["name"], "command": command, "method": method, "patients": None, "cohorts": cohorts}
     cells = [
         {"model": "+".join(name.split("+")[::2]) if tokens.get(name) == "cls+mean" else name, "stored": name}
-        | {"tokens": tokens.get(name, ""), "folder": ".", "marker": runs.RECORD, **cell}
+        | {"tokens": tokens.get(name, ""), "folder": ".", "marker": folders.RECORD, **cell}
         for name in stored
     ]
     study = {"title": f"Predicting {settings['label']}", "tasks": [task], "cells": cells}

@@ -6,7 +6,9 @@ from typing import Any
 import polars as pl
 
 from tilebank.errors import TilebankError, count, listing
+from tilebank.evaluate import local_paths
 from tilebank.evaluate.cases import describe, tally
+from tilebank.evaluate.folders import DamagedRunError
 from tilebank.evaluate.objectives import Classes, Survival
 from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.findings import Findings
@@ -187,8 +189,13 @@ class Tasks:
                 title = f"{task}, {case['case']}: patient {case['patient_id']} is {case['label']}."
                 try:
                     figure = _heatmap(self.snapshot, runs, case)
+                except DamagedRunError:
+                    raise
                 except TilebankError as error:
-                    page.text(f"{title} There is no map: {error}")
+                    cause = str(error)
+                    for run in runs.values():  # its path may be a relative one that passes through a home directory
+                        cause = cause.replace(f"of {run.path} ", "of the run ")
+                    page.text(f"{title} There is no map: {local_paths.shortened(cause)}")
                     continue
                 title += f" {case['models wrong']} of {count(len(runs), 'model')} called it wrong."
                 page.figure(figure, title, f"heatmap-{self.slug(task)}-{identifier(case['case'])}", "jpeg")
@@ -204,6 +211,8 @@ def _heatmap(snapshot: Snapshot, runs: dict[str, Run], case: dict[str, Any]) -> 
     for model, run in runs.items():
         try:
             maps += [heatmaps.map_slide(snapshot, run, model, slide, None)] if len(maps) < MOST_MAPS else []
+        except DamagedRunError:
+            raise
         except TilebankError as error:  # PRISM's latents, for one, have no positions
             causes.append(error)
     if not maps:

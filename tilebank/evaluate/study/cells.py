@@ -1,10 +1,11 @@
 """A cell is one `train` or `probe` run of a study. This is all that a worker needs."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
 from tilebank.errors import InputError, TilebankError
-from tilebank.evaluate import runs
+from tilebank.evaluate import folders
+from tilebank.evaluate.folders import DamagedRunError, OccupiedError
+from tilebank.evaluate.runs import Run
 from tilebank.names import identifier
 from tilebank.outfiles import write_file
 from tilebank.progress import log
@@ -28,7 +31,7 @@ class Design:
     """`folder` is named by a hash of what was trained, so new settings or labels never overwrite old results.
 
     `marker` is an empty file in it, written last. Its name also covers what was scored, so a new test cohort is
-    predicted without training.
+    predicted without training. The run's record names the marker too, which ties the run to its place in the study.
     """
 
     command: str
@@ -56,9 +59,27 @@ class Cell(Design):
     def finished(self, out: Path) -> bool:
         return (out / self.folder / self.marker).exists()
 
+    def damage(self, out: Path) -> str | None:
+        """What is wrong with the files of a finished cell, if anything."""
+        try:
+            cell_run(out / self.folder, self.marker).check()
+        except DamagedRunError as error:
+            return error.finding
+        return None
+
     @property
     def wants_gpu(self) -> bool:
         return self.command == "train" or self.method == "abmil"
+
+
+def cell_run(folder: Path, marker: str) -> Run:
+    """The run of a finished cell. Of a probe, only its record and tables serve."""
+    if not (folder / folders.RECORD).exists():
+        raise DamagedRunError.of(folder / folders.RECORD, "it is missing")
+    record = folders.read_record(folder)
+    if not record.get("complete") or (folders.is_hashed(record) and record.get("marker") != marker):
+        raise DamagedRunError.of(folder / folders.RECORD, "it is not of the run that the study finished here")
+    return Run(folder, record)
 
 
 class View:
@@ -96,7 +117,7 @@ def warnings_kept() -> Iterator[list[str]]:
 
 class Worker:
     def __init__(self, location: str, out: Path, threads: int, device: str | None) -> None:
-        if not (out / runs.RECORD).exists():
+        if not (out / folders.RECORD).exists():
             raise InputError(f"A worker cannot see {out}. Give an --out that every node shares.")
         self.view, self.out, self.threads, self.device = View(Bank(location)), out, threads, device
 
@@ -120,10 +141,20 @@ class Worker:
             stack.enter_context(threadpool_limits(self.threads))
             try:
                 bank = self.view.ruled(cell.options["label"], cell.rules)
-                command(bank, out=folder, device=self.device, **cell.options)
+                _run_in(folder, cell.command, partial(command, bank, out=folder, device=self.device, **cell.options))
+                folders.write_record(folder, folders.read_record(folder) | {"marker": cell.marker})
             except TilebankError as error:
                 return str(error), warnings
             except (MemoryError, RuntimeError) as error:  # torch's, when a GPU is full
                 return repr(error), warnings
         write_file(folder / cell.marker, b"")
         return None, warnings
+
+
+def _run_in(folder: Path, kind: str, command: Callable[[], object]) -> None:
+    """A cell's folder is named by its run. So a record of any other run there is damage, and the cell starts afresh."""
+    try:
+        command()
+    except (DamagedRunError, OccupiedError):
+        folders.write_record(folder, {"format": folders.FORMAT, "kind": kind, "files": {}, "complete": False})
+        command()

@@ -106,8 +106,12 @@ class Designer:
             options |= {name: value for name, value in task.probe.items() if name in PROBE_KEYS}
             options |= {"models": [model], "protocol": method, "test": [test] if test else []}
             data, numbers = _probed_data(task, select(self.bank.snapshot, [task.cohort, *options["test"]]), model)
-            names = [digest(options, each, data) for each in spellings(training)]
-            fitted = next((name for name in names if (place / f"{method}-{name}/finished-{name}").exists()), names[0])
+            # A file counts by its content, which `data` has. tilebank 0.2.0 named runs by its path too.
+            portable = options | {name: "file" for name in task.files if name in options}
+            names = [digest(given, each, data) for given in (portable, options) for each in spellings(training)]
+            begun = [name for name in names if (place / f"{method}-{name}").is_dir()]
+            finished = [name for name in begun if (place / f"{method}-{name}/finished-{name}").exists()]
+            fitted = (finished or begun or names)[0]
             memory = PROCESS_BYTES + 16 * numbers * (method != "abmil")
             cohorts = ["+".join(split_names(test or task.cohort))]
             yield Design("probe", method, None, cohorts, f"{method}-{fitted}", f"finished-{fitted}", memory, options)
@@ -139,6 +143,5 @@ def _probed_data(task: Task, cohort: Cohort, model: str) -> tuple[list[Any], int
     ):
         files = snapshot.table(kind).filter(wanted, tiling=bags.tiling).join(cohort.ids, on=SLIDE, how="semi")
         data.append(files[*SLIDE, column].sort(pl.all()).write_csv())
-    paths = [Path(name) for name in (splits, task.probe.get("genes")) if isinstance(name, str)]
-    data += [xxhash.xxh3_64_hexdigest(file.read_bytes()) for file in paths if file.is_file()]
+    data += [xxhash.xxh3_64_hexdigest(Path(path).read_bytes()) for path in task.files.values()]
     return data, bags.dim * (len(bags) if per_bag and task.probe.get("per") != "tile" else int(sum(bags.sizes)))

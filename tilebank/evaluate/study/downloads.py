@@ -1,5 +1,6 @@
 """Ingesting the public data sets that a study describes, as they lie in a folder of downloads."""
 
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def ingest_downloads(bank: Bank, study: Study, folder: Path, dry_run: bool, devi
     failures = {}
     for task in (task for task in study.task if task.download):
         download = Download(**task.download)
-        marker = task.filled(download.marker or download.paths[0])
+        marker = _glob(task, download.marker or download.paths[0])
         found = next((path for depth in range(DEPTH) for path in sorted(folder.glob("*/" * depth + marker))), None)
         if found is None:
             log.info(f"{task.name}: there is no {marker} in {folder}.")
@@ -48,9 +49,22 @@ def ingest_downloads(bank: Bank, study: Study, folder: Path, dry_run: bool, devi
     return failures
 
 
+def _glob(task: Task, pattern: str) -> str:
+    """The pattern with its values. Each `**` or `..` that follows a wildcard would walk the same folders again."""
+    pattern = task.filled(pattern)
+    parts = Path(pattern).parts
+    below_wildcard = dropwhile(lambda part: not set(part) & set("*?["), parts)
+    if not pattern or Path(pattern).is_absolute() or parts.count("**") > 2 or ".." in below_wildcard:
+        raise InputError(
+            f"Task {task.name!r} has the glob {pattern!r}. Give a relative one, with ** at most twice, and no .. "
+            "after a wildcard."
+        )
+    return pattern
+
+
 def _ingest(bank: Bank, task: Task, download: Download, root: Path, device: str | None) -> None:
     def matches(pattern: str) -> list[Path]:
-        pattern = task.filled(pattern)
+        pattern = _glob(task, pattern)
         if not (found := [root] if pattern == "." else sorted(root.glob(pattern))):
             raise InputError(f"There is no {pattern} in {root}. Complete the download from {download.source}.")
         return found

@@ -1,19 +1,21 @@
 """`benchmark`: check a study, run the cells that are left, and report."""
 
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from tilebank.errors import InputError, UsageError, count, listing
-from tilebank.evaluate import runs
+from tilebank.evaluate import folders, local_paths, runs
+from tilebank.evaluate.folders import DamagedRunError
 from tilebank.evaluate.study.cells import Cell, View, Worker
-from tilebank.evaluate.study.spec import read_study, stored_name
+from tilebank.evaluate.study.spec import Study, read_study, stored_name
 from tilebank.names import split_names
 from tilebank.outfiles import write_file
 from tilebank.progress import log, progress, text_table
@@ -26,7 +28,8 @@ if TYPE_CHECKING:
     from tilebank.evaluate.study.planning import Planner
 
 PathLike = str | os.PathLike[str]
-RECORDED_OF_TASK = ("name", "label", "positive", "rule", "values", "kind", "cancer", "metric", "heatmaps")
+CHECKING_THREADS = 8  # they mostly wait for a shared file system
+RECORDED_OF_TASK = ("name", "label", "positive", "kind", "cancer", "metric", "heatmaps")
 RECORDED_OF_CELL = ("task", "model", "stored", "tokens", "command", "method", "patients", "cohorts", "folder", "marker")
 
 
@@ -43,7 +46,7 @@ def benchmark(
     workers: int | None = None,
     device: str | None = None,
 ) -> pl.DataFrame:
-    """Run a study file, or an example by name, and write its report. Calling it again does only what is new.
+    """Run a study file, or an example by name, and write its report. A second call does only what is new or damaged.
 
     Returns a row for each task, model and method, with its score. With `dry_run`, or while other shards are at work,
     it returns a row for each cell and its state instead. `models` replace the file's. `downloads` is a folder of public
@@ -64,26 +67,59 @@ def benchmark(
     plan = Planner(spec, View(Bank(location) if bank.started else bank), folder)
     plan.check(may_be_empty=dry_run and downloads is not None)
     mine = [cell for cell in plan.cells if cell.name in part]
-    left = [cell for cell in mine if not cell.finished(folder)]
+    left = _unfinished(mine, folder)
     _announce(plan, mine, left)
     if dry_run:
-        return _states(mine, folder)
+        return _states(mine, left)
 
-    runs.write_record(folder, _record(plan))
-    write_file(folder / "study.toml", text.encode())
+    folders.write_record(folder, _record(plan))
+    _keep_copy(spec, text, Path(study).expanduser(), folder)
+    for cell in left:  # a damaged one must not pass for finished, with other shards or in the report
+        (folder / cell.folder / cell.marker).unlink(missing_ok=True)
     failures |= _run(plan, left, partial(Worker, location, folder, spec.threads, device), device, workers, ray)
 
-    result, finished = _states(mine, folder), [cell.finished(folder) for cell in plan.cells]
+    result = _states(mine, [cell for cell in left if not cell.finished(folder)])
+    finished = [cell.finished(folder) for cell in plan.cells]
     if all(finished) or (part.count == 1 and any(finished)):
         from tilebank.evaluate.report import write_report
 
-        result = write_report(folder, bank).public()
+        try:
+            result = write_report(folder, bank).public()
+        except DamagedRunError as error:
+            if part.count == 1:
+                raise
+            log.warning(f"{error.finding} The shard that has this run makes it again, and then writes the report.")
     elif not failures:
         log.info("This shard is done. The one that finishes last writes the report.")
     if failures:
         causes = listing((f"{name} ({cause})" for name, cause in failures.items()), 3)
         raise InputError(f"{len(failures):,} failed, and the rest is done. Mend these and run it again: {causes}")
     return result
+
+
+def _unfinished(cells: list[Cell], folder: Path) -> list[Cell]:
+    """The cells that never finished, and those with a damaged file."""
+    finished = [cell for cell in cells if cell.finished(folder)]
+    with ThreadPoolExecutor(CHECKING_THREADS) as pool:
+        found = pool.map(lambda cell: cell.damage(folder), finished)
+        damage = list(progress(found, total=len(finished), unit="run", desc="Checking files"))
+    for finding in filter(None, damage):
+        log.warning(f"{finding} It is to be made again.")
+    sound = {cell.folder for cell, finding in zip(finished, damage, strict=True) if not finding}
+    return [cell for cell in cells if cell.folder not in sound]
+
+
+def _keep_copy(study: Study, text: str, source: Path, folder: Path) -> None:
+    """Copy the study's file into its folder, without absolute paths. A file that is run from there stays as it is."""
+    copy = folder / "study.toml"
+    if source.is_file() and source.resolve() == copy.resolve():
+        return
+    for path in {path for task in study.task for path in task.files.values() if Path(path).is_absolute()}:
+        for quote in "'\"":
+            text = text.replace(f"{quote}{path}{quote}", f"{quote}{local_paths.relative_to(folder, path)}{quote}")
+    if (short := local_paths.shortened(text)) != text:
+        short = f"# In this copy, ... stands for the folders of a path. Put them back before you run it.\n{short}"
+    write_file(copy, short.encode())
 
 
 def _run(
@@ -113,20 +149,30 @@ def _run(
 
 
 def _claim(out: PathLike) -> Path:
+    """The study's folder. Its record is written anew each time, so one that is damaged or lost is no obstacle."""
+    folder = Path(out).expanduser().absolute()
     with suppress(InputError):  # another shard may write its record between two looks at the folder
-        return runs.claim(out, "study")[0].absolute()
-    return runs.claim(out, "study")[0].absolute()
+        folders.claim(folder, "study")
+        return folder
+    try:
+        folders.claim(folder, "study")
+    except (DamagedRunError, folders.OccupiedError):
+        if not any(folder.glob("runs/*/*/*/finished-*")):
+            raise
+    return folder
 
 
 def _announce(plan: "Planner", cells: list[Cell], left: list[Cell]) -> None:
-    rows = []
+    rows, by_task, to_do = [], defaultdict(list), Counter(cell.task for cell in left)
+    for cell in cells:
+        by_task[cell.task].append(cell)
     for task in plan.study.task:
-        if own := [cell for cell in cells if cell.task == task.name]:
+        if own := by_task[task.name]:
             tests = dict.fromkeys(name for cell in own for name in cell.cohorts) if task.test else ["its own folds"]
             rows.append(
                 {"task": task.name, "trained on": task.cohort, "scored on": listing(tests)}
                 | {"models": len({cell.model for cell in own}), "methods": listing(name for _, name in task.methods)}
-                | {"runs": len(own), "to do": sum(cell.task == task.name for cell in left)}
+                | {"runs": len(own), "to do": to_do[task.name]}
             )
     total = [] if len(rows) == 1 else [f"{count(len(cells), 'run')}, of which {len(left):,} to do."]
     log.info("\n".join([text_table(rows), *total]).strip())
@@ -136,10 +182,9 @@ def _announce(plan: "Planner", cells: list[Cell], left: list[Cell]) -> None:
         log.warning(note)
 
 
-def _states(cells: list[Cell], folder: Path) -> pl.DataFrame:
-    rows = [
-        (c.task, c.stored, c.method, c.patients, "done" if c.finished(folder) else "to do", c.folder) for c in cells
-    ]
+def _states(cells: list[Cell], left: list[Cell]) -> pl.DataFrame:
+    to_do = {cell.folder for cell in left}
+    rows = [(c.task, c.stored, c.method, c.patients, "to do" if c.folder in to_do else "done", c.folder) for c in cells]
     schema = {"task": str, "model": str, "method": str, "patients": int, "state": str, "folder": str}
     return pl.DataFrame(rows, schema, orient="row")
 
@@ -147,16 +192,19 @@ def _states(cells: list[Cell], folder: Path) -> pl.DataFrame:
 def _record(plan: "Planner") -> dict[str, Any]:
     study, snapshot = plan.study, plan.view.snapshot
     averages = study.averages and [list(map(stored_name, members)) for members in study.averages]
-    return {
-        **{"format": runs.FORMAT, "kind": "study", "tilebank": metadata.version("tilebank"), "title": study.title},
-        "store": {"location": snapshot.folder.root, "uuid": snapshot.uuid, "version": snapshot.version},
+    cohorts = split_names(name for task in study.task for name in (task.cohort, *task.test))
+    return runs.placed(runs.heading(snapshot, "study"), snapshot, plan.out) | {
+        "title": study.title,
+        "origins": {name: snapshot.origins[name] for name in cohorts if name in snapshot.origins},
         "tasks": [
             {name: getattr(task, name) for name in RECORDED_OF_TASK}
             | {"cohort": "+".join(split_names(task.cohort)), "method": task.methods[0]}
             | {"low_prevalence": task.low_prevalence}
+            | local_paths.shortened({"rule": task.rule, "values": task.values})
             for task in study.task
         ],
         "facts": {stored_name(name): facts for name, facts in study.model.items()},
-        **{"averages": averages, "left_out": plan.left_out, "notes": list(plan.notes)},
+        "averages": averages,
+        **local_paths.shortened({"left_out": plan.left_out, "notes": list(plan.notes)}),
         "cells": [{name: getattr(cell, name) for name in RECORDED_OF_CELL} for cell in plan.cells],
     }

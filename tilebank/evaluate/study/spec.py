@@ -3,7 +3,7 @@
 import os
 import tomllib
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
 from string import Template
@@ -11,9 +11,12 @@ from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from tilebank.errors import InputError, listing
+from tilebank.evaluate import local_paths
+from tilebank.evaluate.study import limits
 from tilebank.names import identifier, model_name, split_names
 
 EXAMPLES = Path(__file__).with_name("examples")
+FILE_OPTIONS = ("splits", "genes")
 T = TypeVar("T")
 
 
@@ -31,6 +34,16 @@ class Download:
     header: list[str] = field(default_factory=list)  # of a sheet that has none
     table: str = ""  # SQL over `files` and `sheet`
     draw: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draw:
+    """A seeded split within each class of `by`, written to the column `into`."""
+
+    by: str
+    into: str
+    seed: int
+    shares: dict[str, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,11 +81,20 @@ class Task:
         pairs = [("train", name) for name in self.aggregators] + [("probe", name) for name in self.probes]
         return list(dict.fromkeys(pairs)) or [("train", "transformer")]
 
+    @property
+    def files(self) -> dict[str, str]:
+        """The paths among the probes' options, by option."""
+        given = {name: self.probe.get(name) for name in FILE_OPTIONS}
+        return {name: path for name, path in given.items() if isinstance(path, str) and os.path.isfile(path)}  # noqa: PTH113
+
     def filled(self, text: str) -> str:
         """With each `$name` replaced by its value."""
         template = Template(text)
-        if unset := [name for name in template.get_identifiers() if name not in self.values]:
+        names = [name for match in template.pattern.finditer(text) if (name := match["named"] or match["braced"])]
+        if unset := [name for name in names if name not in self.values]:
             raise InputError(f"It needs a value for ${unset[0]}. Set `{unset[0]}` under [values].")
+        lengths = {name: len(str(self.values[name])) for name in set(names)}
+        limits.require(sum(lengths[name] for name in names), limits.MOST_BYTES, "characters of `values` in one text")
         return template.safe_substitute(self.values)
 
     def rule_for(self, cohort: str) -> str:
@@ -120,44 +142,74 @@ def read_study(source: str | os.PathLike[str], models: list[str]) -> tuple[Study
     """A file or an example, and its text. `models`, if any, replace those that it names."""
     path = Path(source).expanduser()
     try:
+        if path.is_file():
+            limits.require(path.stat().st_size, limits.MOST_BYTES, "bytes in its file")
         text = path.read_text("utf-8-sig") if path.is_file() else example(os.fspath(source))
+        limits.require_short_keys(text)
         data = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{source} is not TOML in UTF-8 ({error}). Correct it.") from None
     own = {name: data.pop(name) for name in _types(Study) if name in data}
     require_types(_types(Task) | _types(Study), data, str(source))
     if not _fits(tables := own.pop("task", []), list[dict[str, Any]]) or not tables:
         raise InputError(f"{source} has no task. Add one under [[task]], with two brackets.")
+    limits.require(len(tables), limits.MOST_TASKS, "tasks")
     read: dict[str, dict[str, Any]] = {}
+    tasks, taken, size = [], set(), limits.Size()
     for table in tables:
         name = str(table.get("name", table.get("label", data.get("label", "task"))))
-        if identifier(name) in map(identifier, read):
+        if identifier(name) in taken:
             raise InputError(f"Two tasks are named {name!r}. Give each a `name` of its own.")
+        taken.add(identifier(name))
         if (base := table.pop("base", None)) is not None and str(base) not in read:
             raise InputError(f"Task {name!r} is based on {base!r}, which is no earlier task. Correct its `base`.")
         earlier = read[str(base)] if base is not None else data
         merged = {k: earlier.get(k, {}) | v for k, v in table.items() if k in ("train", "probe", "values", "swap")
                   if isinstance(v, dict)}  # fmt: skip
         read[name] = earlier | table | merged | {"name": name} | ({"models": models} if models else {})
-    tasks = [build(Task, table, f"Task {name!r}") for name, table in read.items()]
+        tasks.append(_with_files_found(build(Task, read[name], f"Task {name!r}"), path.parent))
+        size.add(tasks[-1])
+    size.require_few_runs()
     study = build(Study, own | {"task": tasks}, str(source))
     for name, facts in study.model.items():
         build(Facts, facts, f"[model.{name}]")
+    cohorts = {"default", *split_names(name for task in tasks for name in (task.cohort, *task.test))}
     for task in tasks:
         if not task.models:
             raise InputError(f"Task {task.name!r} has no `models`. List some, or pass --model.")
         if isinstance(task.rule, dict):  # a misspelt cohort would get the default rule
-            cohorts = split_names(name for each in tasks for name in (each.cohort, *each.test))
-            require_known(task.rule, {"default", *cohorts}, f"The `rule` of task {task.name!r}")
+            require_known(task.rule, cohorts, f"The `rule` of task {task.name!r}")
         if task.download:
-            build(Download, task.download, f"The download of task {task.name!r}")
+            _check_download(task, f"The download of task {task.name!r}")
     listed = {stored_name(name) for task in tasks for name in task.models}
+    limits.require(len(listed), limits.MOST_MODELS, "models")
+    limits.require(len(study.averages or ()), limits.MOST_MODELS, "averages")
     for members in study.averages or ():
         if len(members) < 2 or not (models or listed >= set(map(stored_name, members))):
             raise InputError(f"An average takes two or more of the study's models, not {members}. Correct it.")
     if not 1 <= study.threads <= 1024:
         raise InputError(f"`threads` cannot be {study.threads}. Give a number from 1 to 1,024.")
     return study, text
+
+
+def _with_files_found(task: Task, folder: Path) -> Task:
+    """A file that the working directory lacks is looked for from the study file's `folder`."""
+    found = {}
+    for name in FILE_OPTIONS:
+        given = task.probe.get(name)
+        if isinstance(given, str) and name not in task.files and Path(given).suffix:
+            found[name] = local_paths.found_from(folder, given)
+    return replace(task, probe=task.probe | replace(task, probe=found).files)
+
+
+def _check_download(task: Task, where: str) -> None:
+    download = build(Download, task.download, where)
+    if not download.paths:
+        raise InputError(f"{where} has no `paths`. List some.")
+    if download.draw:
+        shares = build(Draw, download.draw, f"{where}, in `draw`,").shares
+        if not all(0 <= share <= 1 for share in shares.values()):
+            raise InputError(f"{where} draws the shares {listing(shares.values())}. Give each from 0 to 1.")
 
 
 def build(kind: type[T], table: Mapping[str, Any], where: str) -> T:
