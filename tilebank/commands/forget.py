@@ -11,6 +11,7 @@ from tilebank.commands._running import confirm_erasure, given
 @takes.store
 @takes.cohort("The patient's cohort.", required=True)
 @takes.repeatable("--patient", "ID", "The patient to erase.", required=True)
+@takes.repeatable("--runs", "DIR", "List the run and study folders below it that used the patient.")
 @takes.flag("--yes", "Do not ask.")
 @takes.flag("--lift", "Erase nothing: let a forgotten patient be ingested again.")
 def command(store: str, yes: bool | None, **options: Any) -> None:
@@ -18,6 +19,7 @@ def command(store: str, yes: bool | None, **options: Any) -> None:
 
     \b
     $ tilebank forget study.bank --cohort tcga --patient P1
+    $ tilebank forget study.bank --cohort tcga --patient P1 --runs runs
     """
     receipt = tilebank.open(store).forget(**given(options), confirm=lambda plan: yes or confirm_erasure(plan))
     click.echo(receipt or "The patient may be ingested again.")
