@@ -61,7 +61,9 @@ class Person:
 
         @cache
         def has(column: str, value: str) -> bool:
-            return value in known[column] or (bool(marks) and snapshot.digest(self.origin, column, value) in marks)
+            if value in known[column]:
+                return True
+            return bool(marks) and not marks.isdisjoint(snapshot.digests(cohort, **{column: value}))
 
         self.has = has
         self._owners: dict[int, set[str]] = {}
