@@ -1,4 +1,4 @@
-"""How the names that users type become SQL identifiers and file names, and what a TCGA barcode says."""
+"""How the names that users type become SQL identifiers and file names, and what a barcode says."""
 
 import os
 import re
@@ -22,6 +22,13 @@ LONGEST_FILE_NAME = 200  # bytes, which leaves room for an extension
 TCGA_PATIENT, _TCGA_SLIDE = r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}", r"-\d\d[A-Z]?-\d\d-[0-9A-Z]{3}"
 BEFORE_UUID = rf"^({TCGA_PATIENT}{_TCGA_SLIDE})[^0-9A-Za-z]"  # its group is the barcode of a longer slide id
 _BARCODE = re.compile(rf"({TCGA_PATIENT})(?![0-9A-Za-z])")
+UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+# R and some spreadsheets write a barcode with dots or underscores. CPTAC has two forms: C3L-00001 and 01BR001.
+_PERSON = re.compile(
+    rf"(TCGA[-._][0-9A-Z]{{2}}[-._][0-9A-Z]{{4}}|C3[LN][-._]\d{{5}}|\d\d(?:BR|CO|LU|OV)\d{{3}})(?![0-9A-Z])|({UUID})$",
+    re.IGNORECASE | re.ASCII,
+)
+SHORTEST_TELLING_ID = 5  # a shorter id may turn up in other text by chance
 
 
 def identifier(name: str) -> str:
@@ -60,6 +67,17 @@ def file_name(name: str, taken: set[str]) -> str:
 def tcga_patient(slide_id: str) -> str | None:
     """`TCGA-DC-5869` for `TCGA-DC-5869-01Z-00-DX1.<uuid>`."""
     return match[1] if (match := _BARCODE.match(slide_id)) else None
+
+
+def person(any_id: str) -> str | None:
+    """The one person whom an id names in every cohort, or None for an id that only its own cohort explains.
+
+    That is a TCGA or CPTAC barcode, of a patient, a sample or a slide, or a UUID, in any letter case:
+    `tcga-dc-5869-01A` gives `TCGA-DC-5869`. Two hospitals may both have a patient `1`, so that gives None.
+    """
+    if not (match := _PERSON.match(any_id.strip())):
+        return None
+    return re.sub(r"[._]", "-", match[1].upper()) if match[1] else match[2].lower()
 
 
 def without_uuid(slide_id: str) -> str:

@@ -133,3 +133,62 @@ def test_labels_that_were_filed_under_a_slides_name_do_not_come_back(store):
     store.forget(cohort="c", patient=WHO)
     store.add_labels(table, cohort="c")
     assert traces(store.bank.location, SLIDE, "rare-disease") == set()
+
+
+def test_one_person_is_erased_from_every_cohort_under_any_spelling(store):
+    who, other = "TCGA-ZZ-0001", "TCGA-ZZ-0002"
+    (
+        add(store, f"{who}-01Z-00-DX1.aa", who, cohort="ffpe"),
+        add(store, f"{who}-01A-01-TS1", f"{who}-01A", cohort="frozen"),
+    )
+    add(store, "kept", other, cohort="frozen")
+    tables = {
+        "frozen": {"patient_id": [who.lower(), other], "dx": ["rare-disease", "common"]},
+        "samples": {"patient_id": [f"{who}-01", other], "dx": ["rare-disease", "common"]},
+        "scans": {"slide_id": [f"{who.lower()}-11Z-00-DX2", f"{other}-01Z-00-DX1"], "stain": ["rare-disease", "HE"]},
+    }
+    for cohort, table in tables.items():
+        store.add_labels(pl.DataFrame(table), cohort=cohort)
+    store.tag("paper")
+    receipt = store.forget(cohort="ffpe", patient=who.lower())
+    assert (list(receipt.elsewhere), receipt.namesakes, len(receipt.slides)) == (["frozen", "samples", "scans"], [], 3)
+    for cohort, table in tables.items():
+        store.add_labels(pl.DataFrame(table), cohort=f"new {cohort}")
+    with pytest.raises(ForgottenError):
+        add(store, f"{who}-01Z-00-DX3", "unknown", cohort="later")
+    assert traces(store.bank.location, who, who.lower(), "rare-disease") == set()
+    assert [key[2] for key in contents(store)] == ["kept"] and store.status().tags[0]["lost"] == 1
+    store.forget(cohort="frozen", patient=who, lift=True)
+    assert not store.bank.snapshot.forgotten
+
+
+def test_labels_that_wait_under_an_ordinary_id_stay_and_are_named(store):
+    add(store, "s", "p1")
+    store.add_labels(pl.DataFrame({"patient_id": ["P1"], "dx": ["theirs"]}), cohort="berlin")
+    store.add_labels(pl.DataFrame({"slide_id": ["t"], "patient_id": ["p1"]}), cohort="paris")
+    assert store.forget(cohort="c", patient="p1").namesakes == ["berlin", "paris"]
+    add(store, "s", "P1", cohort="berlin")
+    assert store.sql("select dx from patients").item() == "theirs"
+
+
+def test_an_id_goes_from_tags_the_log_derived_labels_and_errors(store):
+    add(fill(store, "ab"), SLIDE, WHO)
+    store.derive("outlier", f"patient_id in ('{WHO}', 'p-a')", cohort="c")
+    store.derive("twice", "outlier * 2", cohort="c")
+    store.derive("alike", f"patient_id like '{WHO}%'", cohort="c"), store.derive("unlike", "1 - alike", cohort="c")
+    store.bank.commit(lambda _: [Outcome("c", "copy", "t", "q", "failed", f"It has the content of {SLIDE}.")], "ingest")
+    store.tag(f"with_{WHO}"), store.tag(f"{SLIDE}.old"), store.tag(f"{SLIDE}.old", delete=True)
+    store.forget(cohort="c", patient=WHO)
+    assert traces(store.bank.location, WHO, SLIDE) == set() and store.verify().ok
+    assert store.sql("select * from patients order by 2").rows() == [("c", "p-a", 1, 2), ("c", "p-b", 0, 0)]
+    assert store.status().not_stored[0]["cause"] == "It has the content of (erased)."
+    tagged = tilebank.open(f"{store.bank.location}@with_erased")
+    assert contents(tagged) == expected("a", "b") and len(tagged.sql("select * from patients")) == 2
+
+
+def test_text_that_only_looks_like_an_id_stays_and_what_cannot_be_reworded_is_named(store):
+    add(store, "s", "1"), add(store, "t", "2"), add(store, SLIDE, "1", model="tuned", recipe={"on": SLIDE})
+    store.derive("flag", "case when patient_id = '2' then '1' else 1 + 1 end", cohort="c"), store.tag("v1.1")
+    receipt = store.forget(cohort="c", patient="1")
+    assert (receipt.reworded, receipt.mentions) == ([], ["the name or recipe of model tuned"])
+    assert tilebank.open(f"{store.bank.location}@v1.1").sql("select flag from patients").item() == 1

@@ -73,6 +73,17 @@ def _outdated(
     return waiting
 
 
+def inputs(column: Column) -> set[str]:
+    """Every word of a derived label's SQL, and so every column that it could read."""
+    return set(re.findall(r"\w+", (column.expression or "").lower()))
+
+
+def with_dependents(keys: set[tuple[str, ...]], columns: Collection[Column]) -> set[tuple[str, ...]]:
+    """The keys of some labels, and of those among `columns` that are derived from them, however indirectly."""
+    more = {c.key for c in columns if not keys.isdisjoint((c.cohort, word) for word in inputs(c))}
+    return keys if more <= keys else with_dependents(keys | more, columns)
+
+
 def arriving(draft: Draft, slide: Slide) -> Slide:
     """A new slide takes what tables said beforehand: its patient, and labels under its barcode without the UUID.
 

@@ -250,6 +250,48 @@ class Forgotten(Record):
 
 
 @dataclass(frozen=True)
+class Lifted(Record):
+    """A hash that `forget --lift` took back. It tells that apart from a copy that never heard of the erasure."""
+
+    KIND, KEY = "lifted", ("name",)
+    name: str
+    times: int
+
+
+@dataclass(frozen=True)
+class Inherited(Record):
+    """A `Forgotten` of a store that was pulled whole."""
+
+    KIND, KEY = "inherited", ("name",)
+    name: str
+    patient: str
+
+
+@dataclass(frozen=True)
+class SourceKeys(Record):
+    """The secrets of the stores that a cohort was pulled from whole, which made its `Inherited`. Never shared."""
+
+    KIND, KEY = "source_keys", ("name",)
+    name: str  # the cohort's origin
+    secrets: list[str]
+
+
+@dataclass(frozen=True)
+class Selection(Record):
+    """What a share was made of. It stays in the store that made the share, and is neither shared nor pulled."""
+
+    KIND, KEY = "selection", ("name",)
+    name: str  # a keyed hash of the rest as it was given, by which the share names it
+    cohorts: list[str]
+    models: list[str]
+    labels: list[str]
+    where: str | None = None
+    pinned: int | None = None  # the version, where a tag or a past version was shared
+    key_file: str | None = None
+    closed: bool = False  # the condition is not known in full, so the share takes no new slide
+
+
+@dataclass(frozen=True)
 class Withdrawal(Record):
     """In a share: the token of a patient or slide that its source has forgotten."""
 
@@ -260,7 +302,8 @@ class Withdrawal(Record):
 FILE_KINDS: tuple[type[StoredFile], ...] = (Grid, Vectors, Side, Attachment)
 SLIDE_KINDS: tuple[type[Record], ...] = (Slide, *FILE_KINDS, Outcome, SlideLabels)
 CONTENT_KINDS: tuple[type[Record], ...] = (CohortOrigin, Model, TilingRule, Column, PatientLabels, *SLIDE_KINDS)
-UNVERSIONED_KINDS: tuple[type[Record], ...] = (Setting, Tag, Condemned, Damaged, Forgotten, Withdrawal)
+_ERASURE_KINDS = (Forgotten, Withdrawal, Lifted, Inherited, SourceKeys)
+UNVERSIONED_KINDS: tuple[type[Record], ...] = (Setting, Tag, Condemned, Damaged, Selection, *_ERASURE_KINDS)
 
 
 def field_types(kind: type[Record]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tilebank.errors import QueryError, listing
-from tilebank.names import model_name
+from tilebank.names import model_name, person
 from tilebank.store import files, flat
 from tilebank.store.events import COLUMNS, SCHEMA, decode
 from tilebank.store.flat import Flat
@@ -26,12 +26,15 @@ from tilebank.store.records import (
     Damaged,
     Forgotten,
     Grid,
+    Inherited,
+    Lifted,
     Model,
     R,
     Record,
     Setting,
     Side,
     Slide,
+    SourceKeys,
     Vectors,
     field_types,
 )
@@ -40,6 +43,25 @@ if TYPE_CHECKING:
     import polars as pl
 
 _EMPTY = SCHEMA.empty_table()
+
+
+def keyed_hash(secret: str, name: str, value: Any, origin: str | None = None) -> str:
+    """A hash of a named value, which only those can make or test who have the secret."""
+    message = json.dumps([name, value, origin]).encode()
+    return hashlib.blake2b(message, key=secret.encode(), digest_size=16).hexdigest()
+
+
+def marks(keys: Iterable[str], origin: str, **ids: str | None) -> set[str]:
+    """Every hash that `forget` could have left, under these secrets, of a `patient_id`, `slide_id` or `fingerprint`."""
+    parts: list[tuple[str, str, str | None]] = []
+    for name, value in ids.items():
+        if value and name == "fingerprint":  # a slide's content is the same in any cohort
+            parts.append((name, value, None))
+        elif value:
+            parts.append((name, value, origin))
+            if who := person(value):
+                parts.append(("person", who, None))
+    return {keyed_hash(secret, *part) for secret in keys for part in parts}
 
 
 class Snapshot:
@@ -120,31 +142,61 @@ class Snapshot:
         """The files in which `verify` found damage."""
         return frozenset(record.file for record in self.find(Damaged))
 
+    @property
+    def secret(self) -> str:
+        return self.settings.get("secret", "")
+
+    @property
+    def is_share(self) -> bool:
+        return "share of" in self.settings
+
     @cached_property
     def forgotten(self) -> frozenset[str]:
-        return frozenset(record.name for record in self.find(Forgotten))
+        """The hashes that `forget` left, here or in a store that was pulled whole."""
+        return frozenset(record.name for record in self.erasures)
+
+    @cached_property
+    def erasures(self) -> list[Forgotten | Inherited]:
+        return [*self.find(Forgotten), *self.find(Inherited)]
+
+    @cached_property
+    def lifted(self) -> dict[str, int]:
+        """How often each hash was lifted."""
+        return {record.name: record.times for record in self.find(Lifted)}
+
+    @cached_property
+    def source_keys(self) -> dict[str, list[str]]:
+        return {record.name: record.secrets for record in self.find(SourceKeys)}
+
+    def secrets_of(self, origin: str) -> list[str]:
+        """The secrets under which a cohort's patients may have been forgotten, this store's first."""
+        return [self.secret, *self.source_keys.get(origin, ())]
 
     def digests(self, cohort: str, **ids: str | None) -> list[str]:
         """The keyed hashes that `forget` leaves of a `patient_id`, `slide_id` or `fingerprint`."""
         origin = self.origins.get(cohort, "")
-        return [self.digest(origin, name, value) for name, value in ids.items() if value is not None]
-
-    def digest(self, origin: str, name: str, value: str) -> str:
-        # A slide's content is the same in any cohort.
-        message = json.dumps([name, value, None if name == "fingerprint" else origin]).encode()
-        return hashlib.blake2b(message, key=self.settings["secret"].encode(), digest_size=16).hexdigest()
+        return [
+            keyed_hash(self.secret, name, value, None if name == "fingerprint" else origin)
+            for name, value in ids.items()
+            if value is not None
+        ]
 
     def is_forgotten(self, cohort: str, **ids: str | None) -> bool:
         """Whether any of `patient_id`, `slide_id` and `fingerprint` belongs to a forgotten patient."""
-        return bool(self.forgotten) and not self.forgotten.isdisjoint(self.digests(cohort, **ids))
+        return self.is_forgotten_in(self.origins.get(cohort, ""), **ids)
+
+    def is_forgotten_in(self, origin: str, **ids: str | None) -> bool:
+        """The same for a cohort from elsewhere, whatever it is called here."""
+        return bool(self.forgotten) and not self.forgotten.isdisjoint(marks(self.secrets_of(origin), origin, **ids))
 
     def has_forgotten(self, slide: Slide, origin: str) -> bool:
-        """The same for a slide from elsewhere, whatever its cohort is called here, and under any pseudonym."""
-        if not self.forgotten:
-            return False
+        """The same for a slide from elsewhere, under any pseudonym."""
         ids = {name: getattr(slide, name) for name in ("patient_id", "slide_id", "fingerprint")}
-        digests = [self.digest(origin, name, value) for name, value in ids.items() if value]
-        return bool(slide.withdrawn(self.forgotten) or self.forgotten.intersection(digests))
+        return bool(self.forgotten) and (bool(slide.withdrawn(self.forgotten)) or self.is_forgotten_in(origin, **ids))
+
+    def is_copy_of(self, other: "Snapshot") -> bool:
+        """Whether both go back to one folder. The UUID would not tell, since every share names its source's."""
+        return bool(self.secret) and self.secret == other.secret
 
     def new_origin(self) -> str:
         """Random, since copies of a store share its UUID, and may each make a cohort of one name."""
