@@ -42,8 +42,13 @@ def print_csv(frame: Any, stream: TextIO | None = None) -> None:
 
 
 def confirm_erasure(plan: object) -> bool:
+    return confirm(plan, "This cannot be undone. Erase?", "Nothing was changed.")
+
+
+def confirm(plan: object, question: str, refusal: str) -> bool:
+    """Show a plan and ask. Any answer but yes ends the command."""
     click.echo(plan, err=True)
     with suppress(click.Abort):  # nobody is there to answer
-        if click.confirm("This cannot be undone. Erase?", err=True):
+        if click.confirm(question, err=True):
             return True
-    raise click.ClickException("Nothing was changed. Answer y, or pass --yes.")
+    raise click.ClickException(f"{refusal} Answer y, or pass --yes.")

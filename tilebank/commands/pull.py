@@ -19,7 +19,9 @@ def parse_renames(context: click.Context, parameter: click.Parameter, values: tu
 @takes.repeatable("--cohort", "NAME", "Only this cohort.")
 @takes.repeatable("--model", "M", "Only this model.")
 @takes.repeatable("--rename", "OLD=NEW", "Rename a cohort, model, tiling or label.", callback=parse_renames)
-@takes.choice("--on-clash", "refuse keep replace", "Where both stores have different vectors for a slide.", "refuse")
+@takes.choice(
+    "--on-clash", "refuse keep replace", "Where the stores' vectors, or two copies' labels, differ.", "refuse"
+)
 @takes.flag("--yes", "Do not ask before erasing patients whom the source has withdrawn.")
 def command(store: str, source: str, yes: bool | None, **options: Any) -> None:
     """Copy what STORE lacks from a share or another store, checking every file.
@@ -27,4 +29,5 @@ def command(store: str, source: str, yes: bool | None, **options: Any) -> None:
     \b
     $ tilebank pull study.bank /mnt/partner.bank --rename crc=partner_crc
     """
-    click.echo(open_or_start(store).pull(source, **given(options), confirm=lambda plan: yes or confirm_erasure(plan)))
+    pulled = open_or_start(store).pull(source, **given(options), confirm=lambda plan: yes or confirm_erasure(plan))
+    click.echo(pulled.summary)

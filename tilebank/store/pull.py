@@ -1,24 +1,23 @@
 """Bringing another store's slides into this one."""
 
 import os
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from tilebank.errors import InputError, StoreError, UsageError, count, listing
 from tilebank.names import RESERVED, identifier, split_names
 from tilebank.progress import log, size
+from tilebank.store import withdrawing
 from tilebank.store.bank import Bank
 from tilebank.store.editing import require_cohort
-from tilebank.store.events import decode
-from tilebank.store.forget import Receipt, erase, withdrawals
+from tilebank.store.forget import Receipt, erase
 from tilebank.store.guards import check_cohort_name
-from tilebank.store.labels import RECORDS
-from tilebank.store.records import Column, Slide, TilingRule, Vectors
+from tilebank.store.merging import Merge
+from tilebank.store.records import Attachment, Column, Outcome, Slide, Tag, TilingRule, Vectors
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.table import publish
-from tilebank.store.transfer import Cargo, Labels, Moved, Transfer, travelling
+from tilebank.store.transfer import Cargo, Moved, Transfer, travelling
 from tilebank.store.verify import require_sound_ledger
 from tilebank.store.writing import Existing
 
@@ -29,8 +28,10 @@ class Pulled:
     offered: int  # slides
     forgotten: int  # slides left out, since their patients are forgotten here
     withdrawn: list[Receipt]
+    notes: list[str] = field(default_factory=list)  # what did not arrive or could not be merged; also logged
 
-    def __str__(self) -> str:
+    @property
+    def summary(self) -> str:
         moved = self.moved
         lines = [
             f"Pulled {count(moved.slides, 'slide')} ({size(moved.bytes)}); {self.offered - moved.slides:,} were here."
@@ -40,6 +41,16 @@ class Pulled:
         if self.forgotten:
             lines.append(f"Left out {count(self.forgotten, 'slide')} of forgotten patients.")
         return "\n".join(lines)
+
+    def __str__(self) -> str:
+        return "\n".join([self.summary, *self.notes])
+
+
+@dataclass(frozen=True)
+class _Offer:
+    cargo: Cargo
+    forgotten: int  # slides
+    notes: list[str]
 
 
 def pull(
@@ -54,31 +65,30 @@ def pull(
 ) -> Pulled:
     """Copy what this store lacks from a share or any other store. `rename` maps cohorts, models, tilings and labels.
 
-    Patients whom the source has withdrawn are erased here first, if `confirm` agrees to the plan.
+    Patients whom the source has withdrawn are erased here first, if `confirm` agrees to the plan. A written copy of
+    this store also brings its labels and corrections; where both have changed one, `on_clash="replace"` takes its.
     """
     bank.require_writable()
     if on_clash not in ("refuse", "keep", "replace"):
         raise UsageError(f"on_clash must be refuse, keep or replace, not {on_clash!r}.")
     theirs, ours = Bank(source).snapshot, bank.refresh()
     require_sound_ledger(theirs)
+    options = (cohort, model, rename or {}, on_clash)
     if not bank.started:
-        _cargo(theirs, ours, cohort, model, rename or {})  # a mistyped option leaves no empty store
+        _offer(theirs, ours, *options)  # a mistyped option leaves no empty store
     with bank.run("pull"):
         # First, so that no clash or mistyped option can hold a withdrawal up.
-        receipts = [_withdraw(bank, name, ids, confirm) for name, ids in _withdrawn(ours, withdrawals(theirs)).items()]
-        cargo, forgotten = _cargo(theirs, bank.snapshot, cohort, model, rename or {})
-        moved = Transfer(cargo, bank, on_clash).run()
+        news = withdrawing.news(ours, theirs)
+        receipts = [_withdraw(bank, name, ids, confirm) for name, ids in withdrawing.withdrawn(ours, theirs).items()]
+        bank.commit(lambda latest: withdrawing.catch_up(latest, theirs, news), "pull")
+        offer = _offer(theirs, bank.snapshot, *options)
+        transfer = Transfer(offer.cargo, bank, on_clash)
+        moved = transfer.run()
+        notes = [*offer.notes, *transfer.notes, *withdrawing.inherit(bank, theirs, offer.cargo.origins, not cohort)]
         publish(bank)
-    return Pulled(moved, len(cargo.slides), forgotten, receipts)
-
-
-def _withdrawn(ours: Snapshot, tokens: Collection[str]) -> dict[str, dict[str, set[str]]]:
-    """Our patient and slide ids, of any version, that came with one of these tokens. Only their source can make it."""
-    found: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for slide, _ in decode(Slide, ours.history(Slide)) if tokens else ():
-        for name in slide.withdrawn(tokens):
-            found[slide.cohort][name].add(getattr(slide, name))
-    return found
+    for note in notes:
+        log.warning(note)
+    return Pulled(moved, len(offer.cargo.slides), offer.forgotten, receipts, notes)
 
 
 def _withdraw(bank: Bank, cohort: str, ids: dict[str, set[str]], confirm: Callable[[Receipt], bool]) -> Receipt:
@@ -92,11 +102,15 @@ def _withdraw(bank: Bank, cohort: str, ids: dict[str, set[str]], confirm: Callab
     return receipt
 
 
-def _cargo(theirs: Snapshot, ours: Snapshot, cohort: Any, model: Any, rename: Mapping[str, str]) -> tuple[Cargo, int]:
-    """What to pull under which names, and how many slides are left out as forgotten."""
+def _offer(
+    theirs: Snapshot, ours: Snapshot, cohort: Any, model: Any, rename: Mapping[str, str], on_clash: Existing
+) -> _Offer:
+    """What to pull under which names, and what is left out."""
     if not theirs.origins:  # withdrawals have emptied it
         cohort, model, rename = None, None, {}
-    chosen = split_names(cohort) if cohort else sorted(set(theirs.table(Slide)["cohort"]))
+    own_copy = ours.is_copy_of(theirs)
+    filled = {*theirs.table(Slide)["cohort"], *(theirs.table(Column)["cohort"] if own_copy else ())}
+    chosen = split_names(cohort) if cohort else sorted(filled)
     for name in chosen:
         require_cohort(theirs, name)
     columns = theirs.find(Column, cohort=chosen)
@@ -124,41 +138,46 @@ def _cargo(theirs: Snapshot, ours: Snapshot, cohort: Any, model: Any, rename: Ma
         check_cohort_name(name)
 
     origins = {new: theirs.origins[old] for old, new in cohorts.items()}
-    home = {name for name, origin in origins.items() if ours.is_home(origin)}
     encoded = {vectors.key[:2] for vectors in theirs.find(Vectors, cohort=chosen, model=models.keys())}
     offered = {
-        slide.key: travelling(theirs, slide) for slide in theirs.find(Slide, cohort=chosen) if slide.key in encoded
+        slide.key: slide if own_copy else travelling(theirs, slide)
+        for slide in theirs.find(Slide, cohort=chosen)
+        if slide.key in encoded
     }
     kept = {key: slide for key, slide in offered.items() if not ours.has_forgotten(slide, theirs.origins[slide.cohort])}
-    # A cohort that was made here takes no corrections, labels or withdrawals from elsewhere.
-    slides = {
-        key: replace(slide, cohort=cohorts[slide.cohort], tokens=[] if cohorts[slide.cohort] in home else slide.tokens)
-        for key, slide in kept.items()
-    }
-    if derived := sorted({column.name for column in columns if column.expression}):
-        log.warning(f"Derived labels stay behind: {listing(derived)}. Derive them here, or pull them from a share.")
+    merge = Merge(ours, theirs, cohorts, labels, prefer_theirs=on_clash == "replace")
+    slides = merge.slides(kept)
     tile_columns = {c.name: labels[c.name] for c in columns if c.level == "tile"}
-    away = {old: new for old, new in cohorts.items() if new not in home}
-    values = _labels(theirs, slides, away, [c for c in columns if c.level != "tile"], labels)
-    return Cargo(theirs, slides, models, tile_columns, origins, values, dict(rename)), len(offered) - len(slides)
+    values, derived = merge.labels(slides), merge.derived_labels(slides)
+    cargo = Cargo(theirs, slides, models, tile_columns, origins, values, dict(rename), derived, merge.owners, own_copy)
+    notes = [*merge.notes, *_left_behind(ours, theirs, cohorts, everything=not cohort)]
+    return _Offer(cargo, len(offered) - len(slides), notes)
 
 
-def _labels(
-    theirs: Snapshot,
-    slides: Mapping[tuple[str, ...], Slide],
-    cohorts: Mapping[str, str],
-    columns: list[Column],
-    names: Mapping[str, str],
-) -> Labels:
-    labels = {}
-    for old, new in cohorts.items():
-        for level, kind in RECORDS.items():
-            chosen = [c.name for c in columns if (c.cohort, c.level) == (old, level) and not c.expression]
-            held = {record.key[1]: record.values for record in theirs.find(kind, cohort=old)}
-            ids = {getattr(slide, f"{level}_id") for key, slide in slides.items() if key[0] == old}
-            rows = {
-                key: {names[name]: value for name, value in held.get(key, {}).items() if name in names} for key in ids
-            }
-            if chosen and ids:
-                labels[new, level] = ([names[name] for name in chosen], rows)
-    return labels
+def _left_behind(ours: Snapshot, theirs: Snapshot, cohorts: Mapping[str, str], everything: bool) -> Iterator[str]:
+    """What only the source has and no pull brings, and the slides that it no longer has."""
+    stay = []
+    for noun, kind in (("failed or blank slide", Outcome), ("preview", Attachment)):
+        here = set(ours.table(kind).select(kind.KEY).rows())
+        rows = theirs.table(kind).select(kind.KEY).rows()
+        keys = [(cohorts.get(row[0], row[0]), *row[1:]) for row in rows if everything or row[0] in cohorts]
+        if missing := {key[:2] for key in keys if key not in here}:
+            stay.append(count(len(missing), noun))
+    if tags := sorted({tag.name for tag in theirs.find(Tag)} - {tag.name for tag in ours.find(Tag)}):
+        stay.append(f"{count(len(tags), 'tag')} ({listing(tags)})")
+    if stay:
+        yield f"These stay in the source: {listing(stay)}."
+
+    offered = {(cohorts.get(cohort), slide_id) for cohort, slide_id in theirs.table(Slide).select(Slide.KEY).rows()}
+    followed = [new for old, new in cohorts.items() if ours.origins.get(new) == theirs.origins[old]]
+    gone = [slide for slide in ours.find(Slide, cohort=followed) if slide.key not in offered]
+    if ours.is_copy_of(theirs):
+        removed = set(theirs.history(Slide)["slide_id"].to_pylist())
+        gone = [slide for slide in gone if slide.slide_id in removed]
+    else:
+        gone = [slide for slide in gone if slide.tokens]
+    if gone:
+        yield (
+            f"The source no longer has {count(len(gone), 'slide')}, and has not withdrawn them, so they stay here: "
+            f"{listing('/'.join(slide.key) for slide in gone)}. Take them out with `tilebank remove`."
+        )

@@ -4,13 +4,14 @@ Nothing is copied blindly: each file is checked against its hash, and its arrays
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import polars as pl
 import pyarrow as pa
 
 from tilebank.errors import ConflictError, StoreError, count, listing
@@ -20,7 +21,7 @@ from tilebank.store.draft import Definition, Draft, without_paths
 from tilebank.store.entries import Embedding, Entry
 from tilebank.store.files import read_checked
 from tilebank.store.labels import merge_labels
-from tilebank.store.records import CohortOrigin, Event, Grid, Side, Slide, StoredFile, TilingRule, Vectors
+from tilebank.store.records import CohortOrigin, Column, Event, Grid, Side, Slide, StoredFile, TilingRule, Vectors
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.writing import REWRITABLE_BYTES, Batch, Existing, merge_slide, same_content
 
@@ -42,6 +43,9 @@ class Cargo:
     origins: Mapping[str, str]  # of the destination's cohorts
     labels: Labels
     tilings: Mapping[str, str] = field(default_factory=dict)  # only those that are renamed
+    derived: Sequence[Column] = ()
+    owners: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by cohort: the patients of slides to come
+    own_copy: bool = False  # the source is a copy of the destination, so neither follows the other
 
     @cached_property
     def vectors(self) -> list[Vectors]:
@@ -96,6 +100,8 @@ class Transfer:
 
     def __init__(self, cargo: Cargo, bank: Bank, existing: Existing) -> None:
         self.cargo, self.bank, self.existing = cargo, bank, existing
+        self.notes: list[str] = []  # where the two stores differ, and one side gives way
+        self._differing: dict[bool, list[str]] = defaultdict(list)  # tile columns, by whether ours stay
         snapshot = bank.refresh()
         draft = self._corrected(snapshot)
         definitions: list[Definition] = [CohortOrigin(*item) for item in cargo.origins.items()]
@@ -112,6 +118,9 @@ class Transfer:
             self._jobs[*vectors.key[:3], vectors.grid].append(vectors)
         for side in cargo.sides:
             self._plan_side(draft, side)
+        for stay, names in self._differing.items():
+            outcome = "stay as they are here" if stay else "changed to the source's"
+            self.notes.append(f"Tile columns that differ {outcome}: {listing(names)}.")
         grids = cargo.source.find(Grid, slide_id={key[1] for key in self._jobs})
         self._grids = {grid.key: grid for grid in grids}
 
@@ -134,7 +143,8 @@ class Transfer:
         draft = Draft(snapshot, {slide.slide_id for slide in self.cargo.slides.values()})
         for slide in self.cargo.slides.values():
             held = draft.get(Slide, *slide.key)
-            if held and slide.tokens and snapshot.origins[slide.cohort] == self.cargo.origins[slide.cohort]:
+            follows = slide.tokens or self.cargo.own_copy
+            if held and follows and snapshot.origins[slide.cohort] == self.cargo.origins[slide.cohort]:
                 if held.patient_id == slide.patient_id:
                     draft.put(replace(held, tokens=sorted({*held.tokens, *slide.tokens})))
                 elif held.patient_guessed or not slide.patient_guessed:
@@ -153,10 +163,12 @@ class Transfer:
             elif not same_content(held, placed):
                 if self.existing == "replace":
                     yield vectors
-                elif self.existing == "refuse":
+                else:
                     what = "other values" if held.grid == placed.grid else f"other tiles, {held.rows} and {placed.rows}"
                     clashes.append(f"{placed.cohort}/{placed.slide_id} ({placed.model}: {what})")
-        if clashes:
+        if clashes and self.existing == "keep":
+            self.notes.append(f"Vectors that differ stay as they are here: {listing(clashes)}.")
+        elif clashes:
             raise ConflictError(
                 f"The two stores hold different vectors in {count(len(clashes), 'place')}: {listing(clashes)}. "
                 "Nothing was changed. Choose with --on-clash keep or replace, or rename the model with --rename."
@@ -169,7 +181,11 @@ class Transfer:
                 self.cargo.tile_columns.get(c) for c in side.columns
             ]:
                 return
-            if draft.snapshot.read_side(held).equals(self._side_table(side, held)):
+            ours, given = draft.snapshot.read_side(held), self._side_table(side, None)
+            for name in set(held.columns).intersection(given.column_names):
+                if not pl.Series(ours[name]).equals(pl.Series(given[name])):  # unlike in Arrow, NaN equals NaN
+                    self._differing[self._keeps(held.cohort)].append(f"{name} of {held.cohort}/{held.slide_id}")
+            if ours.equals(self._side_table(side, held)):
                 return
         self._jobs[side.key[:4]].append(side)
 
@@ -180,7 +196,12 @@ class Transfer:
         if not held or held.file in here.damaged:
             return pa.table(given)
         kept = dict(zip(held.columns, here.read_side(held).columns, strict=True))
-        return pa.table(kept | given | (kept if here.is_home(here.origins[held.cohort]) else {}))
+        return pa.table(kept | given | (kept if self._keeps(held.cohort) else {}))
+
+    def _keeps(self, cohort: str) -> bool:
+        """Whether a cohort's tile columns stay as they are here."""
+        here = self.bank.snapshot
+        return self.existing != "replace" if self.cargo.own_copy else here.is_home(here.origins[cohort])
 
     def _move(self, batch: Batch, key: tuple[str, ...]) -> None:
         cargo, source, grid = self.cargo, self.cargo.source, self._grids[key]
@@ -204,8 +225,15 @@ class Transfer:
 
     def _labels(self, snapshot: Snapshot, overwritten: Counter[str]) -> Iterator[Event]:
         overwritten.clear()
-        for (cohort, level), (names, rows) in self.cargo.labels.items():
-            yield from merge_labels(snapshot, cohort, level, names, dict(sorted(rows.items())), overwritten)
+        cargo = self.cargo
+        labelled = {cohort for cohort, _ in cargo.labels} | {column.cohort for column in cargo.derived}
+        yield from (
+            CohortOrigin(cohort, cargo.origins[cohort]) for cohort in sorted(labelled - snapshot.origins.keys())
+        )
+        for (cohort, level), (names, rows) in cargo.labels.items():
+            owners = cargo.owners.get(cohort) if level == "slide" else None
+            yield from merge_labels(snapshot, cohort, level, names, dict(sorted(rows.items())), overwritten, owners)
+        yield from cargo.derived
 
 
 def _chunks(keys: list[tuple[str, ...]], sizes: Mapping[tuple[str, ...], int]) -> Iterator[list[tuple[str, ...]]]:
