@@ -61,7 +61,7 @@ def furnish():
             labels = {"tissue": [("stroma", "tumour")[number % 2]] * len(bag.xy)}
             store.add(**ids, model="mine", vectors=bag.vectors, xy=bag.xy, tile_um=256, tile_labels=labels)
     store.tag("paper")
-    store.share("partner.bank")
+    store.share("partner.bank", labels="msi")
     for out, model in {"msi": "uni", "msi-uni": "uni", "msi-conch": "conch"}.items():
         store.train(cohort="tcga", label="msi", model=model, aggregator="abmil", folds=2, out=f"runs/{out}")
 

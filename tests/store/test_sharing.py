@@ -112,7 +112,7 @@ def test_pseudonyms_are_stable_and_hide_the_ids(home, tmp_path):
         with pytest.raises(InputError):
             home.share(out, cohort="c", **wrong)
     with pytest.raises(StoreError, match="pseudonyms"):
-        home.share(out, cohort="c")
+        home.share(out, pseudonym_key=tmp_path / "other.key")
 
 
 def test_pull_is_selective_idempotent_and_follows_corrections(home, partner, tmp_path, cli):

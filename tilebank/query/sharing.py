@@ -5,28 +5,61 @@ import html
 import os
 import re
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
 
-from tilebank.errors import InputError, count, listing
-from tilebank.names import split_names
+from tilebank.errors import ConflictError, InputError, QueryError, count, listing
 from tilebank.progress import log, size, text_table
+from tilebank.query.catalog import SLIDE
 from tilebank.query.cohort import Cohort, select
+from tilebank.query.identifiers import refuse_identifiers
+from tilebank.query.selections import Request
 from tilebank.store.bank import Bank
 from tilebank.store.folder import Folder
 from tilebank.store.ledger import exists
-from tilebank.store.records import Forgotten, Slide, Vectors
-from tilebank.store.share import empty_selection, share_folder, write_share
+from tilebank.store.records import Selection, Slide, Vectors
+from tilebank.store.share import (
+    earlier_share,
+    empty_selection,
+    require_same_ids,
+    send_withdrawals,
+    share_folder,
+    withdrawn_tokens,
+    write_share,
+)
+from tilebank.store.snapshot import Snapshot
 from tilebank.store.transfer import Cargo, Labels, Moved, travelling
+from tilebank.store.verify import require_sound_ledger
 
 CAUTION = (
     "Embeddings are pseudonymous, not anonymous: whoever holds a slide can find its vectors, and vectors can reveal "
     "what the tissue looks like. Treat them as patient data."
 )
-SHORTEST_TELLING_ID = 5  # a shorter id may turn up in a label by chance
+
+
+@dataclass(frozen=True)
+class Widening:
+    """What an update would send that the share's earlier selection does not cover."""
+
+    slides: pl.DataFrame  # cohort, patient_id, slide_id
+    models: list[str]
+    labels: list[str]
+
+    def __bool__(self) -> bool:
+        return bool(len(self.slides) or self.models or self.labels)
+
+    def __str__(self) -> str:
+        added = [
+            f"{count(len(rows), 'slide')} of {count(rows['patient_id'].n_unique(), 'patient')} in cohort {cohort} "
+            f"({listing(rows['slide_id'])})"
+            for (cohort,), rows in self.slides.group_by("cohort", maintain_order=True)
+        ]
+        added += [*(f"the model {name}" for name in self.models), *(f"the label {name}" for name in self.labels)]
+        return f"This widens the share by {'; '.join(added)}."
 
 
 @dataclass(frozen=True)
@@ -37,6 +70,7 @@ class Shared:
     pseudonymous: bool
     withdrawn: int  # forgotten patients
     moved: Moved | None = None  # None for a dry run
+    widening: Widening | None = None
 
     @property
     def facts(self) -> list[str]:
@@ -51,7 +85,8 @@ class Shared:
     @property
     def plan(self) -> str:
         rows = [row | {"bytes": size(row["bytes"])} for row in self.contents.to_dicts()]
-        return "\n".join([text_table(rows) or "No slides.", *self.facts, CAUTION])
+        lines = [text_table(rows) or "No slides.", *self.facts, CAUTION]
+        return "\n".join([*lines, str(self.widening)] if self.widening else lines)
 
     @property
     def card(self) -> str:
@@ -85,60 +120,121 @@ def share(
     cohort: str | Iterable[str] | None = None,
     model: str | Iterable[str] | None = None,
     where: str | None = None,
-    labels: str | Iterable[str] = (),
+    labels: str | Iterable[str] | None = None,
     pseudonym_key: str | os.PathLike[str] | None = None,
     dry_run: bool = False,
+    confirm: Callable[[Widening], bool] = lambda added: False,
 ) -> Shared:
     """Write a self-contained store of a selection, or bring an earlier share at `destination` up to date.
 
     Only the `labels` named go with it. `pseudonym_key` is a file, made if missing, whose key replaces the ids.
+    In an update, an argument that is left out keeps its earlier value, and `confirm` must agree to a wider selection.
     """
     snapshot, target = bank.refresh(), share_folder(bank.folder, destination)
-    chosen = select(snapshot, cohort)
-    chosen = chosen.where(where) if where else chosen
-    models = [snapshot.model(name).model for name in split_names(model)] if model else list(snapshot.models)
-    vectors = snapshot.table(Vectors).filter(pl.col("model").is_in(models)).join(chosen.ids, on=["cohort", "slide_id"])
-    for name in models if model else ():
-        if len(lacking := chosen.ids.join(vectors.filter(model=name), on=["cohort", "slide_id"], how="anti")):
-            log.warning(f"{count(len(lacking), 'selected slide')} without {name}: {listing(lacking['slide_id'])}.")
-    if vectors.is_empty() and not exists(target):  # withdrawals may empty an earlier share
+    require_sound_ledger(snapshot)
+    earlier = earlier_share(snapshot, target)
+    # First, so that no refusal or mistyped option can hold a withdrawal up.
+    removed = send_withdrawals(snapshot, target) if earlier and not dry_run else 0
+    request = Request(bank, earlier, cohort, model, where, labels, pseudonym_key)
+    chosen, wanted = request.choose()
+    if not earlier and _with_vectors(chosen, wanted.models)[1].is_empty():  # withdrawals may empty an earlier share
         raise empty_selection()
-    chosen = replace(chosen, ids=chosen.ids.join(vectors, on=["cohort", "slide_id"], how="semi", maintain_order="left"))
-
-    names = sorted({chosen.catalog.label(name) for name in ([labels] if isinstance(labels, str) else labels)})
-    levels = {name: chosen.catalog.levels[name] for name in names if name in chosen.catalog.levels}
-    key = _key(Path(pseudonym_key), target, dry_run) if pseudonym_key else None
-    selected = set(chosen.ids.select("cohort", "slide_id").rows())
-    slides = {
-        slide.key: _disguised(travelling(snapshot, slide), key)
-        for slide in snapshot.find(Slide, cohort=chosen.catalog.cohorts)
-        if slide.key in selected
-    }
-    # Under pseudonyms it is another cohort: pulling it beside the plain one must not merge the two.
+    key = _key(Path(wanted.key_file), target, dry_run and bool(pseudonym_key)) if wanted.key_file else None
     key_id = _pseudonym(key, "origin") if key else None
+    if earlier:
+        require_same_ids(earlier, key_id)
+    held = set(earlier.table(Slide).select(SLIDE).rows()) if earlier else set()
+    slides = _slides(_with_vectors(chosen, wanted.models)[0], key, earlier, held if wanted.closed else None)
+    for name in wanted.models if model else ():
+        _warn_of_gaps(chosen, name)
+    chosen, vectors = _with_vectors(_only(chosen, slides), wanted.models)
+
+    known = {name for level in ("patient", "slide", "tile") for name in chosen.catalog.names(level)}
+    levels = {name: chosen.catalog.levels[name] for name in wanted.labels if name in known}
+    # Under pseudonyms it is another cohort: pulling it beside the plain one must not merge the two.
     suffix = f"#{key_id}" if key_id else ""
     cargo = Cargo(
         snapshot,
         slides,
-        models={name: name for name in models},
+        models={name: name for name in wanted.models},
         tile_columns={name: name for name, level in levels.items() if level == "tile"},
         origins={name: snapshot.origins[name] + suffix for name in sorted(set(chosen.ids["cohort"]))},
         labels=_labels(chosen, levels, slides),
     )
     if key:
-        _refuse_telling_labels(chosen, cargo)
+        refuse_identifiers(chosen, cargo)
 
-    twins = [slides[place] for place in chosen.ids.select("cohort", "slide_id").rows()]
+    twins = [slides[place] for place in chosen.ids.select(SLIDE).rows()]
     ids = chosen.ids.with_columns(
         pl.Series(f"shared_{name}", [getattr(slide, name) for slide in twins], pl.String)
         for name in ("patient_id", "slide_id")
     )
-    withdrawn = len({record.patient for record in snapshot.find(Forgotten)})
-    shared = Shared(_contents(cargo, vectors), list(levels), ids, key is not None, withdrawn)
+    new = chosen.ids.filter(pl.Series([slide.key not in held for slide in twins], dtype=pl.Boolean))
+    widening = _widening(snapshot, request.before, wanted, new, set(vectors["model"])) if request.before else None
+    withdrawn = len({record.patient for record in snapshot.erasures})
+    shared = Shared(_contents(cargo, vectors), list(levels), ids, key is not None, withdrawn, widening=widening)
     if dry_run:
         return shared
+    if widening and not confirm(widening):
+        raise ConflictError(f"{widening} Nothing was added. To send it, share with `confirm=lambda added: True`.")
     log.info(f"This leaves the store:\n{shared.plan}")
-    return replace(shared, moved=write_share(cargo, target, shared.card, key_id))
+    moved = write_share(cargo, target, shared.card, key_id, request.remember(wanted, vectors))
+    return replace(shared, moved=replace(moved, purged=moved.purged + removed))
+
+
+def _with_vectors(chosen: Cohort, models: list[str]) -> tuple[Cohort, pl.DataFrame]:
+    """The slides that have one of these models, and their vectors' records."""
+    vectors = chosen.snapshot.table(Vectors).filter(pl.col("model").is_in(models)).join(chosen.ids, on=SLIDE)
+    return replace(chosen, ids=chosen.ids.join(vectors, on=SLIDE, how="semi", maintain_order="left")), vectors
+
+
+def _only(chosen: Cohort, slides: Mapping[tuple[str, ...], Slide]) -> Cohort:
+    kept = pl.Series([place in slides for place in chosen.ids.select(SLIDE).rows()], dtype=pl.Boolean)
+    return replace(chosen, ids=chosen.ids.filter(kept))
+
+
+def _warn_of_gaps(chosen: Cohort, model: str) -> None:
+    if len(lacking := chosen.ids.join(chosen.snapshot.table(Vectors).filter(model=model), on=SLIDE, how="anti")):
+        log.warning(f"{count(len(lacking), 'selected slide')} without {model}: {listing(lacking['slide_id'])}.")
+
+
+def _slides(
+    chosen: Cohort, key: bytes | None, earlier: Snapshot | None, only: set[tuple[str, ...]] | None
+) -> dict[tuple[str, ...], Slide]:
+    """The slides as they travel, by their keys here: none that the share has withdrawn, and `only` these if given."""
+    snapshot, selected = chosen.snapshot, set(chosen.ids.select(SLIDE).rows())
+    slides = {
+        slide.key: _disguised(travelling(snapshot, slide), key)
+        for slide in snapshot.find(Slide, cohort=chosen.catalog.cohorts)
+        if slide.key in selected
+    }
+    tokens = withdrawn_tokens(snapshot, earlier)
+    if withdrawn := {place for place, slide in slides.items() if slide.withdrawn(tokens)}:
+        log.warning(
+            f"The share has withdrawn {listing(sorted(map('/'.join, withdrawn)))}, so they stay out of it. "
+            "If this store was restored from a backup, forget their patients here again."
+        )
+    new = {place for place, slide in slides.items() if only is not None and slide.key not in only} - withdrawn
+    if new:
+        log.warning(
+            "The share takes no new slide, since the condition or version that it was made with is not known here or "
+            f"differs. That leaves out {count(len(new), 'slide')}. To choose anew, give --where (`true` for all)."
+        )
+    return {place: slide for place, slide in slides.items() if place not in withdrawn and place not in new}
+
+
+def _widening(
+    snapshot: Snapshot, before: Selection, wanted: Selection, new: pl.DataFrame, models: set[str]
+) -> Widening | None:
+    """What the earlier selection would not send today. `new` are the slides that the share lacks."""
+    if wanted == before:
+        return None
+    if len(new) and not before.closed:
+        with suppress(QueryError):  # the earlier condition no longer runs, so it covers nothing
+            covered = select(snapshot, snapshot.origins.keys() & before.cohorts)
+            covered = covered.where(before.where) if before.where else covered
+            new = new.join(_with_vectors(covered, before.models)[0].ids, on=SLIDE, how="anti", maintain_order="left")
+    return Widening(new, sorted(models - set(before.models)), sorted({*wanted.labels} - {*before.labels})) or None
 
 
 def _contents(cargo: Cargo, vectors: pl.DataFrame) -> pl.DataFrame:
@@ -174,7 +270,7 @@ def _key(path: Path, target: Folder, dry_run: bool) -> bytes:
         if exists(target) and not dry_run:
             raise InputError(
                 f"There is no key at {path}, and a new one would rename everyone in {target.root}. "
-                "Check the path, or share to a new folder."
+                "Without it only withdrawals can be sent. Name it with --pseudonym-key, or share to a new folder."
             )
         path.touch(0o600, exist_ok=False)
         try:
@@ -198,23 +294,6 @@ def _disguised(slide: Slide, key: bytes | None) -> Slide:
     patient = "P" + _pseudonym(key, "patient", slide.cohort, slide.patient_id)
     name = "S" + _pseudonym(key, "slide", slide.cohort, slide.slide_id)
     return replace(slide, patient_id=patient, slide_id=name, patient_guessed=False, fingerprint=None)
-
-
-def _refuse_telling_labels(chosen: Cohort, cargo: Cargo) -> None:
-    """A label such as a patch's file name would undo the pseudonyms."""
-    ids = pl.concat([chosen.ids["patient_id"], chosen.ids["slide_id"]]).unique()
-    telling = ids.filter(ids.str.len_chars() >= SHORTEST_TELLING_ID).to_list()
-
-    def check(values: pl.DataFrame) -> None:
-        for column in values.select(pl.col(pl.String)).iter_columns():
-            if len(found := column.filter(column.str.contains_any(telling))):
-                raise InputError(f"The label {column.name} holds a real id ({found[0]!r}). Leave it out of the share.")
-
-    for names, rows in cargo.labels.values() if telling else ():
-        check(pl.DataFrame(list(rows.values()), dict.fromkeys(names, pl.String)))
-    tables = (cargo.source.read_side(side).select(cargo.tile_columns.keys() & side.columns) for side in cargo.sides)
-    if telling and (frames := [pl.DataFrame(table) for table in tables]):
-        check(pl.concat(frames, how="diagonal"))
 
 
 def _markdown(value: object) -> str:

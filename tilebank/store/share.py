@@ -1,7 +1,7 @@
 """Making another store hold exactly one selection, in one version."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tilebank.errors import QueryError, StoreError
@@ -14,6 +14,7 @@ from tilebank.store.folder import Folder
 from tilebank.store.forget import withdrawals
 from tilebank.store.gc import unkept, visible
 from tilebank.store.labels import RECORDS
+from tilebank.store.ledger import exists
 from tilebank.store.records import (
     CONTENT_KINDS,
     UNVERSIONED_KINDS,
@@ -22,6 +23,7 @@ from tilebank.store.records import (
     Commit,
     Deleted,
     Event,
+    Forgotten,
     Model,
     Setting,
     Side,
@@ -36,7 +38,7 @@ from tilebank.store.transfer import Cargo, Moved, Transfer
 
 CARD = "README.md"
 # Commands that add nothing to a share that an update could lose.
-HARMLESS = ("create", "share", "verify", "gc", "forget")
+HARMLESS = ("create", "share", "verify", "gc", "forget", "repair", "backup")
 
 
 def share_folder(source: Folder, destination: str | os.PathLike[str]) -> Folder:
@@ -47,8 +49,60 @@ def share_folder(source: Folder, destination: str | os.PathLike[str]) -> Folder:
     return target
 
 
-def write_share(cargo: Cargo, target: Folder, card: str, key_id: str | None) -> Moved:
-    """Purge what left the selection, send what is missing, and erase the history of doing so."""
+def earlier_share(source: Snapshot, target: Folder) -> Snapshot | None:
+    """The share that is at `target` already. Any other store that holds something is refused."""
+    if not exists(target):
+        return None
+    share = Bank(target.root).snapshot
+    _require_share_of(source, share)
+    return share if share.is_share else None
+
+
+def withdrawn_tokens(source: Snapshot, share: Snapshot | None) -> frozenset[str]:
+    """The withdrawals that a share must carry: its source's, and its own unless they were lifted.
+
+    A source that was restored from a backup may not know of the later ones.
+    """
+    if share is None:
+        return withdrawals(source)
+    lifted = {*source.lifted, *source.history(Forgotten)["name"].to_pylist()}
+    return withdrawals(source) | {token.name for token in share.find(Withdrawal) if token.name not in lifted}
+
+
+def send_withdrawals(source: Snapshot, target: Folder) -> int:
+    """Take the forgotten out of a share, and change nothing else. Returns how many slides that removes.
+
+    Slides are found by their tokens, so this needs neither the selection nor the key of the pseudonyms.
+    """
+
+    def change(share: Snapshot) -> Iterator[Event]:
+        _require_share_of(source, share)
+        tokens, slides = withdrawals(source), share.find(Slide)
+        gone = [slide for slide in slides if slide.withdrawn(tokens)]
+        draft = Draft(share, {slide.slide_id for slide in gone})
+        draft.delete(*(vectors for slide in gone for vectors in draft.of(slide.key, Vectors)))
+        yield from draft.events()
+        for level, kind in RECORDS.items():
+            ids = {(slide.cohort, getattr(slide, f"{level}_id")) for slide in gone}
+            ids -= {(slide.cohort, getattr(slide, f"{level}_id")) for slide in slides if not slide.withdrawn(tokens)}
+            named = share.find(kind, **{f"{level}_id": {key for _, key in ids}})
+            yield from (Deleted(labels) for labels in named if labels.key in ids)
+        yield from map(Withdrawal, sorted(tokens - {token.name for token in share.find(Withdrawal)}))
+
+    if not withdrawals(source):
+        return 0
+    bank = Bank(target.root)
+    with bank.run("share"):
+        events = bank.commit(change, "share")
+        _squash(bank)
+    return sum(isinstance(event, Deleted) and isinstance(event.record, Slide) for event in events)
+
+
+def write_share(cargo: Cargo, target: Folder, card: str, key_id: str | None, settings: Mapping[str, str]) -> Moved:
+    """Purge what left the selection, send what is missing, and erase the history of doing so.
+
+    By the opaque `settings` the source later recalls the selection.
+    """
     bank = Bank(target.root, create=True)
     kept = {
         key: slide
@@ -56,10 +110,12 @@ def write_share(cargo: Cargo, target: Folder, card: str, key_id: str | None) -> 
         if not bank.snapshot.has_forgotten(slide, cargo.origins[slide.cohort])
     }
     cargo = _only(cargo, kept)
-    ids = f"pseudonyms of key {key_id}" if key_id else "plain ids"
     purged = set(bank.snapshot.table(Slide).select(Slide.KEY).rows()) - {slide.key for slide in kept.values()}
     with bank.run("share"):
-        if bank.commit(lambda snapshot: _purge(snapshot, cargo, ids), "share") and bank.snapshot.version > 1:
+        if (
+            bank.commit(lambda snapshot: _purge(snapshot, cargo, key_id, settings), "share")
+            and bank.snapshot.version > 1
+        ):
             _squash(bank)  # now, in case the rest fails
         moved = Transfer(cargo, bank, "replace").run()
         _squash(bank)
@@ -81,24 +137,35 @@ def _only(cargo: Cargo, slides: dict[tuple[str, ...], Slide]) -> Cargo:
     return replace(cargo, slides=slides, labels=labels)
 
 
-def _purge(snapshot: Snapshot, cargo: Cargo, ids: str) -> Iterator[Event]:
-    source = cargo.source.uuid
-    written_to = any(commit.action not in HARMLESS for commit in snapshot.find(Commit))
-    if written_to or snapshot.settings.get("share of", source) != source:
+def _require_share_of(source: Snapshot, share: Snapshot) -> None:
+    written_to = any(commit.action not in HARMLESS for commit in share.find(Commit))
+    if written_to or share.settings.get("share of", source.uuid) != source.uuid:
         raise StoreError(
-            f"{snapshot.folder.root} is not a share of this store, or was added to since, so sharing would delete "
+            f"{share.folder.root} is not a share of this store, or was added to since, so sharing would delete "
             "data from it. Share to a new folder."
         )
-    if snapshot.settings.get("ids", ids) != ids:
+
+
+def _ids(key_id: str | None) -> str:
+    return f"pseudonyms of key {key_id}" if key_id else "plain ids"
+
+
+def require_same_ids(share: Snapshot, key_id: str | None) -> None:
+    if share.settings.get("ids", _ids(key_id)) != _ids(key_id):
         raise StoreError(
-            f"{snapshot.folder.root} was shared with {snapshot.settings['ids']}, and this update has {ids}. "
-            "Give the same --pseudonym-key as before, or share to a new folder."
+            f"{share.folder.root} was shared with {share.settings['ids']}, and this update has {_ids(key_id)}, so only "
+            "withdrawals can be sent. Give the same --pseudonym-key as before, or share to a new folder."
         )
-    tokens = withdrawals(cargo.source)
+
+
+def _purge(snapshot: Snapshot, cargo: Cargo, key_id: str | None, settings: Mapping[str, str]) -> Iterator[Event]:
+    _require_share_of(cargo.source, snapshot)
+    require_same_ids(snapshot, key_id)
+    tokens = withdrawn_tokens(cargo.source, snapshot)
     if not cargo.slides and not all(slide.withdrawn(tokens) for slide in snapshot.find(Slide)):
         raise empty_selection()
-    if "share of" not in snapshot.settings:
-        yield from (Setting("share of", source), Setting("ids", ids))
+    settings = {"share of": cargo.source.uuid, "ids": _ids(key_id), **settings}
+    yield from (Setting(name, value) for name, value in settings.items() if snapshot.settings.get(name) != value)
 
     # A name that now means something else takes its slides with it.
     wanted = {*map(repr, cargo.definitions.values()), *(repr(CohortOrigin(*item)) for item in cargo.origins.items())}
