@@ -129,7 +129,7 @@ def erase(
 
     With `everywhere`, an id that is one person's is erased from every cohort.
     """
-    people = set(filter(None, map(person, patients))) if everywhere else set()
+    people = {who: patient for patient in patients if everywhere and (who := person(patient))}
     plan = _Plan(bank.snapshot, cohort, patients, slides, people)
     if plan.drop and not confirm(plan.receipt()):
         return None
@@ -160,7 +160,11 @@ def ids_ever(snapshot: Snapshot) -> list[Row]:
 
 def _lifted(snapshot: Snapshot, cohort: str, patients: list[str]) -> list[Event]:
     origin = snapshot.origins[cohort]
-    owners = [marks(snapshot.secrets_of(origin), origin, patient_id=patient) for patient in patients]
+    keys, owner_of = snapshot.secrets_of(origin), {record.name: record.patient for record in snapshot.erasures}
+    owners = [marks(keys, origin, patient_id=patient) for patient in patients]
+    for patient, names in zip(patients, owners, strict=True):  # one person may have been forgotten in any cohort
+        if who := person(patient):
+            names.update(owner_of[name] for key in keys if (name := keyed_hash(key, "person", who)) in owner_of)
     everyone = set[str]().union(*owners)
     lifted = [record for record in snapshot.erasures if record.patient in everyone]
     found = {record.patient for record in lifted}
@@ -179,12 +183,16 @@ def _fingerprint(record: Record) -> str | None:
 
 
 class _Plan:
-    """The erasure of some patients of one cohort, and of the `people` among them from all the others."""
+    """The erasure of some patients of one cohort, and of the `people` among them from all the others.
+
+    `people` maps each such person to their id in this cohort.
+    """
 
     def __init__(
-        self, snapshot: Snapshot, cohort: str, patients: list[str], slides: list[str], people: set[str]
+        self, snapshot: Snapshot, cohort: str, patients: list[str], slides: list[str], people: Mapping[str, str]
     ) -> None:
-        self.snapshot, self.cohort, self.patients, self.people = snapshot, cohort, patients, people
+        self.snapshot, self.cohort, self.patients = snapshot, cohort, patients
+        self.people = {who: snapshot.digests(cohort, patient_id=patient)[0] for who, patient in people.items()}
         self.rows = ids_ever(snapshot)
         patient_ids, slide_ids = defaultdict(set, {cohort: set(patients)}), defaultdict(set, {cohort: set(slides)})
         if people:
@@ -194,14 +202,15 @@ class _Plan:
                 if row.slide_id and person(row.slide_id) in people:
                     slide_ids[row.cohort].add(row.slide_id)
         self.parts = {
-            name: _Erasure(snapshot, name, sorted(patient_ids[name]), slide_ids[name], people)
+            name: _Erasure(snapshot, name, sorted(patient_ids[name]), slide_ids[name], self.people)
             for name in sorted({*patient_ids, *slide_ids})
         }
         self.drop: Drop = defaultdict(list)
         for part in self.parts.values():
             for kind, positions in part.drop.items():
                 self.drop[kind] += positions
-        self.mentions = Mentions(snapshot, {name: part.ids for name, part in self.parts.items()}, people, self.drop)
+        ids = {name: part.ids for name, part in self.parts.items()}
+        self.mentions = Mentions(snapshot, ids, set(people), self.drop)
         for kind, positions in self.mentions.drop.items():
             self.drop[kind] += positions
         self.tags = {tag: lost for tag in snapshot.find(Tag) if (lost := self._present(snapshot.at(tag.target)))}
@@ -209,7 +218,7 @@ class _Plan:
     def events(self) -> Iterator[Event]:
         """The hashes that keep the patients out, the text that lost their ids, and the tags that lose one."""
         owners = {name: owner for part in self.parts.values() for name, owner in part.owners().items()}
-        owners |= {(name := keyed_hash(self.snapshot.secret, "person", who)): name for who in self.people}
+        owners |= {keyed_hash(self.snapshot.secret, "person", who): owner for who, owner in self.people.items()}
         held = {record.name for record in self.snapshot.find(Forgotten)}
         yield from (Forgotten(name, owner) for name, owner in owners.items() if name not in held)
         yield from self.mentions.records
@@ -263,7 +272,7 @@ class _Erasure:
     """Everything that any version holds about some patients of one cohort."""
 
     def __init__(
-        self, snapshot: Snapshot, cohort: str, patients: list[str], slides: Collection[str], people: set[str]
+        self, snapshot: Snapshot, cohort: str, patients: list[str], slides: Collection[str], people: Mapping[str, str]
     ) -> None:
         self.snapshot, self.cohort, self.patients, self.people = snapshot, cohort, patients, people
         self.owned: list[Any] = [
@@ -313,8 +322,8 @@ class _Erasure:
     def _owner(self, *ids: str | None) -> str:
         """The hash of a patient's id or else a slide's, which for one of the people is the same in every cohort."""
         given = list(filter(None, ids))
-        if known := [who for who in map(person, given) if who in self.people]:
-            return keyed_hash(self.snapshot.secret, "person", known[0])
+        if known := [self.people[who] for who in map(person, given) if who and who in self.people]:
+            return known[0]
         return self.snapshot.digests(self.cohort, patient_id=given[0])[0]
 
     def _source_tokens(self, record: Record) -> set[str]:
