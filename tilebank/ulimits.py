@@ -13,7 +13,7 @@ from tilebank.stopping import TERMINATING, end_with_parent
 LIMITS = {"-v": (resource.RLIMIT_AS, 1.5e9), "-d": (resource.RLIMIT_DATA, 0.5e9)}  # and the least that can work
 NO_MEMORY = re.compile(
     "(can't|cannot|failed to|unable to) allocate|failed to map segment|cannot map zero-fill|bad_alloc|out of memory"
-    "|(start|spawn|launch|create)[^:]* thread|ThreadPoolBuildError",
+    "|(start|spawn|launch|create)[^:]* thread|ThreadPoolBuildError|MemoryError",
     re.IGNORECASE,
 )
 _M_ARENA_MAX = -8

@@ -20,6 +20,7 @@ from tilebank.store.clients import filesystem
 
 HOST = "127.0.0.1"
 NAME = "SeaweedFS" if shutil.which("weed") else "moto"
+os.environ.pop("AWS_ENDPOINT_URL_S3", None)  # a developer's own server would come before the tests'
 
 
 def environment(port):
@@ -29,7 +30,6 @@ def environment(port):
         "AWS_SECRET_ACCESS_KEY": "dummy-secret",
         "AWS_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_ENDPOINT_URL_S3": "",  # a developer's own would come first
     }
 
 
