@@ -179,7 +179,7 @@ class _Guarded:
 
     def _call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         result = self._guard(partial(method, *arguments, **options))
-        makes_requests = type(result).__name__ in ("NativeFile", "LanceFileReader", "ReaderResults", "LanceFileWriter")
+        makes_requests = type(result).__name__ in ("NativeFile", "LanceFileReader", "ReaderResults")
         return _Guarded(result, self._guard) if makes_requests else result
 
     def __enter__(self) -> Self:
@@ -199,8 +199,8 @@ class _LanceFiles(_Guarded):
         return _remote_files(self._root, False)
 
     def open_writer(self, *arguments: Any, **options: Any) -> Any:
-        uploads = _Guarded(_remote_files(self._root, True), partial(watched, self._root))
-        return uploads.open_writer(*arguments, **options)
+        writer = _remote_files(self._root, True).open_writer(*arguments, **options)  # which makes no request yet
+        return _Guarded(writer, partial(watched, self._root))
 
 
 class _Bucket(_Guarded):

@@ -48,7 +48,10 @@ def is_outage(error: BaseException) -> bool:
 
 
 def was_just_down() -> bool:
-    return time.monotonic() - REMEMBERED_SECONDS < _last_outage.get(s3_settings().endpoint, float("-inf"))
+    recent = [
+        endpoint for endpoint, when in _last_outage.copy().items() if time.monotonic() - when < REMEMBERED_SECONDS
+    ]
+    return bool(recent) and s3_settings().endpoint in recent
 
 
 def server_fault(uri: str, error: BaseException) -> UnreachableError | None:

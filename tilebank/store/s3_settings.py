@@ -12,6 +12,9 @@ from pathlib import Path
 from tilebank.errors import InputError
 
 KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+VARIABLES = ("AWS_PROFILE", "AWS_REGION", "AWS_DEFAULT_REGION", *ENDPOINTS, *KEYS)
+FILES = {"AWS_CONFIG_FILE": "~/.aws/config", "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials"}
 Sections = dict[str, dict[str, str]]
 
 
@@ -24,10 +27,15 @@ class S3Settings:
 
 
 def s3_settings() -> S3Settings:
-    """What the environment and the AWS files say now."""
-    variable = os.environ.get
-    config = _sections(variable("AWS_CONFIG_FILE") or "~/.aws/config")
-    credentials = _sections(variable("AWS_SHARED_CREDENTIALS_FILE") or "~/.aws/credentials")
+    """What the environment and the AWS files say now. Every request asks, so the answer is kept until they change."""
+    files = [os.environ.get(name) or os.path.expanduser(usual) for name, usual in FILES.items()]  # noqa: PTH111
+    return _resolve(tuple(map(os.environ.get, VARIABLES)), tuple(map(_stamp, files)))
+
+
+@lru_cache(1)
+def _resolve(values: tuple[str | None, ...], files: tuple[tuple[str, int, int], ...]) -> S3Settings:
+    variable = {name: value for name, value in zip(VARIABLES, values, strict=True) if value}.get
+    config, credentials = (_sections(path) for path, _, _ in files)
     name = variable("AWS_PROFILE") or "default"
     config = {"profile default": config.get("default", {})} | config
     profile = config.get(f"profile {name}", {}) | credentials.get(name, {})
@@ -55,15 +63,18 @@ def _nested(value: str) -> dict[str, str]:
     return {name.strip(): setting.strip() for name, _, setting in pairs}
 
 
-def _sections(location: str) -> Sections:
-    with suppress(OSError, RuntimeError):  # there is no such file, or no home
-        path = Path(location).expanduser()
-        return _parse(path, path.read_bytes())
-    return {}
+def _stamp(path: str) -> tuple[str, int, int]:
+    with suppress(OSError):
+        held = os.stat(path)  # noqa: PTH116
+        return path, held.st_mtime_ns, held.st_size
+    return path, 0, 0
 
 
-@lru_cache(4)
-def _parse(path: Path, content: bytes) -> Sections:
+def _sections(path: str) -> Sections:
+    try:
+        content = Path(path).read_bytes()
+    except OSError:
+        return {}
     import configparser
 
     parser = configparser.RawConfigParser(strict=False)
