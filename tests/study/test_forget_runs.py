@@ -91,6 +91,25 @@ def test_a_run_is_found_by_a_slide_that_it_used_under_another_patient(lab, own):
     assert again["trained"] == found["trained"]
 
 
+def test_a_barcode_is_found_in_the_runs_of_every_cohort(own, tmp_path):
+    own.reassign(cohort="home", patients={"H1": "TCGA-AA-0001"})
+    own.reassign(cohort="away", patients={"A1": "tcga-aa-0001", "A3": "TCGA-AA-0003"})
+    own.add_labels(pl.DataFrame({"patient_id": ["tcga-aa-0001", "TCGA-AA-0003"], "kind": ["a", "a"]}), cohort="away")
+    run = own.train(cohort="away", **QUICK, out=tmp_path / "runs/frozen")
+    for slide in "A1", "A3":
+        own.heatmap(run, slide=slide, out=run.path, top=0)
+    [found] = own.forget(cohort="home", patient="TCGA-AA-0001", runs=tmp_path / "runs").runs
+    assert found.files == [
+        "A1.frozen.csv",
+        "A1.frozen.geojson",
+        "A1.png",
+        "predictions.csv",
+        "slides.csv",
+        "splits.csv",
+    ]
+    assert own.forget(cohort="home", patient="TCGA-AA-0001", runs=tmp_path / "runs").runs == [found]
+
+
 def test_damaged_runs_are_named_and_stop_no_erasure(lab, own, tmp_path):
     cut, lost = (shutil.copytree(lab / "runs/trained", tmp_path / "runs" / name) for name in ("cut", "lost"))
     (cut / "splits.csv").write_text("cohort,patient_id,fold,part\n")

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -16,11 +16,12 @@ import polars as pl
 from tilebank.errors import InputError
 from tilebank.evaluate import folders
 from tilebank.evaluate.folders import RECORD, Record
-from tilebank.names import identifier, split_names
+from tilebank.names import identifier, person, split_names
 from tilebank.spreadsheets import unescape_formulas
 from tilebank.store.events import decode
-from tilebank.store.records import Forgotten, Slide
-from tilebank.store.snapshot import Snapshot
+from tilebank.store.forget import ids_ever
+from tilebank.store.records import Slide
+from tilebank.store.snapshot import Snapshot, marks
 
 USES = TRAINED, SCORED, NAMED = "trained on", "only scored", "only named"
 COLUMNS = ("cohort", "patient_id", "slide_id", "fingerprint", "part", "task", "case", "reason")
@@ -44,29 +45,40 @@ class RunMention:
         return f"{self.path} ({self.kind}, {self.use}{doubt})" + (f": {', '.join(self.files)}" if self.files else "")
 
 
-class Person:
+class Withdrawn:
     """Some patients of one cohort, and their slides. Of those who are forgotten, the keyed hashes still tell."""
 
-    def __init__(self, snapshot: Snapshot, cohort: str, patients: list[str], slides: list[str]) -> None:
-        self.snapshot, self.cohort, self.patients, self.slides = snapshot, cohort, set(patients), set(slides)
+    def __init__(self, snapshot: Snapshot, cohort: str, patients: list[str]) -> None:
+        self.snapshot, self.cohort, self.patients = snapshot, cohort, set(patients)
         self.origin = snapshot.origins[cohort]
-        owners = {name for patient in patients for name in snapshot.digests(cohort, patient_id=patient)}
-        marks = {record.name for record in snapshot.find(Forgotten) if record.patient in owners}
+        self.people = set(filter(None, map(person, patients)))
+        theirs, others = set[tuple[str, str]](), set[tuple[str, str]]()
+        for row in ids_ever(snapshot):
+            named = row.cohort == cohort and row.patient_id in self.patients
+            owned = named or self.is_anywhere(row.patient_id) or self.is_anywhere(row.slide_id)
+            if row.slide_id:
+                (theirs if owned else others).add((row.cohort, row.slide_id))
+        self.all_slides, self.slides_of_others = theirs, {slide for _, slide in others - theirs}
+        self.slides = {slide for name, slide in theirs if name == cohort}
         history = snapshot.history(Slide)
-        ids = pl.DataFrame(history.select(["cohort", "slide_id"]))
-        rows = ((ids["cohort"] == cohort) & ids["slide_id"].is_in(slides)).arg_true().to_list()
-        records = [record for record, _ in decode(Slide, history.take(rows))] if rows else []
-        fingerprints = {record.fingerprint for record in records}
+        keys = pl.DataFrame(history.select(["cohort", "slide_id"])).rows()
+        rows = [number for number, key in enumerate(keys) if key in theirs]
+        fingerprints = {record.fingerprint for record, _ in decode(Slide, history.take(rows))} if rows else set()
         known: dict[str, set[Any]] = {"patient_id": self.patients, "slide_id": self.slides, "fingerprint": fingerprints}
+        hashes = partial(marks, snapshot.secrets_of(self.origin), self.origin)
+        owners = {name for patient in patients for name in hashes(patient_id=patient)}
+        left = {record.name for record in snapshot.erasures if record.patient in owners}
 
         @cache
         def has(column: str, value: str) -> bool:
-            if value in known[column]:
-                return True
-            return bool(marks) and not marks.isdisjoint(snapshot.digests(cohort, **{column: value}))
+            return value in known[column] or (bool(left) and not left.isdisjoint(hashes(**{column: value})))
 
         self.has = has
         self._owners: dict[int, set[str]] = {}
+
+    def is_anywhere(self, any_id: str | None) -> bool:
+        """Whether an id is a barcode or UUID of theirs, which is so in every cohort and store."""
+        return bool(self.people and any_id and person(any_id) in self.people)
 
     def ids_at(self, version: int) -> set[str]:
         """The patients under whom their slides stood in a version, which may have been before a `reassign`."""
@@ -75,22 +87,18 @@ class Person:
             self._owners[version] = {slide.patient_id for slide in then}
         return self._owners[version]
 
-    @cached_property
-    def slides_of_others(self) -> set[str]:
-        return set(self.snapshot.table(Slide).filter(pl.col("cohort") != self.cohort)["slide_id"])
-
 
 class Search:
     """`found` has the runs below `places` that used or name the person, and `unread` what could not be looked into."""
 
-    def __init__(self, person: Person, places: Iterable[Path]) -> None:
+    def __init__(self, who: Withdrawn, places: Iterable[Path]) -> None:
         self.found: list[RunMention] = []
         self.unread: list[Path] = []
         runs, found = self._runs(places), dict[Path, RunMention]()
         uses_within: dict[Path, set[str]] = {}
         for path in sorted(runs, key=lambda path: -len(path.parts)):  # a study's runs before the study
             kind, record, files = runs[path]
-            reader = _Reader(person, path, record, self.unread)
+            reader = _Reader(who, path, record, self.unread)
             uses = reader.read(files) | (uses_within.get(path, set()) if kind == "study" else set())
             if uses:
                 found[path] = RunMention(path, kind, min(uses, key=USES.index), sorted(reader.naming), reader.certain)
@@ -139,21 +147,22 @@ class Search:
 class _Reader:
     """Looks through the files of one run folder. `naming` gets those that name the person."""
 
-    def __init__(self, person: Person, folder: Path, record: Record, unread: list[Path]) -> None:
-        self.person, self.folder, self.record, self.unread = person, folder, record, unread
+    def __init__(self, who: Withdrawn, folder: Path, record: Record, unread: list[Path]) -> None:
+        self.who, self.folder, self.record, self.unread = who, folder, record, unread
         self.naming: set[str] = set()
-        snapshot, origins, store = person.snapshot, record.get("origins", {}), record.get("store", {})
+        snapshot, origins, store = who.snapshot, record.get("origins", {}), record.get("store", {})
         # A share or a pulled cohort keeps its origin, whatever it is called. 0.2.0 recorded only those trained on.
-        self.cohorts = {name for name, origin in origins.items() if origin == person.origin}
+        self.cohorts = {name for name, origin in origins.items() if origin == who.origin}
         same_store = store.get("uuid") == snapshot.uuid
-        related = same_store or person.origin.startswith(f"{store.get('uuid')}/")
+        related = same_store or who.origin.startswith(f"{store.get('uuid')}/")
         self.certain = bool(self.cohorts or related or set(origins.values()) & set(snapshot.origins.values()))
-        if not self.cohorts and person.cohort not in origins:
-            self.cohorts = {person.cohort}
-        aliases = person.ids_at(store["version"]) if same_store else set()
+        if not self.cohorts and who.cohort not in origins:
+            self.cohorts = {who.cohort}
+        aliases = who.ids_at(store["version"]) if same_store else set()
         # By cohort, the ids that the person has in this run.
-        self.ids = {(cohort, name) for cohort in self.cohorts for name in person.patients | aliases}
-        self.slides = set(person.slides)
+        self.ids = {(cohort, name) for cohort in self.cohorts for name in who.patients | aliases}
+        self.slides = set(who.slides)
+        self.barcoded = set(who.all_slides) if who.people else set()  # their slides in every cohort
 
     def read(self, files: list[Path]) -> set[str]:
         """The uses that the run made of the person."""
@@ -199,20 +208,28 @@ class _Reader:
         """Where a column holds one of the person's ids. A slide's file is theirs in any cohort."""
         if column not in table:
             return pl.lit(False)
-        values = [value for value in table[column].unique().to_list() if value and self.person.has(column, value)]
-        anywhere = column == "fingerprint" or "cohort" not in table
-        in_cohort = pl.lit(bool(self.cohorts) or column == "fingerprint")
-        return pl.col(column).is_in(values) & (in_cohort if anywhere else pl.col("cohort").is_in(list(self.cohorts)))
+        values = table[column].drop_nulls().unique().to_list()
+        theirs = pl.col(column).is_in([value for value in values if self.who.has(column, value)])
+        if column == "fingerprint":
+            return theirs
+        in_cohort = pl.col("cohort").is_in(list(self.cohorts)) if "cohort" in table else pl.lit(bool(self.cohorts))
+        barcodes = list(filter(self.who.is_anywhere, values))
+        self.certain |= bool(barcodes)
+        return (theirs & in_cohort) | pl.col(column).is_in(barcodes)
 
     def _theirs(self, table: pl.DataFrame) -> pl.Expr:
         return pl.any_horizontal(self._matching(table, column) for column in ("patient_id", "slide_id", "fingerprint"))
 
     def _learn(self, table: pl.DataFrame, own: bool) -> None:
         """Note their slides, and from the run's `own` tables the patient under whom it used them."""
+        if self.who.people and "cohort" in table and "patient_id" in table:
+            self.ids |= {key for key in table["cohort", "patient_id"].unique().rows() if self.who.is_anywhere(key[1])}
         if {"cohort", "patient_id", "slide_id"} <= set(table.columns):
             for cohort, patient, slide in table.filter(self._theirs(table))["cohort", "patient_id", "slide_id"].rows():
                 if slide and cohort in self.cohorts:
                     self.slides.add(slide)
+                if slide and self.who.is_anywhere(patient):
+                    self.barcoded.add((cohort, slide))
                 if own and patient:
                     self.ids.add((cohort, patient))
 
@@ -231,13 +248,19 @@ class _Reader:
 
     def _heatmaps(self, files: list[Path], in_tables: bool) -> Iterator[Path]:
         """`heatmap` writes SLIDE.png, SLIDE.RUN.csv and SLIDE.RUN.geojson, with COHORT- first where ids repeat."""
-        person, pictures = self.person, {path.with_suffix("") for path in files if path.suffix == ".png"}
+        who, pictures = self.who, {path.with_suffix("") for path in files if path.suffix == ".png"}
 
         def is_slide(name: str) -> bool:
-            return name in self.slides or person.has("slide_id", name)
+            return bool(self.cohorts) and (name in self.slides or who.has("slide_id", name))
+
+        def is_slide_anywhere(name: str) -> bool:
+            """A slide of someone whom a barcode names, with or without its cohort."""
+            if who.is_anywhere(name) or who.is_anywhere(name.partition("-")[2]):
+                return True
+            return name not in who.slides_of_others and any(name in (key[1], "-".join(key)) for key in self.barcoded)
 
         for path in files:
-            if path.suffix not in HEATMAP_SUFFIXES or not self.cohorts:
+            if path.suffix not in HEATMAP_SUFFIXES:
                 continue
             stems = [path.name[: dot.start()] for dot in re.finditer(r"(?<=.)\.", path.name)]
             stems = stems[-1:] if path.suffix == ".png" else stems[:-1]
@@ -247,7 +270,11 @@ class _Reader:
                 qualified = any(
                     stem.startswith(f"{name}-") and is_slide(stem[len(name) + 1 :]) for name in self.cohorts
                 )
-                if qualified or (is_slide(stem) and (in_tables or stem not in person.slides_of_others)):
+                if (
+                    qualified
+                    or is_slide_anywhere(stem)
+                    or (is_slide(stem) and (in_tables or stem not in who.slides_of_others))
+                ):
                     yield path
 
     def _report_figures(self, files: list[Path], theirs: dict[Path, pl.DataFrame]) -> Iterator[Path]:
@@ -278,13 +305,15 @@ class _Reader:
 
     def _in_prose(self, text: str, messages: Iterable[str]) -> bool:
         """An id in SQL's quotes, or as a word of a message. There, a bare number is taken for a count."""
+        words = {word.rstrip(".") for message in messages for word in re.split(r"[\s,:;()/']+", message)}
+        if self.who.people and any(map(self.who.is_anywhere, [*words, *re.findall(r"'([^']{7,200})(?=')", text)])):
+            return True
         if not self.cohorts & self._cohorts_read:
             return False
         known = {name for cohort, name in self.ids if cohort in self.cohorts} | self.slides
         if any("'{}'".format(name.replace("'", "''")) in text for name in known):
             return True
-        words = {word.rstrip(".") for message in messages for word in re.split(r"[\s,:;()/']+", message)}
-        return any(word in known or self.person.has("slide_id", word) for word in words if word and not word.isdigit())
+        return any(word in known or self.who.has("slide_id", word) for word in words if word and not word.isdigit())
 
     @cached_property
     def _cohorts_read(self) -> set[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilebank.errors import InputError, UsageError, count
-from tilebank.evaluate.run_search import Person, RunMention, Search
+from tilebank.evaluate.run_search import RunMention, Search, Withdrawn
 from tilebank.names import Paths, as_paths
 from tilebank.store import forget as erasure
 from tilebank.store.bank import Bank
@@ -45,7 +45,8 @@ def forget(
     """Erase a patient for good. Only keyed hashes stay, so that nothing brings them back unasked.
 
     `confirm` sees the plan first; if it declines, nothing changes and None is returned. `lift` erases nothing: it
-    removes those hashes, so that the patient may be ingested again.
+    removes those hashes, so that the patient may be ingested again. A TCGA or CPTAC barcode, or a UUID, is one person,
+    who is erased from every cohort.
 
     `runs` are folders to search for the `train`, `probe` and study folders that used the patient. The `runs` of the
     plan and the receipt give each one's `path`, `kind`, `use` and the `files` that name them. Nothing there is deleted.
@@ -62,7 +63,7 @@ def forget(
         nonlocal search
         if not places:
             return RunsReceipt(**vars(receipt))
-        search = search or Search(Person(bank.snapshot, cohort, receipt.patients, receipt.slides), places)
+        search = search or Search(Withdrawn(bank.snapshot, cohort, receipt.patients), places)
         return RunsReceipt(**vars(receipt), searched=places, runs=search.found, unread=search.unread)
 
     receipt = erasure.forget(bank, cohort=cohort, patient=patient, confirm=lambda p: confirm(with_runs(p)), lift=lift)
