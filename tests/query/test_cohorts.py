@@ -115,7 +115,7 @@ def test_vectors_that_everyone_shares_are_no_copies(store, caplog):
     assert "placeholders" in caplog.text
 
 
-@pytest.mark.parametrize(("copies", "others"), [(3, 0), (6, 54)])
+@pytest.mark.parametrize(("copies", "others"), [(3, 0), (6, 54), (6, 4), (12, 8)])
 def test_copies_are_not_taken_for_placeholders(store, copies, others):
     with store.batch():
         for number in range(copies + others):
@@ -123,6 +123,18 @@ def test_copies_are_not_taken_for_placeholders(store, copies, others):
     assert store.cohort().groups()["group"].n_unique() == 1 + others
     with pytest.raises(QueryError, match="copies of one slide on both sides"):
         store.cohort().split({"train": ["p0", "p1"], "test": ["p2"]})
+
+
+def test_cohorts_of_one_vocabulary_number_their_classes_alike(store):
+    grades = {"home": ["g1", "g2", "g3"], "away": ["g3"], "wider": ["g2", "g4"], "other": ["high", "low"]}
+    for cohort, values in grades.items():
+        with store.batch():
+            for grade in values:
+                add(store, grade, cohort=cohort)
+        store.add_labels(pl.DataFrame({"patient_id": values, "grade": values}), cohort=cohort)
+    numbers = {name: [bag.target for bag in store.cohort(name).bags("a", label="grade")] for name in grades}
+    assert numbers == {"home": [0, 1, 2], "away": [2], "wider": [1, 3], "other": [0, 1]}
+    assert store.cohort("home+away").bags("a", label="cohort").classes == ["away", "home"]
 
 
 def test_a_supplied_split_is_a_label_or_a_frame(study):

@@ -1,6 +1,7 @@
 """A selection of patients and their slides, pinned to one version."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -190,7 +191,8 @@ class Cohort:
         """A bag of tiles `per` patient or slide: all, or at most `size`. Several models are concatenated by position.
 
         `where` is a SQL condition on tiles. `shared_tiles` goes on with the tiles that all models have, where their
-        grids differ. `classes` numbers a label's values in batches; by default it is the cohort's text values, sorted.
+        grids differ. `classes` numbers a label's values in batches. By default it is the sorted text values of this
+        cohort and of those that have one in common with it.
         """
         if size is not None and (not isinstance(size, int | np.integer) or size < 1):
             raise QueryError(f"size must be a number of tiles, or None for all. Got {size!r}.")
@@ -199,8 +201,7 @@ class Cohort:
         pieces, _ = pairing.pair(self.catalog, choice, per, where, shared_tiles)
         labels = values[self.catalog.label(label)] if label else None
         if label and labels is not None and labels.dtype == pl.String and classes is None:
-            everyone = select(self.snapshot, self.catalog.cohorts).labels(label)
-            classes = everyone[labels.name].drop_nulls().unique().sort().to_list()
+            classes = self._classes(labels.name)
         bags = [list(bag) for _, bag in groupby(pieces, lambda piece: piece[: 2 if per == "patient" else 3])]
         listed, classes = (None if each is None else list(each) for each in (labels, classes))
         return Bags(bags, choice.models, choice.tiling, per, size, seed, listed, classes)
@@ -226,6 +227,20 @@ class Cohort:
         """The mean vector of each patient's or slide's tiles, as float32. `options` are those of `bags`."""
         frame = self._per(per, [label] if isinstance(label, str) else list(label or ()))
         return pool(self.bags(models, per=per, **options), frame)
+
+    def _classes(self, label: str) -> list[str]:
+        """Cohorts with a value in common use one vocabulary, so a test cohort that lacks a class keeps its number."""
+        own = set(select(self.snapshot, self.catalog.cohorts).labels(label)[label].drop_nulls())
+        others = {column.cohort for column in self.catalog.columns if column.name == label} - {*self.catalog.cohorts}
+        vocabularies, classes = [], set(own)
+        for name in others & self.snapshot.origins.keys():
+            with suppress(QueryError):  # a label that cannot be derived there is no fault of this cohort
+                vocabularies.append(set(select(self.snapshot, [name]).labels(label, text=True)[label].drop_nulls()))
+        while related := [values for values in vocabularies if values & classes and values - classes]:
+            classes.update(*related)
+        if classes != own:
+            log.info(f"The classes of {label} include {listing(sorted(classes - own))}, which only other cohorts have.")
+        return sorted(classes)
 
     def _per(self, per: str, labels: list[str]) -> pl.DataFrame:
         """A row per patient or slide, with these labels."""

@@ -17,7 +17,8 @@ from tilebank.store.records import Slide, Vectors
 from tilebank.store.snapshot import Snapshot
 
 MOST_CLASSES = 10  # a number with more distinct values is stratified by its quartiles
-MOST_COPIES = 5  # vectors that more patients share, and over a tenth of their cohort, are a placeholder
+MOST_COPIES = 5  # vectors that more patients share, and over a tenth of their cohort, may be a placeholder
+PLACEHOLDER_SHARE = 0.75  # they are one if more of the cohort than this has such vectors, as only test data does
 
 _known_repeats: WeakKeyDictionary[Snapshot, tuple[pl.DataFrame, pl.DataFrame]] = WeakKeyDictionary()
 
@@ -111,12 +112,13 @@ def _repeats(snapshot: Snapshot) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The slides whose vectors, and those whose files, occur more than once in the store."""
     if snapshot not in _known_repeats:
         slides, repeated = snapshot.table(Slide), pl.col("link").is_duplicated()
-        stored = snapshot.table(Vectors).select(*SLIDE, link="content")
-        slides = slides.join(stored, on=SLIDE, how="semi").select(*IDS, everyone=_patients("cohort"))
-        vectors = stored.filter(repeated).join(slides, on=SLIDE)
-        sharing = _patients("cohort", "link")
+        stored = snapshot.table(Vectors).select(*SLIDE, "model", link="content")
+        stored = stored.join(slides.select(IDS), on=SLIDE).with_columns(everyone=_patients("cohort", "model"))
+        sharing, everyone = _patients("cohort", "link"), pl.col("everyone")
+        vectors = stored.filter(repeated).with_columns(common=(sharing > MOST_COPIES) & (sharing > everyone / 10))
+        widespread = _patients("cohort", "model", "common") > PLACEHOLDER_SHARE * everyone
         _known_repeats[snapshot] = (
-            vectors.with_columns(placeholder=(sharing > MOST_COPIES) & (sharing > pl.col("everyone") / 10)),
+            vectors.with_columns(placeholder=pl.col("common") & widespread),
             snapshot.table(Slide).select(*IDS, link="fingerprint").drop_nulls("link").filter(repeated),
         )
     return _known_repeats[snapshot]
