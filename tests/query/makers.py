@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -53,3 +54,14 @@ def copy_of(store, folder):
 def files_of(store, keep=lambda record: True, kinds=(Grid, Vectors)):
     snapshot = store.bank.snapshot
     return [Path(snapshot.folder.file(r.file)) for kind in kinds for r in snapshot.find(kind) if keep(r)]
+
+
+def flip(path, at=1001):
+    """Change one bit in place, and leave the mtime as it was."""
+    held = path.stat()
+    with path.open("r+b") as file:
+        file.seek(at % held.st_size)
+        byte = file.read(1)[0]
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([byte ^ 0x20]))
+    os.utime(path, ns=(held.st_atime_ns, held.st_mtime_ns))

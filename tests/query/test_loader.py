@@ -1,4 +1,8 @@
+import copy
+import gc
+import multiprocessing
 import os
+import pickle
 import sys
 
 import numpy as np
@@ -6,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from tests.query.makers import copy_of, files_of
 from tilebank.errors import MissingDataError, QueryError
@@ -61,6 +65,56 @@ def test_a_users_own_dataloader_pads_by_default(study, workers):
     bags = study.cohort("east").bags("a", label="msistatus")
     check(DataLoader(bags, batch_size=3, shuffle=True, num_workers=workers), bags)
     assert [bag.patient_id for bag in DataLoader(bags, batch_size=None)] == bags.ids["patient_id"].to_list()
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_persistent_workers_see_set_epoch(study, bags, context):
+    other = study.cohort("east").bags("a+b", 32, "msistatus", seed=1)
+    loader = DataLoader(ConcatDataset([bags, other]), 8, **persistent(context))
+    for epoch in (0, 5, 2):
+        bags.set_epoch(epoch), other.set_epoch(epoch + 1)
+        first, second = loader
+        check([first], bags), check([second], other)
+
+
+def persistent(context):
+    return {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": context}
+
+
+def train_apart(bags, ready, results):
+    ready.wait()
+    results.put(bags.epoch)
+    loader = DataLoader(bags, 8, **persistent("fork"))
+    for epoch in (7, 8):
+        bags.set_epoch(epoch)
+        check(loader, bags)
+    del loader
+
+
+def test_copies_and_processes_that_are_no_workers_keep_their_own_epoch(bags):
+    context = multiprocessing.get_context("fork")
+    ready, results = context.Event(), context.SimpleQueue()
+    bags.set_epoch(1)
+    (child := context.Process(target=train_apart, args=(bags, ready, results))).start()
+    copies = [copy.copy(bags), copy.deepcopy(bags), pickle.loads(pickle.dumps(bags))]
+    bags.set_epoch(2), ready.set(), child.join()
+    assert [each.epoch for each in copies] == [1, 1, 1] and results.get() == 1 and child.exitcode == 0
+    copies[0].set_epoch(3)
+    assert bags.epoch == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_workers_leave_no_files_or_shared_memory(study):
+    def held():
+        many = [pickle.loads(bags) for _ in range(200)]
+        list(DataLoader(many[0], 8, num_workers=1))
+        del many
+        gc.collect()
+        return len(os.listdir("/proc/self/fd"))
+
+    bags = pickle.dumps(study.cohort("east").bags("b", 2))
+    first = held()
+    assert min(held() for _ in range(3)) <= first + 2  # a queue's thread may not have closed its pipe yet
 
 
 @given(ranks=st.integers(1, 9), batch_size=st.integers(1, 5), drop_last=st.booleans())

@@ -14,9 +14,11 @@ import numpy as np
 import xxhash
 
 from tilebank.errors import MissingDataError, QueryError, count, listing
+from tilebank.query.epochs import Epoch
 from tilebank.query.maps import MOST_MAPS, Kept, require_present
 from tilebank.query.memory import available_memory
 from tilebank.query.pages import Array, Piece
+from tilebank.query.rota import Rota
 from tilebank.query.threads import side_by_side
 
 if TYPE_CHECKING:
@@ -59,7 +61,6 @@ class Bags(Sequence[Bag]):
     seed: int
     labels: list[Any] | None
     classes: list[Any] | None
-    epoch: int = 0
 
     def __post_init__(self) -> None:
         self.seed = operator.index(self.seed)
@@ -74,13 +75,21 @@ class Bags(Sequence[Bag]):
                     f"classes lacks {listing(sorted(unknown))}. List every value, or select fewer patients."
                 )
             self.targets = [numbers.get(label) for label in self.targets]
-        self._epoch_used = False
+        self._epoch, self._epoch_used, self._rota = Epoch(), False, Rota(self.pieces)
         # Sampling is quickest from maps that are kept. They count as memory, so a large cohort keeps none.
         sizes = [page.flat.size for bag in self.pieces for piece in bag for page in (piece.xy, *piece.vectors)]
         self._kept: Kept | None = {} if len(sizes) <= MOST_MAPS and sum(sizes) <= available_memory() / 3 else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kept": None if self._kept is None else {}}
+        return vars(self) | {"_kept": None if self._kept is None else {}, "_epoch": self._epoch.for_copy()}
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch.get()
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epoch.set(epoch)
 
     @property
     def ids(self) -> "pl.DataFrame":
@@ -113,7 +122,7 @@ class Bags(Sequence[Bag]):
         return rows
 
     def read(self, index: int, rows: Array | None = None) -> Array:
-        """The vectors at the sorted `rows` of a whole bag, or all."""
+        """The vectors at the sorted `rows` of a whole bag, or all. Each file that is read is checked."""
         if rows is not None:
             rows = np.asarray(rows, np.intp)
             if len(rows) and not (rows[0] >= 0 and rows[-1] < self.sizes[index] and (rows[1:] >= rows[:-1]).all()):
@@ -123,9 +132,15 @@ class Bags(Sequence[Bag]):
             self.fill(index, rows, vectors)
         return vectors
 
-    def fill(self, index: int, rows: Array | None, vectors: Array) -> None:
+    def draw(self, index: int, epoch: int) -> tuple[Array | None, int]:
+        """A bag's `sample`, and the `unchecked_before` to read it with."""
+        rows = self.sample(index, epoch)
+        return rows, 0 if rows is None else self._rota.visit(index, epoch)
+
+    def fill(self, index: int, rows: Array | None, vectors: Array, unchecked_before: int = 0) -> None:
         """Read into the first rows of `vectors`."""
-        self._read(index, rows, lambda piece, part, own: piece.read_into(vectors[part], own, self._kept))
+        kept = self._kept
+        self._read(index, rows, lambda piece, part, own: piece.read_into(vectors[part], own, kept, unchecked_before))
 
     def _read(self, index: int, rows: Array | None, read: Callable[[Piece, slice, Array | None], None]) -> None:
         """Call `read` with each slide that has some of a bag's `rows`, their place among those, and its own rows."""
@@ -184,18 +199,18 @@ class Bags(Sequence[Bag]):
         """A bag, and what fills in its vectors."""
         if "torch" in sys.modules and "tilebank.query.loader" not in sys.modules:
             import tilebank.query.loader  # noqa: F401 (teaches torch's default collation to pad bags)
-        rows = self.sample(index, self.epoch)
+        rows, unchecked_before = self.draw(index, self.epoch)
         tiles = self.sizes[index] if rows is None else len(rows)
         vectors, xy, slide_ids = np.empty((tiles, self.dim), self.dtype), np.empty((tiles, 2)), np.empty(tiles, object)
 
         def place(piece: Piece, part: slice, own: Array | None) -> None:
-            piece.xy.read_into(xy[part], own, self._kept)
-            slide_ids[part] = piece.slide_id
+            piece.xy.read_into(xy[part], own, self._kept, unchecked_before)
+            slide_ids[part].fill(piece.slide_id)
 
         self._read(index, rows, place)
         first, label = self.pieces[index][0], self.labels[index] if self.labels else None
         bag = Bag(vectors, xy, slide_ids, first.cohort, first.patient_id, label, self.targets[index])
-        return bag, partial(self.fill, index, rows, vectors)
+        return bag, partial(self.fill, index, rows, vectors, unchecked_before)
 
     def loader(self, batch_size: int = 1, **options: Any) -> "Loader":
         """Padded, masked, prefetched torch batches. `options` are the fields of `Loader`."""

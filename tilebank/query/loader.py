@@ -148,9 +148,9 @@ class _Reader:
         assert batch.indices is not None
         fills = []
         for index, vectors in zip(batch.indices.tolist(), batch.vectors.numpy(), strict=True):
-            rows = self.bags.sample(index, self.epoch)
+            rows, unchecked_before = self.bags.draw(index, self.epoch)
             vectors[self.bags.sizes[index] if rows is None else len(rows) :] = 0
-            fills.append(partial(self.bags.fill, index, rows, vectors))
+            fills.append(partial(self.bags.fill, index, rows, vectors, unchecked_before))
         side_by_side(fills)
         return batch
 

@@ -1,15 +1,15 @@
 """Copying rows out of data files. Needs NumPy alone and keeps no file open, so it is safe in any worker."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilebank.query.maps import Kept, loaded, mapped
+from tilebank.query.maps import Kept, Source, source_of
 from tilebank.query.threads import side_by_side
-from tilebank.store.flat import Flat
+from tilebank.store.flat import TRIES, Flat, damaged
 
 Array = NDArray[Any]
 
@@ -29,24 +29,25 @@ class Page(NamedTuple):
     def only(self, rows: Array) -> "Page":
         return Page(self.flat, self.compact(rows if self.rows is None else self.rows[rows], self.flat.rows))
 
-    def read_into(self, out: Array, rows: Array | None, kept: Kept | None = None) -> None:
-        self.copier(rows, kept)(slice(None), out)
+    def in_file(self, rows: Array | None) -> Array | None:
+        """The file's numbers of these rows."""
+        if self.rows is None:
+            return rows
+        return self.rows if rows is None else self.rows[rows]
 
-    def copier(self, rows: Array | None, kept: Kept | None) -> Callable[[slice, Array], None]:
-        """Open the file. The result copies a part of these `rows`, or of all, into an array."""
-        if self.rows is not None:
-            rows = self.rows if rows is None else self.rows[rows]
-        array, in_place = mapped(self.flat, rows, kept)
-
-        def copy(part: slice, out: Array) -> None:
-            if rows is None:
-                out[:] = array[part] if in_place else loaded(array[part], self.flat)
-            elif out.flags.c_contiguous and out.dtype == array.dtype:
-                array.take(rows[part], 0, out, "clip")  # any other mode copies twice
-            else:
-                out[:] = array.take(rows[part], 0)
-
-        return copy
+    def read_into(self, out: Array, rows: Array | None, kept: Kept | None = None, unchecked_before: int = 0) -> None:
+        """Copy these `rows`, or all. The file is checked, unless it last changed before `unchecked_before`, in ns."""
+        rows = self.in_file(rows)
+        for _ in range(TRIES):
+            source = source_of(self.flat, rows, kept, unchecked_before)
+            try:
+                source.copy(rows, slice(None), out)
+                if source.holds():
+                    return
+            finally:
+                source.close()
+            unchecked_before = 0
+        raise damaged(self.flat.uri, self.flat.slide)
 
 
 class Piece(NamedTuple):
@@ -66,17 +67,34 @@ class Piece(NamedTuple):
     def only(self, rows: Array) -> "Piece":
         return self._replace(xy=self.xy.only(rows), vectors=[page.only(rows) for page in self.vectors])
 
-    def read_into(self, out: Array, rows: Array | None, kept: Kept | None = None) -> None:
-        """Concatenate the models' vectors. Threads share a large piece."""
+    def read_into(self, out: Array, rows: Array | None, kept: Kept | None = None, unchecked_before: int = 0) -> None:
+        """Concatenate the models' vectors, as `Page.read_into` reads them. Threads share a large piece."""
         if len(self.vectors) == 1 and out.nbytes <= JOB_BYTES:
-            return self.vectors[0].read_into(out, rows, kept)
-        copiers = [(page.copier(rows, kept), page.flat.dim) for page in self.vectors]
+            return self.vectors[0].read_into(out, rows, kept, unchecked_before)
+        own_rows = [page.in_file(rows) for page in self.vectors]
+        for _ in range(TRIES):
+            sources: list[Source] = []
+            try:
+                for page, own in zip(self.vectors, own_rows, strict=True):
+                    sources.append(source_of(page.flat, own, kept, unchecked_before))
+                _concatenate(sources, own_rows, out)
+                failed = [page.flat for page, source in zip(self.vectors, sources, strict=True) if not source.holds()]
+            finally:
+                for source in sources:
+                    source.close()
+            if not failed:
+                return None
+            unchecked_before = 0
+        raise damaged(failed[0].uri, failed[0].slide)
 
-        def copy(part: slice) -> None:
-            start = 0
-            for copier, dim in copiers:
-                copier(part, out[part, start : start + dim])
-                start += dim
 
-        step = 1 + JOB_BYTES // out[0].nbytes
-        side_by_side([partial(copy, slice(start, start + step)) for start in range(0, len(out), step)])
+def _concatenate(sources: list[Source], rows: list[Array | None], out: Array) -> None:
+    def copy(part: slice) -> None:
+        start = 0
+        for source, own in zip(sources, rows, strict=True):
+            end = start + source.dim
+            source.copy(own, part, out[part, start:end])
+            start = end
+
+    step = 1 + JOB_BYTES // out[0].nbytes
+    side_by_side([partial(copy, slice(start, start + step)) for start in range(0, len(out), step)])

@@ -13,6 +13,9 @@ MOST_THREADS = 8  # more only wait for the memory
 
 def side_by_side(jobs: Sequence[Callable[[], object]]) -> None:
     """Do all the jobs. They should be mostly copying: threads that run Python slow each other down."""
+    if len(jobs) == 1:
+        jobs[0]()
+        return
     waiting = iter(jobs)
 
     def work() -> None:

@@ -6,12 +6,15 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from tilebank.store.clients import filesystem
+from tilebank.store.stamps import note_hashed, stamp_of
 
 _unchecked = float("inf")  # bytes fetched since this process last measured the cache
 
@@ -22,32 +25,43 @@ def root() -> Path:
     return Path(os.environ.get("TILEBANK_CACHE", default)).expanduser()
 
 
-def open_cached(uri: str, size: int) -> Any:
-    """Every bag comes through here, so a copy that is at hand costs one open and one stat."""
+def open_cached(uri: str, size: int, checksum: str) -> Any:
+    """The open copy of a file, or None if there was none and the one in the bucket is damaged.
+
+    Every bag comes through here, so a copy that is at hand costs one open and one stat.
+    """
     store, _, name = uri.rpartition("/files/")
     try:
         file = open(f"{_folder(store)}/{name}", "rb", buffering=0)  # noqa: SIM115, PTH123
     except FileNotFoundError:
-        return _fetch(uri, _folder(store) / name)
+        return _fetch(uri, checksum, _folder(store) / name)
     if (held := os.fstat(file.fileno())).st_size != size:  # a crash can leave a copy short
         file.close()
-        return _fetch(uri, _folder(store) / name)
-    if (now := time.time()) - held.st_atime > 60:
-        os.utime(file.fileno(), (now, held.st_mtime))
+        return _fetch(uri, checksum, _folder(store) / name)
+    if (now := time.time_ns()) - held.st_atime_ns > 60e9:
+        os.utime(file.fileno(), ns=(now, held.st_mtime_ns))
     return file
 
 
-def _fetch(uri: str, path: Path) -> Any:
+def _fetch(uri: str, checksum: str, path: Path) -> Any:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    system, key = filesystem(uri)
-    with system.open_input_stream(key, compression=None) as remote:
-        partial = path.with_name(uuid.uuid4().hex)
-        with partial.open("wb") as writer:
-            file = partial.open("rb", buffering=0)  # open, it outlives its eviction
-            shutil.copyfileobj(remote, writer, 32 << 20)
-    with suppress(FileNotFoundError):
-        partial.replace(path)
-    _make_room(os.fstat(file.fileno()).st_size)
+    (system, key), digest = filesystem(uri), xxhash.xxh3_128()
+    partial = path.with_name(uuid.uuid4().hex)
+    with ExitStack() as unless_kept:
+        unless_kept.callback(partial.unlink, missing_ok=True)
+        with system.open_input_stream(key, compression=None) as remote, partial.open("wb") as writer:
+            file = unless_kept.enter_context(partial.open("rb", buffering=0))  # open, it outlives its eviction
+            while block := remote.read(32 << 20):
+                digest.update(block)
+                writer.write(block)
+        if digest.hexdigest() != checksum:
+            return None
+        held = os.fstat(file.fileno())
+        note_hashed(uri, checksum, stamp_of(uri, held), sound=True)
+        with suppress(FileNotFoundError):
+            partial.replace(path)
+        _make_room(held.st_size)
+        unless_kept.pop_all()
     return file
 
 

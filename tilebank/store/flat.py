@@ -1,6 +1,8 @@
 """Reading a flat page of a data file. Needs NumPy alone, so it is safe in a forked worker."""
 
 import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from io import BufferedReader
 from typing import Any, NamedTuple
 
@@ -9,13 +11,13 @@ import xxhash
 from numpy.typing import NDArray
 
 from tilebank.errors import MissingDataError
-from tilebank.store.cache import open_cached
+from tilebank.store import cache
 from tilebank.store.clients import is_remote
+from tilebank.store.stamps import SIZE, Stamp, is_sound, note_hashed, stamp_of
 
 LOCATION = ("cohort", "slide_id", "file", "size", "checksum", "offset", "rows")  # what `Snapshot.locate` needs
 BLOCK = 1 << 20
-
-_sound: dict[str, tuple[int, int]] = {}  # the files that this process has checked, with their inode and mtime then
+TRIES = 3  # of a read: a file may have been copied anew meanwhile, and a damaged cached copy is fetched again
 
 
 class Flat(NamedTuple):
@@ -33,28 +35,30 @@ class Flat(NamedTuple):
     def open(self) -> Any:
         """The file, unbuffered, after checking its size. A file on S3 comes through the local cache."""
         try:
-            # pathlib would be a tenth of a sampled bag.
-            file = open_cached(self.uri, self.size) if is_remote(self.uri) else open(self.uri, "rb", 0)  # noqa: SIM115, PTH123
+            if is_remote(self.uri):
+                file = cache.open_cached(self.uri, self.size, self.checksum)
+            else:
+                file = open(self.uri, "rb", 0)  # noqa: SIM115, PTH123 (pathlib would be a tenth of a sampled bag)
         except FileNotFoundError:
             raise missing(self.uri, self.slide) from None
+        if file is None:
+            raise damaged(self.uri, self.slide)
         if file.seek(0, 2) != self.size or self.offset + self.nbytes > self.size:
             file.close()
             raise damaged(self.uri, self.slide)
         return file
 
     def check(self) -> None:
-        """Refuse the file unless its hash is as recorded. A process does that once, unless the file is replaced."""
-        with self.open() as file:
-            held = os.fstat(file.fileno())
-            if _sound.get(self.uri) == (held.st_ino, held.st_mtime_ns):
-                return
-            digest = xxhash.xxh3_128()
-            file.seek(0)
-            while block := file.read(BLOCK):
-                digest.update(block)
-        if digest.hexdigest() != self.checksum:
-            raise damaged(self.uri, self.slide)
-        _sound[self.uri] = held.st_ino, held.st_mtime_ns
+        """Refuse the file unless its hash is as recorded. A process does that once, unless the file is rewritten."""
+        self._until_it_holds(Reading.hash_rest)
+
+    def sound_stamp(self) -> Stamp | None:
+        """A local file's stamp, if it was checked and has not changed since."""
+        with suppress(OSError):
+            stamp = stamp_of(self.uri, os.stat(self.uri))  # noqa: PTH116
+            if is_sound(self.uri, self.checksum, stamp):
+                return stamp
+        return None
 
     @property
     def width(self) -> int:
@@ -67,16 +71,95 @@ class Flat(NamedTuple):
 
     def read(self) -> NDArray[Any]:
         """The whole array, checked, and owned by the caller."""
-        self.check()
-        return self.read_into(np.empty((self.rows, self.dim), self.dtype))
+        out = np.empty((self.rows, self.dim), self.dtype)
+        self._until_it_holds(lambda reading: reading.fill_and_hash(bytes_of(out), self.offset))
+        return out
+
+    def read_rows(self, rows: Iterable[int]) -> NDArray[Any]:
+        """A few rows, after checking the whole file."""
+        starts, parts = [self.offset + int(row) * self.width for row in rows], list[bytes]()
+
+        def read(reading: Reading) -> None:
+            parts[:] = [os.pread(reading.file.fileno(), self.width, start) for start in starts]
+
+        self._until_it_holds(read)
+        return np.frombuffer(b"".join(parts), self.dtype).reshape(-1, self.dim)
+
+    def _until_it_holds(self, read: "Callable[[Reading], None]") -> None:
+        for _ in range(TRIES):
+            reading = Reading(self)
+            with reading.file:
+                read(reading)
+                if reading.holds():
+                    return
+        raise damaged(self.uri, self.slide)
 
     def read_into(self, out: NDArray[Any], first: int = 0) -> NDArray[Any]:
-        """Fill `out` with the rows from `first` on."""
+        """Fill `out` with the rows from `first` on. The hash is not checked."""
         with BufferedReader(self.open(), 1) as file:  # which reads on until the array is full
             file.seek(self.offset + first * self.width)
             if file.readinto(out.data) != out.nbytes:
                 raise damaged(self.uri, self.slide)
         return out
+
+
+class Reading:
+    """One read of a file, which the caller closes. Its bytes count only if `holds` says so afterwards.
+
+    There is a `digest` if the file has yet to be checked. It has taken in the first `hashed` bytes.
+    """
+
+    def __init__(self, flat: Flat) -> None:
+        self.flat, self.file, self.hashed, self.short = flat, flat.open(), 0, False
+        self.stamp = stamp_of(flat.uri, os.fstat(self.file.fileno()))
+        self.digest = None if is_sound(flat.uri, flat.checksum, self.stamp) else xxhash.xxh3_128()
+
+    def hash(self, block: Any) -> None:
+        if self.digest is not None:
+            self.digest.update(block)
+            self.hashed += len(block)
+
+    def fill(self, out: memoryview, start: int) -> None:
+        while len(out) and (read := os.preadv(self.file.fileno(), [out], start)):
+            out, start = out[read:], start + read
+        if len(out):
+            self.short = True
+
+    def fill_and_hash(self, out: memoryview, start: int) -> None:
+        """Each block is hashed while it is in the processor's cache."""
+        self._hash_to(start)
+        for done in range(0, len(out), BLOCK):
+            self.fill(block := out[done : done + BLOCK], start + done)
+            self.hash(block)
+
+    def hash_rest(self) -> None:
+        self._hash_to(self.flat.size)
+
+    def _hash_to(self, end: int) -> None:
+        if self.digest is not None and self.hashed < end:
+            block = np.empty(min(BLOCK, end - self.hashed), np.uint8).data
+            while read := os.preadv(self.file.fileno(), [block[: end - self.hashed]], self.hashed):
+                self.hash(block[:read])
+
+    def holds(self) -> bool:
+        """Whether the file stayed as it was, and has the right hash if that was in doubt."""
+        flat = self.flat
+        self.hash_rest()
+        now = stamp_of(flat.uri, os.fstat(self.file.fileno()))
+        if self.short or now != self.stamp or now[SIZE] != flat.size:
+            return False
+        if self.digest is None:
+            return True
+        sound = self.digest.hexdigest() == flat.checksum
+        note_hashed(flat.uri, flat.checksum, self.stamp, sound)
+        if not sound and is_remote(flat.uri):
+            store, _, name = flat.uri.rpartition("/files/")
+            cache.drop(store, [name])
+        return sound
+
+
+def bytes_of(array: NDArray[Any]) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
 
 
 def missing(uri: str, slide: str) -> MissingDataError:
