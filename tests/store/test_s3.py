@@ -15,7 +15,7 @@ from tests.store.makers import add, contents, expected, fill, places, rows_of, t
 from tests.store.torture import torture
 from tests.study.stores import write
 from tilebank.errors import StoreError, UnreachableError
-from tilebank.store import cache, clients
+from tilebank.store import cache, clients, files
 from tilebank.store.records import Vectors
 
 
@@ -55,6 +55,25 @@ def test_the_cache_is_bounded(uri, monkeypatch, tmp_path):
         path.write_bytes(b"cut short")
     assert all((bag.vectors == vectors("v", 100, 200)).all() for bag in store.cohort().bags("m"))
     assert 40_000 < sum(path.stat().st_size for path in Path(tmp_path / "cache").glob("*/*")) <= 100_000
+
+
+def test_a_damaged_copy_is_fetched_again_and_a_damaged_object_is_named(uri, tmp_path):
+    stored = vectors("v", 400, 200)
+    store = fill(tilebank.open(uri, create=True), "a", vectors=stored, xy=places(400))
+    bags, [record] = store.cohort().bags("m"), store.bank.snapshot.find(Vectors)
+    assert (bags[0].vectors == stored).all()
+    [copy] = (tmp_path / "cache").glob(f"*/{record.file}")
+    damaged = bytes(800) + copy.read_bytes()[800:]
+    copy.write_bytes(damaged)
+    assert (bags[0].vectors == stored).all()
+    copy.write_bytes(damaged)
+    assert store.similar(model="m", vector=stored[0], k=1)["distance"][0] < 1e-6
+    with files.create_output(store.bank.folder.file(record.file)) as stream:
+        stream.write(damaged)
+    copy.unlink()
+    with pytest.raises(StoreError, match="c/a is damaged"):
+        store.cohort().bags("m", size=2)[0]
+    assert record.file not in cache.copies(uri) and len(cache.copies(uri)) == 1
 
 
 def test_forget_gc_and_verify_keep_their_guarantees(uri, tmp_path):

@@ -1,5 +1,6 @@
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -9,11 +10,13 @@ from sklearn.metrics.pairwise import cosine_distances
 
 import tilebank
 from tests.ingest.slides import make_slide
-from tilebank.errors import QueryError
+from tests.query.makers import files_of, flip
+from tilebank.errors import MissingDataError, QueryError
 from tilebank.ingest.readers import open_slide
 from tilebank.models import Encoder
 from tilebank.models.runner import Runner
 from tilebank.store import search, table
+from tilebank.store.records import Grid, Vectors
 
 XY = np.array([(x, y) for y in range(15) for x in range(20)]) * 100.0
 SLIDES = {"s0": ("a", "1"), "s1": ("a", "1"), "s2": ("a", "2"), "s3": ("b", "1"), "s4": ("b", "3")}
@@ -175,6 +178,26 @@ def test_search_outlives_forget_a_move_and_a_lost_index(indexed, tmp_path):
     check(tilebank.open(moved).similar(model="m", slide="s0", at=(0, 0)), query, left)
     shutil.rmtree(moved / "tiles.lance/_indices")
     check(tilebank.open(moved).similar(model="m", slide="s0", at=(0, 0)), query, left)
+
+
+@pytest.mark.parametrize(("exact", "kind"), [(True, Vectors), (False, Vectors), (False, Grid)])
+def test_a_search_names_a_damaged_slide(indexed, exact, kind):
+    flip(*files_of(indexed, lambda record: record.slide_id == "s3", [kind]))
+    with pytest.raises(MissingDataError, match="b/s3 is damaged"):
+        indexed.similar(model="m", vector=vectors("s3")[0], exact=exact)
+
+
+def test_a_damaged_index_or_table_changes_no_result(indexed):
+    query, slides = vectors("s0")[0], {slide: vectors(slide) for slide in SLIDES}
+    published = Path(indexed.bank.location, "tiles.lance")
+    [index] = published.glob("_indices/*/auxiliary.idx")
+    content = index.read_bytes()
+    index.write_bytes(bytes(len(content) // 2) + content[len(content) // 2 :])
+    for _ in range(2):  # exactly, and then through a new index
+        check(indexed.similar(model="m", vector=query), query, slides)
+    assert search.searcher(indexed.bank.snapshot, "m").unindexed_share == 0
+    flip(min(published.glob("_versions/*.manifest")), -13)  # where the manifest starts, over which Lance panics
+    check(tilebank.open(indexed.bank.location).similar(model="m", vector=query), query, slides)
 
 
 def test_the_index_finds_the_neighbours_of_real_tiles(store, data, monkeypatch):

@@ -1,13 +1,13 @@
 """Nearest neighbours by cosine distance: through the published table's index where that is valid, else exactly."""
 
 import math
-import os
 import re
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import lance
@@ -17,14 +17,16 @@ import pyarrow as pa
 
 from tilebank.errors import StoreError
 from tilebank.progress import log, progress
-from tilebank.store import table
+from tilebank.store import index_seal, table
 from tilebank.store.bank import Bank
 from tilebank.store.clients import cause
-from tilebank.store.flat import LOCATION, Flat
+from tilebank.store.flat import LOCATION, TRIES, Flat, damaged
 from tilebank.store.fragments import in_memory
 from tilebank.store.ledger import LANCE_ERRORS
 from tilebank.store.records import Grid, Vectors
 from tilebank.store.snapshot import Snapshot
+from tilebank.store.stamps import Stamp
+from tilebank.workers import cpus
 
 INDEX_FROM = 500_000  # tiles; below it an exact search takes a fraction of a second
 UNINDEXED_SHARE = 0.1  # beyond it, the index is built again
@@ -32,6 +34,13 @@ TILES_PER_PARTITION = 2048
 PROBED_SHARE = 0.03  # of the partitions, and at least 20
 ROW = (1 << 32) - 1  # the low half of a row address; the high half is the fragment
 CANDIDATES = 300  # at least; the index keeps one bit a value, so its best are ranked again by the stored vectors
+
+
+class _Index(NamedTuple):
+    dataset: Any
+    covered: dict[int, int]  # the fragment of each grid that it serves
+    segment: str = ""
+    listing: Any = None  # of its files, when they were checked
 
 
 class Searcher:
@@ -43,10 +52,17 @@ class Searcher:
         vectors = vectors.select(*Grid.KEY, vectors="file", location=pl.struct(LOCATION))
         self.grids = snapshot.table(Grid).join(vectors, on=Grid.KEY).sort(Grid.KEY).with_row_index("number")
         self._rows, self.total = self.grids.rows(named=True), int(self.grids["rows"].sum())
+        self._flats: dict[int, Flat] = {}
+
+    def flat(self, number: int) -> Flat:
+        """Where the vectors of one of `grids` lie."""
+        if number not in self._flats:
+            self._flats[number] = self.snapshot.locate(self._rows[number]["location"], self.model)
+        return self._flats[number]
 
     def vectors(self, number: int, rows: Any = None) -> np.ndarray:
         """Some rows of one of `grids`, as float32."""
-        return _read(self.snapshot.locate(self._rows[number]["location"], self.model), rows).astype(np.float32)
+        return _read(self.flat(number), rows).astype(np.float32)
 
     def xy(self, number: int, rows: Any = None) -> np.ndarray:
         return _read(self.snapshot.locate(self._rows[number]), rows)
@@ -63,14 +79,23 @@ class Searcher:
         return found
 
     @cached_property
-    def _published(self) -> tuple[Any, dict[int, int]]:
-        """The table, and the fragments that its index covers."""
-        with suppress(*LANCE_ERRORS):  # the table is derived, and search can do without it
-            dataset = table.open_published(self.snapshot.folder)
-            if dataset is not None and (indexes := _indexes(dataset, self.model)) and not _foreign(indexes):
-                covered = {number for segment in indexes[0].segments for number in segment.fragment_ids}
-                return dataset, {n: part for n, part in self.fragments(dataset).items() if part in covered}
-        return None, {}
+    def _published(self) -> _Index:
+        """The table's index, if it is ours and whole."""
+        folder = self.snapshot.folder
+        with suppress(*LANCE_ERRORS), _as_lance_error():  # the table is derived, and search can do without it
+            dataset = table.open_published(folder)
+            indexes = [] if dataset is None else _indexes(dataset, self.model)
+            if len(indexes) == 1 and len(indexes[0].segments) == 1 and not _foreign(indexes):
+                [segment] = indexes[0].segments
+                listing = index_seal.listing(folder, segment.uuid)
+                sealed = index_seal.sealed_fragments(folder, segment.uuid)
+                covered = {
+                    number: fragment
+                    for number, fragment in self.fragments(dataset).items()
+                    if fragment in segment.fragment_ids and sealed.get(fragment) == self._rows[number]["vectors"]
+                }
+                return _Index(dataset, covered, segment.uuid, listing)
+        return _Index(None, {})
 
     def reopen(self) -> None:
         vars(self).pop("_published", None)
@@ -83,33 +108,61 @@ class Searcher:
 
     @property
     def unindexed_share(self) -> float:
-        indexed = sum(self._rows[number]["rows"] for number in self._published[1])
+        indexed = sum(self._rows[number]["rows"] for number in self._published.covered)
         return 1 - indexed / self.total
 
     def nearest(self, query: np.ndarray, numbers: Sequence[int], k: int, exact: bool) -> pl.DataFrame:
         """The `number` of the grid, `row`, `x`, `y` and `distance` of the k nearest tiles in these grids."""
         query, found = (query / np.linalg.norm(query)).astype(np.float32), []
         try:
-            found = [] if exact else self._candidates(query, numbers, k)
+            with _as_lance_error():
+                found = [] if exact else self._candidates(query, numbers, k)
         except LANCE_ERRORS as error:
             log.warning(f"The index cannot be read ({cause(error)}), so this search is exact.")
             self.reopen()
-        if rest := [number for number in numbers if not found or number not in self._published[1]]:
-            try:
-                dataset = in_memory(self.snapshot, self.grids[rest], [self.model])
-                # Lance rounds the query to the stored type, so take a few more than k.
-                addresses = self._scan(dataset, query, 2 * k + 10).tolist()
-            except LANCE_ERRORS as error:  # whose own words may quote an access key
-                raise StoreError(f"Cannot search {self.model} ({cause(error)}). Run `tilebank verify`.") from None
-            found += [(rest[address >> 32], address & ROW) for address in addresses]
+        if rest := [number for number in numbers if not found or number not in self._published.covered]:
+            # Lance rounds the query to the stored type, so take a few more than k.
+            found += (self._compare_copies if self.snapshot.folder.remote else self._compare)(query, rest, 2 * k + 10)
         return self._ranked(query, found, k)
+
+    def _compare(self, query: np.ndarray, numbers: list[int], k: int) -> list[tuple[int, int]]:
+        """The nearest tiles by Lance's scan, which checks nothing: the files must be sound before it, and stay so."""
+        flats = [self.flat(number) for number in numbers]
+        for _ in range(TRIES):
+            stamps = _checked(flats)
+            try:
+                addresses = self._scan(in_memory(self.snapshot, self.grids[numbers], [self.model]), query, k).tolist()
+            except LANCE_ERRORS as error:
+                _checked([*flats, *(self.snapshot.locate(self._rows[number]) for number in numbers)])
+                raise StoreError(f"Cannot search {self.model} ({cause(error)}). Run `tilebank verify`.") from None
+            changed = [flat for flat, was in zip(flats, stamps, strict=True) if not was or flat.sound_stamp() != was]
+            if not changed:
+                return [(numbers[address >> 32], address & ROW) for address in addresses]
+        raise damaged(changed[0].uri, changed[0].slide)
+
+    def _compare_copies(self, query: np.ndarray, numbers: list[int], k: int) -> list[tuple[int, int]]:
+        """The same on S3, where only the cached copies can be checked, and Lance would read the bucket."""
+
+        def nearest_rows(number: int) -> list[tuple[float, int, int]]:
+            stored = self.flat(number).read()
+            blocks = (stored[at : at + 4096].astype(np.float32) for at in range(0, len(stored), 4096))
+            distances = np.concatenate([_distances(block, query) for block in blocks])
+            return [(distances[row], number, int(row)) for row in np.argsort(distances)[:k] if distances[row] >= 0]
+
+        best: list[tuple[float, int, int]] = []
+        for rows in _in_threads(nearest_rows, numbers):
+            best = sorted(best + rows)[:k]
+        return [(number, row) for _, number, row in best]
 
     def _candidates(self, query: np.ndarray, numbers: Sequence[int], k: int) -> list[tuple[int, int]]:
         """What the index proposes among the grids that it covers. Nothing, if they are better searched exactly."""
-        dataset, covered = self._published
+        dataset, covered, segment, listing = self._published
         allowed = {covered[number]: number for number in numbers if number in covered}
         share = sum(self._rows[number]["rows"] for number in allowed.values()) / self.total
         if share <= PROBED_SHARE:
+            return []
+        if index_seal.listing(self.snapshot.folder, segment) != listing:
+            self.reopen()
             return []
         # The fewer tiles are allowed, the further the nearest of them lie, and the more partitions must be probed.
         probes = math.ceil(max(20, PROBED_SHARE * self.total / TILES_PER_PARTITION) / share)
@@ -133,9 +186,9 @@ class Searcher:
         by_grid: dict[int, list[int]] = {}
         for number, row in sorted(found):
             by_grid.setdefault(number, []).append(row)
+        _checked([self.flat(number) for number in by_grid])
         vectors = np.concatenate([np.empty((0, len(query))), *(self.vectors(*item) for item in by_grid.items())])
-        with np.errstate(invalid="ignore"):  # a vector of zeros has no direction
-            distances = np.clip(1 - vectors @ query / np.linalg.norm(vectors, axis=1), 0, 2)
+        distances = _distances(vectors, query)
         tiles, order = sorted(found), [at for at in np.argsort(distances, kind="stable")[:k] if distances[at] >= 0]
         rows = [(*tiles[at], *self.xy(tiles[at][0], [tiles[at][1]])[0], distances[at]) for at in order]
         schema = {"number": pl.UInt32, "row": pl.UInt32, "x": pl.Float64, "y": pl.Float64, "distance": pl.Float64}
@@ -158,6 +211,14 @@ def build_index(bank: Bank, model: str) -> None:
     Lance measures float16 distances one value at a time, so the tiles are partitioned here, with BLAS. Building the
     whole index that way takes as long as Lance needs to add a tenth to it.
     """
+    try:
+        with _as_lance_error():
+            _build_index(bank, model)
+    except LANCE_ERRORS as error:
+        raise StoreError(f"Cannot index {model} ({cause(error)}).") from error
+
+
+def _build_index(bank: Bank, model: str) -> None:
     dataset = table.publish(bank)
     if names := _foreign(_indexes(dataset, model)):
         raise StoreError(f"{model} has an index of your own, {names[0]}. Drop it, and `similar` builds one for itself.")
@@ -166,27 +227,39 @@ def build_index(bank: Bank, model: str) -> None:
     log.info(f"Indexing {total:,} {model} tiles for this and later searches. --exact does without an index.")
     centres = _centres(tiles, total)
     addresses, partitions = [], []
-    for number, fragment in progress(tiles.fragments(dataset).items(), unit="slide"):
+    fragments = tiles.fragments(dataset)
+    for number, fragment in progress(fragments.items(), unit="slide"):
         partitions.append(_closest(tiles.vectors(number), centres).astype(np.uint32))
         addresses.append(np.arange(len(partitions[-1]), dtype=np.uint64) + (fragment << 32))
     assigned = pa.table({"row_id": np.concatenate(addresses), "partition": np.concatenate(partitions)})
+    with tempfile.TemporaryDirectory() as scratch:
+        lance.write_dataset(assigned, scratch, max_rows_per_file=total)
+        for index in _indexes(dataset, model):
+            dataset.drop_index(index.name)
+        dataset.create_index(
+            model,
+            "IVF_RQ",
+            name=f"{model}_{total}",  # `table.rebuild` knows our indexes by this form
+            metric="cosine",
+            num_bits=1,
+            num_partitions=len(centres),
+            ivf_centroids=centres.astype(bank.snapshot.models[model].dtype),
+            precomputed_partition_dataset=scratch,
+        )
+    [segment] = next(index for index in _indexes(dataset, model) if not _foreign([index])).segments
+    held = {fragment: tiles.grids["vectors"][number] for number, fragment in fragments.items()}
+    index_seal.seal(bank.folder, segment.uuid, held)
+
+
+@contextmanager
+def _as_lance_error() -> Iterator[None]:
+    """On a damaged manifest Lance may panic, which is no `Exception` and has no class to import, or lack a field."""
     try:
-        with tempfile.TemporaryDirectory() as scratch:
-            lance.write_dataset(assigned, scratch, max_rows_per_file=total)
-            for index in _indexes(dataset, model):
-                dataset.drop_index(index.name)
-            dataset.create_index(
-                model,
-                "IVF_RQ",
-                name=f"{model}_{total}",  # `table.rebuild` knows our indexes by this form
-                metric="cosine",
-                num_bits=1,
-                num_partitions=len(centres),
-                ivf_centroids=centres.astype(bank.snapshot.models[model].dtype),
-                precomputed_partition_dataset=scratch,
-            )
-    except LANCE_ERRORS as error:
-        raise StoreError(f"Cannot index {model} ({cause(error)}).") from error
+        yield
+    except BaseException as error:
+        if type(error).__name__ == "PanicException" or isinstance(error, AttributeError | LookupError):
+            raise RuntimeError(f"{table.TABLE} is damaged: delete it, and nothing is lost") from error
+        raise
 
 
 def _indexes(dataset: Any, model: str) -> list[Any]:
@@ -228,9 +301,28 @@ def _centres(tiles: Searcher, total: int) -> np.ndarray:
     return centres
 
 
+def _distances(vectors: np.ndarray, query: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # a vector of zeros has no direction
+        return np.asarray(np.clip(1 - vectors @ query / np.linalg.norm(vectors, axis=1), 0, 2))
+
+
 def _read(flat: Flat, rows: Any) -> np.ndarray:
-    if rows is None:
-        return flat.read()
-    with flat.open() as file:
-        parts = [os.pread(file.fileno(), flat.width, flat.offset + int(row) * flat.width) for row in rows]
-    return np.frombuffer(b"".join(parts), flat.dtype).reshape(-1, flat.dim)
+    return flat.read() if rows is None else flat.read_rows(rows)
+
+
+def _checked(flats: list[Flat]) -> list[Stamp | None]:
+    """Check these files side by side. Returns their `sound_stamp`."""
+    stamps = [flat.sound_stamp() for flat in flats]
+    if all(stamps):
+        return stamps
+    list(_in_threads(Flat.check, [flat for flat, stamp in zip(flats, stamps, strict=True) if not stamp]))
+    return [flat.sound_stamp() for flat in flats]
+
+
+def _in_threads(work: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:
+    with ThreadPoolExecutor(min(cpus(), 8)) as pool:
+        try:
+            results = pool.map(work, items)
+        except RuntimeError:  # no pool starts once the main thread has ended
+            results = map(work, items)
+        yield from results
