@@ -7,13 +7,19 @@ global lock, so it is parallel only in the DataLoader. The median of five passes
 maps the files, has rows of its own: a cohort too large to stay mapped runs at about that speed. The floor is only the
 seeded draw and then a bare `take` from mapped files on all cores, with no coordinates or checks. For the cold rows, the
 files are dropped from the page cache before each pass. The cold and two-model rows use the first quarter of the slides.
+
+A file is checked against its hash once: in the first pass of whole bags, and in one of the first 20 of sampled bags.
+The last rows of each shape compare that with the same passes without the hash, and without the guard on mapped files.
+The other rows of later passes come after every check.
 """
 
 import gc
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import h5py
 import numpy as np
@@ -21,9 +27,14 @@ from torch.utils.data import DataLoader
 
 import tilebank
 from benchmarks.harness import SCRATCH, Figure, into_cache, race, speedup
+from tilebank.query import rota
+from tilebank.query.guarded_map import GuardedMap
 from tilebank.query.threads import side_by_side
+from tilebank.store import flat
+from tilebank.store.marks import marks
 
 SIZE = 512
+NOISE = 0.03  # what two runs of the same pass may differ by
 SHAPES = [(200, 3000, 12000, 1024), (60, 10000, 30000, 384)]  # slides, fewest and most tiles, dim
 
 
@@ -96,10 +107,49 @@ def floor(bags) -> Callable[[], None]:
     return copy
 
 
-def warm(readers: dict, files: list[Path | str]) -> dict[str, float]:
+def warm(readers: dict, files: list[Path | str], **options) -> dict[str, float]:
     """Time the readers of some files right after reading those."""
     into_cache(files)
-    return race({name: way if callable(way) else partial(epoch, way) for name, way in readers.items()}, repeats=5)
+    ways = {name: way if callable(way) else partial(epoch, way) for name, way in readers.items()}
+    return race(ways, repeats=5, **options)
+
+
+def passes(bags, number: int) -> None:
+    for _ in range(number):
+        epoch(bags)
+
+
+def unchecked(work: Callable[[], None]) -> None:
+    """Do the work with every file taken for sound, and no guard on maps."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(flat, "is_sound", lambda *_: True))
+        stack.enter_context(patch.object(rota.Rota, "visit", lambda *_: 0))
+        stack.enter_context(patch.object(GuardedMap, "guard", lambda _, read, *arguments: read(*arguments)))
+        work()
+
+
+def cost_of_checks(work: str, make: Callable, earlier: int, timed: int, most: float | None) -> Figure:
+    """`timed` passes after `earlier` ones, over bags whose files the process has never checked."""
+    bags = make()
+    into_cache(files_of(bags))
+    marks.clear()
+    passes(bags, earlier)
+
+    def start_anew() -> None:
+        nonlocal bags
+        if not earlier:
+            bags = make()
+            gc.collect()
+            marks.clear()
+
+    def read() -> None:
+        passes(bags, timed)
+
+    seconds = race({"with": read, "without": partial(unchecked, read)}, repeats=7, before=start_anew)
+    ours, theirs = (f"{timed * len(bags) / seconds[name]:,.0f} bags/s" for name in ("with", "without"))
+    more = seconds["with"] / seconds["without"] - 1
+    verdict = () if most is None else (f"at most {most:+.0%}", more <= most)
+    return Figure(work, ours, f"without checks: {theirs}", f"{more:+.0%} time", *verdict)
 
 
 def files_of(bags) -> list[Path | str]:
@@ -133,7 +183,9 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
         }
         ours["index"] = partial(by_index, sampled)
         once = {"first": lambda: epoch(fresh.pop()), "first whole": lambda: epoch(fresh_whole.pop())}
-        first = warm(once, files_of(sampled))
+        first = warm(once, files_of(sampled), before=marks.clear)
+        passes(sampled, rota.PASSES)
+        passes(ours["whole"], 1)
         ours["floor"] = floor(sampled)
         return first | warm(ours, []), warm(theirs, files_of(theirs["rows"]))
 
@@ -164,11 +216,19 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
     def start_cold() -> None:
         readers["ours"] = bags("a", few, SIZE)  # anew, since pages that are still mapped cannot be dropped
         gc.collect()
+        marks.clear()
         evict([*files_of(readers["ours"]), *files_of(readers["rows"])])
 
-    passes = {how: lambda how=how: epoch(readers[how]) for how in ("ours", "sample", "rows")}
-    cold = race(passes, repeats=5, before=start_cold)
+    cold_passes = {how: lambda how=how: epoch(readers[how]) for how in ("ours", "sample", "rows")}
+    cold = race(cold_passes, repeats=5, before=start_cold)
     yield row("512-tile bags, cold", few, cold.pop("ours"), "the better h5py way", min(cold.values()), 2)
+
+    whole, sampled = partial(bags, "a", everyone, None), partial(bags, "a", everyone, SIZE)
+    yield cost_of_checks("checks: whole bags, first pass", whole, 0, 1, 0.25)
+    yield cost_of_checks("checks: two models, whole, first pass", partial(bags, "ab", few, None), 0, 1, 0.25)
+    yield cost_of_checks("checks: whole bags, a later pass", whole, 2, 1, NOISE)
+    yield cost_of_checks(f"checks: 512-tile bags, the first {rota.PASSES} passes", sampled, 0, rota.PASSES, None)
+    yield cost_of_checks("checks: 512-tile bags, a later pass", sampled, rota.PASSES + 1, 5, NOISE)
 
 
 def run() -> Iterator[Figure]:
