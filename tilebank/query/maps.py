@@ -177,7 +177,7 @@ def source_of(flat: Flat, rows: NDArray[Any] | None, kept: Kept | None, unchecke
         if rows is None and present is False:  # the system reads further ahead for a plain read than for a map
             reading.file.close()
             return Source(flat.read())
-        keep = kept is not None and present is not False and len(_alive) < MOST_MAPS
+        keep = kept is not None and present is not False and len(_alive) <= MOST_MAPS
         if rows is None and not (keep and flat.uri in (kept or ())):  # a single pass over whole bags keeps nothing
             return _Streamed(reading, kept if keep else None)
         waits = rows is not None and reading.digest is not None and _may_wait(reading, unchecked_before)
