@@ -3,6 +3,7 @@ import gc
 import multiprocessing
 import os
 import pickle
+import subprocess
 import sys
 
 import numpy as np
@@ -67,14 +68,28 @@ def test_a_users_own_dataloader_pads_by_default(study, workers):
     assert [bag.patient_id for bag in DataLoader(bags, batch_size=None)] == bags.ids["patient_id"].to_list()
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_persistent_workers_see_set_epoch(study, bags, context):
+def test_persistent_workers_see_set_epoch(study, bags):
     other = study.cohort("east").bags("a+b", 32, "msistatus", seed=1)
-    loader = DataLoader(ConcatDataset([bags, other]), 8, **persistent(context))
-    for epoch in (0, 5, 2):
+    loader = DataLoader(ConcatDataset([bags, other]), 8, **persistent("fork"))
+    for epoch in (0, 5, -2):
         bags.set_epoch(epoch), other.set_epoch(epoch + 1)
         first, second = loader
         check([first], bags), check([second], other)
+
+
+def test_spawned_persistent_workers_see_set_epoch_in_a_process_that_never_forked(bags):
+    script = (
+        "import pickle, sys; from torch.utils.data import ConcatDataset, DataLoader\n"
+        f"both = pickle.load(sys.stdin.buffer); loader = DataLoader(ConcatDataset(both), 8, **{persistent('spawn')})\n"
+        "passes = [list(loader)]; both[0].set_epoch(5); passes.append(list(loader))\n"
+        "pickle.dump(passes, sys.stdout.buffer)"
+    )
+    sent = pickle.dumps([bags, copy.copy(bags)])
+    ended = subprocess.run([sys.executable, "-c", script], input=sent, capture_output=True, check=True)
+    (first, _), (second, unchanged) = pickle.loads(ended.stdout)
+    check([first], bags), check([unchanged], bags)
+    bags.set_epoch(5)
+    check([second], bags)
 
 
 def persistent(context):

@@ -1,11 +1,13 @@
 """An epoch number that a DataLoader's workers follow, even those that outlive a pass."""
 
-import ctypes
 import os
 import sys
 import weakref
 from multiprocessing.context import get_spawning_popen
+from multiprocessing.heap import BufferWrapper
 from typing import Any
+
+WRAP = 1 << 64
 
 _alive: "weakref.WeakValueDictionary[int, Epoch]" = weakref.WeakValueDictionary()
 
@@ -20,21 +22,24 @@ class Epoch:
     def get(self) -> int:
         if self._shared is None or self._owner == os.getpid() or not _in_worker():
             return self._number
-        shared: int = self._shared.value
-        return self._number if shared == ctypes.c_int64(self._number).value else shared  # it may not fit 64 bits
+        shared: int = self._cell()[0]
+        return shared if (shared - self._number) % WRAP else self._number  # it may not fit 64 bits
 
     def set(self, number: int) -> None:
         self._number = number
         if self._owner == os.getpid():
-            self._shared.value = number
+            self._cell()[0] = (number + WRAP // 2) % WRAP - WRAP // 2
         else:
             self._shared = None
 
     def share(self) -> None:
         if self._owner != os.getpid() and not _in_worker():
-            from multiprocessing.sharedctypes import RawValue
+            # A RawValue that is made while a process is being pickled comes too late to register its reducer.
+            self._shared, self._owner = BufferWrapper(8), os.getpid()
+            self.set(self._number)
 
-            self._shared, self._owner = RawValue(ctypes.c_int64, self._number), os.getpid()
+    def _cell(self) -> Any:
+        return self._shared.create_memoryview().cast("q")
 
     def for_copy(self) -> "Epoch":
         return self if get_spawning_popen() else Epoch(self.get())
