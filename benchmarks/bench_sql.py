@@ -3,10 +3,14 @@
 A store of 10,000 synthetic slides with two models, 5,000 patients and 20 patient labels. Each SQL figure is the whole
 `tilebank sql` command, start-up included: the median of five. The last row reads every bag, sampled and whole, in a
 process that may open 256 files, and shows how its peak memory grows after the first 1,000 slides.
+
+The rows on 4 GB use a second synthetic store, of 2 million tiles of 1,024 float16 values, under `--memory-gb 1`. Each
+query runs once in a process that checks every row of the result. The peak includes about 0.3 GB of libraries.
 """
 
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -15,7 +19,7 @@ import numpy as np
 import polars as pl
 
 import tilebank
-from benchmarks.harness import SCRATCH, Figure, race
+from benchmarks.harness import ROOT, SCRATCH, Figure, race
 
 SLIDES = 10_000
 JOINED = "join patients using (cohort, patient_id)"
@@ -33,6 +37,18 @@ for number, _ in enumerate(zip(cohort.bags("a+b", 64, per="slide"), cohort.bags(
         peak = open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]
         print(int(peak) // 1024, len(os.listdir("/dev/fd")))
 """
+
+
+LARGE_SLIDES, LARGE_TILES, DIM = 200, 10_000, 1024
+MEANS = "with c as (select patient_id, mean_vector(m) v from tiles group by 1)"
+DISTANCES = f"{MEANS} select patient_id, avg(cosine_distance(m, v)) distance from {{}} using (patient_id) group by 1"
+DRAWN = "select *, row_number() over (partition by slide_id order by random()) n from tiles"
+LARGE_QUERIES = {
+    "sort": "select slide_id, x, y, m from tiles order by x",
+    "sample by a window": f"select slide_id, x, y, m from ({DRAWN}) where n <= 100",
+    "tiles joined with their patients' means": DISTANCES.format("tiles join c"),
+    "those means joined with tiles": DISTANCES.format("c join tiles"),
+}
 
 
 def build() -> Path:
@@ -58,8 +74,78 @@ def build() -> Path:
     return folder / "store"
 
 
+def shared_vectors() -> np.ndarray:
+    """What every slide of the large store holds, but for each vector's first value, which is the slide's number."""
+    return np.random.default_rng(0).standard_normal((LARGE_TILES, DIM), np.float32).astype(np.float16)
+
+
+def build_large() -> Path:
+    folder = SCRATCH / f"sql-large-{LARGE_SLIDES}"
+    if not (folder / "done").exists():
+        store, vectors = tilebank.open(folder / "store", create=True), shared_vectors()
+        xy = np.stack(np.divmod(np.arange(LARGE_TILES), 100)[::-1], axis=1) * 256.0
+        for slide in range(LARGE_SLIDES):
+            vectors[:, 0] = slide
+            ids = {"cohort": "c", "patient_id": str(slide), "slide_id": str(slide)}
+            store.add(**ids, model="m", vectors=vectors, xy=xy, tile_um=256)
+        (folder / "done").touch()
+    return folder / "store"
+
+
+def check_tiles(batches: Iterator[pl.DataFrame], per_slide: int, ordered: bool) -> None:
+    shared, seen, last = shared_vectors().view(np.uint16), np.zeros((LARGE_SLIDES, LARGE_TILES), np.uint8), 0.0
+    for batch in batches:
+        slides, vectors = batch["slide_id"].cast(int).to_numpy(), batch["m"].to_numpy()
+        tiles = ((batch["y"] * 100 + batch["x"]) / 256).cast(int).to_numpy()
+        assert (vectors[:, 0] == slides).all() and (vectors.view(np.uint16)[:, 1:] == shared[tiles, 1:]).all()
+        assert not ordered or (batch["x"].is_sorted() and batch["x"][0] >= last)
+        np.add.at(seen, (slides, tiles), 1)
+        last = batch["x"][-1]
+    assert seen.max() == 1 and (seen.sum(1) == per_slide).all()
+
+
+def check_distances(batches: Iterator[pl.DataFrame]) -> None:
+    rest = shared_vectors()[:, 1:].astype(np.float32)
+    mean = rest.mean(0)
+    products, squares = rest @ mean, np.einsum("ij,ij->i", rest, rest)
+    found = dict(pl.concat(batches).rows())
+    for slide in range(LARGE_SLIDES):
+        cosines = (products + slide**2) / np.sqrt((squares + slide**2) * (mean @ mean + slide**2))
+        assert abs(found[str(slide)] - (1 - cosines.mean())) < 1e-4
+
+
+def run_large(store: str, name: str) -> None:
+    """Run and check one query, and print its seconds, without the checks, and the process's peak in MB."""
+    seconds = 0.0
+
+    def batches() -> Iterator[pl.DataFrame]:
+        nonlocal seconds
+        start = time.perf_counter()
+        for batch in tilebank.open(store).sql(LARGE_QUERIES[name], format="batches", memory_gb=1):
+            seconds += time.perf_counter() - start
+            yield pl.DataFrame(batch)
+            start = time.perf_counter()
+
+    if "mean" in name:
+        check_distances(batches())
+    else:
+        check_tiles(batches(), LARGE_TILES if name == "sort" else 100, ordered=name == "sort")
+    print(seconds, int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) // 1000)
+
+
+def large_figures() -> Iterator[Figure]:
+    store = build_large()
+    for name in LARGE_QUERIES:
+        script = "import sys; from benchmarks.bench_sql import run_large; run_large(*sys.argv[1:])"
+        seconds, peak = map(float, python("-c", script, store, name).split())
+        shown = f"{seconds:.1f} s, {peak:,.0f} MB"
+        yield Figure(f"SQL on 4 GB, limit 1 GB: {name}", shown, goal="under 1.5 GB", met=peak < 1500)
+
+
 def python(*arguments: object) -> str:
-    return subprocess.run([sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True).stdout
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], cwd=ROOT, check=True, capture_output=True, text=True
+    ).stdout
 
 
 def run() -> Iterator[Figure]:
@@ -75,3 +161,4 @@ def run() -> Iterator[Figure]:
         goal="flat",
         met=late < 1.1 * early and late_files <= early_files,
     )
+    yield from large_figures()

@@ -73,3 +73,21 @@ def test_a_ratio_of_whole_numbers_keeps_its_fraction(store):
         store.derive_label("nothing", "", cohort="x")
     with pytest.raises(QueryError, match="Did you mean examined"):
         store.derive_label("typo", "examinde > 3", cohort="x")
+
+
+def test_a_missing_value_has_no_rank_and_else_says_whom_it_labels(store, caplog):
+    for patient in "pqrst":
+        add(store, patient)
+    store.add_labels(pl.DataFrame({"patient_id": list("pqrs"), "til": [4, None, 1, 9]}), cohort="x")
+    store.derive_label("third", "ntile(3) over (order by til)", cohort="x")
+    store.derive_label("high", "case when til > 3 then 1 else 0 end", cohort="x")
+    assert store.cohort().patients["third"].to_list() == [2, None, 1, 3, None]
+    assert "gives high to 2 patients without til" in caplog.text
+
+
+def test_labels_cannot_double_each_other_without_end(store):
+    add(store, "p")
+    store.derive_label("l0", f"'{'x' * 1000}'", cohort="x")
+    with pytest.raises(QueryError, match="over 100,000 characters"):
+        for n in range(12):
+            store.derive_label(f"l{n + 1}", f"l{n} || l{n}", cohort="x")

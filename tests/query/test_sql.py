@@ -119,7 +119,6 @@ def test_awkward_label_names_need_no_quotes(store):
         ("select * from (from patients)", "selects no column"),
         ("select array_concat(a, b), b is null from tiles", "short vector"),
         ("select array_concat(a, b) from tiles where b is not null or x = 0", "short vector"),
-        ("select cosine_distance(mean_vector(c), [1, 0, 0]) from tiles group by cohort", "group without vectors"),
         ("select * from tiles where ink", "Compare it with a value"),
         ("select * from tiles where not ink", "::boolean"),
         ("select * from patients where msistatus is true", "::boolean"),
@@ -332,3 +331,26 @@ def test_the_command_ends_quietly_when_its_reader_stops(study):
         assert process.stdout.readline().startswith(b"cohort,")
         process.stdout.close()
         assert process.stderr.read() == b"" and process.wait() in (0, 1)
+
+
+def test_the_mean_of_no_vectors_is_null(study):
+    assert study.sql("select mean_vector(a) from tiles where x < 0").item() is None
+    query = "select mean_vector(c) m, cosine_distance(mean_vector(c), [1, 0, 0]) from tiles group by cohort"
+    east, west = study.sql(f"{query} order by cohort").rows()
+    assert len(east[0]) == 3 and west == (None, None)
+    assert study.sql("select nullif(mean_vector(c), []) from tiles where cohort = 'west'").item() is None
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "select h[1] * h[2] from tiles",
+        "select t.h[1:2][1] * T.H[1 + 1] from tiles t",
+        "select v[1] * array_max(v) from (select h as v from tiles)",
+        "select array_concat(h, h)[3] * array_element(h, 2) from tiles",
+        "select max(v * 301) - 301 from (select unnest(h) v from tiles)",
+    ],
+)
+def test_float16_values_are_calculated_with_as_float(store, query):
+    add(store, "p", model="h", xy=lattice(1), vectors=np.float16([[300, 301]]))
+    assert store.sql(query).item() == 300 * 301

@@ -11,7 +11,7 @@ from tilebank.commands import _takes as takes
 @takes.argument("query", "QUERY")
 @takes.choice("--format", "table csv json parquet", "How to write.", "table on a terminal, as FILE is named, or csv")
 @takes.text("-o --output --out output", "FILE", "Write to this file.", type=click.Path(dir_okay=False))
-@takes.positive("--memory-gb", "Past this, sorts and groups spill to disk.", "a quarter of the memory")
+@takes.positive("--memory-gb", "Past this, sorts, groups and joins spill to disk.", "a quarter of the memory")
 def command(store: str, query: str, format: str | None, output: str | None, memory_gb: float | None) -> None:
     """Query the tables patients, slides, features, tiles and models. A QUERY of - is read from stdin.
 

@@ -18,6 +18,9 @@ from tilebank.store.snapshot import Snapshot
 PATIENT, SLIDE = ["cohort", "patient_id"], ["cohort", "slide_id"]
 IDS = ["cohort", "patient_id", "slide_id"]
 KEYS = {"patient": PATIENT, "slide": SLIDE}
+RANKS = {"rank", "dense_rank", "percent_rank", "cume_dist", "ntile", "row_number"}
+MINDS_MISSING = {"null", "nulls", "coalesce", "ifnull", "nvl", "nvl2"}
+LONGEST_VALUE = 100_000  # of a derived label, so that labels cannot double each other without end
 
 
 class Catalog:
@@ -160,7 +163,10 @@ def _evaluate(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Serie
     query = f'select (\n{column.expression}\n) as value, "#" from {column.level}s'
     if "/" in code(query):  # or a ratio would be cut short in just those cohorts whose values are all whole
         rows = rows.cast({pl.Int64: pl.Float64})
-    engine = Engine({f"{column.level}s": rows.with_row_index("#")})
+    numbered, used = rows.with_row_index("#"), words(query)
+    if used & RANKS and "over" in used and not used & MINDS_MISSING:  # or missing values would rank highest
+        numbered = numbered.drop_nulls(sorted(used & set(rows.columns) & set(labels)))
+    engine = Engine({f"{column.level}s": numbered})
     engine.columns = {f"{column.level}s": [*KEYS[column.level], *labels]}
     try:
         result = engine.frame(query).sort("#")
@@ -171,8 +177,16 @@ def _evaluate(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Serie
             "Correct or drop it with `tilebank derive`."
         ) from None
     values = result.to_series()
-    if result.shape != (len(rows), 2) or values.dtype.is_nested():
+    if result.shape != (len(numbered), 2) or values.dtype.is_nested():
         raise QueryError(f"The label {column.name} must be one text or number for each {column.level}.")
     if values.dtype.is_float():
         values = values.set(~values.is_finite().fill_null(True), None)
-    return (values.cast(pl.Int8) if values.dtype == pl.Boolean else values).cast(pl.String)
+    texts = (values.cast(pl.Int8) if values.dtype == pl.Boolean else values).cast(pl.String)
+    if (texts.str.len_chars() > LONGEST_VALUE).any():
+        raise QueryError(
+            f"The label {column.name} has a value of over {LONGEST_VALUE:,} characters. "
+            "Correct or drop it with `tilebank derive`."
+        )
+    if len(numbered) < len(rows):
+        return pl.Series([None] * len(rows), dtype=pl.String).scatter(numbered["#"], texts)
+    return texts

@@ -2,10 +2,12 @@
 
 import polars as pl
 
-from tilebank.errors import QueryError, listing
+from tilebank.errors import QueryError, count, listing
 from tilebank.names import identifier
-from tilebank.query.catalog import KEYS, Catalog
-from tilebank.query.cohort import select
+from tilebank.progress import log
+from tilebank.query.catalog import KEYS, MINDS_MISSING, Catalog
+from tilebank.query.cohort import Cohort, select
+from tilebank.query.sql_size import measure
 from tilebank.query.sql_text import words
 from tilebank.store.bank import Bank
 from tilebank.store.records import Column, Deleted, Event
@@ -28,8 +30,23 @@ def derive_label(bank: Bank, name: str, expression: str | None, *, cohort: str) 
         return pl.DataFrame(schema={name: pl.String})
     selected = select(bank.snapshot, cohort)
     level = selected.level(name)
+    if "else" in words(expression):
+        _report_else(selected, name, expression)
     values = selected.labels(name).unique(KEYS[level])[name]
     return values.value_counts(name=f"{level}s" if name != f"{level}s" else "count").sort(name, nulls_last=True)
+
+
+def _report_else(selected: Cohort, name: str, expression: str) -> None:
+    """Say how many ids lack every input of a label, and yet get a value."""
+    used, level = words(expression), selected.level(name)
+    inputs = [each for level in KEYS for each in selected.catalog.names(level) if each in used]
+    if inputs and not used & MINDS_MISSING:
+        rows = selected.labels(name, *inputs).unique(KEYS[level])
+        if given := len(rows.filter(pl.col(name).is_not_null(), *(pl.col(each).is_null() for each in inputs))):
+            log.warning(
+                f"`else` gives {name} to {count(given, level)} without {listing(inputs)}. "
+                f"To leave them out, begin with `case when {inputs[0]} is null then null`."
+            )
 
 
 def define(catalog: Catalog, name: str, expression: str | None) -> list[Event]:
@@ -47,6 +64,7 @@ def define(catalog: Catalog, name: str, expression: str | None) -> list[Event]:
         return [Deleted(held)]
     if not expression.strip():
         raise QueryError(f"The expression for {name} is empty. Write one, such as age > 60.")
+    measure(expression)
     used = words(expression)
     if used & {"random", "uuid", "now", "current_date", "current_time", "current_timestamp"} - own.keys():
         raise QueryError("A derived label must have the same value at every read, so it cannot use chance or the time.")

@@ -2,19 +2,24 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from itertools import count
+from typing import Any, ParamSpec, TypeVar
 
 import polars as pl
 import pyarrow as pa
-from datafusion import DataFrame, RuntimeEnvBuilder, SessionConfig, SessionContext, SQLOptions
+from datafusion import DataFrame, RuntimeEnvBuilder, SessionConfig, SessionContext, SQLOptions, udf
 
 from tilebank.errors import QueryError, TilebankError, listing
 from tilebank.progress import size
+from tilebank.query import isolation
 from tilebank.query.comparisons import text_read_as_number
+from tilebank.query.isolation import Batches
 from tilebank.query.memory import available_memory
-from tilebank.query.sql_text import code, qualify_using, quote_names
+from tilebank.query.sql_size import measure
+from tilebank.query.sql_text import code, count_rounds, qualify_using, quote_names
 
 READ_ONLY = SQLOptions().with_allow_ddl(False).with_allow_dml(False).with_allow_statements(False)
 SETTINGS = {
@@ -23,7 +28,20 @@ SETTINGS = {
     # Plans then hold subqueries as joins, where pruning can see them.
     "datafusion.optimizer.enable_physical_uncorrelated_scalar_subquery": "false",
 }
-MOST_TERMS = 2000  # joined by operators; DataFusion recurses once for each
+MOST_ROUNDS = 10_000  # of a recursive query
+MOST_PARAMETER_DEPTH = 8
+BATCH_OVERHEAD = 2000  # bytes, for each column
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class MemoryLimitError(QueryError):
+    """A query cannot run within its memory limit, at least as it was planned."""
+
+    @classmethod
+    def of(cls, memory: int) -> "MemoryLimitError":
+        return cls(f"The query needs more than its memory limit of {size(memory)}. Select less, or raise --memory-gb.")
 
 
 class TextComparedError(QueryError):
@@ -39,9 +57,7 @@ class Engine:
     """Runs on one core unless told otherwise, so rows keep their order."""
 
     def __init__(self, tables: Mapping[str, Any], memory_gb: float | None = None) -> None:
-        if memory_gb is not None and not 0 < memory_gb < 1e6:
-            raise QueryError(f"The memory limit must be a positive number of GB. Got {memory_gb}.")
-        self.memory = int(memory_gb * 1e9) if memory_gb else available_memory() // 4
+        self.memory, self.tables = memory_limit(memory_gb), tables
         runtime = RuntimeEnvBuilder().with_fair_spill_pool(self.memory).with_disk_manager_os()
         self.context = SessionContext(SessionConfig(SETTINGS).with_target_partitions(1), runtime)
         self.columns: dict[str, list[str]] = {}  # of each table, for messages
@@ -63,16 +79,27 @@ class Engine:
     def set(self, option: str, value: object) -> None:
         self.context.sql(f"set datafusion.{option} = {value}")
 
+    def watched(self, function: Callable[P, T]) -> Callable[P, T]:
+        """`function` for DataFusion to call, so that its errors reach the user as they are."""
+
+        failures = self.failures  # not the engine: Python could not free a cycle that passes through DataFusion
+
+        def call(*args: P.args, **options: P.kwargs) -> T:
+            try:
+                return function(*args, **options)
+            except (TilebankError, OSError) as error:
+                failures.append(error)
+                raise
+
+        return call
+
     def parse(self, query: str, params: Any = None) -> DataFrame:
-        if (
-            len(re.findall(r"\b(?:and|or|union)\b|[-+*/]|\|\|", re.sub(r"[,\[]\s*-|e[-+]", "", code(query))))
-            > MOST_TERMS
-        ):
-            raise QueryError(f"The query has over {MOST_TERMS:,} operators. Use `in (...)`, or a list as a parameter.")
         if re.search("<[=-]>", code(query)):  # DataFusion would read <=> as equality
             raise QueryError("<=> and <-> are no distances here. Write cosine_distance(a, b) or array_distance(a, b).")
         query = quote_names(query, {column for columns in self.columns.values() for column in columns})
-        with self.explained():
+        if re.search(r"\bwith\s+recursive\b", code(query)):
+            query = count_rounds(query, self._round_counter())
+        with self.explained(), isolation.planning():
             qualified = None
             try:
                 if re.search(r"\b(using|natural)\b", code(query)):
@@ -84,6 +111,21 @@ class Engine:
             except ValueError as error:
                 raise qualified if qualified and "Ambiguous reference" in str(error) else error from None
 
+    def _round_counter(self) -> str:
+        rounds = count(1)
+
+        def another_round(rows: pa.Array) -> pa.Array:
+            if next(rounds) > MOST_ROUNDS:
+                raise QueryError(
+                    f"The recursive query has not ended after {MOST_ROUNDS:,} rounds. Make it stop sooner."
+                )
+            return rows.is_valid()
+
+        self.context.register_udf(
+            udf(self.watched(another_round), [pa.float64()], pa.bool_(), "volatile", "another_round")
+        )
+        return "another_round"
+
     def plan(self, query: str, params: Any = None) -> DataFrame:
         """The query, checked and ready to run."""
         self.set("optimizer.max_passes", 0)  # so that the optimizer only adds the casts that are implied
@@ -91,7 +133,7 @@ class Engine:
             unoptimized = self.parse(query, params)
         finally:
             self.set("optimizer.max_passes", 3)
-        with self.explained():
+        with self.explained(), isolation.planning():
             shown = unoptimized.logical_plan().display_indent()
             if re.search(r"(?m)^ *Projection: *$", shown):
                 raise QueryError("The query selects no column. Write select * from ..., or name the columns.")
@@ -101,15 +143,17 @@ class Engine:
                 _require_sure_keys(shown, code(query).replace('"', ""))
         return self.parse(query, params)
 
-    def batches(self, plan: DataFrame) -> Iterator[pa.RecordBatch]:
+    def batches(self, plan: DataFrame, renamed: list[str] | None = None) -> Batches:
         """At least one batch, so that an empty result has its columns."""
         with self.explained():
             names: list[str] = []
-            for name in plan.schema().names:  # a join can give one name twice
+            for name in renamed or plan.schema().names:  # a join can give one name twice
                 while name in names:
                     name += "_right"
                 names.append(name)
-            stream = (batch.to_pyarrow().rename_columns(names) for batch in plan.execute_stream())
+            with isolation.planning():
+                running = plan.execute_stream()
+            stream = (batch.to_pyarrow().rename_columns(names) for batch in running)
             first = next(stream, None)
             yield (
                 pa.record_batch([pa.nulls(0, each) for each in plan.schema().types], names) if first is None else first
@@ -117,17 +161,14 @@ class Engine:
             yield from stream
 
     def collect(self, plan: DataFrame) -> pa.Table:
-        batches, held = [], 0
-        for batch in self.batches(plan):
-            batches.append(batch)
-            if (held := held + batch.nbytes) > self.memory:
-                raise QueryError(
-                    f"The result passes the memory limit of {size(self.memory)}. "
-                    "Stream it to a file with output=, select less, or raise memory_gb."
-                )
-        return pa.concat_tables((pa.table(batch) for batch in batches), promote_options="default")
+        return collect(self.batches(plan), self.memory)
 
     def frame(self, query: str, params: Any = None) -> pl.DataFrame:
+        """The result of a user's query."""
+        run = partial(_run, self.tables, self.columns, self.memory, query, params)
+        require_shallow(params)
+        if needs_isolation(query, self.memory):
+            return pl.DataFrame(collect(isolated(run, query, self.memory), self.memory))
         return pl.DataFrame(self.collect(self.plan(query, params)))
 
     @contextmanager
@@ -137,7 +178,17 @@ class Engine:
         except (TilebankError, KeyboardInterrupt, GeneratorExit, SystemExit):
             raise
         except BaseException as error:  # DataFusion raises plain Exception, and BaseException when it panics
-            raise self.failures[0] if self.failures else QueryError(self._explain(str(error))) from None
+            if self.failures:
+                failure = self.failures[0]
+                self.failures.clear()
+                raise failure from None
+            if re.search("used disk space|No space left|quota exceeded", str(error)):
+                raise MemoryLimitError(
+                    "The query spills more than 100 GB, or than TMPDIR has room for. Select less, or raise --memory-gb."
+                ) from None
+            if isinstance(error, MemoryError) or re.search("Resources exhausted|Not enough memory", str(error)):
+                raise MemoryLimitError.of(self.memory) from None
+            raise QueryError(self._explain(str(error))) from None
 
     def _explain(self, message: str) -> str:
         if re.search(r"(DDL|DML|Statement) not supported|only supports a single SQL|COPY", message):
@@ -158,10 +209,6 @@ class Engine:
         if found := re.search(r"Ambiguous reference to unqualified field (\S+)", message):
             tables = [t for t, columns in self.columns.items() if found[1] in columns and self.context.table_exist(t)]
             return f"{found[1]} is in several of the tables. Name one, as in {[*tables, 't'][0]}.{found[1]}."
-        if re.search("Resources exhausted|Not enough memory", message):
-            return (
-                f"The query needs more than its memory limit of {size(self.memory)}. Select less, or raise --memory-gb."
-            )
         if re.search(r"'(avg|sum)\((FixedSize)?List", message):
             return "avg and sum take numbers. For the mean of a group's vectors, use mean_vector(model)."
         if re.search(r"received String|arithmetic expression.*Utf8", message):
@@ -173,8 +220,6 @@ class Engine:
                 "A label is a number or text, not a condition. Compare it with a value, as in high = 1, "
                 "or convert true/false, yes/no or 1/0 with dead::boolean."
             )
-        if re.search(r"same length, got (0 and \d+|\d+ and 0)\b", message):
-            return "The mean_vector of a group without vectors is []. Leave those out: where MODEL is not null."
         if "(Null -->" in message:
             return "The query calculates with a label that the cohorts queried do not have. Check the cohort."
         if "placeholder" in message.lower():
@@ -184,6 +229,45 @@ class Engine:
         )
         message = re.sub(r'(?s)SQL error: ParserError\("(.*)"\)', r"The SQL is not valid: \1", message)
         return " ".join(re.split("Candidate functions|\nThis issue was", message)[0].split())[:600].rstrip(".") + "."
+
+
+def memory_limit(memory_gb: float | None) -> int:
+    if memory_gb is not None and not 0 < memory_gb < 1e6:
+        raise QueryError(f"The memory limit must be a positive number of GB. Got {memory_gb}.")
+    return round(memory_gb * 1e9) if memory_gb else available_memory() // 4
+
+
+def needs_isolation(query: str, memory: int) -> bool:
+    """Whether a query might crash DataFusion, or pass the limit unseen. One that surely would is refused."""
+    measured = measure(query)
+    if measured.largest > memory:
+        raise MemoryLimitError.of(memory)
+    return not measured.ordinary and not isolation.is_isolated()
+
+
+def isolated(run: Callable[[], Batches], query: str, memory: int) -> Batches:
+    """The batches of `run`, from a process of its own."""
+    seconds = 1 + measure(query).written / 2000
+    return isolation.batches(run, memory, seconds, MemoryLimitError.of(memory))
+
+
+def collect(batches: Batches, memory: int) -> pa.Table:
+    kept, held = [], 0
+    for batch in batches:
+        kept.append(batch)
+        if (held := held + batch.nbytes + BATCH_OVERHEAD * batch.num_columns) > memory:
+            batches.close()
+            raise QueryError(
+                f"The result passes the memory limit of {size(memory)}. "
+                "Stream it to a file with output=, select less, or raise memory_gb."
+            )
+    return pa.concat_tables((pa.table(batch) for batch in kept), promote_options="default")
+
+
+def _run(tables: Mapping[str, Any], columns: dict[str, list[str]], memory: int, query: str, params: Any) -> Batches:
+    engine = Engine(tables, memory / 1e9)
+    engine.columns = columns
+    return engine.batches(engine.plan(query, params))
 
 
 def _require_sure_keys(plan: str, query: str) -> None:
@@ -213,3 +297,14 @@ def _bound(params: Any) -> dict[str, Any] | None:
     items = params.items() if isinstance(params, Mapping) else enumerate(params, 1)
     plain = {str(name): value.to_list() if hasattr(value, "to_list") else value for name, value in items}
     return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in plain.items()}
+
+
+def require_shallow(params: Any) -> None:
+    """Refuse lists that are nested so deeply that Arrow would overflow its stack."""
+    level = [params]
+    for _ in range(MOST_PARAMETER_DEPTH + 2):
+        distinct = {id(each): each for each in level if isinstance(each, dict | list | tuple)}.values()
+        if not distinct:
+            return
+        level = [item for each in distinct for item in (each.values() if isinstance(each, dict) else each)]
+    raise QueryError(f"A parameter nests over {MOST_PARAMETER_DEPTH} lists. Pass a value, or a list of values.")

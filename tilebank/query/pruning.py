@@ -79,7 +79,7 @@ def _sources(kind: str, plan: LogicalPlan) -> list[tuple[str, str | None]]:
         sources: list[Any] = _columns(plan.inputs()[0])
     elif kind in ("Projection", "Aggregate"):
         node = plan.to_variant()
-        sources = [_column(each) for each in (node.projections() if kind == "Projection" else node.group_by_exprs())]
+        sources = [column(each) for each in (node.projections() if kind == "Projection" else node.group_by_exprs())]
     else:
         return []
     return list(zip(_columns(plan), sources, strict=False))
@@ -98,7 +98,7 @@ def _filter(rows: pl.DataFrame, table: str, predicate: Any) -> pl.DataFrame:
 
 
 def _join(scan: _Scan, pairs: list[tuple[Any, Any]], other: LogicalPlan, engine: Engine, inner: bool) -> None:
-    keys = {scan.names[name]: Expr(theirs) for ours, theirs in pairs if (name := _column(ours)) in scan.names}
+    keys = {scan.names[name]: Expr(theirs) for ours, theirs in pairs if (name := column(ours)) in scan.names}
     # The query runs that side again, and must get the same rows.
     if not keys or re.search(_VOLATILE, other.display_indent()):
         return
@@ -124,9 +124,10 @@ def _conjuncts(predicate: Any) -> Iterator[Any]:
             yield term
 
 
-def _column(expression: Any) -> str | None:
+def column(expression: Any) -> str | None:
+    """The column that an expression merely names."""
     if expression.variant_name() == "Alias":
-        return _column(expression.to_variant().expr())
+        return column(expression.to_variant().expr())
     return expression.to_variant().qualified_name() if expression.variant_name() == "Column" else None
 
 

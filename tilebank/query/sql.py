@@ -3,24 +3,34 @@
 import os
 import re
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from typing import IO, Any
 
 import polars as pl
-from datafusion import DataFrame
+import pyarrow as pa
 
 from tilebank.errors import QueryError, count, listing
 from tilebank.names import NUMBER
 from tilebank.progress import log
 from tilebank.query import pruning, results
 from tilebank.query.catalog import IDS, KEYS, Catalog
-from tilebank.query.engine import Engine, TextComparedError
+from tilebank.query.engine import (
+    Engine,
+    TextComparedError,
+    collect,
+    isolated,
+    memory_limit,
+    needs_isolation,
+    require_shallow,
+)
+from tilebank.query.isolation import Batches, is_isolated, planning
 from tilebank.query.pairing import describe_lacking
-from tilebank.query.sql_text import code, words
-from tilebank.query.tile_table import TileTable
-from tilebank.query.vector_functions import MEAN_VECTOR
+from tilebank.query.sql_text import code, elements_as_float, words
+from tilebank.query.tile_query import TileQuery
+from tilebank.query.tile_table import BATCH_ROWS, TileTable
+from tilebank.query.vector_functions import register_mean_vector
 from tilebank.store.snapshot import Snapshot
-from tilebank.workers import cpus
 
 LABELLED = ("patients", "slides", "tiles")
 
@@ -41,38 +51,61 @@ def sql(
     `params` is a dict for `$name` or a list for `$1`. `cohorts` hides the others.
     """
     write = results.writer(format, output, snapshot.folder.root)
-    engine, plan = _prepare(Catalog(snapshot, cohorts), query, params, memory_gb)
-    if write:
-        return write(engine.batches(plan))
+    memory = memory_limit(memory_gb)
+    require_shallow(params)
+    batches = _started(_batches(snapshot, cohorts, query, params, memory))
     if format == "batches":
-        return engine.batches(plan)
-    return engine.collect(plan) if format == "arrow" else pl.DataFrame(engine.collect(plan))
+        return batches
+    with closing(batches):
+        if write:
+            return write(batches)
+        table = collect(batches, memory)
+    return table if format == "arrow" else pl.DataFrame(table)
 
 
-def _prepare(whole: Catalog, query: str, params: Any, memory_gb: float | None) -> tuple[Engine, DataFrame]:
-    catalogs = _queried(whole, query, params)
-    engine = _engine(whole, catalogs, query, memory_gb)
+def _started(batches: Batches) -> Batches:
+    """The same batches, after the first has been made, so that a wrong query is refused by the call itself."""
+
+    def after(first: pa.RecordBatch) -> Batches:
+        yield first
+        yield from batches
+
+    return after(next(batches))
+
+
+def _batches(snapshot: Snapshot, cohorts: Collection[str] | None, query: str, params: Any, memory: int) -> Batches:
+    def apart() -> Batches:
+        return isolated(partial(_batches, snapshot.at(snapshot.version), cohorts, query, params, memory), query, memory)
+
+    if needs_isolation(query, memory):
+        return apart()
+    whole, used = Catalog(snapshot, cohorts), words(query)
+    halves = [name for name, model in snapshot.models.items() if name in used and model.dtype == "float16"]
+    widened = elements_as_float(query, halves)
+    catalogs = _queried(whole, widened, params)
+    engine = _engine(whole, catalogs, widened, memory / 1e9)
     try:
-        plan = engine.plan(query, params)
+        plan = engine.plan(widened, params)
     except TextComparedError as error:
         raise TextComparedError(error.expression, _why_text(catalogs, error.expression)) from None
-    if "tiles" not in words(query):
-        return engine, plan
+    if "tiles" not in used:
+        return engine.batches(plan)
     table = TileTable(catalogs["tiles"])
     with engine.explained():
         if re.match(r"\s*explain\b", code(query)):
-            grids = table.grids()
-        else:
+            table.register(engine, table.grids(), BATCH_ROWS)
+            return engine.batches(engine.parse(widened, params))
+        with planning():
             optimized = plan.optimized_logical_plan()
-            if not (scans := pruning.scans(optimized, "tiles")):
-                return engine, plan
-            grids = pruning.prune(optimized, "tiles", table.grids(), engine)
-            named = sorted(words(query) & words(" ".join(scans)) & whole.snapshot.models.keys())
-            _report_lacking(table, grids, named, optimized.display_indent())
-            if re.search("Aggregate:|Sort:", optimized.display_indent()) and not engine.repeatable:
-                engine.set("execution.target_partitions", cpus())
-        table.register(engine, grids)
-    return engine, engine.parse(query, params)
+        if not (scans := pruning.scans(optimized, "tiles")):
+            return engine.batches(plan)
+        grids = pruning.prune(optimized, "tiles", table.grids(), engine)
+        on_tiles = TileQuery(engine, table, grids, optimized, widened, params)
+        if not is_isolated() and on_tiles.may_overrun():
+            return apart()
+        named = sorted(used & words(" ".join(scans)) & snapshot.models.keys())
+        _report_lacking(table, grids, named, optimized.display_indent())
+    return on_tiles.batches()
 
 
 def _engine(whole: Catalog, catalogs: Mapping[str, Catalog], query: str, memory_gb: float | None = None) -> Engine:
@@ -95,7 +128,7 @@ def _engine(whole: Catalog, catalogs: Mapping[str, Catalog], query: str, memory_
         "slides": [*whole.all_slides.columns, *whole.names("slide")],
         "tiles": [name for name in tiles.column_names if name not in IDS],
     }
-    engine.context.register_udaf(MEAN_VECTOR)
+    register_mean_vector(engine)
     engine.context.remove_optimizer_rule("common_sub_expression_eliminate")  # it parts filters from their scans
     return engine
 
@@ -108,7 +141,7 @@ def _queried(whole: Catalog, query: str, params: Any) -> dict[str, Catalog]:
         for guess in (whole.cohorts, *([name] for name in whole.cohorts)):
             with suppress(QueryError):
                 engine = _engine(whole, dict.fromkeys(LABELLED, Catalog(whole.snapshot, guess)), query)
-                with engine.explained():
+                with engine.explained(), planning():
                     plan = engine.parse(query, params).optimized_logical_plan()
                     left = {table: pruning.prune(plan, table, cohorts)["cohort"] for table in LABELLED}
                 return {table: Catalog(whole.snapshot, list(left[table]) or guess) for table in LABELLED}

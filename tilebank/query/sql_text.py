@@ -1,26 +1,97 @@
 """What is read from the text of a query before DataFusion sees it."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 
 from tilebank.names import NUMBER
 
-_QUOTED = r""""[^"]*"|'[^']*'"""
-_COMMENT = r"--[^\n]*|/\*.*?\*/"
+QUOTED = r""""[^"]*"|'[^']*'"""
+COMMENT = r"--[^\n]*|/\*.*?(?:\*/|\Z)"
 _CLAUSE = re.compile(r"(?i)\s*(by\b|\(|--|/\*)")  # what follows GROUP or ORDER as a keyword
 _JOIN_WORDS = {"join", "inner", "left", "cross", "natural"}
+_TAKES_VALUES = r"unnest|(?:array|list)_(?:element|extract|max|min|any_value)"
+
+Edit = tuple[tuple[int, int], str]  # a span of the query, and what takes its place
 
 
 def code(sql: str) -> str:
     """SQL in lower case, without its strings and comments."""
-    return re.sub(rf"(?s){_QUOTED}|{_COMMENT}", lambda found: found[0] if found[0][0] == '"' else " ", sql).lower()
+    return re.sub(rf"(?s){QUOTED}|{COMMENT}", lambda found: found[0] if found[0][0] == '"' else " ", sql).lower()
 
 
 def words(sql: str) -> set[str]:
     """Everything that could be an identifier."""
     return set(re.findall(r"\w+", code(sql)))
+
+
+def tokens(sql: str) -> list[re.Match[str]]:
+    """Words, quoted names, strings and single signs, without the comments."""
+    return [token for token in re.finditer(rf"(?s)({COMMENT})|{QUOTED}|\w+|\S", sql) if not token[1]]
+
+
+def edited(sql: str, edits: Iterable[Edit]) -> str:
+    pieces, done = [], 0
+    for (start, end), text in sorted(edits):
+        pieces += [sql[done:start], text]
+        done = end
+    return "".join(pieces) + sql[done:]
+
+
+def closing(texts: list[str], opening: int) -> int:
+    """The place of the token that closes a bracket, or of the last token."""
+    depth = 0
+    for place in range(opening, len(texts)):
+        depth += (texts[place] in ("(", "[")) - (texts[place] in (")", "]"))
+        if not depth:
+            return place
+    return len(texts) - 1
+
+
+def count_rounds(sql: str, function: str) -> str:
+    """Make each round of a recursive CTE call `function`, a condition that takes a number."""
+    found = tokens(sql)
+    texts = [token[0].lower() for token in found]
+    edits: list[Edit] = []
+    for start in (place for place in range(1, len(texts)) if texts[place - 1 : place + 1] == ["as", "("]):
+        end, place, union = closing(texts, start), start + 1, None
+        while place < end:
+            union = place if texts[place] == "union" else union
+            place = closing(texts, place) + 1
+        if union:
+            step = found[union + 1 + (texts[union + 1] in ("all", "distinct"))].start()
+            edits += [((step, step), "select * from ("), (found[end].span(), f") where {function}(random()))")]
+    return edited(sql, edits)
+
+
+def elements_as_float(sql: str, models: Collection[str]) -> str:
+    """Cast to float the single values that are taken out of these models' vectors."""
+    if not models or not re.search(rf"\[|{_TAKES_VALUES}", code(sql)):
+        return sql
+    found = tokens(sql)
+    texts = [token[0].lower().strip('"') for token in found] + [""] * 3
+    names = set(models)
+    for place, text in enumerate(texts):  # and the names that they are given, as in `select conch as v`
+        alias = place + 1 + (texts[place + 1 : place + 2] == ["as"])
+        is_item = text in names and texts[place - 1] in ("select", "distinct", ",", ".")
+        if is_item and texts[alias].isidentifier() and texts[alias + 1] in (",", "from"):
+            names.add(texts[alias])
+    edits: list[Edit] = []
+    for place, text in enumerate(texts):
+        is_call = text == "array_concat" and texts[place + 1] == "("
+        last = closing(texts, place + 1) if is_call else place
+        if names.isdisjoint(texts[place : last + 1]):
+            continue
+        first, is_value = place - 2 if texts[place - 1] == "." else place, False
+        while last < len(found) and texts[last + 1] == "[" and not is_value:
+            opening, last = last + 1, closing(texts, last + 1)
+            is_value = ":" not in "".join(texts[opening:last]).replace("::", "")
+        is_argument = texts[first - 1] == "(" and re.fullmatch(_TAKES_VALUES, texts[first - 2])
+        if last < len(found) and (is_value or is_argument):
+            start, end = found[first].start(), found[last].end()
+            edits += [((start, start), "cast("), ((end, end), " as float)" if is_value else " as float[])")]
+    return edited(sql, edits)
 
 
 def quote_names(sql: str, columns: Collection[str]) -> str:
@@ -32,7 +103,7 @@ def quote_names(sql: str, columns: Collection[str]) -> str:
         awkward |= name in ("group", "order") and not _CLAUSE.match(sql, token.end())
         return f'"{name}"' if awkward and name in columns else token[0]
 
-    return re.sub(rf"(?s){_QUOTED}|{_COMMENT}|\w+", quoted, sql)
+    return re.sub(rf"(?s){QUOTED}|{COMMENT}|\w+", quoted, sql)
 
 
 @dataclass
@@ -46,7 +117,7 @@ def qualify_using(sql: str) -> str:
     """Take the columns of a USING list from the first table. DataFusion takes either side's, or refuses them."""
     selects = [_Select(0)]
     open_selects, depth = selects[:], 0
-    for token in re.finditer(rf"(?s)({_COMMENT})|{_QUOTED}|\w+|\S", sql):
+    for token in tokens(sql):
         text = token[0].lower()
         depth += (text == "(") - (text == ")")
         while len(open_selects) > 1 and open_selects[-1].depth > depth - (text == "select"):
@@ -55,16 +126,13 @@ def qualify_using(sql: str) -> str:
             selects.append(_Select(depth))
             open_selects.append(selects[-1])
         select = open_selects[-1]
-        if not token[1]:
-            select.tokens.append(token)
+        select.tokens.append(token)
         if text == "from" and depth == select.depth and select.tokens[-2:][0][0].lower() != "distinct":
             select.start = select.start or len(select.tokens)
-    for (start, end), text in sorted((edit for select in selects for edit in _edits(select)), reverse=True):
-        sql = sql[:start] + text + sql[end:]
-    return sql
+    return edited(sql, [edit for select in selects for edit in _edits(select)])
 
 
-def _edits(select: _Select) -> list[tuple[tuple[int, int], str]]:
+def _edits(select: _Select) -> list[Edit]:
     texts = [token[0].lower() for token in select.tokens] + [""]
     joins = [place for place, text in enumerate(texts) if text in _JOIN_WORDS and place > (select.start or len(texts))]
     if not joins or re.search(r"\b(right|full)( outer)? join", " ".join(texts)):  # there, the first may be NULL

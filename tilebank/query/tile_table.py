@@ -1,17 +1,20 @@
 """The `tiles` table for DataFusion. It opens a file only when the query gets to a column that is in it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.dataset
+from datafusion import functions
 
 from tilebank.query.catalog import IDS, SLIDE, Catalog
 from tilebank.query.engine import Engine
 from tilebank.query.tile_labels import TileLabels
+from tilebank.query.vector_references import References
 from tilebank.store.flat import LOCATION
 from tilebank.store.records import Grid, Vectors
 
@@ -41,22 +44,50 @@ class TileTable:
         apart = files.filter(pl.col("grid").n_unique().over(*SLIDE, "tiling") > 1)
         return sorted({"/".join(ids) for ids in apart.select(SLIDE).rows()})
 
-    def register(self, engine: Engine, grids: pl.DataFrame) -> None:
-        engine.context.deregister_table("tiles")
-        table = engine.context.read_table(_Dataset(self, grids, engine.failures))
+    def width(self, models: list[str]) -> int:
+        """The bytes of a tile's vectors."""
+        return sum(
+            self.snapshot.models[name].dim * np.dtype(self.snapshot.models[name].dtype).itemsize for name in models
+        )
+
+    def references(self, grids: pl.DataFrame, model: str) -> References:
+        files = [file and self.snapshot.locate(file, model) for file in self._files(grids, model)]
+        return References(model, self.schema.field(model).type, files, grids["rows"].to_numpy())
+
+    def register(
+        self,
+        engine: Engine,
+        grids: pl.DataFrame,
+        batch_rows: int,
+        *,
+        sorts: bool = False,
+        references: Mapping[str, References] | None = None,
+    ) -> None:
+        """Give the engine these grids as `tiles`. The models among `references` hold those instead of vectors."""
+        references = references or {}
+        schema = pa.schema(f.with_type(references[f.name].type) if f.name in references else f for f in self.schema)
+        scan = partial(self._batches, grids, batch_rows, references)
+        table = engine.context.read_table(_Dataset(schema, scan, engine.failures))
         # The limit drops no row. It tells the planner the table's size, so that joins hash the other side, and it
         # keeps filters in DataFusion: as Arrow expressions, they would treat NULL differently.
-        engine.context.register_view("tiles", table.limit(int(grids["rows"].sum())))
+        table = table.limit(int(grids["rows"].sum()))
+        if sorts:  # a sort that meets a limit becomes a top-k, which cannot spill; this filter parts them
+            table = table.filter(functions.random() < 2.0)
+        engine.context.deregister_table("tiles")
+        engine.context.register_view("tiles", table)
 
-    def batches(self, grids: pl.DataFrame, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        models = {name: self.snapshot.models[name] for name in schema.names if name in self.snapshot.models}
+    def _files(self, grids: pl.DataFrame, model: str) -> list[Any]:
+        """Where each grid's vectors lie, or None."""
+        files = self.snapshot.table(Vectors).filter(model=model).select(*Grid.KEY, location=pl.struct(*LOCATION))
+        return grids.join(files, on=Grid.KEY, how="left", maintain_order="left")["location"].to_list()
+
+    def _batches(
+        self, grids: pl.DataFrame, step: int, references: Mapping[str, References], schema: pa.Schema
+    ) -> Iterator[pa.RecordBatch]:
+        models = [name for name in schema.names if name in self.snapshot.models]
+        files = {name: self._files(grids, name) for name in models if name not in references}
         labels = [name for name in schema.names if name in self.labels.types]
-        step = max(1, BATCH_BYTES // max(BATCH_BYTES // BATCH_ROWS, 2 * sum(model.dim for model in models.values())))
-        for name in models:
-            files = self.snapshot.table(Vectors).filter(model=name)
-            files = files.select(*Grid.KEY, pl.struct(*LOCATION, "model").alias(f"#{name}"))
-            grids = grids.join(files, on=Grid.KEY, how="left", maintain_order="left")
-        for grid in grids.iter_rows(named=True):
+        for number, grid in enumerate(grids.iter_rows(named=True)):
             tiles, small = grid["rows"], {}
             if labels:
                 xy = self.snapshot.locate(grid)
@@ -67,17 +98,25 @@ class TileTable:
                 columns |= {
                     name: pa.repeat(pa.scalar(grid[name], pa.string()), rows) for name in KEY if name in schema.names
                 }
-                columns |= {
-                    name: self._vectors(grid[f"#{name}"], start, rows, schema.field(name).type) for name in models
-                }
+                for name in models:
+                    if name in references:
+                        columns[name] = references[name].of(number, start, rows)
+                    else:
+                        columns[name] = self._vectors(files[name][number], name, start, rows)
                 yield pa.record_batch(columns, schema) if columns else pa.record_batch({"": pa.nulls(rows)}).select([])
 
-    def _vectors(self, file: dict[str, Any] | None, start: int, rows: int, dtype: pa.DataType) -> pa.Array:
+    def _vectors(self, file: dict[str, Any] | None, model: str, start: int, rows: int) -> pa.Array:
+        dtype = self.schema.field(model).type
         if file is None:
             return pa.nulls(rows, dtype)
-        flat = self.snapshot.locate(file, file["model"])
-        values = pa.allocate_buffer(rows * flat.width)
-        flat.read_into(np.frombuffer(values, flat.dtype), start)
+        flat = self.snapshot.locate(file, model)
+        if rows == flat.rows:
+            values = pa.py_buffer(flat.read().view(np.uint8))
+        else:
+            if not start:
+                flat.check()
+            values = pa.allocate_buffer(rows * flat.width)
+            flat.read_into(np.frombuffer(values, flat.dtype), start)
         flattened = pa.Array.from_buffers(dtype.value_type, rows * flat.dim, [None, values])
         return pa.FixedSizeListArray.from_arrays(flattened, type=dtype)
 
@@ -85,12 +124,14 @@ class TileTable:
 class _Dataset(pyarrow.dataset.Dataset):
     """As much of an Arrow dataset as DataFusion calls. It is its own only fragment."""
 
-    def __init__(self, table: TileTable, grids: pl.DataFrame, failures: list[BaseException]) -> None:
-        self.table, self.grids, self.failures = table, grids, failures
+    def __init__(
+        self, schema: pa.Schema, scan: Callable[[pa.Schema], Iterator[pa.RecordBatch]], failures: list[BaseException]
+    ) -> None:
+        self.columns, self.scan, self.failures = schema, scan, failures
 
     @property
     def schema(self) -> pa.Schema:
-        return self.table.schema
+        return self.columns
 
     def get_fragments(self, filter: Any = None) -> list["_Dataset"]:
         return [self]
@@ -107,7 +148,7 @@ class _Scanner:
 
     def to_batches(self) -> Iterator[pa.RecordBatch]:
         try:
-            yield from self.dataset.table.batches(self.dataset.grids, self.projected_schema)
+            yield from self.dataset.scan(self.projected_schema)
         except Exception as error:
             self.dataset.failures.append(error)
             raise

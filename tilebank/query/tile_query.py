@@ -1,0 +1,186 @@
+"""Running a query on `tiles` within its memory limit: as written where that fits, and else with references."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+from datafusion import DataFrame, LogicalPlan
+from datafusion.expr import Aggregate, Join, RecursiveQuery, Sort, TableScan, WindowExpr
+
+from tilebank.errors import QueryError
+from tilebank.query import pruning
+from tilebank.query.engine import Engine, MemoryLimitError
+from tilebank.query.isolation import Batches
+from tilebank.query.spill import spill_folder
+from tilebank.query.sql_text import words
+from tilebank.query.tile_table import BATCH_BYTES, BATCH_ROWS, TileTable
+from tilebank.query.vector_references import References, rewritings
+from tilebank.workers import cpus
+
+ROW_BYTES = 200  # that an operator holds for a tile, besides its vectors
+CORE_BYTES = 1 << 27  # of the limit for each core, since each sorts and groups on its own
+BATCHES_IN_LIMIT = 400  # merging spilled runs needs room for a few batches of each
+
+
+class TileQuery:
+    def __init__(
+        self, engine: Engine, table: TileTable, grids: pl.DataFrame, plan: LogicalPlan, query: str, params: Any
+    ) -> None:
+        """`plan` is the query's optimized plan, and `grids` are those that it needs."""
+        self.engine, self.table, self.grids, self.query, self.params = engine, table, grids, query, params
+        self.nodes = list(_nodes(plan))
+        scans = (node for node, step in self.nodes if isinstance(step, TableScan) and pruning.scans(node, "tiles"))
+        read = {name for node in scans for name in self._schema(node).names}
+        self.models = sorted(read & table.snapshot.models.keys())
+        self.width = table.width(self.models)
+        self.rows = int(grids["rows"].sum())
+        self.large = self.rows * (self.width + ROW_BYTES) > engine.memory // 4
+
+    def may_overrun(self) -> bool:
+        """Whether the query might pass the limit unseen. DataFusion counts little of what windows and groups hold."""
+        if self._has(WindowExpr) and self.rows * ROW_BYTES > self.engine.memory:
+            return True
+        return self.large and self._holds_vectors() and not self._rewritten
+
+    def batches(self) -> Batches:
+        """The rows of the first plan that does not run out of memory before it gives one."""
+        with ExitStack() as stack:
+            if self.large and self._has(Sort | WindowExpr | Aggregate | Join):
+                folder = stack.enter_context(spill_folder()).replace("'", "''")
+                self.engine.set("runtime.temp_directory", f"'{folder}'")
+            refusal = ""
+            for batches in self._plans():
+                try:
+                    first = next(batches)
+                except MemoryLimitError as error:
+                    refusal = str(error)  # the error itself would keep the plan's memory
+                    continue
+                stack.callback(batches.close)
+                yield first
+                yield from batches
+                return
+            raise MemoryLimitError(refusal)
+
+    def _plans(self) -> Iterator[Batches]:
+        engine = self.engine
+        batch_bytes = min(BATCH_BYTES, engine.memory // BATCHES_IN_LIMIT)
+        batch_rows = min(BATCH_ROWS, max(16, batch_bytes // max(self.width, 1)))
+        engine.set("execution.batch_size", batch_rows)
+        engine.set("execution.sort_spill_reservation_bytes", 4 * batch_bytes)
+        cores = max(1, min(cpus(), engine.memory // CORE_BYTES))
+        if self._has(Aggregate | Sort) and not engine.repeatable:
+            engine.set("execution.target_partitions", cores)
+        sorts = self._has(WindowExpr) or any(
+            isinstance(step, Sort) and step.get_fetch_val() is None for _, step in self.nodes
+        )
+        if not (self.large and self._holds_vectors() and self._rewritten):
+            yield self._run(batch_rows, sorts, by_reference=False)
+        if self._rewritten:
+            yield self._run(batch_rows, sorts, by_reference=True)
+        if self._has(Join) and not engine.repeatable:  # a merge join spills, but is planned only for several cores
+            engine.set("optimizer.prefer_hash_join", "false")
+            engine.set("execution.target_partitions", 2)
+            yield self._run(batch_rows, True, by_reference=bool(self._rewritten))
+
+    def _run(self, batch_rows: int, sorts: bool, by_reference: bool) -> Batches:
+        engine = self.engine
+        engine.failures.clear()
+        self.table.register(engine, self.grids, batch_rows, sorts=sorts)
+        plan = engine.parse(self.query, self.params)
+        if not by_reference or not self._rewritten:
+            yield from engine.batches(plan)
+            return
+        self.table.register(engine, self.grids, batch_rows, sorts=sorts, references=self._references)
+        readers = {each.type: each.read for each in self._references.values()}
+        for batch in engine.batches(engine.parse(self._rewritten, self.params), plan.schema().names):
+            for start in range(0, len(batch) or 1, batch_rows):  # a window may give all its rows at once
+                columns = batch.slice(start, batch_rows).columns
+                columns = [readers[each.type](each) if each.type in readers else each for each in columns]
+                yield pa.record_batch(columns, batch.schema.names)
+
+    def _has(self, kind: Any) -> bool:
+        return any(isinstance(step, kind) for _, step in self.nodes)
+
+    def _schema(self, node: LogicalPlan) -> pa.Schema:
+        return self.engine.context.create_dataframe_from_logical_plan(node).schema()
+
+    def _holds_vectors(self) -> bool:
+        """Whether a step would keep many vectors without spilling them."""
+
+        def has_vectors(node: LogicalPlan) -> bool:
+            return any(map(pa.types.is_fixed_size_list, self._schema(node).types))
+
+        for node, step in self.nodes:
+            match step:
+                case WindowExpr() | Aggregate() if has_vectors(node):
+                    return True
+                case Sort() if has_vectors(node) and (step.get_fetch_val() or 0) * self.width > self.engine.memory // 8:
+                    return True
+                case Join() if any(map(has_vectors, node.inputs())):
+                    if all(pruning.scans(side, "tiles") for side in node.inputs()):
+                        return True
+        return False
+
+    @cached_property
+    def _references(self) -> dict[str, References]:
+        references = {model: self.table.references(self.grids, model) for model in self.models}
+        for each in references.values():
+            each.register(self.engine)
+        return references
+
+    @cached_property
+    def _rewritten(self) -> str | None:
+        """The query for references, if there is one that gives the same result."""
+        if not self.models or self._has(RecursiveQuery):
+            return None
+        self.table.register(self.engine, self.grids, BATCH_ROWS)
+        types = self.engine.parse(self.query, self.params).schema().types
+        self.table.register(self.engine, self.grids, BATCH_ROWS, references=self._references)
+        names, queries = rewritings(self.query, self.models)
+        for query in queries:
+            with suppress(QueryError), self.engine.explained():
+                return query if self._is_faithful(self.engine.parse(query, self.params), types, names) else None
+        return None
+
+    def _is_faithful(self, plan: DataFrame, types: list[pa.DataType], names: set[str]) -> bool:
+        """Whether references go only by `names`, and are never sorted. Those that are compared get `by_value`."""
+        strangers = words(self.query) - names
+        nodes = list(_nodes(plan.optimized_logical_plan()))
+        by_type = {each.type: each for each in self._references.values()}
+        if [by_type[each].vector if each in by_type else each for each in plan.schema().types] != types:
+            return False
+        for node, step in nodes:
+            fields = [field for field in self._schema(node) if field.type in by_type]
+            if any(field.name.lower() in strangers for field in fields):
+                return False
+            if isinstance(step, Sort):
+                keys = {pruning.column(key.expr()) or "" for key in step.sort_exprs()}
+                if {key.rpartition(".")[2] for key in keys} & {field.name for field in fields}:
+                    return False
+            for each in self._compared(node, step):
+                if each in by_type:
+                    by_type[each].by_value = True
+        return True
+
+    def _compared(self, node: LogicalPlan, step: Any) -> list[pa.DataType]:
+        """The types of the columns that a step may compare for equality."""
+        if isinstance(step, Aggregate):
+            distinct = any("DISTINCT" in each.schema_name() for each in step.aggregate_exprs())
+            below = self._schema(node.inputs()[0]).types if distinct else []
+            return [*self._schema(node).types[: len(step.group_by_exprs()) if step.aggregate_exprs() else None], *below]
+        if isinstance(step, Join):
+            keys = {(pruning.column(key) or "").rpartition(".")[2] for key, _ in step.on()}
+            return [field.type for field in self._schema(node.inputs()[0]) if field.name in keys]
+        return []
+
+
+def _nodes(plan: LogicalPlan) -> Iterator[tuple[LogicalPlan, Any]]:
+    """Each node of a plan, and what it does."""
+    waiting = [plan]
+    while waiting:
+        node = waiting.pop()
+        yield node, node.to_variant()
+        waiting += node.inputs()
