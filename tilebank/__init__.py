@@ -1,6 +1,7 @@
 """The embedding feature store for computational pathology."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,8 +9,9 @@ from tilebank.errors import TilebankError
 
 if TYPE_CHECKING:
     from tilebank.api import Store
+    from tilebank.store.repair import Repair
 
-__all__ = ["TilebankError", "open", "report"]
+__all__ = ["TilebankError", "open", "repair", "report"]
 
 
 def open(location: str | os.PathLike[str], create: bool = False) -> "Store":
@@ -17,6 +19,19 @@ def open(location: str | os.PathLike[str], create: bool = False) -> "Store":
     from tilebank.api import Store
 
     return Store(location, create)
+
+
+def repair(
+    location: str | os.PathLike[str],
+    *,
+    backup: str | os.PathLike[str] | None = None,
+    confirm: Callable[["Repair"], bool] = lambda plan: True,
+) -> "Repair":
+    """`Store.repair`, for a store that is too damaged to open."""
+    from tilebank.store.folder import Folder
+    from tilebank.store.repair import repair
+
+    return repair(Folder.at(location), backup, confirm)
 
 
 def report(folder: str | os.PathLike[str], *, store: "Store | str | None" = None) -> Path:

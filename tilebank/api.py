@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import wraps
 from importlib import import_module
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Literal
 
 from tilebank.store.arrays import add_arrays
@@ -23,12 +25,22 @@ if TYPE_CHECKING:
 class _Delegate:
     """A method that is a library function with the open store as its first argument, so `help()` shows its options."""
 
-    def __init__(self, target: str) -> None:
+    def __init__(self, target: str, checked: bool = True) -> None:
         self.module, _, self.function = target.rpartition(".")
+        self.checked = checked
 
     def __get__(self, store: Store | None, owner: type) -> Callable[..., Any]:
         function = getattr(import_module(f"tilebank.{self.module}"), self.function)
-        return function if store is None else function.__get__(store.bank)
+        if store is None:
+            return function
+
+        @wraps(function)
+        def method(bank: Bank, *arguments: Any, **options: Any) -> Any:
+            if self.checked:
+                bank.current()
+            return function(bank, *arguments, **options)
+
+        return MethodType(method, store.bank)
 
 
 class Store:
@@ -86,13 +98,13 @@ class Store:
         """One cohort, several pooled (`"luad+lusc"`), or everyone, pinned to this version."""
         from tilebank.query.cohort import select
 
-        return select(self.bank.snapshot, names)
+        return select(self.bank.current(), names)
 
     def sql(self, query: str, params: Any = None, **options: Any) -> pl.DataFrame:
         """A read-only query over `patients`, `slides`, `features`, `tiles` and `models`."""
         from tilebank.query.sql import sql
 
-        return sql(self.bank.snapshot, query, params, **options)
+        return sql(self.bank.current(), query, params, **options)
 
     ingest = _Delegate("ingest.service.ingest")
     ingest_patches = _Delegate("ingest.patches.ingest_patches")
@@ -120,6 +132,8 @@ class Store:
     remove = _Delegate("store.editing.remove")
     reassign = _Delegate("store.editing.reassign")
     verify = _Delegate("store.verify.verify")
+    repair = _Delegate("store.repair.repair_open", checked=False)
+    backup = _Delegate("store.backup.backup")
     gc = _Delegate("store.gc.gc")
     forget = _Delegate("evaluate.withdrawal.forget")
     share = _Delegate("query.sharing.share")

@@ -31,6 +31,13 @@ log empty | 1 | no store at empty
 verify typo | 1 | no store at typo
 gc S@paper | 1 | Leave out @paper
 gc S --keep-days -1 | 2 | not in the range
+backup typo new.bank | 1 | no store at typo
+backup S used | 1 | holds other files
+backup S notes.txt | 1 | which is a file
+backup S study.bank/copy | 1 | a place of its own
+backup S@paper new.bank | 2 | Leave out @paper
+repair typo --yes | 1 | no store at
+repair S --from typo --yes | 1 | no data files in typo
 publish S@paper | 1 | read-only
 tag S ../x | 2 | cannot name a tag
 tag S typo --delete | 1 | its tags are: paper

@@ -1,7 +1,10 @@
 import itertools
+import os
 import pickle
 import re
 import shlex
+import subprocess
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +17,7 @@ from tests.store import s3
 from tests.store.makers import add, contents, expected, fill, places, rows_of, traces, vectors
 from tests.store.torture import torture
 from tests.study.stores import write
-from tilebank.errors import StoreError, UnreachableError
+from tilebank.errors import LedgerError, MissingDataError, StoreError, UnreachableError
 from tilebank.store import cache, clients, files
 from tilebank.store.records import Vectors
 
@@ -74,6 +77,35 @@ def test_a_damaged_copy_is_fetched_again_and_a_damaged_object_is_named(uri, tmp_
     with pytest.raises(StoreError, match="c/a is damaged"):
         store.cohort().bags("m", size=2)[0]
     assert record.file not in cache.copies(uri) and len(cache.copies(uri)) == 1
+
+
+def test_a_machine_drops_erased_files_from_its_cache_when_it_next_reads_the_ledger(uri, tmp_path):
+    store = fill(tilebank.open(uri, create=True), "ab")
+    bags = store.cohort().bags("m", size=2)
+    assert len(list(bags)) == 2 and traces(tmp_path / "cache", vectors("a/m")[0])
+    forget = [sys.executable, "-m", "tilebank", "forget", uri, "--cohort", "c", "--patient", "p-a", "--yes"]
+    subprocess.run(forget, env=os.environ | {"TILEBANK_CACHE": str(tmp_path / "elsewhere")}, check=True)
+    tilebank.open(uri)
+    assert traces(tmp_path / "cache", vectors("a/m")[0], vectors("b/m")[0]) == {1}
+    with pytest.raises(MissingDataError, match="slide c/a"):
+        bags[0]
+
+
+def test_a_backup_goes_there_and_back_and_a_lost_manifest_is_repaired(uri, store, tmp_path):
+    fill(store, ["a", "secret-kv47"]).tag("paper")
+    store.backup(uri)
+    store.forget(cohort="c", patient="p-secret-kv47")
+    assert fill(store, "b").backup(uri).files == 2
+    remote = fill(tilebank.open(uri), "c")
+    assert not traces(s3.download(uri, tmp_path / "copy"), "secret-kv47")
+    versions = ("ledger", remote.bank.ledger.generation, "_versions")
+    remote.bank.folder.delete(*versions, min(remote.bank.folder.names(*versions)))
+    with pytest.raises(LedgerError, match="tilebank repair"):
+        tilebank.open(uri)
+    assert not tilebank.repair(uri).lost_versions
+    remote.backup(tmp_path / "home")
+    assert contents(tilebank.open(tmp_path / "home")) == expected(*"abc")
+    assert contents(tilebank.open(tmp_path / "home@paper")) == expected("a")
 
 
 def test_forget_gc_and_verify_keep_their_guarantees(uri, tmp_path):

@@ -10,6 +10,7 @@ import pytest
 
 import tilebank
 from tests.store.makers import add, contents, data_files, expected, fill, rows_of, vectors
+from tests.store.rough import flip
 from tilebank.errors import MissingDataError, StoreError
 from tilebank.store import writing
 from tilebank.store.events import encode
@@ -18,12 +19,6 @@ from tilebank.store.records import Vectors
 
 def file_of(store, slide):
     return Path(store.bank.folder.file(store.bank.snapshot.find(Vectors, slide_id=slide)[0].file))
-
-
-def flip(path, bit):
-    content = bytearray(path.read_bytes())
-    content[bit // 8] ^= 1 << bit % 8
-    path.write_bytes(content)
 
 
 def disk(store):

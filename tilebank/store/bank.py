@@ -11,15 +11,18 @@ from typing import Literal, NamedTuple
 
 from tilebank.errors import StoreError, TilebankError, count, listing
 from tilebank.progress import log
-from tilebank.store import guards
+from tilebank.store import cache, guards
 from tilebank.store.clients import cause, require_reachable
-from tilebank.store.creating import create_store, require_conditional_writes, require_vacant
+from tilebank.store.creating import create_store, has_remains, require_conditional_writes, require_vacant
 from tilebank.store.events import encode
-from tilebank.store.folder import Folder
+from tilebank.store.folder import FILE_NAME, Folder
+from tilebank.store.heads import Head, write_head
 from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Drop, Ledger, back_off, exists
-from tilebank.store.records import Commit, Deleted, Event, Forgotten, Tag
+from tilebank.store.records import FILE_KINDS, Commit, Deleted, Event, Forgotten, Tag
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.turns import Turn
+
+LOST = "lost from "  # a setting's name, with a first version; its value is the last
 
 
 class Erase(NamedTuple):
@@ -42,8 +45,11 @@ class Bank:
         self.ledger = Ledger(self.folder)
         self.started = exists(self.folder)
         self._server_checked = False
+        self._cache_checked: tuple[int, bool] | None = None
         self._lock = threading.RLock()
         self._run: tuple[str, str] | None = None
+        if not self.started and has_remains(self.folder):
+            self.started = True  # and reading its ledger will say what is wrong
         if not self.started:
             if not create:
                 raise StoreError(
@@ -71,9 +77,29 @@ class Bank:
         with self._lock:
             self.started = self.started or exists(self.folder)
             if self.started:
-                self.ledger.refresh()
+                self._read_ledger()
             self.snapshot = self.resolve(self.ref) if self.ref else self.latest
             return self.snapshot
+
+    def current(self) -> Snapshot:
+        """This handle's version, less any patient who has been erased since. A ledger that was replaced is refused.
+
+        That costs two looks at the folder, and more only where the generation has ended.
+        """
+        with self._lock:
+            if self.started and self.ledger.has_moved():
+                self._read_ledger()
+            held = self.snapshot
+            if held.events and erased_since(held, latest := self.latest):
+                freed = held.version < int(latest.settings["oldest"])
+                self.snapshot = self.resolve(self.ref) if self.ref else latest if freed else latest.at(held.version)
+            return self.snapshot
+
+    def reopen(self) -> None:
+        """Read the ledger as a new handle would, whatever was read before."""
+        with self._lock:
+            self.ledger = Ledger(self.folder)
+            self.refresh()
 
     def start(self) -> None:
         """Create the store, unless it is there."""
@@ -95,6 +121,8 @@ class Bank:
             )
         if (tag := tags_by_name.get(str(ref))) and tag.lost:
             log.warning(f"The tag {ref} has lost {count(tag.lost, 'patient')} to forget since it was made.")
+        if any(version in lost for lost in lost_versions(latest)):
+            raise StoreError(f"Version {version} was lost to damage, and `repair` could not save it. Open another.")
         if version < (oldest := int(latest.settings["oldest"])) and version not in tags.values():
             raise StoreError(f"gc has freed version {version}. Open a tag, or a version from {oldest} on.")
         return latest.at(version)
@@ -102,8 +130,8 @@ class Bank:
     def require_writable(self) -> None:
         if self.ref:
             raise StoreError(f"{self.location} is a past version, so it is read-only. Leave out @{self.ref} to write.")
-        if self.started and not self.folder.remote and not os.access(self.folder.uri("ledger"), os.W_OK):
-            raise StoreError(f"{self.folder.root} is read-only. Pull it into a store of your own to change it.")
+        if self.started:
+            require_writable(self.folder)
 
     @contextmanager
     def run(self, action: str, name: str | None = None) -> Iterator[tuple[str, str]]:
@@ -132,15 +160,19 @@ class Bank:
             self._check_server()
             turn = Turn(self.folder)
             try:
-                events = self._commit(change, action, turn)
+                events, head = self._commit(change, action, turn)
             finally:
                 turn.release()
-            with suppress(*LANCE_ERRORS):  # the commit stands, and the next writer would finish the roll
+            # The commit stands without these, and the next writer would do them. A share has one version, and no head.
+            with suppress(*LANCE_ERRORS):
+                if head and not self.latest.is_share:
+                    write_head(self.folder, head)
+            with suppress(*LANCE_ERRORS):
                 self.ledger.roll()
             self.snapshot = self.latest
         return events
 
-    def _commit(self, change: Change, action: str, turn: Turn) -> list[Event]:
+    def _commit(self, change: Change, action: str, turn: Turn) -> tuple[list[Event], Head | None]:
         commit_id, failures = uuid.uuid4().hex, 0
         action, run = self._run or (action, commit_id)
         events: list[Event] = []
@@ -151,7 +183,7 @@ class Bank:
             snapshot = self._unsealed(turn.listed)
             if lost is not None:
                 if snapshot.get(Commit, commit_id):  # reported as lost, but it landed
-                    return events
+                    return events, Head(lost.version + 1, commit_id)
                 if snapshot.version > lost.version:  # until then, a request that timed out may yet land
                     self._discard(lost)
             try:
@@ -162,15 +194,19 @@ class Bank:
                 raise
             erased = {kind: rows for e in wanted if isinstance(e, Erase) for kind, rows in e.rows.items() if rows}
             if not events and not erased:
-                return events
+                return events, None
             commit = Commit(commit_id, time.time(), run, action, **_counts(events))
             position = self.ledger.position
             try:
+                # A commit builds on files that were read, so the store must not have been restored since.
+                if (not self.folder.remote or time.monotonic() - started > 1) and self.ledger.has_moved():
+                    raise OSError("the ledger has changed")
                 self.ledger.append(encode([*events, commit], snapshot.version + 1), erased)
-                return events
+                return events, Head(snapshot.version + 1, commit_id)
             except LANCE_ERRORS as error:
+                require_reachable(self.folder.root, error)
                 lost, seconds = snapshot, time.monotonic() - started
-                self.ledger.refresh()
+                self._read_ledger()
                 if self.ledger.generation != position[0]:
                     self.ledger.sweep()  # the attempt may have left rows in a deleted generation's place
                 failures = failures + 1 if self.ledger.position == position else 0
@@ -190,8 +226,17 @@ class Bank:
         for file in attempt.scratch:
             self.folder.delete("files", file)
 
+    def _read_ledger(self, listed: Iterable[str] = (), ask_head: bool = True) -> None:
+        """Refresh the ledger. A new generation may have erased files, so this machine drops its copies of those."""
+        self.ledger.refresh(listed, ask_head)
+        # A seal erases too, and its generation keeps its number.
+        if self.folder.remote and self._cache_checked != (state := (self.ledger.generation, self.ledger.sealed)):
+            if cached := set(filter(FILE_NAME.fullmatch, cache.copies(self.folder.root))):
+                cache.drop(self.folder.root, cached - named_files(self.latest))
+            self._cache_checked = state
+
     def _unsealed(self, listed: list[str]) -> Snapshot:
-        self.ledger.refresh(listed)
+        self._read_ledger(listed, ask_head=not self.folder.remote)  # others wait for each request
         try:
             self.ledger.roll()
             # A writer that was paused across a `forget`, and then killed, has left erased rows in an old generation.
@@ -208,6 +253,31 @@ class Bank:
         return StoreError(
             f"Cannot commit to {self.folder.root} ({cause(error)}). Check its permissions and free space."
         )
+
+
+def require_writable(folder: Folder) -> None:
+    if not folder.remote and not os.access(folder.uri("ledger"), os.W_OK):
+        raise StoreError(f"{folder.root} is read-only. Pull it into a store of your own to change it.")
+
+
+def erased_since(earlier: Snapshot, latest: Snapshot) -> bool:
+    """Whether anyone was erased between two readings of a ledger. A share's every update may have done that."""
+    if earlier.events is latest.events:
+        return False
+    if latest.is_share:
+        return latest.settings["oldest"] != earlier.settings["oldest"]
+    return not latest.history(Forgotten).equals(earlier.history(Forgotten))
+
+
+def named_files(snapshot: Snapshot) -> set[str]:
+    """The data files that any version up to this one names."""
+    return {name for kind in FILE_KINDS for name in snapshot.history(kind)["file"].to_pylist()}
+
+
+def lost_versions(snapshot: Snapshot) -> list[range]:
+    """The versions that `repair` could not save."""
+    spans = ((name.removeprefix(LOST), last) for name, last in snapshot.settings.items() if name.startswith(LOST))
+    return [range(int(first), int(last) + 1) for first, last in spans]
 
 
 def _counts(events: list[Event]) -> dict[str, int]:

@@ -10,16 +10,22 @@ from pathlib import Path
 import xxhash
 
 from tilebank.errors import StoreError, listing
-from tilebank.store.clients import cause
+from tilebank.store.clients import cause, endpoint, require_reachable
 from tilebank.store.events import encode
-from tilebank.store.files import create_output
-from tilebank.store.folder import Folder
+from tilebank.store.folder import FILE_NAME, Folder
+from tilebank.store.heads import read_head
 from tilebank.store.ledger import LANCE_ERRORS, Ledger, exists, refuses_stale_commits
+from tilebank.store.permissions import start_permissions
 from tilebank.store.records import Commit, Setting
 
 
+def has_remains(folder: Folder) -> bool:
+    """Whether a store's data or head is there, whatever has become of its ledger."""
+    return bool(read_head(folder)) or any(map(FILE_NAME.fullmatch, folder.names("files")))
+
+
 def require_vacant(folder: Folder) -> None:
-    """Or a store already."""
+    """Refuse a place that holds anything but a store."""
     if not folder.remote and Path(folder.root).is_file():
         raise StoreError(f"Cannot create a store at {folder.root}, which is a file. Give a new folder.")
     others = [name for name in folder.names() if name not in ("ledger", "lost+found") and not name.startswith(".")]
@@ -35,17 +41,27 @@ def create_store(folder: Folder) -> None:
     name = uuid.uuid4().hex
     rows = encode([*(Setting(*item) for item in settings.items()), Commit(name, time.time(), name, "create")], 0)
     try:
-        require_conditional_writes(folder) if folder.remote else _require_hard_links(folder)
+        prepare(folder)
         Ledger(folder).start(0, rows)
     except LANCE_ERRORS as error:
+        require_reachable(folder.root, error)
         raise StoreError(
             f"Cannot create a store at {folder.root} ({cause(error)}). Check the path, its permissions and free space."
         ) from error
 
 
+def prepare(folder: Folder) -> None:
+    """Make a place ready for a ledger, or refuse one where commits would not be atomic."""
+    if folder.remote:
+        require_conditional_writes(folder)
+    else:
+        _require_hard_links(folder)
+        start_permissions(folder)
+
+
 def require_conditional_writes(folder: Folder) -> None:
     """Tried once for each server that the store is on, since a store can be copied to another."""
-    note = f"server-{xxhash.xxh3_64_hexdigest(os.environ.get('AWS_ENDPOINT_URL', '').encode())}"
+    note = f"server-{xxhash.xxh3_64_hexdigest(endpoint().encode())}"
     if note in folder.names("ledger"):
         return
     if not refuses_stale_commits(Folder(folder.uri(f".probe{uuid.uuid4().hex}"))):
@@ -53,7 +69,7 @@ def require_conditional_writes(folder: Folder) -> None:
             f"The server of {folder.root} ignores conditional writes (If-None-Match), so racing commits would "
             "overwrite each other. Use a server that supports them, or a folder."
         )
-    create_output(folder.uri("ledger", note)).close()
+    folder.write("ledger", note)
 
 
 def _require_hard_links(folder: Folder) -> None:

@@ -2,11 +2,13 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow.compute as pc
+
 from tilebank.errors import StoreError
 from tilebank.store import cache, table
-from tilebank.store.bank import Bank
+from tilebank.store.bank import Bank, named_files
 from tilebank.store.ledger import Drop, back_off
-from tilebank.store.records import FILE_KINDS, Condemned, Deleted, Event, Setting
+from tilebank.store.records import FILE_KINDS, Condemned, Deleted, Event, Forgotten, Setting
 from tilebank.store.snapshot import Snapshot
 
 ERASING = "erasing"  # a setting that stands from the commit of a `forget` until its last byte is gone
@@ -38,15 +40,48 @@ def delete_dropped(bank: Bank) -> None:
 
 
 def finish_erasure(bank: Bank) -> None:
-    """After the commit of a `forget`: the files, the local cache, and `tiles` with its indexes and copies."""
+    """Take off the disk what a `forget` has committed to erase, or what a copy has brought back since."""
     pending = bank.refresh().get(Setting, ERASING)
 
     def finished(snapshot: Snapshot) -> list[Event]:
         return [Deleted(pending)] if pending and snapshot.get(Setting, ERASING) == pending else []
 
     if pending:
-        delete_dropped(bank)
-        cache.clear(bank.folder.root)
-        if bank.folder.names(table.TABLE):
-            table.rebuild(bank)
+        purge(bank)
         bank.commit(finished, "forget")
+    elif leftovers(bank):
+        purge(bank)
+
+
+def has_erased(snapshot: Snapshot) -> bool:
+    """Whether rows were ever erased for a person's sake: by `forget`, or by the update of a share."""
+    return snapshot.is_share or len(snapshot.history(Forgotten)) > 0
+
+
+def erased_files(snapshot: Snapshot) -> set[str]:
+    """The names of the data files that such erasures have condemned. `gc` keeps them, to know a file that is back."""
+    rows = snapshot.history(Condemned)
+    if not snapshot.is_share:
+        rows = rows.filter(pc.is_in(rows["version"], snapshot.history(Forgotten)["version"]))
+    return set(rows["file"].to_pylist())
+
+
+def leftovers(bank: Bank, unnamed: bool = False) -> list[str]:
+    """What was erased and is on the disk all the same, as when a newer copy was unpacked over an older one.
+
+    With `unnamed`, also any other file that a share does not name. Those are for `gc`, as an update may be under way.
+    """
+    snapshot = bank.latest
+    if not has_erased(snapshot):
+        return []
+    held = set(bank.folder.names("files"))
+    files = held - named_files(snapshot) if unnamed and snapshot.is_share else held & erased_files(snapshot)
+    return [*(f"files/{name}" for name in sorted(files)), *(f"ledger/{old}" for old in bank.ledger.older())]
+
+
+def purge(bank: Bank) -> None:
+    """Delete every copy of what the ledger has let go of: files, this machine's cache, and `tiles` with its indexes."""
+    delete_dropped(bank)
+    cache.clear(bank.folder.root)
+    if bank.folder.names(table.TABLE):
+        table.rebuild(bank)

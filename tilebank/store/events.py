@@ -4,12 +4,15 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import NDArray
 
 from tilebank.store.records import Deleted, Event, R, field_types
 
 FORMAT = 1
+SEAL = "seal"  # the kind of a generation's last row
 
 _TEXT = (
     "kind",
@@ -32,6 +35,7 @@ SCHEMA = pa.schema(
 )
 COLUMNS = frozenset(SCHEMA.names)
 _HASHED = sorted(COLUMNS - {"row_hash"})
+_to_json = json.JSONEncoder(default=int).encode
 
 
 def encode(events: Iterable[Event], version: int) -> pa.Table:
@@ -45,17 +49,30 @@ def encode(events: Iterable[Event], version: int) -> pa.Table:
     return pa.Table.from_pylist(rows, SCHEMA)
 
 
-def altered(rows: pa.Table) -> int:
-    """How many rows differ from what was written. Lance keeps no checksums."""
+def encode_seal(drop: dict[str, list[int]]) -> pa.Table:
+    row: dict[str, Any] = {"kind": SEAL, "data": json.dumps(drop)}
+    return pa.Table.from_pylist([row | {"row_hash": _row_hash(row)}], SCHEMA)
+
+
+def sound_rows(rows: pa.Table) -> NDArray[np.bool_]:
+    """For each row, whether it is as it was written."""
+    return np.array([sound for batch in rows.to_batches(4096) for sound in _sound(batch)], bool)
+
+
+def _sound(batch: pa.RecordBatch) -> list[bool]:
     try:
-        rows.validate(full=True)
-    except pa.ArrowInvalid:
-        return len(rows)
-    return sum(row["row_hash"] != _row_hash(row) for batch in rows.to_batches(10_000) for row in batch.to_pylist())
+        batch.validate(full=True)
+    except pa.ArrowInvalid:  # text that is no UTF-8 must cost only its own row
+        half = len(batch) // 2
+        return _sound(batch.slice(0, half)) + _sound(batch.slice(half)) if half else [False]
+    # The seals of tilebank 0.2.0 have no hash.
+    return [
+        row["row_hash"] == _row_hash(row) or (row["kind"], row["row_hash"]) == (SEAL, None) for row in batch.to_pylist()
+    ]
 
 
 def _row_hash(row: dict[str, Any]) -> int:
-    return xxhash.xxh3_64_intdigest(json.dumps([row.get(name) for name in _HASHED], default=int).encode()) >> 1
+    return xxhash.xxh3_64_intdigest(_to_json(list(map(row.get, _HASHED))).encode()) >> 1
 
 
 def decode(kind: type[R], rows: pa.Table) -> Iterator[tuple[R, bool]]:

@@ -19,6 +19,7 @@ from tilebank.store import flat
 from tilebank.store.clients import cause, filesystem, is_remote, lance_files, require_reachable
 from tilebank.store.folder import LANCE_FORMAT, Folder
 from tilebank.store.ledger import LANCE_ERRORS
+from tilebank.store.permissions import make_folder, permit
 from tilebank.store.records import StoredFile
 
 GRID_COLUMNS = ("cohort", "patient_id", "slide_id", "tiling", "x", "y")
@@ -63,10 +64,33 @@ def write_bytes(folder: Folder, content: bytes) -> Written:
     return _create(folder, "bin", partial(_write_plain, folder, content), _measured)
 
 
+def copy_checked(source: Folder, target: Folder, name: str, size: int, checksum: str) -> bool:
+    """Copy a data file under its own name, durably. Returns False, and leaves nothing, if it is missing or damaged."""
+    if source.sizes([name]) != [size]:
+        return False
+    make_folder(target, "files")
+    # An upload appears whole or not at all. On a disk, a reader may have the file that this one replaces.
+    staged, digest, sound = name if target.remote else new_name("lance"), xxhash.xxh3_128(), False
+    try:
+        with open_input(source.file(name)) as given, create_output(target.file(staged)) as copy:
+            while block := given.read_buffer(flat.BLOCK * (16 if source.remote else 1)):
+                digest.update(block)
+                copy.write(block)
+        sound = digest.hexdigest() == checksum
+    except FileNotFoundError:
+        return False
+    finally:
+        if not sound:
+            target.delete("files", staged)
+    if sound and not target.remote:
+        permit(target, target.file(staged))
+        sync(target, target.file(staged))
+        Path(target.file(staged)).replace(target.file(name))
+    return sound
+
+
 def create_output(uri: str) -> Any:
     system, path = filesystem(uri)
-    if system.type_name == "local":
-        Path(path).parent.mkdir(exist_ok=True)
     return system.open_output_stream(path, compression=None)
 
 
@@ -75,7 +99,7 @@ def open_input(uri: str) -> Any:
     return system.open_input_stream(path, compression=None)
 
 
-def _sync(folder: Folder, uri: str) -> None:
+def sync(folder: Folder, uri: str) -> None:
     if not folder.remote:
         descriptor = os.open(uri, os.O_RDONLY)
         try:
@@ -126,8 +150,8 @@ def _write_lance(table: pa.Table, uri: str) -> None:
 def _write_plain(folder: Folder, content: Any, uri: str) -> None:
     with create_output(uri) as stream:
         stream.write(content)
-    _sync(folder, uri)
-    _sync(folder, folder.uri("files"))
+    sync(folder, uri)
+    sync(folder, folder.uri("files"))
 
 
 def _is_flat(uri: str, table: pa.Table, nbytes: int) -> bool:
@@ -173,7 +197,9 @@ def _create(
     for _ in range(4):
         name = new_name(extension)
         try:
+            make_folder(folder, "files")
             write(folder.file(name))
+            permit(folder, folder.file(name))
             return {"file": name} | describe(folder.file(name))
         except LANCE_ERRORS as error:
             require_reachable(folder.root, error)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilebank.errors import StoreError
-from tilebank.store.clients import filesystem, is_remote
+from tilebank.store.clients import filesystem, is_remote, lance_files, require_reachable
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileInfo
@@ -76,10 +76,31 @@ class Folder:
                 return [entry.size for entry in pool.map(system.get_file_info, paths)]
         return [entry.size for entry in system.get_file_info(paths)]
 
-    def delete(self, *parts: object) -> None:
+    def stat(self, *parts: object) -> "FileInfo":
         system, path = filesystem(self.uri(*parts))
-        with suppress(FileNotFoundError):
-            system.delete_file(path)
+        return system.get_file_info(path)
+
+    def holds_files(self, *parts: object) -> bool:
+        """Whether any file lies below a folder. Some servers go on listing a folder that has been emptied."""
+        return any(entry.is_file for entry in self.entries(*parts, recursive=True))
+
+    def write(self, *parts: object, content: bytes = b"") -> None:
+        """Create a small file, which need not outlast a power cut."""
+        system, path = filesystem(self.uri(*parts))
+        with system.open_output_stream(path, compression=None) as file:
+            file.write(content)
+
+    def delete(self, *parts: object) -> None:
+        """Delete a file, if it is there."""
+        try:
+            if self.remote:
+                lance_files(self.root).delete_file("/".join(map(str, parts)))  # Arrow would make three requests
+            else:
+                Path(self.uri(*parts)).unlink(missing_ok=True)
+        except OSError as error:
+            require_reachable(self.root, error)
+            if self.stat(*parts).is_file:
+                raise
 
     def delete_tree(self, *parts: object) -> None:
         """Others may be deleting it too, or still writing to it: callers that need it gone look again."""

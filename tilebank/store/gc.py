@@ -1,6 +1,8 @@
 """Freeing what no tag, recent version or running writer needs."""
 
+import math
 import time
+import uuid
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -8,10 +10,11 @@ from datetime import timedelta
 import polars as pl
 
 from tilebank.errors import UsageError, count
-from tilebank.progress import size
+from tilebank.progress import log, size
 from tilebank.store import table
-from tilebank.store.bank import Bank, Erase
-from tilebank.store.erasing import delete_dropped, finish_erasure
+from tilebank.store.bank import Bank, Erase, lost_versions
+from tilebank.store.erasing import delete_dropped, erased_files, finish_erasure
+from tilebank.store.folder import Folder
 from tilebank.store.ledger import Drop
 from tilebank.store.records import (
     CONTENT_KINDS,
@@ -26,6 +29,8 @@ from tilebank.store.records import (
     Tag,
 )
 from tilebank.store.snapshot import Snapshot
+
+CLOCK_DRIFT = 300  # seconds
 
 
 @dataclass(frozen=True)
@@ -55,33 +60,63 @@ def gc(bank: Bank, *, keep_days: float = 14, orphan_hours: float = 24, dry_run: 
         raise UsageError(f"The days and hours to keep must be 0 or more, not {keep_days} and {orphan_hours}.")
     if dry_run:
         bank.refresh()
-        return _plan(bank.latest, keep_days, orphan_hours)[0]
+        return _plan(bank.latest, keep_days, orphan_hours, _clock_lead(bank.folder))[0]
     plans: list[Collected] = []
 
     def change(snapshot: Snapshot) -> list[Event | Erase]:
-        plan, drop = _plan(snapshot, keep_days, orphan_hours)
+        plan, drop = _plan(snapshot, keep_days, orphan_hours, lead)
         plans.append(plan)
         already = {record.file for record in snapshot.find(Condemned)}
         horizon = [Setting("oldest", str(plan.oldest))] if drop else []
         return [*horizon, *map(Condemned, plan.files.keys() - already), Erase(drop)]
 
     with bank.run("gc"):
-        before = _metadata_bytes(bank)
-        bank.commit(change, "gc")
+        bank.refresh()
+        lead, before, held = _clock_lead(bank.folder), _metadata_bytes(bank), _sizes(bank.folder)
         finish_erasure(bank)
+        erased = {name: held[name] for name in held.keys() & erased_files(bank.latest)}
+        bank.commit(change, "gc")
         table.republish(bank)  # so that it names no file that is about to go
         delete_dropped(bank)
         if (published := table.open_published(bank.folder)) is not None:
             keep = min(table.KEEP_MANIFESTS, timedelta(days=min(keep_days, 1)))
             table.drop_old_manifests(published, bank.folder, keep)
-    return replace(plans[-1], metadata_bytes=max(before - _metadata_bytes(bank), 0), dry_run=False)
+    metadata_bytes = max(before - _metadata_bytes(bank), 0)
+    return replace(plans[-1], files=erased | plans[-1].files, metadata_bytes=metadata_bytes, dry_run=False)
 
 
-def _plan(snapshot: Snapshot, keep_days: float, orphan_hours: float) -> tuple[Collected, Drop]:
-    now = time.time()
-    # The version that was current at the cut-off is kept too: a reader may have opened it just before its successor.
-    expired = snapshot.table(Commit).filter(pl.col("time") <= now - keep_days * 86400)
-    oldest = max([int(snapshot.settings["oldest"]), *expired["version"].tail(1)])
+def _clock_lead(folder: Folder) -> float:
+    """The seconds by which this machine's clock is ahead of the storage's, or behind, if that is more than a drift."""
+    note = f"clock-{uuid.uuid4().hex}"
+    try:
+        folder.write("ledger", note)
+        lead = time.time() - folder.stat("ledger", note).mtime_ns / 1e9
+        folder.delete("ledger", note)
+    except OSError:  # a dry run on a read-only store
+        return 0
+    if abs(lead) < CLOCK_DRIFT:
+        return 0
+    log.warning(f"This machine's clock is {abs(lead) / 3600:,.1f} hours off the store's. gc goes by the earlier one.")
+    return lead
+
+
+def _oldest_kept(snapshot: Snapshot, keep_days: float, clocks: tuple[float, float]) -> int:
+    """The version that was current `keep_days` ago: a reader may have opened it just before its successor.
+
+    Only a run of old commits from the first on has expired, so one from a slow clock frees nothing. One that is
+    dated after both `clocks` came from a fast one, and is passed over.
+    """
+    if not keep_days:
+        return snapshot.version
+    first = pl.col("version") == pl.first("version")
+    commits = snapshot.table(Commit).filter(first | (pl.col("time") <= max(clocks) + CLOCK_DRIFT))
+    expired = commits.filter(pl.col("time").cum_max() <= min(clocks) - keep_days * 86400)
+    return max([int(snapshot.settings["oldest"]), *expired["version"].tail(1)])
+
+
+def _plan(snapshot: Snapshot, keep_days: float, orphan_hours: float, clock_lead: float) -> tuple[Collected, Drop]:
+    clocks = time.time(), time.time() - clock_lead
+    oldest = _oldest_kept(snapshot, keep_days, clocks)
     tags = [tag.target for tag in snapshot.find(Tag)]
     on_disk = {entry.base_name: entry for entry in snapshot.folder.entries("files") if entry.is_file}
     drop, named, needed = {}, set(), set()
@@ -91,12 +126,16 @@ def _plan(snapshot: Snapshot, keep_days: float, orphan_hours: float) -> tuple[Co
             named |= set(rows["file"])
             needed |= set(rows.filter("kept", ~pl.col("deleted"))["file"])
         elif kind in (Condemned, Damaged):
-            relevant = pl.Series(list(on_disk if kind is Condemned else needed), dtype=pl.String)
-            rows = rows.with_columns(pl.col("kept") & pl.col("file").is_in(relevant.implode()))
+            relevant = erased_files(snapshot).union(on_disk) if kind is Condemned else needed
+            rows = rows.with_columns(pl.col("kept") & pl.col("file").is_in(list(relevant)))
         if positions := unkept(rows):
             drop[kind.KIND] = positions
     named |= {record.file for record in snapshot.find(Condemned)}
-    cutoff = (now - orphan_hours * 3600) * 1e9
+    cutoff = (min(clocks) - orphan_hours * 3600) * 1e9
+    if snapshot.is_share:  # what it does not name is left of an older copy
+        cutoff = math.inf
+    if any(lost[-1] >= oldest for lost in lost_versions(snapshot)):  # their files stay as long as they would have
+        cutoff = -math.inf
     files = {n: e.size for n, e in on_disk.items() if n not in needed and (n in named or e.mtime_ns <= cutoff)}
     # Tidying the store's own notes is not worth a version, which would leave more of them.
     if not files and not drop.keys() & {kind.KIND for kind in CONTENT_KINDS}:
@@ -120,6 +159,10 @@ def visible(
 
 def unkept(rows: pl.DataFrame) -> list[int]:
     return (~rows["kept"]).arg_true().to_list()
+
+
+def _sizes(folder: Folder) -> dict[str, int]:
+    return {entry.base_name: entry.size for entry in folder.entries("files") if entry.is_file}
 
 
 def _metadata_bytes(bank: Bank) -> int:

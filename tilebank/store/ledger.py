@@ -2,13 +2,20 @@
 
 Left alone, a Lance table keeps files for every commit. So a generation is sealed after a few hundred, its rows are
 copied to the next, and it is deleted whole. The seal lists rows to leave behind, which is how they are erased.
+
+Nothing is taken from a ledger that is damaged, lacks its newest versions, or is not the one that was read before.
 """
 
 import json
+import os
 import random
 import time
-import uuid
+from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
+from errno import ENOENT, ENOTDIR
+from itertools import takewhile
+from typing import NamedTuple
 
 import lance
 import numpy as np
@@ -17,15 +24,20 @@ import pyarrow.compute as pc
 from lance.commit import CommitConflictError
 from lance.fragment import DataFile, FragmentMetadata
 
-from tilebank.errors import StoreError
-from tilebank.store.clients import cause, lance_files, lance_options, open_uncached, require_reachable
-from tilebank.store.events import FORMAT, SCHEMA
-from tilebank.store.folder import LANCE_FORMAT, Folder
+from tilebank.errors import LedgerError, StoreError
+from tilebank.store import ledger_files
+from tilebank.store.clients import cause, lance_options, open_uncached, require_reachable
+from tilebank.store.events import FORMAT, SCHEMA, SEAL, encode_seal
+from tilebank.store.folder import Folder
+from tilebank.store.heads import Head, manifests_written, read_head
+from tilebank.store.ledger_files import DATA, SPARE, DamagedRowsError, panics_as_errors
+from tilebank.store.permissions import make_folder, permit_tree
 
 COMMITS_PER_GENERATION = 400
-SMALL_FRAGMENT = 128  # rows; the next commit rewrites so small a one with its own
+SMALL_FRAGMENT = 128  # rows; the next commit rewrites so small a one with its own, and a larger one gets a spare
 RECENT_ROWS = 8192  # at least so many stay in memory for that
 PATIENCE = 8  # failures in a row that no rival writer explains
+SHARE = "share of"  # the setting that makes a store a share
 
 # How Lance reports a lost race or a generation that vanished, but also a full disk.
 LANCE_ERRORS = (CommitConflictError, OSError, ValueError, RuntimeError)
@@ -34,84 +46,148 @@ Events = dict[str, pa.Table]  # rows by kind, oldest first
 Drop = dict[str, list[int]]  # positions in those tables
 
 
+class _Reading(NamedTuple):
+    """A generation as of one manifest."""
+
+    generation: int
+    dataset: lance.LanceDataset | None
+    files: list[tuple[str, int]]  # each one's name and rows
+    events: Events
+    sealed: bool
+    recent: pa.Table  # its last rows, in their order
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, rows in self.files)
+
+
+_UNREAD = _Reading(-1, None, [], {}, False, SCHEMA.empty_table())
+
+
+class _ReplacedError(ValueError):
+    """The ledger on the disk does not continue the one that was read."""
+
+
 def back_off(attempt: int) -> None:
     time.sleep(random.uniform(0, min(0.004 * 2 ** min(attempt, 10), 0.25)))
 
 
 class Ledger:
     def __init__(self, folder: Folder) -> None:
-        self.folder = folder
-        self.events: Events = {}
-        self.generation = -1
-        self.sealed = False
-        self._dataset: lance.LanceDataset | None = None
-        self._rows = 0
-        self._recent = SCHEMA.empty_table()
+        self.folder, self._read = folder, _UNREAD
+
+    @property
+    def events(self) -> Events:
+        return self._read.events
+
+    @property
+    def generation(self) -> int:
+        return self._read.generation
+
+    @property
+    def sealed(self) -> bool:
+        return self._read.sealed
 
     @property
     def position(self) -> tuple[int, int]:
-        return self.generation, self._dataset.version if self._dataset is not None else 0
+        return self.generation, self._read.dataset.version if self._read.dataset is not None else 0
 
     @property
     def version(self) -> int:
-        return int(self.events["commit"]["version"][-1].as_py())
+        return newest_head(self.events).version
 
     def generations(self) -> list[int]:
         return sorted(int(name) for name in self.folder.names("ledger") if name.isdecimal())
 
     def newest(self) -> int | None:
         """The highest generation that has a manifest."""
-        for generation in reversed(self.generations()):
-            if generation == self.generation or self._has_manifest(generation):
-                return generation
-        return None
+        return next(filter(self._has_manifest, reversed(self.generations())), None)
 
-    def refresh(self, listed: Iterable[str] = ()) -> None:
-        """Read what others have committed. A fresh listing of `ledger/` improves the first guess at the generation."""
+    def has_moved(self) -> bool:
+        """Whether the generation that was read has ended, or its files are gone. This reads no file."""
+        last = self.folder.stat("ledger", self.generation, DATA, self._read.files[-1][0])
+        return not last.is_file or self._overtaken(self._read)
+
+    def refresh(self, listed: Iterable[str] = (), ask_head: bool = True) -> None:
+        """Read what others have committed, or raise `LedgerError`.
+
+        A fresh listing of `ledger/` improves the first guess at the generation.
+        """
         guess = max([self.generation, *(int(name) for name in listed if name.isdecimal())])
-        problem = "it has no generation with a manifest"
-        for attempt in range(PATIENCE):
+        failures: Counter[int | None] = Counter()  # by generation, since a roll explains one
+        while True:
+            generation = None
             try:
-                generation = self.newest() if attempt or self.sealed or guess < 0 else guess
-                if generation is not None:
-                    self._read(generation)
-                    # Afterwards, since a paused writer can bring a deleted generation back for a moment.
-                    if self.newest() == generation:
-                        return
+                head = read_head(self.folder) if ask_head else None
+                generation = self.newest() if failures or self.sealed or guess < 0 else guess
+                if generation is None:
+                    raise ValueError("it has no manifest")
+                with panics_as_errors():
+                    read = self._open(generation, headless=ask_head and not head)
+                # Afterwards, since a paused writer can bring a deleted generation back for a moment.
+                if self._overtaken(read):
+                    raise ValueError("its newest manifests are missing, or a repair is unfinished")
+                if self.events and not continues(read.events, self.events):
+                    raise _ReplacedError
+                if head and not holds(read.events, head, squashed=True):
+                    raise ValueError(f"it lacks version {head.version}, which this store once had")
+                self._read = read
+                return
             except LANCE_ERRORS as error:
                 require_reachable(self.folder.root, error)
-                problem = cause(error)
-            back_off(attempt)
-        raise StoreError(f"The ledger of {self.folder.root} cannot be read ({problem}). Restore it from a backup.")
+                failures[generation] += 1
+                certain = isinstance(error, DamagedRowsError) and generation == self.newest()
+                if certain or failures[generation] == PATIENCE:
+                    raise self._refusal(error) from None
+            back_off(failures[generation])
 
-    def append(self, rows: pa.Table, drop: Drop | None = None) -> None:
+    def require_sound_spares(self) -> None:
+        """Raise `LedgerError` for a second copy that is damaged. Nothing else reads one until it is needed."""
+        for name, _ in self._read.files:
+            path = f"ledger/{self.generation}/{SPARE}/{name}"
+            try:
+                ledger_files.require_sound(self.folder, path, ledger_files.read_rows(self.folder, path))
+            except LANCE_ERRORS as error:
+                require_reachable(self.folder.root, error)
+                if self.folder.stat(path).is_file:
+                    raise self._refusal(error) from None
+
+    def append(self, rows: pa.Table, drop: Drop | None = None, seal: bool = False) -> None:
         """Commit on top of exactly what was last read, or raise one of `LANCE_ERRORS`. Rows to `drop` are erased."""
-        assert self._dataset is not None and not self.sealed
+        read = self._read
+        assert read.dataset is not None and not read.sealed
         # A small ledger is cheap to copy, and on S3 a short generation is quicker to list and to delete.
-        if drop or self._dataset.version >= min(COMMITS_PER_GENERATION, 100 + self._rows // 50):
-            seal = {"kind": "seal", "data": json.dumps(drop or {})}
-            rows = pa.concat_tables([rows, pa.Table.from_pylist([seal], SCHEMA)])
+        full = read.dataset.version >= min(COMMITS_PER_GENERATION, 100 + read.rows // 50)
+        outdated = not all(ledger_files.has_digest(name) for name, _ in read.files)
+        if seal or drop or full or outdated:
+            rows = pa.concat_tables([rows, encode_seal(drop or {})])
         # Each fragment is over twice the next, so whoever catches up reads a few files, not one for each commit.
-        kept, folded = [fragment.metadata for fragment in self._dataset.get_fragments()], 0
+        kept, folded = [fragment.metadata for fragment in read.dataset.get_fragments()], 0
         while kept and (last := kept[-1].physical_rows) <= max(SMALL_FRAGMENT, 2 * (folded + len(rows))):
-            if folded + last > len(self._recent):
+            if folded + last > len(read.recent):
                 break
             folded += kept.pop().physical_rows
-        tail = pa.concat_tables([self._recent.slice(len(self._recent) - folded), rows])
-        dataset = self._commit(self.generation, self._dataset, kept, tail)
-        if self.newest() != self.generation:
+        tail = pa.concat_tables([read.recent.slice(len(read.recent) - folded), rows])
+        dataset, name = self._commit(read.generation, read.dataset, kept, tail)
+        written = _extended(read, dataset, [*read.files[: len(kept)], (name, len(tail))], rows)
+        if self._overtaken(read):
             raise CommitConflictError("the generation was replaced")
-        self._absorb(dataset, rows)
+        self._read = written
 
     def start(self, generation: int, rows: pa.Table) -> bool:
         """Write a generation's first version. Of any number of racers one wins, and the others get False."""
         try:
+            self.make_room(generation)
             self._commit(generation, None, [], rows)
-        except LANCE_ERRORS:
+        except LANCE_ERRORS as error:
+            require_reachable(self.folder.root, error)
             if not any(self._has_manifest(later) for later in self.generations() if later >= generation):
                 raise
             return False
         return True
+
+    def make_room(self, generation: int) -> None:
+        make_folder(self.folder, "ledger", generation, children=(DATA, SPARE, "_versions", "_transactions"))
 
     def roll(self) -> None:
         """Finish what a seal began, whoever wrote it."""
@@ -122,68 +198,183 @@ class Ledger:
             if won or self.generation != following:  # a late loser has written into a deleted generation's place
                 self.sweep()
 
+    def older(self) -> list[int]:
+        """The older generations that still hold a file."""
+        return [old for old in self.generations() if old < self.generation and self.folder.holds_files("ledger", old)]
+
     def sweep(self) -> list[int]:
         """Delete older generations. Returns those that still hold a file."""
-        older = [generation for generation in self.generations() if generation < self.generation]
-        for generation in older:
-            self.folder.delete_tree("ledger", generation)
-        return [old for old in older if any(e.is_file for e in self.folder.entries("ledger", old, recursive=True))]
+        for generation in self.generations():
+            if generation < self.generation:
+                self.folder.delete_tree("ledger", generation)
+        return self.older()
 
     def _has_manifest(self, generation: int) -> bool:
         return any(name.endswith(".manifest") for name in self.folder.names("ledger", generation, "_versions"))
 
-    def _read(self, generation: int) -> None:
+    def _overtaken(self, read: _Reading) -> bool:
+        """Whether a later generation counts. Only a sealed one may be followed by one that is still being written."""
+        later = [generation for generation in self.generations() if generation > read.generation]
+        if any(self._has_manifest(n) if read.sealed else self.folder.holds_files("ledger", n) for n in later):
+            return True
+        # Those may have been deleted in their turn since they were listed.
+        return bool(later) and self.generations()[-1:] != later[-1:]
+
+    def _open(self, generation: int, headless: bool) -> _Reading:
+        """Read and check a generation's files, apart from those that were read before."""
+        known = self._read if generation == self.generation else _UNREAD._replace(generation=generation)
+        expected = 0 if known.files else manifests_written(self.folder, generation)
+        listed = self.folder.names("ledger", generation, DATA) if headless and not known.files else []
         dataset = open_uncached(self.folder.uri("ledger", generation))
-        if (generation, dataset.version) == self.position:
-            self._dataset = dataset  # the old one's connections may be a parent process's
-            return
-        self._check_format(dataset.schema)
-        if dataset.base_paths():
-            raise OSError("it names files outside the store")
-        if generation == self.generation and dataset.version < self.position[1]:
-            raise OSError("its newest version is missing")
-        known = self._rows if generation == self.generation else 0
-        rows = dataset.to_table(offset=known or None, batch_size=1 << 20)
-        if generation != self.generation:
-            self.generation, self.events, self._rows, self.sealed = generation, {}, 0, False
-            self._recent = SCHEMA.empty_table()
-        self._absorb(dataset, rows)
+        _require_format(self.folder, dataset.schema)
+        if dataset.base_paths() or not dataset.schema.equals(SCHEMA):
+            raise ValueError("its newest manifest is altered")
+        if dataset.version < expected:
+            raise ValueError("its newest manifests are missing")
+        files = files_of(dataset)
+        if files == known.files:
+            return known._replace(dataset=dataset)  # the old one's connections may be a parent process's
+        shared = len(list(takewhile(known.files.__contains__, files)))
+        first = sum(rows for _, rows in files[:shared])
+        rows, start = dataset.to_table(offset=first or None, batch_size=1 << 20), 0
+        for name, number in files[shared:]:
+            ledger_files.require_sound(self.folder, f"ledger/{generation}/{DATA}/{name}", rows.slice(start, number))
+            start += number
+        # A commit ends in a row with a random id, so that row stands for all before it.
+        if (again := known.rows - first) and not rows.slice(again - 1, 1).equals(known.recent[-1:]):
+            raise _ReplacedError
+        read = _extended(known, dataset, files, rows.slice(again))
+        _require_whole(read.events)
+        if len(listed) > dataset.version:
+            self._require_nothing_later(read, listed)
+        return read
 
-    def _check_format(self, schema: pa.Schema) -> None:
-        found = (schema.metadata or {}).get(b"tilebank_format", b"unknown").decode()
-        if found != str(FORMAT):
-            raise StoreError(
-                f"{self.folder.root} has store format {found}, and this tilebank reads format {FORMAT}. "
-                "Upgrade tilebank to open it."
+    def _require_nothing_later(self, read: _Reading, listed: list[str]) -> None:
+        """For a ledger without a head: refuse it if files that no manifest names hold later versions."""
+        version = newest_head(read.events).version
+        # A killed writer leaves the next version. That is the likelier cause where there never was a head.
+        expects_head = version > 0 and ledger_files.has_digest(read.files[-1][0]) and not _setting(read.events, SHARE)
+        paths = [f"ledger/{read.generation}/{DATA}/{name}" for name in set(listed) - dict(read.files).keys()]
+        if ledger_files.highest_version(self.folder, paths) > (version if expects_head else version + 1):
+            raise ValueError("its newest manifests are missing")
+
+    def _refusal(self, error: BaseException) -> StoreError:
+        root = self.folder.root
+        if isinstance(error, _ReplacedError):
+            return LedgerError(
+                f"{root} was restored, repaired or made anew since this handle read its version {self.version}, so "
+                "nothing more is done with it. Open the store again, or start the command again."
             )
-
-    def _absorb(self, dataset: lance.LanceDataset, rows: pa.Table) -> None:
-        events = dict(self.events)  # snapshots keep the old one
-        for kind in pc.unique(rows["kind"]).to_pylist():
-            added = rows.filter(pc.equal(rows["kind"], kind))
-            events[kind] = _extend(events[kind], added) if kind in events else added.combine_chunks()
-        if "seal" in events:
-            self.sealed = True
-            for kind, positions in json.loads(events.pop("seal")["data"][0].as_py()).items():
-                events[kind] = events[kind].take(np.delete(np.arange(len(events[kind])), positions))
-        self._dataset, self.events, self._rows = dataset, events, self._rows + len(rows)
-        recent = _extend(self._recent, rows)
-        if len(recent) > 2 * RECENT_ROWS:
-            recent = recent.take(np.arange(len(recent) - RECENT_ROWS, len(recent)))  # a slice would keep them all
-        self._recent = recent
+        if not is_damage(error):
+            return unreadable(self.folder, error)
+        return LedgerError(
+            f"The ledger is damaged in {root}: {cause(error)}. If a copy of the store was cut short, finish it. "
+            "Otherwise `tilebank repair` shows what can be saved."
+        )
 
     def _commit(
         self, generation: int, base: lance.LanceDataset | None, kept: list[FragmentMetadata], rows: pa.Table
-    ) -> lance.LanceDataset:
-        name, columns = f"{uuid.uuid4().hex}.lance", list(range(len(SCHEMA)))
-        path = f"ledger/{generation}/data/{name}"
-        with lance_files(self.folder.root).open_writer(path, schema=SCHEMA, version=LANCE_FORMAT) as file:
-            file.write_batch(rows.combine_chunks())
-        added = FragmentMetadata(0, [DataFile(name, columns, columns, 2, 2, file.size_bytes)], len(rows))
+    ) -> tuple[lance.LanceDataset, str]:
+        rows = rows.combine_chunks()
+        name, columns = ledger_files.new_name(rows), list(range(len(SCHEMA)))
+        if base is None or len(rows) > SMALL_FRAGMENT:
+            ledger_files.write_rows(self.folder, f"ledger/{generation}/{SPARE}/{name}", rows)
+        size, other_umask = ledger_files.write_rows(self.folder, f"ledger/{generation}/{DATA}/{name}", rows)
+        added = FragmentMetadata(0, [DataFile(name, columns, columns, 2, 2, size)], len(rows))
         # Overwrite without retries is the one Lance commit that never rebases onto a rival's.
         operation = lance.LanceOperation.Overwrite(SCHEMA, [*kept, added])
         place, version = (self.folder.uri("ledger", generation), 0) if base is None else (base, base.version)
-        return lance.LanceDataset.commit(place, operation, version, max_retries=0, storage_options=lance_options())
+        try:
+            options = lance_options(self.folder.root)
+            dataset = lance.LanceDataset.commit(place, operation, version, max_retries=0, storage_options=options)
+        finally:
+            if other_umask:
+                permit_tree(self.folder, "ledger", generation, "_versions")
+                permit_tree(self.folder, "ledger", generation, "_transactions")
+        return dataset, name
+
+
+def unreadable(folder: Folder, error: BaseException) -> StoreError:
+    return StoreError(f"Cannot read the ledger of {folder.root} ({cause(error)}). Check its permissions and the disk.")
+
+
+def is_damage(error: BaseException) -> bool:
+    """Whether an error tells of a file's content or absence, and not of permissions, memory or the disk."""
+    system_errors = {os.strerror(number) for number in range(1, 134) if number not in (ENOENT, ENOTDIR)}
+    return cause(error) not in system_errors
+
+
+def _require_format(folder: Folder, schema: pa.Schema) -> None:
+    found = (schema.metadata or {}).get(b"tilebank_format", b"")
+    if not found.isdigit():
+        raise ValueError("it states no format")
+    if int(found) != FORMAT:
+        raise LedgerError(
+            f"{folder.root} has store format {int(found)}, and this tilebank reads format {FORMAT}. "
+            "Upgrade tilebank to open it. If no newer one has written to it, run `tilebank repair`."
+        )
+
+
+def files_of(dataset: lance.LanceDataset) -> list[tuple[str, int]]:
+    """The name and the rows of each file that a manifest names."""
+    fragments = [fragment.metadata for fragment in dataset.get_fragments()]
+    if not fragments or any(len(fragment.files) != 1 or fragment.deletion_file for fragment in fragments):
+        raise ValueError("a manifest is altered")
+    return [(fragment.files[0].path, fragment.physical_rows) for fragment in fragments]
+
+
+def newest_head(events: Events) -> Head:
+    commits = events["commit"]
+    return Head(commits["version"][-1].as_py(), commits["name"][-1].as_py())
+
+
+def holds(events: Events, head: Head, squashed: bool = False) -> bool:
+    """Whether a commit is among these. A share keeps only its last: `squashed` is the answer for earlier ones."""
+    commits = events["commit"]
+    place = head.version - commits["version"][0].as_py()
+    return squashed if place < 0 else place < len(commits) and commits["name"][place].as_py() == head.commit
+
+
+def continues(events: Events, earlier: Events) -> bool:
+    """Whether a ledger is an earlier one, with or without further commits."""
+    head = newest_head(earlier)
+    if holds(events, head):
+        return True
+    return holds(events, head, squashed=True) and _setting(events, "uuid") == _setting(earlier, "uuid")
+
+
+def by_kind(rows: pa.Table, events: Events | None = None) -> tuple[Events, bool]:
+    """Sort rows into `events`, and say whether they end in a seal. The rows that it lists are left out."""
+    events = dict(events or {})  # snapshots keep the old one
+    for kind in pc.unique(rows["kind"]).to_pylist():
+        added = rows.filter(pc.equal(rows["kind"], kind))
+        events[kind] = _extend(events[kind], added) if kind in events else added.combine_chunks()
+    if SEAL not in events:
+        return events, False
+    for kind, positions in json.loads(events.pop(SEAL)["data"][0].as_py()).items():
+        events[kind] = events[kind].take(np.delete(np.arange(len(events[kind])), positions))
+    return events, True
+
+
+def _setting(events: Events, name: str) -> list[str]:
+    settings = events.get("setting", SCHEMA.empty_table())
+    return list(settings["data"].filter(pc.equal(settings["name"], name)).to_pylist())
+
+
+def _require_whole(events: Events) -> None:
+    """Each file may be sound while a damaged manifest leaves one out."""
+    versions = events.get("commit", SCHEMA.empty_table())["version"]
+    consecutive = len(versions) and versions[-1].as_py() - versions[0].as_py() + 1 == len(versions)
+    if not consecutive or not _setting(events, "uuid"):
+        raise ValueError("some of its versions are missing")
+
+
+def _extended(read: _Reading, dataset: lance.LanceDataset, files: list[tuple[str, int]], rows: pa.Table) -> _Reading:
+    events, sealed = by_kind(rows, read.events)
+    recent = _extend(read.recent, rows)
+    if len(recent) > 2 * RECENT_ROWS:
+        recent = recent.take(np.arange(len(recent) - RECENT_ROWS, len(recent)))  # a slice would keep them all
+    return _Reading(read.generation, dataset, files, events, sealed, recent)
 
 
 def _extend(table: pa.Table, rows: pa.Table) -> pa.Table:
@@ -204,12 +395,11 @@ def refuses_stale_commits(scratch: Folder) -> bool:
     """Whether two commits on one version cannot both succeed there."""
     ledger, rows = Ledger(scratch), pa.Table.from_pylist([{"kind": "probe"}], SCHEMA)
     try:
-        first = ledger._commit(0, None, [], rows)
+        first, _ = ledger._commit(0, None, [], rows)
         ledger._commit(0, first, [], rows)
-        try:
+        with suppress(CommitConflictError):
             ledger._commit(0, first, [], rows)
-        except CommitConflictError:
-            return True
-        return False
+            return False
+        return True
     finally:
         scratch.delete_tree()

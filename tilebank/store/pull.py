@@ -11,6 +11,7 @@ from tilebank.progress import log, size
 from tilebank.store import withdrawing
 from tilebank.store.bank import Bank
 from tilebank.store.editing import require_cohort
+from tilebank.store.erasing import leftovers, purge
 from tilebank.store.forget import Receipt, erase
 from tilebank.store.guards import check_cohort_name
 from tilebank.store.merging import Merge
@@ -18,7 +19,6 @@ from tilebank.store.records import Attachment, Column, Outcome, Slide, Tag, Tili
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.table import publish
 from tilebank.store.transfer import Cargo, Moved, Transfer, travelling
-from tilebank.store.verify import require_sound_ledger
 from tilebank.store.writing import Existing
 
 
@@ -71,8 +71,10 @@ def pull(
     bank.require_writable()
     if on_clash not in ("refuse", "keep", "replace"):
         raise UsageError(f"on_clash must be refuse, keep or replace, not {on_clash!r}.")
-    theirs, ours = Bank(source).snapshot, bank.refresh()
-    require_sound_ledger(theirs)
+    other = Bank(source)
+    theirs, ours = other.snapshot, bank.refresh()
+    if theirs.is_share and leftovers(other):
+        _purge_share(other)
     options = (cohort, model, rename or {}, on_clash)
     if not bank.started:
         _offer(theirs, ours, *options)  # a mistyped option leaves no empty store
@@ -89,6 +91,15 @@ def pull(
     for note in notes:
         log.warning(note)
     return Pulled(moved, len(offer.cargo.slides), offer.forgotten, receipts, notes)
+
+
+def _purge_share(share: Bank) -> None:
+    """An update that was unpacked over an older copy has left what it withdrew."""
+    try:
+        purge(share)
+        log.warning(f"Deleted from {share.location} what its updates had removed, and an older copy had left there.")
+    except (StoreError, OSError):
+        log.warning(f"{share.location} still holds what its updates removed. Its owner must run `tilebank gc` on it.")
 
 
 def _withdraw(bank: Bank, cohort: str, ids: dict[str, set[str]], confirm: Callable[[Receipt], bool]) -> Receipt:

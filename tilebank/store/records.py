@@ -306,5 +306,9 @@ _ERASURE_KINDS = (Forgotten, Withdrawal, Lifted, Inherited, SourceKeys)
 UNVERSIONED_KINDS: tuple[type[Record], ...] = (Setting, Tag, Condemned, Damaged, Selection, *_ERASURE_KINDS)
 
 
+LOST_COMMIT = "lost to damage"  # the action of a commit that stands in for one that `repair` could not save
+UPKEEP = ("verify", "gc", "forget", "repair", LOST_COMMIT)  # the actions that add no data
+
+
 def field_types(kind: type[Record]) -> dict[str, Any]:
     return {item.name: item.type for item in fields(kind)}

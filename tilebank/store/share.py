@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tilebank.errors import QueryError, StoreError
-from tilebank.store import files
 from tilebank.store.bank import Bank, Erase
 from tilebank.store.creating import require_vacant
 from tilebank.store.draft import Draft
@@ -15,9 +14,11 @@ from tilebank.store.forget import withdrawals
 from tilebank.store.gc import unkept, visible
 from tilebank.store.labels import RECORDS
 from tilebank.store.ledger import exists
+from tilebank.store.permissions import permit
 from tilebank.store.records import (
     CONTENT_KINDS,
     UNVERSIONED_KINDS,
+    UPKEEP,
     CohortOrigin,
     Column,
     Commit,
@@ -37,8 +38,7 @@ from tilebank.store.table import TABLE
 from tilebank.store.transfer import Cargo, Moved, Transfer
 
 CARD = "README.md"
-# Commands that add nothing to a share that an update could lose.
-HARMLESS = ("create", "share", "verify", "gc", "forget", "repair", "backup")
+HARMLESS = ("create", "share", *UPKEEP)  # commands that add nothing to a share that an update could lose
 
 
 def share_folder(source: Folder, destination: str | os.PathLike[str]) -> Folder:
@@ -119,8 +119,9 @@ def write_share(cargo: Cargo, target: Folder, card: str, key_id: str | None, set
             _squash(bank)  # now, in case the rest fails
         moved = Transfer(cargo, bank, "replace").run()
         _squash(bank)
-    with files.create_output(bank.folder.uri(CARD)) as stream:
-        stream.write(card.encode())
+    bank.folder.delete(CARD)  # it may be another member's
+    bank.folder.write(CARD, content=card.encode())
+    permit(bank.folder, bank.folder.uri(CARD))
     return replace(moved, purged=len(purged))
 
 

@@ -18,7 +18,7 @@ from tilebank.store import files, flat
 from tilebank.store.events import COLUMNS, SCHEMA, decode
 from tilebank.store.flat import Flat
 from tilebank.store.folder import Folder
-from tilebank.store.ledger import Events
+from tilebank.store.ledger import SHARE, Events
 from tilebank.store.records import (
     UNVERSIONED_KINDS,
     Attachment,
@@ -148,7 +148,7 @@ class Snapshot:
 
     @property
     def is_share(self) -> bool:
-        return "share of" in self.settings
+        return SHARE in self.settings
 
     @cached_property
     def forgotten(self) -> frozenset[str]:

@@ -18,6 +18,8 @@ from tilebank.store.clients import cause, lance_options, require_reachable
 from tilebank.store.folder import Folder
 from tilebank.store.fragments import base_of, fragments_of, overwrite, parts_of, schema
 from tilebank.store.ledger import LANCE_ERRORS, back_off
+from tilebank.store.ledger_files import panics_as_errors
+from tilebank.store.permissions import make_folder, permit_tree
 
 TABLE = "tiles.lance"
 KEEP_MANIFESTS = timedelta(hours=1)  # for readers who are still at work on an older one
@@ -26,17 +28,36 @@ KEEP_MANIFESTS = timedelta(hours=1)  # for readers who are still at work on an o
 def open_published(folder: Folder) -> lance.LanceDataset | None:
     """The table as it was last published, which may be behind the ledger."""
     if any(name.endswith(".manifest") for name in folder.names(TABLE, "_versions")):
-        return lance.dataset(folder.uri(TABLE), storage_options=lance_options())
+        with panics_as_errors():
+            return lance.dataset(folder.uri(TABLE), storage_options=lance_options(folder.root))
     return None
+
+
+def is_readable(folder: Folder) -> bool:
+    """Whether the table's newest manifest can be read, if it has one."""
+    try:
+        open_published(folder)
+    except LANCE_ERRORS as error:
+        require_reachable(folder.root, error)
+        return False
+    return True
 
 
 def publish(bank: Bank) -> lance.LanceDataset:
     """Bring `tiles.lance` up to date, keeping its indexes. Any number of publishers may race."""
     bank.require_writable()
     bank.start()
+    try:
+        return _publish(bank)
+    finally:
+        permit_tree(bank.folder, TABLE)
+
+
+def _publish(bank: Bank) -> lance.LanceDataset:
     folder, problem = bank.folder, "other publishers kept changing it"
     for attempt in range(20):
         try:
+            make_folder(folder, TABLE, children=("_versions", "_transactions", "_indices"))
             dataset = open_published(folder)  # before the ledger, so that a rival's newer table is never undone
             snapshot, generation = bank.refresh(), bank.ledger.generation
             fields = schema(snapshot)
@@ -46,7 +67,7 @@ def publish(bank: Bank) -> lance.LanceDataset:
             if dataset is None or set(dataset.schema) != set(fields):
                 dataset = overwrite(folder.uri(TABLE), dataset, folder, fields, parts)
             elif change := _update(dataset, folder, parts, reshaped=dataset.has_index):
-                options = lance_options()
+                options = lance_options(folder.root)
                 dataset = dataset.commit(dataset.uri, change, dataset.version, max_retries=0, storage_options=options)
                 if _update(dataset, folder, parts):  # it landed on a table that was made anew meanwhile
                     continue
@@ -135,7 +156,7 @@ def lancedb_table(bank: Bank) -> Any:
     import lancedb
 
     publish(bank)
-    return lancedb.connect(bank.folder.root, storage_options=lance_options()).open_table("tiles")
+    return lancedb.connect(bank.folder.root, storage_options=lance_options(bank.folder.root)).open_table("tiles")
 
 
 def republish(bank: Bank) -> None:
@@ -165,3 +186,4 @@ def rebuild(bank: Bank) -> None:
                 dataset.create_index(column, kind, name=name, metric=details["metric_type"])
             else:
                 dataset.create_scalar_index(column, kind.upper(), name=name)
+    permit_tree(bank.folder, TABLE)

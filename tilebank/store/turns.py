@@ -8,8 +8,6 @@ import re
 import time
 from contextlib import suppress
 
-from tilebank.store.clients import lance_files
-from tilebank.store.files import create_output
 from tilebank.store.folder import Folder
 
 NOTE = re.compile(r"turn-(\d+)-(\d+)")  # since when, and until when, in ns
@@ -44,7 +42,7 @@ class Turn:
             self._until = time.time_ns() + int(1e9 * (seconds + spare))
             note = f"turn-{self.since}-{self._until}"
             with suppress(OSError):
-                create_output(self.folder.uri("ledger", note)).close()
+                self.folder.write("ledger", note)
             self.release()
             self._note = note
 
@@ -59,4 +57,4 @@ class Turn:
 
     def _delete(self, note: str) -> None:
         with suppress(OSError):
-            lance_files(self.folder.root).delete_file(f"ledger/{note}")  # Arrow would make three requests
+            self.folder.delete("ledger", note)

@@ -1,6 +1,8 @@
 """Checking every file against its record."""
 
-from collections.abc import Iterator
+import errno
+import os
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,19 +11,20 @@ from typing import Any
 
 import polars as pl
 
-from tilebank.errors import StoreError, count
+from tilebank.errors import StoreError, count, listing
 from tilebank.progress import progress, size
 from tilebank.store import files
-from tilebank.store.bank import Bank
-from tilebank.store.clients import cause
-from tilebank.store.erasing import ERASING
-from tilebank.store.events import altered
-from tilebank.store.ledger import LANCE_ERRORS
-from tilebank.store.records import FILE_KINDS, Damaged, Deleted, Event, Tag
+from tilebank.store.bank import Bank, named_files
+from tilebank.store.clients import cause, require_reachable
+from tilebank.store.erasing import ERASING, leftovers
+from tilebank.store.folder import Folder
+from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Ledger, back_off, is_damage, newest_head
+from tilebank.store.records import FILE_KINDS, Commit, Damaged, Deleted, Event, Tag
 from tilebank.store.snapshot import Snapshot
 
 DAMAGE_COLUMNS = ("cohort", "slide_id", "tiling", "model", "kind", "file", "problem", "used_by")
-PAST = "past versions"
+NOW, PAST = "this version", "past versions"
+GIVEN_UP = " (given up by repair)"  # after a tag's name
 
 
 @dataclass(frozen=True)
@@ -30,22 +33,28 @@ class Verification:
     bytes: int
     damage: pl.DataFrame  # a row per damaged file; `used_by` is this version, a tag, or only past versions
     unfinished: bool  # a `forget` was interrupted
+    leftovers: list[str]  # files and folders that were erased, and that a copy has brought back
 
     @property
     def ok(self) -> bool:
-        return not self.unfinished and (self.damage["used_by"] == PAST).all()
+        return not self.unfinished and not self.leftovers and self.damage.filter(~harmless()).is_empty()
 
     def __str__(self) -> str:
         lines = [f"Checked {count(self.files, 'file')} ({size(self.bytes)}): {len(self.damage) or 'none'} damaged."]
         users = set(self.damage["used_by"])
-        if "this version" in users:
+        if NOW in users:
             lines.append("Ingest, import or pull the slides named again, which repairs them.")
-        if any(user.startswith("tag") for user in users):
-            lines.append("For a tag, copy the file back from a backup, or delete the tag.")
+        if users - {PAST}:
+            lines.append("`tilebank repair` takes the files from a backup (--from), or else gives them up.")
         if PAST in users:
             lines.append("Files of past versions harm nothing else, and gc frees them in time.")
         if self.unfinished:
             lines.append("An erasure is unfinished: run that `tilebank forget` again, or `tilebank gc`.")
+        elif self.leftovers:
+            lines.append(
+                f"Erased data is on the disk ({listing(self.leftovers, 3)}), as when an update is copied over an older "
+                "copy. `tilebank gc` deletes it."
+            )
         return " ".join(lines)
 
 
@@ -54,36 +63,60 @@ def verify(bank: Bank, *, quick: bool = False) -> Verification:
 
     Damage is recorded where the store is writable. Reads then refuse those files, and ingest writes them anew.
     """
+    require_sound_ledger(bank.folder)
     snapshot = bank.refresh()
-    if not quick:
-        require_sound_ledger(snapshot)
     records = stored_files(snapshot, everything=not bank.ref)
+    problems = find_problems(snapshot, records, quick)
+    if problems or snapshot.damaged:
+        bank.refresh()  # gc and forget delete files beside a long check
+        problems = {file: problems[file] for file in problems.keys() & named_files(bank.latest)}
+        mended = snapshot.damaged.intersection(records["file"]) - problems.keys()
+        with suppress(StoreError):  # a read-only store can be checked all the same
+            bank.commit(lambda latest: findings(latest, problems, mended), "verify")
+    damage, erased = describe_damage(bank.snapshot, records, problems), _lasting_leftovers(bank)
+    return Verification(len(records), int(records["size"].sum()), damage, ERASING in bank.latest.settings, erased)
+
+
+def harmless() -> pl.Expr:
+    """Which rows of `describe_damage` need nothing done."""
+    return (pl.col("used_by") == PAST) | pl.col("used_by").str.ends_with(GIVEN_UP)
+
+
+def require_sound_ledger(folder: Folder) -> Ledger:
+    """Read the ledger afresh, spares included: an open handle holds rows that may have been damaged since."""
+    ledger = Ledger(folder)
+    ledger.refresh()
+    ledger.require_sound_spares()
+    return ledger
+
+
+def find_problems(snapshot: Snapshot, records: pl.DataFrame, quick: bool = False) -> dict[str, str]:
+    """What is wrong with each of these `stored_files` that is not as recorded."""
     # Asking Lance costs more than hashing a small file, and files of one size and model have one shape.
     shape = pl.struct("kind", "model", "rows", "size")
-    records, known = records.with_columns(ask=shape.is_first_distinct()), snapshot.damaged
+    records = records.with_columns(ask=shape.is_first_distinct())
     problems = _problems(snapshot, records, quick)
     if problems and not quick:  # a file with a problem vouches for no other
         failed = pl.col("file").is_in(list(problems))
         doubted = records.filter((failed & pl.col("ask")).any().over(shape) & ~failed)
         problems |= _problems(snapshot, doubted.with_columns(ask=True), quick)
-
-    def record_findings(latest: Snapshot) -> Iterator[Event]:
-        # gc and forget delete files beside a long check.
-        for file in problems.keys() - set(stored_files(latest)["file"]):
-            del problems[file]
-        yield from (Damaged(file) for file in problems.keys() - latest.damaged)
-        yield from (Deleted(Damaged(file)) for file in known.intersection(records["file"]) - problems.keys())
-
-    if problems or known:
-        with suppress(StoreError):  # a read-only store can be checked all the same
-            bank.commit(record_findings, "verify")
-    damage = _describe(bank.snapshot, records, problems)
-    return Verification(len(records), int(records["size"].sum()), damage, ERASING in bank.latest.settings)
+    return problems
 
 
-def require_sound_ledger(snapshot: Snapshot) -> None:
-    if rows := sum(altered(events) for events in snapshot.events.values()):
-        raise StoreError(f"{snapshot.folder.uri('ledger')} is damaged in {count(rows, 'row')}. Get a fresh copy of it.")
+def findings(snapshot: Snapshot, damaged: Iterable[str], mended: Iterable[str]) -> Iterator[Event]:
+    """The events that make reads refuse the `damaged` files, and take the `mended` ones again."""
+    yield from (Damaged(file) for file in named_files(snapshot).intersection(damaged) - snapshot.damaged)
+    yield from (Deleted(Damaged(file)) for file in snapshot.damaged.intersection(mended))
+
+
+def _lasting_leftovers(bank: Bank) -> list[str]:
+    """A writer at work leaves some for a moment."""
+    for attempt in range(PATIENCE):
+        if not (found := leftovers(bank, unnamed=True)):
+            break
+        back_off(2 * attempt)
+        bank.refresh()
+    return found
 
 
 def stored_files(snapshot: Snapshot, everything: bool = True) -> pl.DataFrame:
@@ -124,18 +157,31 @@ def _problem(snapshot: Snapshot, quick: bool, row: dict[str, Any], found: int | 
             return "its hash differs"
         if row["ask"] and row["rows"] is not None and (rows := files.reader(uri).num_rows()) != row["rows"]:
             return f"{rows} rows, not {row['rows']}"
-    except PermissionError:
-        raise
     except LANCE_ERRORS as error:
+        require_reachable(snapshot.folder.root, error)
+        if not is_damage(error) and cause(error) != os.strerror(errno.EIO):  # such as permissions
+            raise StoreError(f"Cannot read {uri} ({cause(error)}), so nothing is known of it.") from None
         return f"unreadable: {cause(error)}"
     return None
 
 
-def _describe(snapshot: Snapshot, records: pl.DataFrame, problems: dict[str, str]) -> pl.DataFrame:
-    users = {f"tag {tag.name}": snapshot.at(tag.target) for tag in snapshot.find(Tag)} | {"this version": snapshot}
+def describe_damage(snapshot: Snapshot, records: pl.DataFrame, problems: dict[str, str]) -> pl.DataFrame:
+    """A row for each damaged file, with its slide and what needs it."""
+    users = {f"tag {tag.name}": snapshot.at(tag.target) for tag in snapshot.find(Tag)} | {NOW: snapshot}
     used_by: dict[str, str] = {}
     for name, version in users.items() if problems else ():
         used_by |= dict.fromkeys(problems.keys() & set(stored_files(version, everything=False)["file"]), name)
+    for file in given_up(snapshot).intersection(used_by):
+        if used_by[file] != NOW:
+            used_by[file] += GIVEN_UP
     rows = [(file, problem, used_by.get(file, PAST)) for file, problem in problems.items()]
     found = pl.DataFrame(rows, dict.fromkeys(("file", "problem", "used_by"), pl.String), orient="row")
     return records.join(found, on="file").select(DAMAGE_COLUMNS).sort("cohort", "slide_id", "model")
+
+
+def given_up(snapshot: Snapshot) -> set[str]:
+    """The files that were known to be damaged at the last repair."""
+    if not snapshot.damaged:
+        return set()
+    repairs = snapshot.at(newest_head(snapshot.events).version).table(Commit).filter(action="repair")
+    return set(snapshot.table(Damaged).filter(pl.col("version") <= max(repairs["version"], default=-1))["file"])
