@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -98,7 +99,7 @@ class Store:
         """One cohort, several pooled (`"luad+lusc"`), or everyone, pinned to this version."""
         from tilebank.query.cohort import select
 
-        return select(self.bank.current(), names)
+        return dataclasses.replace(select(self.bank.current(), names), bank=self.bank)
 
     def sql(self, query: str, params: Any = None, **options: Any) -> pl.DataFrame:
         """A read-only query over `patients`, `slides`, `features`, `tiles` and `models`."""

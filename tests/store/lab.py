@@ -250,17 +250,19 @@ def adopt(lab, store, repaired, with_backup):
     """The store must be as it was at the last version that is not called lost, less the slides that are."""
     model, lost = lab.model, repaired.lost_versions
     assert store.verify().ok and not (with_backup and repaired.lost)
-    then = max((version for version in model.past if version < lost[0]), default=None) if lost else None
-    expected = deepcopy(model.past.get(then, State()) if lost else model.now)
+    cut = lost or repaired.open_ended
+    then = max((version for version in model.past if version < lost.start), default=None)
+    expected = deepcopy(model.past.get(then, State()) if cut else model.now)
     found = read(store)
     assert found == expected.drop(lambda slide, name: f"c/{slide} ({name})" in repaired.lost), repaired
     assert len(found.owners) == repaired.slides
-    if lost:
+    if cut:
         lab.backup = lab.place()
     tags = {tag["name"] for tag in store.status().tags}
-    assert lost or tags == model.tags.keys()
+    assert cut or tags == model.tags.keys()
     model.now, model.tags = found, {name: state for name, state in model.tags.items() if name in tags}
     model.hurt |= not store.verify().damage.is_empty()
+    model.past = {version: state for version, state in model.past.items() if not cut or version < lost.start}
     lab.store = store
     lab.check_tags(lab.path)
     lab.outcomes["repairs with a loss" if lost or repaired.lost else "whole again"] += 1

@@ -10,7 +10,7 @@ import pytest
 import tilebank
 from tests.store import rough
 from tests.store.makers import add, contents, data_files, expected, fill, traces
-from tilebank.errors import LedgerError, StoreError
+from tilebank.errors import LedgerError, MissingDataError, StoreError
 from tilebank.store.records import PatientLabels, Vectors
 
 
@@ -172,15 +172,21 @@ def test_an_open_handle_gives_nothing_of_a_patient_whom_another_has_forgotten(st
     store.tag("paper")
     pinned, version = tilebank.open(f"{path}@paper"), store.version
     other = fill(tilebank.open(path), "e")
+    everyone, others = store.cohort(), store.cohort().where("patient_id <> 'p-a'")
     other.forget(cohort="c", patient="p-a")
+    for read in (lambda: everyone.patients, lambda: everyone.where("name = 'name-a'").slides, everyone.labels):
+        with pytest.raises(MissingDataError, match="lost 1 patient to forget"):
+            read()
+    assert others.patients["name"].to_list() == ["name-b", None, None]
     for handle in (store, pinned):
         assert handle.sql("select patient_id from patients order by 1")["patient_id"].to_list() == ["p-b", "p-c", "p-d"]
         assert "name-a" not in str(handle.diff(0).rows())
     assert store.version == version
 
 
-@pytest.mark.parametrize("copy_of", ["store", "share"])
-@pytest.mark.parametrize("cure", ["gc", "repair"])
+@pytest.mark.parametrize(
+    ("copy_of", "cure"), [("store", "gc"), ("store", "repair"), ("share", "gc"), ("share", "pull")]
+)
 def test_a_newer_copy_unpacked_over_an_older_one_is_found_and_purged(store, path, tmp_path, cli, copy_of, cure):
     add(store, "secret-kv47")
     source, partner = path if copy_of == "store" else tmp_path / "share", tmp_path / "partner"
@@ -191,6 +197,6 @@ def test_a_newer_copy_unpacked_over_an_older_one_is_found_and_purged(store, path
     store.share(tmp_path / "share")
     shutil.copytree(source, partner, dirs_exist_ok=True)
     assert traces(partner, "secret-kv47") and "`tilebank gc` deletes it" in cli("verify", partner, status=1).stderr
-    cli(cure, partner, *["--yes"] * (cure == "repair"))
+    cli(cure, *{"gc": [partner], "repair": [partner, "--yes"], "pull": [tmp_path / "mine", partner]}[cure])
     assert not traces(partner, "secret-kv47") and tilebank.open(partner).verify().ok
     assert contents(tilebank.open(partner)) == expected(*"abcd")

@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tilebank.errors import EncoderError, InputError, QueryError, StoreError, UsageError, count, listing
+from tilebank.errors import (
+    EncoderError,
+    InputError,
+    QueryError,
+    StoreError,
+    UnreachableError,
+    UsageError,
+    count,
+    listing,
+)
 from tilebank.names import split_names
 from tilebank.progress import log
 from tilebank.store import search
@@ -79,6 +88,8 @@ def similar(
         try:
             search.build_index(bank, stored.model)
             tiles.reopen()
+        except UnreachableError:
+            raise
         except StoreError as error:
             log.warning(f"{error} Tiles without an index are searched exactly.")
     found = tiles.nearest(vector, grids["number"].to_list(), k, exact)

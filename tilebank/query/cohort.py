@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from tilebank.errors import QueryError, count, listing
+from tilebank.errors import MissingDataError, QueryError, count, listing
 from tilebank.names import split_names
 from tilebank.progress import log
 from tilebank.query import pairing, splits
@@ -19,6 +19,7 @@ from tilebank.query.catalog import IDS, KEYS, PATIENT, SLIDE, Catalog
 from tilebank.query.matrices import Matrix, TileMatrix, pool
 from tilebank.query.sql import sql
 from tilebank.query.sql_text import words
+from tilebank.store.bank import Bank
 from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
 
@@ -51,6 +52,7 @@ class Cohort:
     catalog: Catalog
     ids: pl.DataFrame  # cohort, patient_id and slide_id of each selected slide, sorted
     steps: tuple[str, ...] = ()
+    bank: Bank | None = None  # the handle that a user made it from, which tells of later erasures
 
     @property
     def snapshot(self) -> Snapshot:
@@ -63,11 +65,13 @@ class Cohort:
     @property
     def patients(self) -> pl.DataFrame:
         """A row per patient, with their labels."""
+        self._require_none_erased()
         return self.catalog.with_labels(self.patient_ids.clone(), "patient")
 
     @property
     def slides(self) -> pl.DataFrame:
         """A row per selected slide, with its labels."""
+        self._require_none_erased()
         return self.catalog.slides().join(self.ids, on=IDS, how="semi", maintain_order="left")
 
     def level(self, label: str) -> str:
@@ -80,6 +84,7 @@ class Cohort:
         names = list(dict.fromkeys(map(self.catalog.label, labels)))
         if per_tile := [name for name in names if self.level(name) == "tile"]:
             raise QueryError(f"{per_tile[0]} is a label of tiles, not of patients or slides. Read it with .tiles().")
+        self._require_none_erased()
         rows = self.ids.join(self.catalog.all_slides, on=IDS, maintain_order="left")
         for level, key in KEYS.items():
             if text:
@@ -273,6 +278,14 @@ class Cohort:
         if len(twice := matches.filter(pl.col("cohort").n_unique().over(key) > 1)):
             raise QueryError(f"{twice[key[-1]][0]} is an id in several cohorts. Add a cohort column.")
         return key
+
+    def _require_none_erased(self) -> None:
+        if self.bank and (latest := self.bank.erased_since(self.snapshot)):
+            left = pl.DataFrame(latest.history(Slide).select(SLIDE))
+            if erased := self.ids.join(left, on=SLIDE, how="anti").n_unique(PATIENT):
+                raise MissingDataError(
+                    f"This cohort has lost {count(erased, 'patient')} to forget since it was selected. Select it again."
+                )
 
     def _narrow(self, rows: pl.DataFrame, key: list[str], step: str) -> "Cohort":
         ids = self.ids.join(rows.select(key).cast(pl.String), on=key, how="semi", maintain_order="left")

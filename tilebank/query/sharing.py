@@ -33,7 +33,6 @@ from tilebank.store.share import (
 )
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.transfer import Cargo, Labels, Moved, travelling
-from tilebank.store.verify import require_sound_ledger
 
 CAUTION = (
     "Embeddings are pseudonymous, not anonymous: whoever holds a slide can find its vectors, and vectors can reveal "
@@ -131,7 +130,6 @@ def share(
     In an update, an argument that is left out keeps its earlier value, and `confirm` must agree to a wider selection.
     """
     snapshot, target = bank.refresh(), share_folder(bank.folder, destination)
-    require_sound_ledger(snapshot)
     earlier = earlier_share(snapshot, target)
     # First, so that no refusal or mistyped option can hold a withdrawal up.
     removed = send_withdrawals(snapshot, target) if earlier and not dry_run else 0

@@ -82,18 +82,27 @@ class Bank:
             return self.snapshot
 
     def current(self) -> Snapshot:
-        """This handle's version, less any patient who has been erased since. A ledger that was replaced is refused.
+        """This handle's version, less any patient who has been erased since."""
+        with self._lock:
+            if latest := self.erased_since(held := self.snapshot):
+                freed = held.version < int(latest.settings["oldest"])
+                self.snapshot = self.resolve(self.ref) if self.ref else latest if freed else latest.at(held.version)
+            return self.snapshot
+
+    def erased_since(self, earlier: Snapshot) -> Snapshot | None:
+        """The newest version, if anyone has been erased since `earlier` was read. A replaced ledger is refused.
 
         That costs two looks at the folder, and more only where the generation has ended.
         """
         with self._lock:
             if self.started and self.ledger.has_moved():
                 self._read_ledger()
-            held = self.snapshot
-            if held.events and erased_since(held, latest := self.latest):
-                freed = held.version < int(latest.settings["oldest"])
-                self.snapshot = self.resolve(self.ref) if self.ref else latest if freed else latest.at(held.version)
-            return self.snapshot
+            latest = self.latest
+        if not earlier.events or earlier.events is latest.events:
+            return None
+        if latest.is_share:  # any update may have withdrawn someone
+            return latest if latest.settings["oldest"] != earlier.settings["oldest"] else None
+        return None if latest.history(Forgotten).equals(earlier.history(Forgotten)) else latest
 
     def reopen(self) -> None:
         """Read the ledger as a new handle would, whatever was read before."""
@@ -121,7 +130,7 @@ class Bank:
             )
         if (tag := tags_by_name.get(str(ref))) and tag.lost:
             log.warning(f"The tag {ref} has lost {count(tag.lost, 'patient')} to forget since it was made.")
-        if any(version in lost for lost in lost_versions(latest)):
+        if any(version in lost for lost in _lost_versions(latest)):
             raise StoreError(f"Version {version} was lost to damage, and `repair` could not save it. Open another.")
         if version < (oldest := int(latest.settings["oldest"])) and version not in tags.values():
             raise StoreError(f"gc has freed version {version}. Open a tag, or a version from {oldest} on.")
@@ -260,21 +269,12 @@ def require_writable(folder: Folder) -> None:
         raise StoreError(f"{folder.root} is read-only. Pull it into a store of your own to change it.")
 
 
-def erased_since(earlier: Snapshot, latest: Snapshot) -> bool:
-    """Whether anyone was erased between two readings of a ledger. A share's every update may have done that."""
-    if earlier.events is latest.events:
-        return False
-    if latest.is_share:
-        return latest.settings["oldest"] != earlier.settings["oldest"]
-    return not latest.history(Forgotten).equals(earlier.history(Forgotten))
-
-
 def named_files(snapshot: Snapshot) -> set[str]:
     """The data files that any version up to this one names."""
     return {name for kind in FILE_KINDS for name in snapshot.history(kind)["file"].to_pylist()}
 
 
-def lost_versions(snapshot: Snapshot) -> list[range]:
+def _lost_versions(snapshot: Snapshot) -> list[range]:
     """The versions that `repair` could not save."""
     spans = ((name.removeprefix(LOST), last) for name, last in snapshot.settings.items() if name.startswith(LOST))
     return [range(int(first), int(last) + 1) for first, last in spans]

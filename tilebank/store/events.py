@@ -13,6 +13,7 @@ from tilebank.store.records import Deleted, Event, R, field_types
 
 FORMAT = 1
 SEAL = "seal"  # the kind of a generation's last row
+ARGUMENTS = "commit arguments"  # in a seal: commits that keep their row, as each version has one, and lose a tag's name
 
 _TEXT = (
     "kind",
@@ -52,6 +53,16 @@ def encode(events: Iterable[Event], version: int) -> pa.Table:
 def encode_seal(drop: dict[str, list[int]]) -> pa.Table:
     row: dict[str, Any] = {"kind": SEAL, "data": json.dumps(drop)}
     return pa.Table.from_pylist([row | {"row_hash": _row_hash(row)}], SCHEMA)
+
+
+def without_argument(commits: pa.Table, positions: list[int]) -> pa.Table:
+    """Rows of commits, with the last word taken off the action of those at `positions`: `tag P1` becomes `tag`."""
+    rows = commits.to_pylist()
+    for row in map(rows.__getitem__, positions):
+        data = json.loads(row["data"])
+        row["data"] = json.dumps(data | {"action": data["action"].rpartition(" ")[0]})
+        row["row_hash"] = _row_hash(row)
+    return pa.Table.from_pylist(rows, SCHEMA)
 
 
 def sound_rows(rows: pa.Table) -> NDArray[np.bool_]:

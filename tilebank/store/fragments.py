@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Collection
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from operator import attrgetter, itemgetter
 from typing import Any
@@ -14,7 +14,7 @@ from lance.fragment import DataFile, FragmentMetadata
 from lance.schema import LanceSchema
 
 from tilebank.store import flat
-from tilebank.store.clients import lance_options
+from tilebank.store.clients import is_remote, lance_options, watched
 from tilebank.store.files import GRID_COLUMNS
 from tilebank.store.folder import FILE_NAME, Folder
 from tilebank.store.records import Column, Grid, Side, Vectors
@@ -108,4 +108,12 @@ def overwrite(
     bases = [lance.DatasetBasePath(folder.uri("files"), name="files", id=1)] if dataset is None else None
     base, version = (1, 0) if dataset is None else (base_of(dataset, folder), dataset.version)
     operation = lance.LanceOperation.Overwrite(lance_schema, fragments_of(parts, lance_schema, base), bases)
-    return lance.LanceDataset.commit(uri, operation, version, max_retries=0, storage_options=lance_options())
+    return commit(uri, folder, operation, version)
+
+
+def commit(uri: str, folder: Folder, operation: Any, version: int) -> lance.LanceDataset:
+    """Commit to a table over a store's files, on exactly this version. Its manifest may take long to upload."""
+    options = lance_options(folder.root, uploads=is_remote(uri))
+    return watched(
+        uri, partial(lance.LanceDataset.commit, uri, operation, version, max_retries=0, storage_options=options)
+    )

@@ -12,7 +12,7 @@ import polars as pl
 from tilebank.errors import UsageError, count
 from tilebank.progress import log, size
 from tilebank.store import table
-from tilebank.store.bank import Bank, Erase, lost_versions
+from tilebank.store.bank import Bank, Erase
 from tilebank.store.erasing import delete_dropped, erased_files, finish_erasure
 from tilebank.store.folder import Folder
 from tilebank.store.ledger import Drop
@@ -134,8 +134,8 @@ def _plan(snapshot: Snapshot, keep_days: float, orphan_hours: float, clock_lead:
     cutoff = (min(clocks) - orphan_hours * 3600) * 1e9
     if snapshot.is_share:  # what it does not name is left of an older copy
         cutoff = math.inf
-    if any(lost[-1] >= oldest for lost in lost_versions(snapshot)):  # their files stay as long as they would have
-        cutoff = -math.inf
+    elif len(snapshot.table(Commit).filter(pl.col("version") > oldest, action="repair")):
+        cutoff = -math.inf  # the files of lost versions stay as long as those versions would have
     files = {n: e.size for n, e in on_disk.items() if n not in needed and (n in named or e.mtime_ns <= cutoff)}
     # Tidying the store's own notes is not worth a version, which would leave more of them.
     if not files and not drop.keys() & {kind.KIND for kind in CONTENT_KINDS}:

@@ -27,7 +27,7 @@ from lance.fragment import DataFile, FragmentMetadata
 from tilebank.errors import LedgerError, StoreError
 from tilebank.store import ledger_files
 from tilebank.store.clients import cause, lance_options, open_uncached, require_reachable
-from tilebank.store.events import FORMAT, SCHEMA, SEAL, encode_seal
+from tilebank.store.events import ARGUMENTS, FORMAT, SCHEMA, SEAL, encode_seal, without_argument
 from tilebank.store.folder import Folder
 from tilebank.store.heads import Head, manifests_written, read_head
 from tilebank.store.ledger_files import DATA, SPARE, DamagedRowsError, panics_as_errors
@@ -352,7 +352,10 @@ def by_kind(rows: pa.Table, events: Events | None = None) -> tuple[Events, bool]
     if SEAL not in events:
         return events, False
     for kind, positions in json.loads(events.pop(SEAL)["data"][0].as_py()).items():
-        events[kind] = events[kind].take(np.delete(np.arange(len(events[kind])), positions))
+        if kind == ARGUMENTS:
+            events["commit"] = without_argument(events["commit"], positions)
+        else:
+            events[kind] = events[kind].take(np.delete(np.arange(len(events[kind])), positions))
     return events, True
 
 

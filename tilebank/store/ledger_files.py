@@ -75,13 +75,13 @@ def require_sound(folder: Folder, path: str, rows: pa.Table) -> None:
 
 @contextmanager
 def panics_as_errors() -> Iterator[None]:
-    """On some damaged files Lance panics, with an exception that no `except Exception` would catch."""
+    """On some damaged files Lance lacks a field, or panics, which is no `Exception` and has no class to import."""
     try:
         yield
     except BaseException as error:
-        if type(error).__name__ != "PanicException":
+        if type(error).__name__ != "PanicException" and not isinstance(error, AttributeError | LookupError):
             raise
-        raise ValueError("Lance cannot decode one of its files") from None
+        raise ValueError("Lance cannot decode one of its files") from error
 
 
 def _digest(rows: pa.Table) -> str:

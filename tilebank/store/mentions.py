@@ -9,7 +9,7 @@ from functools import partial
 import polars as pl
 
 from tilebank.names import SHORTEST_TELLING_ID, person
-from tilebank.store.events import decode
+from tilebank.store.events import ARGUMENTS, decode
 from tilebank.store.labels import with_dependents
 from tilebank.store.ledger import Drop
 from tilebank.store.records import (
@@ -172,7 +172,7 @@ class Mentions:
         actions = pl.Series(self._snapshot.history(Commit)["data"]).str.json_path_match("$.action")
         names = actions.str.extract(r"^(?:tag|delete tag|restore) (.*\D.*)")
         if lines := [position for position, name in enumerate(names) if name and self._in_text.search(name)]:
-            self.drop[Commit.KIND] = lines
+            self.drop[ARGUMENTS] = lines
 
     def _reword_derived_labels(self) -> None:
         """A past version cannot be rewritten, so it loses the label, and those that are derived from it."""

@@ -61,6 +61,7 @@ class Repair:
     slides: int  # that the store holds afterwards
     ledger_damaged: bool = False
     lost_versions: range = range(0)  # they can no longer be opened
+    open_ended: bool = False  # there may have been later versions, of which no trace is left
     lost_changes: list[str] = field(default_factory=list)
     lost_tags: list[str] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)  # "cohort/slide (model)": it leaves the current version
@@ -79,13 +80,15 @@ class Repair:
             return f"Nothing needs repair. The store holds {count(self.slides, 'slide')}."
         lines = []
         if self.ledger_damaged:
-            saved = "what is sound of it" if self.lost_versions else "its own files, with every version"
-            lines.append(f"The ledger {'was' if self.done else 'will be'} rebuilt from {saved}.")
+            whole = "" if self.lost_versions or self.open_ended else ", with every version"
+            lines.append(f"The ledger {'was' if self.done else 'will be'} rebuilt from its own files{whole}.")
         if self.lost_versions:
             first, last = self.lost_versions[0], self.lost_versions[-1]
             lines.append(f"Lost: version {first}." if first == last else f"Lost: versions {first} to {last}.")
             lines += [f"- {change}" for change in self.lost_changes]
             lines.append("Repeat the commands that made what is lost, any `forget` first.")
+        if self.open_ended:
+            lines.append("No sign is left of where the ledger ended. Compare `tilebank log` with your last commands.")
         if self.from_backup:
             lines.append(f"From the backup: {count(self.from_backup, 'damaged or missing file')}.")
         notes = {
@@ -190,7 +193,8 @@ def _plan(snapshot: Snapshot, saved: Salvage | None, problems: dict[str, str]) -
     )
     if saved:
         changes = list(_lost_changes(snapshot, saved))
-        return replace(plan, ledger_damaged=True, lost_versions=saved.lost, lost_changes=changes, lost_tags=lost_tags)
+        plan = replace(plan, ledger_damaged=True, open_ended=saved.open_ended)
+        return replace(plan, lost_versions=saved.lost, lost_changes=changes, lost_tags=lost_tags)
     return replace(plan, erased=plan.erased or bool(leftovers(Bank(snapshot.folder.root), unnamed=True)))
 
 

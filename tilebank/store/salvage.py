@@ -47,6 +47,7 @@ class Salvage:
     lost_commits: list[int]  # of which nothing is saved
     lost_rows: int  # from commits of which the rest is saved
     remains: Events  # what can still be read of lost commits
+    open_ended: bool  # nothing shows where the ledger ended, so there may have been later versions
 
 
 class _File(NamedTuple):
@@ -106,8 +107,6 @@ def _salvage(folder: Folder, manifests: Manifests, files: list[_File], followed:
     if len(chosen) > 1 and (torn or shifted):
         remains, seal = by_kind(chosen.pop(last).versions[last])[0], SCHEMA.empty_table()
         doubtful.discard(last)
-    if followed and not len(seal):
-        newest = max(newest, last + 1)
 
     events = by_kind(pa.concat_tables([*(chosen[version].versions[version] for version in sorted(chosen)), seal]))[0]
     if not {"uuid", "secret"} <= Snapshot(folder, events, newest).settings.keys():
@@ -118,7 +117,8 @@ def _salvage(folder: Folder, manifests: Manifests, files: list[_File], followed:
     events[Commit.KIND] = pa.concat_tables([commits, *map(_stand_in, absent)]).sort_by("version")
     lost = range(min([*doubtful, *absent], default=newest + 1), newest + 1)
     lost_rows = sum(gaps.values()) if doubtful else 0
-    return Salvage(events, lost, [version for version in absent if version not in chosen], lost_rows, remains)
+    lost_commits = [version for version in absent if version not in chosen]
+    return Salvage(events, lost, lost_commits, lost_rows, remains, open_ended=followed or not head.commit)
 
 
 def _gaps(chosen: dict[int, _File]) -> dict[str, int]:

@@ -5,8 +5,8 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -19,10 +19,12 @@ from tilebank.errors import StoreError
 from tilebank.progress import log, progress
 from tilebank.store import index_seal, table
 from tilebank.store.bank import Bank
-from tilebank.store.clients import cause
+from tilebank.store.clients import cause, require_reachable, watched
 from tilebank.store.flat import LOCATION, TRIES, Flat, damaged
 from tilebank.store.fragments import in_memory
 from tilebank.store.ledger import LANCE_ERRORS
+from tilebank.store.ledger_files import panics_as_errors
+from tilebank.store.permissions import permit_tree
 from tilebank.store.records import Grid, Vectors
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.stamps import Stamp
@@ -82,7 +84,7 @@ class Searcher:
     def _published(self) -> _Index:
         """The table's index, if it is ours and whole."""
         folder = self.snapshot.folder
-        with suppress(*LANCE_ERRORS), _as_lance_error():  # the table is derived, and search can do without it
+        with suppress(*LANCE_ERRORS), panics_as_errors():  # the table is derived, and search can do without it
             dataset = table.open_published(folder)
             indexes = [] if dataset is None else _indexes(dataset, self.model)
             if len(indexes) == 1 and len(indexes[0].segments) == 1 and not _foreign(indexes):
@@ -115,9 +117,10 @@ class Searcher:
         """The `number` of the grid, `row`, `x`, `y` and `distance` of the k nearest tiles in these grids."""
         query, found = (query / np.linalg.norm(query)).astype(np.float32), []
         try:
-            with _as_lance_error():
+            with panics_as_errors():
                 found = [] if exact else self._candidates(query, numbers, k)
         except LANCE_ERRORS as error:
+            require_reachable(self.snapshot.folder.root, error)
             log.warning(f"The index cannot be read ({cause(error)}), so this search is exact.")
             self.reopen()
         if rest := [number for number in numbers if not found or number not in self._published.covered]:
@@ -212,14 +215,17 @@ def build_index(bank: Bank, model: str) -> None:
     whole index that way takes as long as Lance needs to add a tenth to it.
     """
     try:
-        with _as_lance_error():
+        with panics_as_errors():
             _build_index(bank, model)
     except LANCE_ERRORS as error:
+        require_reachable(bank.folder.root, error)
         raise StoreError(f"Cannot index {model} ({cause(error)}).") from error
+    finally:
+        permit_tree(bank.folder, table.TABLE)
 
 
 def _build_index(bank: Bank, model: str) -> None:
-    dataset = table.publish(bank)
+    dataset = table.open_for_uploads(bank.folder, table.publish(bank).version)
     if names := _foreign(_indexes(dataset, model)):
         raise StoreError(f"{model} has an index of your own, {names[0]}. Drop it, and `similar` builds one for itself.")
     tiles = Searcher(bank.snapshot, model)
@@ -236,7 +242,8 @@ def _build_index(bank: Bank, model: str) -> None:
         lance.write_dataset(assigned, scratch, max_rows_per_file=total)
         for index in _indexes(dataset, model):
             dataset.drop_index(index.name)
-        dataset.create_index(
+        create = partial(
+            dataset.create_index,
             model,
             "IVF_RQ",
             name=f"{model}_{total}",  # `table.rebuild` knows our indexes by this form
@@ -246,20 +253,10 @@ def _build_index(bank: Bank, model: str) -> None:
             ivf_centroids=centres.astype(bank.snapshot.models[model].dtype),
             precomputed_partition_dataset=scratch,
         )
+        watched(bank.folder.root, create)
     [segment] = next(index for index in _indexes(dataset, model) if not _foreign([index])).segments
     held = {fragment: tiles.grids["vectors"][number] for number, fragment in fragments.items()}
     index_seal.seal(bank.folder, segment.uuid, held)
-
-
-@contextmanager
-def _as_lance_error() -> Iterator[None]:
-    """On a damaged manifest Lance may panic, which is no `Exception` and has no class to import, or lack a field."""
-    try:
-        yield
-    except BaseException as error:
-        if type(error).__name__ == "PanicException" or isinstance(error, AttributeError | LookupError):
-            raise RuntimeError(f"{table.TABLE} is damaged: delete it, and nothing is lost") from error
-        raise
 
 
 def _indexes(dataset: Any, model: str) -> list[Any]:

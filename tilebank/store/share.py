@@ -13,7 +13,7 @@ from tilebank.store.folder import Folder
 from tilebank.store.forget import withdrawals
 from tilebank.store.gc import unkept, visible
 from tilebank.store.labels import RECORDS
-from tilebank.store.ledger import exists
+from tilebank.store.ledger import SHARE, exists
 from tilebank.store.permissions import permit
 from tilebank.store.records import (
     CONTENT_KINDS,
@@ -140,7 +140,7 @@ def _only(cargo: Cargo, slides: dict[tuple[str, ...], Slide]) -> Cargo:
 
 def _require_share_of(source: Snapshot, share: Snapshot) -> None:
     written_to = any(commit.action not in HARMLESS for commit in share.find(Commit))
-    if written_to or share.settings.get("share of", source.uuid) != source.uuid:
+    if written_to or share.settings.get(SHARE, source.uuid) != source.uuid:
         raise StoreError(
             f"{share.folder.root} is not a share of this store, or was added to since, so sharing would delete "
             "data from it. Share to a new folder."
@@ -165,7 +165,7 @@ def _purge(snapshot: Snapshot, cargo: Cargo, key_id: str | None, settings: Mappi
     tokens = withdrawn_tokens(cargo.source, snapshot)
     if not cargo.slides and not all(slide.withdrawn(tokens) for slide in snapshot.find(Slide)):
         raise empty_selection()
-    settings = {"share of": cargo.source.uuid, "ids": _ids(key_id), **settings}
+    settings = {SHARE: cargo.source.uuid, "ids": _ids(key_id), **settings}
     yield from (Setting(name, value) for name, value in settings.items() if snapshot.settings.get(name) != value)
 
     # A name that now means something else takes its slides with it.

@@ -16,7 +16,7 @@ from tilebank.errors import StoreError
 from tilebank.store.bank import Bank
 from tilebank.store.clients import cause, lance_options, require_reachable
 from tilebank.store.folder import Folder
-from tilebank.store.fragments import base_of, fragments_of, overwrite, parts_of, schema
+from tilebank.store.fragments import base_of, commit, fragments_of, overwrite, parts_of, schema
 from tilebank.store.ledger import LANCE_ERRORS, back_off
 from tilebank.store.ledger_files import panics_as_errors
 from tilebank.store.permissions import make_folder, permit_tree
@@ -31,6 +31,11 @@ def open_published(folder: Folder) -> lance.LanceDataset | None:
         with panics_as_errors():
             return lance.dataset(folder.uri(TABLE), storage_options=lance_options(folder.root))
     return None
+
+
+def open_for_uploads(folder: Folder, version: int) -> lance.LanceDataset:
+    """The table with the patience for large writes. Calls that make those must be `watched`."""
+    return lance.dataset(folder.uri(TABLE), version, storage_options=lance_options(folder.root, uploads=True))
 
 
 def is_readable(folder: Folder) -> bool:
@@ -67,8 +72,7 @@ def _publish(bank: Bank) -> lance.LanceDataset:
             if dataset is None or set(dataset.schema) != set(fields):
                 dataset = overwrite(folder.uri(TABLE), dataset, folder, fields, parts)
             elif change := _update(dataset, folder, parts, reshaped=dataset.has_index):
-                options = lance_options(folder.root)
-                dataset = dataset.commit(dataset.uri, change, dataset.version, max_retries=0, storage_options=options)
+                dataset = commit(dataset.uri, folder, change, dataset.version)
                 if _update(dataset, folder, parts):  # it landed on a table that was made anew meanwhile
                     continue
             bank.refresh()

@@ -11,6 +11,7 @@ from tilebank.errors import listing
 from tilebank.store.bank import Bank
 from tilebank.store.events import decode
 from tilebank.store.forget import Row, ids_ever, withdrawals
+from tilebank.store.ledger import SHARE
 from tilebank.store.records import CohortOrigin, Deleted, Event, Forgotten, Inherited, Lifted, Slide, SourceKeys
 from tilebank.store.snapshot import Snapshot, marks
 
@@ -84,7 +85,7 @@ def inherit(bank: Bank, theirs: Snapshot, origins: Mapping[str, str], everything
 
 def _held(ours: Snapshot, theirs: Snapshot, unheard: set[str]) -> dict[Row, set[str]]:
     """Our ids that the source has forgotten, each with the hashes that would bar it here if they were inherited."""
-    if not unheard or (theirs.is_share and theirs.settings["share of"] != ours.uuid):
+    if not unheard or (theirs.is_share and theirs.settings[SHARE] != ours.uuid):
         return {}
     found, shared = {}, set(theirs.origins.values())
     for row in ids_ever(ours):

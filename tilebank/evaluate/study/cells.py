@@ -12,7 +12,7 @@ from typing import Any
 import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
-from tilebank.errors import InputError, TilebankError
+from tilebank.errors import InputError, LedgerError, TilebankError, UnreachableError
 from tilebank.evaluate import folders
 from tilebank.evaluate.folders import DamagedRunError, OccupiedError
 from tilebank.evaluate.runs import Run
@@ -143,6 +143,8 @@ class Worker:
                 bank = self.view.ruled(cell.options["label"], cell.rules)
                 _run_in(folder, cell.command, partial(command, bank, out=folder, device=self.device, **cell.options))
                 folders.write_record(folder, folders.read_record(folder) | {"marker": cell.marker})
+            except (UnreachableError, LedgerError):  # every other cell would fail too
+                raise
             except TilebankError as error:
                 return str(error), warnings
             except (MemoryError, RuntimeError) as error:  # torch's, when a GPU is full
