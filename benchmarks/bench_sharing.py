@@ -1,4 +1,4 @@
-"""Share and pull.
+"""Share, pull and backup.
 
 1,000 synthetic slides of 500 to 2,500 tiles x 1,024 float16 (3 GB), in the page cache. Each is a whole command into a
 new folder, beside `cp -r` and `sync` of the same bytes (median of 3). Memory is the command's peak resident size.
@@ -50,11 +50,12 @@ def run():
 
     runners = {
         "cp": lambda: (subprocess.run(["cp", "-r", location, out], check=True), os.sync()),
+        "backup": lambda: command("backup", location, out),
         "pull": lambda: command("pull", out, location),
         "share": lambda: command("share", location, out),
     }
     seconds = race(runners, before=clear)
-    for name in ("share", "pull"):
+    for name in ("share", "pull", "backup"):
         ratio, ours = seconds[name] / seconds["cp"], f"{seconds[name]:.1f} s, {size(peaks[name])}"
         yield Figure(
             name, ours, f"`cp -r`, `sync`: {seconds['cp']:.1f} s", f"{ratio:.2f}x as long", "at most 2x", ratio <= 2
@@ -66,4 +67,9 @@ def run():
     sent = [(out / "files" / name).stat().st_size for name in set(os.listdir(out / "files")) - before]
     result = f"{len(sent)} of {len(before):,} files, {size(sum(sent))}"
     yield Figure("an update of one slide", f"{seconds:.1f} s", "", result, "one slide's data", len(sent) <= 2)
+    clear()
+    runners["backup"]()
+    add(store, "s0", vectors=np.full((1500, 1024), store.version, np.float16), xy=places(1500), replace=True)
+    seconds = race({"update": runners["backup"]}, 1)["update"]
+    yield Figure("the next backup, after one slide has changed", f"{seconds:.1f} s")
     clear()

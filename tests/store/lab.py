@@ -265,7 +265,7 @@ def adopt(lab, store, repaired, with_backup):
     model.past = {version: state for version, state in model.past.items() if not cut or version < lost.start}
     lab.store = store
     lab.check_tags(lab.path)
-    lab.outcomes["repairs with a loss" if lost or repaired.lost else "whole again"] += 1
+    lab.outcomes["with a named loss" if lost or repaired.lost else "whole again"] += 1
 
 
 ORDINARY = [*[store_slide] * 5, label, label, remove, tag, restore, gc, forget, move_and_reopen]

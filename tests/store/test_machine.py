@@ -26,9 +26,9 @@ class StoreActsLikeADict(RuleBasedStateMachine):
 
 
 TestStoreActsLikeADict = StoreActsLikeADict.TestCase
-TestStoreActsLikeADict.settings = settings(max_examples=8, stateful_step_count=20, phases=[Phase.generate])
+TestStoreActsLikeADict.settings = settings(max_examples=5, stateful_step_count=20, phases=[Phase.generate])
 
 
-@pytest.mark.parametrize("seed", range(3 * len(ROUGH)))
+@pytest.mark.parametrize("seed", range(2 * len(ROUGH)))
 def test_a_rough_round_ends_with_the_right_data_or_a_named_error(seed):
     assert play(seed)

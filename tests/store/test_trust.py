@@ -5,6 +5,7 @@ import random
 import shutil
 from pathlib import Path
 
+import polars as pl
 import pytest
 
 import tilebank
@@ -168,7 +169,7 @@ def test_old_versions_are_freed_although_a_commit_among_them_is_dated_in_the_fut
 
 
 def test_an_open_handle_gives_nothing_of_a_patient_whom_another_has_forgotten(store, path):
-    store.bank.commit(lambda _: [PatientLabels("c", f"p-{s}", {"name": f"name-{s}"}) for s in "ab"], "labels")
+    store.labels(pl.DataFrame({"patient_id": ["p-a", "p-b"], "name": ["name-a", "name-b"]}), cohort="c")
     store.tag("paper")
     pinned, version = tilebank.open(f"{path}@paper"), store.version
     other = fill(tilebank.open(path), "e")
