@@ -230,7 +230,7 @@ def test_a_worker_survives_a_file_that_is_cut_under_its_map(store):
     bags[0]
     os.truncate(file_of(store), 0)
     with pytest.raises(MissingDataError, match="x/01 is damaged"):
-        list(DataLoader(bags, num_workers=1, multiprocessing_context="fork"))
+        list(bags.loader(num_workers=1, multiprocessing_context="fork"))
 
 
 def test_a_bus_error_of_other_code_still_reaches_its_handler(store, tmp_path):
