@@ -56,6 +56,10 @@ CARRIED = {
     """select slide_id, y, x, m from tiles where slide_id not in (select slide_id from tiles group by 1
         having count(*) < 9) order by 1, 2, 3""": lambda t: t,
     f"select slide_id, y, x, mean_vector(m) m from {OWN} group by 1, 2, 3 order by 1, 2, 3": lambda t: t,
+    f"select slide_id, y, x, first_value(m) m from {OWN} group by 1, 2, 3 order by 1, 2, 3": lambda t: t,
+    f"select slide_id, y, x, lag(m) over (order by slide_id, y, x) m from {OWN} order by 1, 2, 3": lambda t: (
+        t.with_columns(pl.col("m").shift())
+    ),
     f"select distinct on (slide_id) slide_id, m from {OWN} order by slide_id, y, x": lambda t: t[::TILES],
 }
 
@@ -88,6 +92,8 @@ def test_vectors_are_told_apart_by_their_values(wide):
     assert run(store, "select count(distinct m) from tiles").item() == distinct
     assert run(store, "select count(distinct m) n, count(m) from tiles").row(0) == (distinct, len(tiles))
     assert run(store, "select count(*) from (select m from tiles union select m from tiles)").item() == distinct + 1
+    rolled = "select m, count(*) n from tiles where y = 0 group by rollup(cohort, m)"
+    assert run(store, f"select count(*) from ({rolled}) where n = 2").item() == SLIDES
     twice = run(store, "select min(slide_id) s, m from tiles group by m having count(m) = 2 order by 1")
     assert twice["m"].equals(tiles["m"][::TILES])
 
@@ -99,6 +105,18 @@ def test_a_random_sample_keeps_each_vector_with_its_tile(wide):
     assert found.filter(slide_id="t")["m"].to_list() == [None] * 5
     assert found[:-5].equals(tiles.join(found, on=PLACE, how="semi").sort(PLACE).select(found.columns))
     assert len(found) == 5 * (SLIDES + 1)
+
+
+def test_a_join_and_a_top_k_of_more_rows_than_the_limit_spill(store):
+    xy = lattice(100_000)
+    for slide in "pqrs":
+        add(store, slide, xy=xy)
+    query = "select count(*), sum(a.x - b.x) from tiles a join tiles b on a.x = b.x + 256 and a.y = b.y "
+    pairs = 4 * int((xy[:, 0] > 0).sum())
+    assert store.sql(f"{query} and a.slide_id = b.slide_id", memory_gb=0.015).row(0) == (pairs, 256 * pairs)
+    query = "select slide_id, x, y, a from tiles order by x, y desc, slide_id limit 100000 offset 290000"
+    expected = store.sql("select slide_id, x, y, a from tiles").sort("x", -pl.col("y"), "slide_id")[290_000:390_000]
+    assert pl.concat(map(pl.DataFrame, store.sql(query, format="batches", memory_gb=0.015))).equals(expected)
 
 
 def test_spill_files_are_private_and_do_not_outlive_the_query(wide, tmp_path, monkeypatch):

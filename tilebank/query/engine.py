@@ -28,6 +28,7 @@ SETTINGS = {
     # Plans then hold subqueries as joins, where pruning can see them.
     "datafusion.optimizer.enable_physical_uncorrelated_scalar_subquery": "false",
 }
+COUNTED = 0.75  # the share of the limit for what DataFusion counts; batches under way take the rest
 MOST_ROUNDS = 10_000  # of a recursive query
 MOST_PARAMETER_DEPTH = 8
 BATCH_OVERHEAD = 2000  # bytes, for each column
@@ -58,7 +59,7 @@ class Engine:
 
     def __init__(self, tables: Mapping[str, Any], memory_gb: float | None = None) -> None:
         self.memory, self.tables = memory_limit(memory_gb), tables
-        runtime = RuntimeEnvBuilder().with_fair_spill_pool(self.memory).with_disk_manager_os()
+        runtime = RuntimeEnvBuilder().with_fair_spill_pool(int(self.memory * COUNTED)).with_disk_manager_os()
         self.context = SessionContext(SessionConfig(SETTINGS).with_target_partitions(1), runtime)
         self.columns: dict[str, list[str]] = {}  # of each table, for messages
         self.repeatable = False  # a part of the query has been run, and must give the same rows again
@@ -99,15 +100,17 @@ class Engine:
         query = quote_names(query, {column for columns in self.columns.values() for column in columns})
         if re.search(r"\bwith\s+recursive\b", code(query)):
             query = count_rounds(query, self._round_counter())
+        with self.explained():
+            values = _bound(params)
         with self.explained(), isolation.planning():
             qualified = None
             try:
                 if re.search(r"\b(using|natural)\b", code(query)):
-                    return self.context.sql(qualify_using(query), READ_ONLY, _bound(params))
+                    return self.context.sql(qualify_using(query), READ_ONLY, values)
             except Exception as error:  # the rewriting may be at fault, so the query as written has its turn
                 qualified = error
             try:
-                return self.context.sql(query, READ_ONLY, _bound(params))
+                return self.context.sql(query, READ_ONLY, values)
             except ValueError as error:
                 raise qualified if qualified and "Ambiguous reference" in str(error) else error from None
 
@@ -151,9 +154,10 @@ class Engine:
                 while name in names:
                     name += "_right"
                 names.append(name)
-            with isolation.planning():
-                running = plan.execute_stream()
-            stream = (batch.to_pyarrow().rename_columns(names) for batch in running)
+            if isolation.is_isolated():
+                with isolation.planning():
+                    plan.execution_plan()
+            stream = (batch.to_pyarrow().rename_columns(names) for batch in plan.execute_stream())
             first = next(stream, None)
             yield (
                 pa.record_batch([pa.nulls(0, each) for each in plan.schema().types], names) if first is None else first
@@ -296,7 +300,8 @@ def _bound(params: Any) -> dict[str, Any] | None:
         raise QueryError(f"Parameters must be a dict or a list. Got {type(params).__name__}.")
     items = params.items() if isinstance(params, Mapping) else enumerate(params, 1)
     plain = {str(name): value.to_list() if hasattr(value, "to_list") else value for name, value in items}
-    return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in plain.items()}
+    plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in plain.items()}
+    return {name: value if isinstance(value, pa.Scalar) else pa.scalar(value) for name, value in plain.items()}
 
 
 def require_shallow(params: Any) -> None:

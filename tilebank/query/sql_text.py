@@ -49,6 +49,17 @@ def closing(texts: list[str], opening: int) -> int:
     return len(texts) - 1
 
 
+def without_limit(sql: str) -> tuple[str, range | None]:
+    """A query without its final LIMIT and OFFSET, and the numbers of the rows that those keep."""
+    found = [token for token in tokens(sql) if token[0] != ";"]
+    match [token[0].lower() for token in found[-4:]]:
+        case ["limit", rows, "offset", start] | ["offset", start, "limit", rows] if (rows + start).isdecimal():
+            return sql[: found[-4].start()], range(int(start), int(start) + int(rows))
+        case [*_, "limit", rows] if rows.isdecimal():
+            return sql[: found[-2].start()], range(int(rows))
+    return sql, None
+
+
 def count_rounds(sql: str, function: str) -> str:
     """Make each round of a recursive CTE call `function`, a condition that takes a number."""
     found = tokens(sql)

@@ -1,7 +1,7 @@
 """Running a query on `tiles` within its memory limit: as written where that fits, and else with references."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from tilebank.query import pruning
 from tilebank.query.engine import Engine, MemoryLimitError
 from tilebank.query.isolation import Batches
 from tilebank.query.spill import spill_folder
-from tilebank.query.sql_text import words
+from tilebank.query.sql_text import without_limit, words
 from tilebank.query.tile_table import BATCH_BYTES, BATCH_ROWS, TileTable
 from tilebank.query.vector_references import References, rewritings
 from tilebank.workers import cpus
@@ -23,6 +23,7 @@ from tilebank.workers import cpus
 ROW_BYTES = 200  # that an operator holds for a tile, besides its vectors
 CORE_BYTES = 1 << 27  # of the limit for each core, since each sorts and groups on its own
 BATCHES_IN_LIMIT = 400  # merging spilled runs needs room for a few batches of each
+MERGES_IN_LIMIT = 16  # a sort sets one such part aside, to merge its rows before it spills them
 
 
 class TileQuery:
@@ -67,35 +68,39 @@ class TileQuery:
     def _plans(self) -> Iterator[Batches]:
         engine = self.engine
         batch_bytes = min(BATCH_BYTES, engine.memory // BATCHES_IN_LIMIT)
-        batch_rows = min(BATCH_ROWS, max(16, batch_bytes // max(self.width, 1)))
+        batch_rows = min(BATCH_ROWS, max(16, batch_bytes // (self.width + ROW_BYTES)))
         engine.set("execution.batch_size", batch_rows)
-        engine.set("execution.sort_spill_reservation_bytes", 4 * batch_bytes)
         cores = max(1, min(cpus(), engine.memory // CORE_BYTES))
+        engine.set("execution.sort_spill_reservation_bytes", engine.memory // (MERGES_IN_LIMIT * max(cores, 2)))
         if self._has(Aggregate | Sort) and not engine.repeatable:
             engine.set("execution.target_partitions", cores)
         sorts = self._has(WindowExpr) or any(
             isinstance(step, Sort) and step.get_fetch_val() is None for _, step in self.nodes
         )
         if not (self.large and self._holds_vectors() and self._rewritten):
-            yield self._run(batch_rows, sorts, by_reference=False)
+            yield self._run(self.query, None, batch_rows, sorts)
         if self._rewritten:
-            yield self._run(batch_rows, sorts, by_reference=True)
+            yield self._run(self.query, self._rewritten, batch_rows, sorts)
         if self._has(Join) and not engine.repeatable:  # a merge join spills, but is planned only for several cores
             engine.set("optimizer.prefer_hash_join", "false")
             engine.set("execution.target_partitions", 2)
-            yield self._run(batch_rows, True, by_reference=bool(self._rewritten))
+            yield self._run(self.query, self._rewritten, batch_rows, sorts=True)
+        unlimited, rows = without_limit(self.query)
+        if self._has(Sort) and rows:  # a whole sort spills, and a top-k does not
+            rewritten = self._rewritten and without_limit(self._rewritten)[0]
+            yield _only(rows, self._run(unlimited, rewritten, batch_rows, sorts=True))
 
-    def _run(self, batch_rows: int, sorts: bool, by_reference: bool) -> Batches:
+    def _run(self, query: str, rewritten: str | None, batch_rows: int, sorts: bool) -> Batches:
         engine = self.engine
         engine.failures.clear()
         self.table.register(engine, self.grids, batch_rows, sorts=sorts)
-        plan = engine.parse(self.query, self.params)
-        if not by_reference or not self._rewritten:
+        plan = engine.parse(query, self.params)
+        if not rewritten:
             yield from engine.batches(plan)
             return
         self.table.register(engine, self.grids, batch_rows, sorts=sorts, references=self._references)
         readers = {each.type: each.read for each in self._references.values()}
-        for batch in engine.batches(engine.parse(self._rewritten, self.params), plan.schema().names):
+        for batch in engine.batches(engine.parse(rewritten, self.params), plan.schema().names):
             for start in range(0, len(batch) or 1, batch_rows):  # a window may give all its rows at once
                 columns = batch.slice(start, batch_rows).columns
                 columns = [readers[each.type](each) if each.type in readers else each for each in columns]
@@ -170,11 +175,22 @@ class TileQuery:
         if isinstance(step, Aggregate):
             distinct = any("DISTINCT" in each.schema_name() for each in step.aggregate_exprs())
             below = self._schema(node.inputs()[0]).types if distinct else []
-            return [*self._schema(node).types[: len(step.group_by_exprs()) if step.aggregate_exprs() else None], *below]
+            types = self._schema(node).types
+            return [*types[: len(types) - len(step.aggregate_exprs())], *below]
         if isinstance(step, Join):
             keys = {(pruning.column(key) or "").rpartition(".")[2] for key, _ in step.on()}
             return [field.type for field in self._schema(node.inputs()[0]) if field.name in keys]
         return []
+
+
+def _only(rows: range, batches: Batches) -> Batches:
+    """The rows of these numbers, in at least one batch."""
+    passed = 0
+    with closing(batches):
+        for batch in batches:
+            yield batch[max(rows.start - passed, 0) : rows.stop - passed]
+            if (passed := passed + len(batch)) >= rows.stop:
+                return
 
 
 def _nodes(plan: LogicalPlan) -> Iterator[tuple[LogicalPlan, Any]]:

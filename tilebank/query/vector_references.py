@@ -6,8 +6,10 @@ returned. A reference has a type that no other function takes, so a rewriting th
 
 import os
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, combinations, islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +26,7 @@ STEP_BYTES = 1 << 22
 MOST_REWRITINGS = 200
 _CLAUSES = {"select", "from", "where", "group", "having", "order", "on", "using", "join", "partition", "qualify"}
 _ITEM_ENDS = {",", ")", "from", "as", "union", "intersect", "except", "having", "order", "limit", "qualify", ""}
+_PICKING = {"first_value", "last_value", "nth_value", "any_value", "lag", "lead"}
 _OPERATOR_WORDS = {"is", "in", "not", "and", "or", "between", "like"}
 _BEFORE_TABLE = {"from", "join", "as", "union", "all", "intersect", "except", "lateral", ""}
 
@@ -137,20 +140,20 @@ def rewritings(sql: str, models: Collection[str]) -> tuple[set[str], Iterator[st
     """
     found = tokens(sql)
     texts = [token[0].lower().strip('"') for token in found] + [""] * 3
-    places = list(_places(texts))
+    mentions = list(_mentions(texts))
     names = {model: model for model in models}
     while aliases := {
-        alias: names[texts[place]]
-        for place, _, carried in places
-        if carried and texts[place] in names and (alias := _alias(texts, place)) and alias not in names
+        alias: names[name]
+        for name, _, last, carried in mentions
+        if carried and name in names and (alias := _alias(texts, last)) and alias not in names
     }:
         names |= aliases
     uses: list[list[Edit]] = []
-    for place, first, carried in places:
-        if carried or texts[place] not in names or _only_counted(texts, first, place):
+    for name, first, last, carried in mentions:
+        if carried or name not in names or last >= len(found) or _only_counted(texts, first, last):
             continue
-        model, start, end = names[texts[place]], found[first].start(), found[place].end()
-        whole_call = texts[place + 1] == ")" and texts[place + 2] not in ("over", "filter")
+        model, start, end = names[name], found[first].start(), found[last].end()
+        whole_call = texts[last + 1] == ")" and texts[last + 2] not in ("over", "filter")
         if whole_call and texts[first - 2 : first] == ["mean_vector", "("]:
             uses.append([(found[first - 2].span(), f'"#mean {model}"(array_agg'), ((end, end), ")")])
         else:
@@ -159,42 +162,64 @@ def rewritings(sql: str, models: Collection[str]) -> tuple[set[str], Iterator[st
     return set(names), (edited(sql, chain(*chosen)) for chosen in islice(choices, MOST_REWRITINGS))
 
 
-def _places(texts: list[str]) -> Iterator[tuple[int, int, bool]]:
-    """Each word that may be a column, where its qualified name starts, and whether it is merely passed on."""
-    levels = [["", "table"]]  # in each open bracket, its clause, and whether it gives a table or a value
-    distinct_on_ends = None
+class _Mention(NamedTuple):
+    """A word that may be a column. Its tokens include its table's name, and a call that picks one of its values."""
+
+    name: str
+    first: int
+    last: int
+    carried: bool  # merely passed on, or grouped by
+
+
+@dataclass
+class _Bracket:
+    is_table: bool  # and not a value
+    clause: str = ""
+
+
+def _mentions(texts: list[str]) -> Iterator[_Mention]:
+    brackets, distinct_on_ends = [_Bracket(is_table=True)], None
     for place, text in enumerate(texts):
-        before, (clause, gives) = texts[place - 1], levels[-1]
+        before, bracket = texts[place - 1], brackets[-1]
         if text in ("(", "["):
             if texts[place - 2 : place] == ["distinct", "on"]:
                 distinct_on_ends = closing(texts, place)
-            is_table = before in _BEFORE_TABLE or (before in (",", "(") and clause in ("from", "join", ""))
-            names_columns = before in ("exclude", "except", "using") and texts[place + 1] != "select"
-            levels.append(["names" if names_columns else "", "table" if is_table and gives == "table" else "value"])
-        elif text in (")", "]") and len(levels) > 1:
-            levels.pop()
+            is_table = before in _BEFORE_TABLE or (before in (",", "(") and bracket.clause in ("from", "join", ""))
+            lists_names = before in ("exclude", "except", "using") and texts[place + 1] != "select"
+            brackets.append(_Bracket(is_table and bracket.is_table, "names" if lists_names else ""))
+        elif text in (")", "]") and len(brackets) > 1:
+            brackets.pop()
         elif text in _CLAUSES and before != "distinct":
-            levels[-1][0] = text
+            bracket.clause = text
         elif text.isidentifier() or text[:1].isdigit():
-            first = place - 2 if before == "." else place
-            opener, after = texts[first - 1], texts[place + 1]
-            follows_value = opener in (")", "]", "end") and first - 1 != distinct_on_ends
-            is_table_name = clause in ("from", "join") or after in (".", "(")
-            if is_table_name or opener == "as" or follows_value or opener in ("with", "exclude"):
+            first, last = place - 2 if before == "." else place, place
+            follows_value = texts[first - 1] in (")", "]", "end") and first - 1 != distinct_on_ends
+            is_table_name = bracket.clause in ("from", "join") or texts[place + 1] in (".", "(")
+            if is_table_name or follows_value or texts[first - 1] in ("as", "with", "exclude"):
                 continue
-            starts_item = opener in ("select", "distinct", "by", ",", ")")
+            if texts[first - 1] == "(" and texts[first - 2] in _PICKING and texts[place + 1] in (")", ",", "order"):
+                first, last, bracket = first - 2, _end_of_call(texts, first - 1), brackets[-2]
+            after = texts[last + 1]
+            starts_item = texts[first - 1] in ("select", "distinct", "by", ",", ")")
             ends_item = after in _ITEM_ENDS or (after.isidentifier() and after not in _OPERATOR_WORDS)
-            passes_on = (clause == "select" and gives == "table") or clause == "group"
-            yield place, first, clause == "names" or (passes_on and starts_item and ends_item)
+            passes_on = (bracket.clause == "select" and bracket.is_table) or bracket.clause == "group"
+            yield _Mention(text, first, last, bracket.clause == "names" or (passes_on and starts_item and ends_item))
 
 
-def _alias(texts: list[str], place: int) -> str | None:
-    after = texts[place + 1]
-    return texts[place + 2] if after == "as" else None if after in _ITEM_ENDS else after
+def _end_of_call(texts: list[str], opening: int) -> int:
+    last = closing(texts, opening)
+    while texts[last + 1] in ("filter", "over", "ignore", "respect"):
+        last = closing(texts, last + 2)
+    return last
 
 
-def _only_counted(texts: list[str], first: int, place: int) -> bool:
+def _alias(texts: list[str], last: int) -> str | None:
+    after = texts[last + 1]
+    return texts[last + 2] if after == "as" else None if after in _ITEM_ENDS else after
+
+
+def _only_counted(texts: list[str], first: int, last: int) -> bool:
     """Whether a reference does as well as its vector: in `count`, or before `is null`."""
     counted = texts[first - 2 : first] == ["count", "("] or texts[first - 3 : first] == ["count", "(", "distinct"]
-    tested = texts[place + 1] == "is" and "null" in texts[place + 2 : place + 4]
-    return tested or (counted and texts[place + 1] == ")")
+    tested = texts[last + 1] == "is" and "null" in texts[last + 2 : last + 4]
+    return tested or (counted and texts[last + 1] == ")")
