@@ -85,10 +85,13 @@ class TileQuery:
             engine.set("optimizer.prefer_hash_join", "false")
             engine.set("execution.target_partitions", 2)
             yield self._run(self.query, self._rewritten, batch_rows, sorts=True)
-        unlimited, rows = without_limit(self.query)
-        if self._has(Sort) and rows:  # a whole sort spills, and a top-k does not
+        if self._has(Sort | WindowExpr):  # a whole sort, which spills as a top-k does not, with more room to merge
+            engine.set("execution.target_partitions", 1)
+            engine.set("execution.sort_spill_reservation_bytes", engine.memory // 6)
+            unlimited, rows = without_limit(self.query)
             rewritten = self._rewritten and without_limit(self._rewritten)[0]
-            yield _only(rows, self._run(unlimited, rewritten, batch_rows, sorts=True))
+            batches = self._run(unlimited, rewritten, batch_rows, sorts=True)
+            yield _only(rows, batches) if rows is not None else batches
 
     def _run(self, query: str, rewritten: str | None, batch_rows: int, sorts: bool) -> Batches:
         engine = self.engine
