@@ -93,7 +93,8 @@ def _parquet(file: IO[bytes], batches: Batches) -> int:
 
     first, rows, waiting, held = next(batches), 0, [], 0
     schema = pa.schema(field.with_nullable(True) for field in first.schema)
-    with ParquetWriter(file, schema) as parquet:
+    plain = [field.name for field in schema if not pa.types.is_nested(field.type)]  # on vectors, these are slow
+    with ParquetWriter(file, schema, use_dictionary=plain, write_statistics=plain) as parquet:
         for batch in chain([first], batches, [None]):
             if batch is not None:
                 waiting.append(pa.table(batch).cast(schema))
