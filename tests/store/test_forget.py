@@ -192,3 +192,14 @@ def test_text_that_only_looks_like_an_id_stays_and_what_cannot_be_reworded_is_na
     receipt = store.forget(cohort="c", patient="1")
     assert (receipt.reworded, receipt.mentions) == ([], ["the name or recipe of model tuned"])
     assert tilebank.open(f"{store.bank.location}@v1.1").sql("select flag from patients").item() == 1
+
+
+def test_an_id_that_stays_in_another_cohorts_sql_is_named(store, tmp_path):
+    add(store, SLIDE, WHO), add(store, "s", "p", cohort="other")
+    for cohort in "c", "other":
+        store.derive("outlier", f"patient_id = '{WHO}'", cohort=cohort)
+    store.share(tmp_path / "out", cohort="other", where=f"patient_id != '{WHO}'")
+    assert store.forget(cohort="c", patient=WHO).mentions == [
+        "the condition of a share of other",
+        "the name or definition of label other/outlier",
+    ]

@@ -33,8 +33,10 @@ IDENTIFIERS = {
     "surgery_date": (lambda draw: str(draw.randrange(40_000, 45_000)), 1),
     "surname": (word, 1),
     "mrn": (lambda draw: str(draw.randrange(100, 9999)), 1),
-    "who": (lambda draw: f"{word(draw)}, {word(draw)}", 20),
-    "chart": (lambda draw: str(draw.randrange(10**7, 10**8)), 20),
+    "who": (lambda draw: f"{word(draw)}, {word(draw)}", 3),
+    "alias": (word, 6),
+    "block": (lambda draw: f"{word(draw)[0]}-{draw.randrange(1000):03}", 3),
+    "chart": (lambda draw: str(draw.randrange(10**7, 10**8)), 3),
 }
 FINDINGS = {
     "age": lambda draw: str(draw.randrange(30, 90)),
@@ -45,6 +47,10 @@ FINDINGS = {
     "psa": lambda draw: f"{draw.choice(['', '<', '>'])}{draw.random() * 40:.2f} ng/ml",
     "morphology": lambda draw: f"{draw.randrange(8140, 8146)}/3",
     "drug_name": lambda draw: draw.choice(["oxaliplatin", "irinotecan", "5-FU", "cetuximab"]),
+    "platelets": lambda draw: f"{draw.choice([150, 210, 240, 310])}000",
+    "site": lambda draw: draw.choice(["Left Colon", "Right Colon", "Sigmoid Colon", "Upper Rectum"]),
+    "icd": lambda draw: f"C18.{draw.randrange(10)}",
+    "ajcc": lambda draw: f"Stage {draw.choice(['I', 'II', 'III'])}{draw.choice('ABC')}",
     "stage": lambda draw: f"pT{draw.randrange(1, 5)}N{draw.randrange(3)}M0",
 }
 
@@ -53,7 +59,7 @@ def kind(name, values):
     return identifier_kind(name, pl.DataFrame({"patient": range(len(values)), "value": values}))
 
 
-@pytest.mark.parametrize("patients", [1, 2, 3, 8, 20, 500])
+@pytest.mark.parametrize("patients", [1, 2, 3, 4, 6, 8, 20, 500])
 def test_identifiers_are_told_from_findings_at_any_size(patients):
     draw = random.Random(patients)
     for name, (value, least) in IDENTIFIERS.items():
@@ -81,6 +87,13 @@ def test_real_tables_lose_only_their_identifiers(data, file, patient, refused):
     assert {column for column in columns if kind(identifier(column), table.values(column))} == refused
 
 
+@pytest.mark.parametrize("patients", [3, 6, 11])
+def test_a_few_patients_of_a_real_table_keep_their_findings(data, patients):
+    table = read_table(data / "tables" / "gdc_lusc_clinical_old.tsv")
+    columns = {column: table.values(column)[:patients] for column in table.frame.columns}
+    assert {column for column, values in columns.items() if kind(column, values)} == {"case_id", "submitter_id"}
+
+
 def test_a_share_of_one_patient_is_judged_by_the_whole_cohort(store, tmp_path):
     draw, patients = random.Random(0), [f"patient-{number:02}" for number in range(20)]
     add(store, "slide-a", patients[0])
@@ -93,6 +106,19 @@ def test_a_share_of_one_patient_is_judged_by_the_whole_cohort(store, tmp_path):
     assert not (tmp_path / "out").exists()
     assert store.share(tmp_path / "out", labels="os", pseudonym_key=tmp_path / "key").labels == ["os"]
     assert store.share(tmp_path / "plain", labels="ref").labels == ["ref"]
+
+
+def test_neither_a_copy_of_short_ids_nor_the_id_of_someone_who_stays_home_is_sent(store, tmp_path):
+    patients = ["1041", "1042", "1043", "H-20417"]
+    for patient in patients:
+        add(store, f"s{patient}", patient)
+    labels = {"copy": [*patients[:3], None], "control": ["H-20417", None, None, None], "age": ["61", "47", "70", "55"]}
+    store.add_labels(pl.DataFrame({"patient_id": patients, **labels}), cohort="c", id_column="patient_id")
+    options = {"where": "age > 60", "pseudonym_key": tmp_path / "key"}
+    for name in "copy", "control":
+        with pytest.raises(InputError, match=f"label {name} holds"):
+            store.share(tmp_path / "out", labels=name, **options)
+    assert store.share(tmp_path / "out", labels="age", **options).labels == ["age"]
 
 
 def test_which_ids_are_one_person_everywhere():

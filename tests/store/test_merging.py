@@ -150,3 +150,11 @@ def test_derived_labels_arrive_and_whatever_stays_is_named(home, other, tmp_path
     assert renamed.sql("select * from patients").columns[2:] == ["status"]
     label(other, aa11="second opinion")
     assert "stay in the source: c/msi" in str(home.pull(other.bank.location)) and column(home)["aa11"] == "old"
+
+
+def test_a_removed_slide_that_a_copy_brings_back_is_named(store, tmp_path):
+    add(store, "blurred"), add(store, "sharp")
+    copy = shutil.copytree(store.bank.location, tmp_path / "copy")
+    store.remove(cohort="c", slides=["blurred"])
+    assert store.pull(copy).notes == ["These were removed here, and have come back from the copy: c/blurred."]
+    assert store.pull(copy).notes == []

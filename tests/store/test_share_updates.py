@@ -164,6 +164,15 @@ def test_pseudonyms_hold_without_the_option_and_withdrawals_without_the_key(home
     assert traces(out, *ids.filter(slide_id=A).row(0)[3:]) == set() and not (tmp_path / "key").exists()
 
 
+def test_a_mistyped_key_is_refused_and_not_made(home, out, tmp_path):
+    with pytest.raises(InputError, match="no folder"):
+        home.share(out, pseudonym_key=tmp_path / "typo/key")
+    home.share(out, pseudonym_key=tmp_path / "key")
+    with pytest.raises(InputError, match="no key at"):
+        home.share(out, pseudonym_key=tmp_path / "typo", dry_run=True)
+    assert not (tmp_path / "typo").exists()
+
+
 @pytest.mark.parametrize(
     ("where", "grows"), [(f"patient_id not in ('p-{B}', 'p-{D}')", True), (f"slide_id not like '{B}%'", False)]
 )

@@ -10,8 +10,8 @@ from tilebank.query.catalog import SLIDE
 from tilebank.query.cohort import Cohort
 from tilebank.store.transfer import Cargo
 
-# With fewer patients than this, that each has a value of their own says nothing about a label.
-ENOUGH_PATIENTS = 12
+# The fewer the patients, the likelier that findings differ for all of them, and the more the values' form must tell.
+ENOUGH_FOR_ANY_TEXT, ENOUGH_FOR_LONG_TEXT, ENOUGH_FOR_NAMES_AND_CODES = 12, 6, 3
 # More different days than this are not the dates of a few batches.
 MOST_BATCH_DATES = 50
 
@@ -32,6 +32,10 @@ _KEY = rf"{UUID}|\b[0-9a-f]{{32,}}\b|\S@\S+\.\pL"  # or an e-mail address
 _QUANTITY = r"[+-]?(\d[\d,]*\.?\d*|\.\d+)(e[+-]?\d+)?"
 _MEASUREMENT = rf"^[<>≤≥~=\s]*{_QUANTITY}(\s*[x×]\s*{_QUANTITY})*\s*(%|\pL[\pL/²³]{{0,7}})?$|^\d{{1,3}}[-/]\d{{1,3}}$"
 _CODE = r"^\S*(\d\S*){6}$"  # S21-04217
+_SHORT_CODE = r"^\S*(\d\S*){3}$"  # H-217
+_FULL_NAME = r"^\p{Lu}[\pL'\x{2019}.-]*((, ?|[ ^])\p{Lu}[\pL'\x{2019}.-]*){1,3}$"  # Ann Lee, LEE^ANN
+# Stages, grades, TNM, ICD-10 and ICD-O.
+_CLASSIFICATION = r"^(stage|grade)\b|^[ycpr]{0,2}t(\d|is|x)\S*\s*[cp]?n[\dx]|^[a-z]\d\d\.\d\d?$|^[89]\d{3}/\d$"
 _SERIAL = r"^(\d{6,}|0\d{3,})(\.0)?$"
 
 _WHO = r"(patient|pat|case|subject|participant|sample|specimen|hospital|record|insurance|nhs|lab)"
@@ -48,7 +52,8 @@ _MEASUREMENT_NAME = re.compile(
 
 def refuse_identifiers(chosen: Cohort, cargo: Cargo) -> None:
     """Refuse a label that holds a real id, such as a patch's file name, or that is an identifier of its own."""
-    ids = pl.concat([chosen.ids["patient_id"], chosen.ids["slide_id"]]).unique()
+    shared, others = (pl.concat([f["patient_id"], f["slide_id"]]) for f in (chosen.ids, chosen.catalog.all_slides))
+    ids = pl.concat([shared, others.filter(others.str.contains(r"\d"))]).unique()  # a relative's, or a control's
     telling = ids.filter(ids.str.len_chars() >= SHORTEST_TELLING_ID).to_list()
     for name, (sent, evidence) in (_loaded(chosen, cargo) | _of_tiles(cargo)).items():
         found = [value for value in sent if person(value) and not re.fullmatch(UUID, value, re.IGNORECASE)]
@@ -65,7 +70,7 @@ def refuse_identifiers(chosen: Cohort, cargo: Cargo) -> None:
 
 def identifier_kind(name: str, rows: pl.DataFrame) -> str | None:
     """What makes a label an identifier, if it is one. `rows` has each `patient` with each of their `value`s."""
-    rows = rows.drop_nulls("value").unique()
+    everyone, rows = rows["patient"].n_unique(), rows.drop_nulls("value").unique()
     values = rows["value"].str.strip_chars()
     if values.is_empty():
         return None
@@ -74,22 +79,33 @@ def identifier_kind(name: str, rows: pl.DataFrame) -> str | None:
     def mostly(pattern: str) -> bool:
         return values.str.contains(f"(?i){pattern}").sum() > len(values) / 2
 
+    patients = rows["patient"].n_unique()
+    copies = (values == rows["patient"].cast(pl.String)).sum() >= 0.9 * len(values)
+    if copies and (patients >= ENOUGH_FOR_LONG_TEXT or not mostly(r"^\d$")):  # grades 1 to 3 may do so by chance
+        return "the patients' own ids"
     if mostly(_DATE) or (_DATE_NAME.search(name) and mostly(_SPREADSHEET_DAY)):
         return "exact dates" if own >= 0.25 or values.n_unique() > MOST_BATCH_DATES else None
     if own >= 0.5 and mostly(_KEY):
         return "a key for each patient or slide"
     if own >= 0.25 and _IDENTIFIER_NAME.search(name) and mostly("..."):  # not the samples 1 and 2
         return "names or record numbers"
-    unique = rows["patient"].n_unique() >= ENOUGH_PATIENTS and own >= 0.7
     if mostly(_MEASUREMENT):
         # Record numbers are long and of one length, where counts vary.
         one_length = max(values.str.len_chars().unique_counts()) >= 0.85 * len(values)
         serial = mostly(_SERIAL) and one_length and not _MEASUREMENT_NAME.search(name)
-        numbered = (serial or _NUMBERING_NAME.search(name)) and unique and own >= 0.95
+        enough = ENOUGH_FOR_NAMES_AND_CODES if serial and not mostly("00$") else ENOUGH_FOR_ANY_TEXT
+        numbered = (serial or _NUMBERING_NAME.search(name)) and patients >= enough and own >= 0.95
         return "record numbers" if numbered else None
     if own >= 0.7 and mostly(_CODE):
         return "a code for each patient or slide"
-    return "a text of its own for nearly every patient" if unique else None
+    if patients >= ENOUGH_FOR_ANY_TEXT:
+        return "a text of its own for nearly every patient" if own >= 0.7 else None
+    if patients < ENOUGH_FOR_NAMES_AND_CODES or own < 1 or mostly(_CLASSIFICATION):
+        return None
+    words = values.str.extract_all(r"\pL{2,}").explode()
+    names = values.str.contains(_FULL_NAME).all() and words.is_unique().all()  # findings repeat theirs: Left Colon
+    long_text = patients >= max(ENOUGH_FOR_LONG_TEXT, everyone / 2) and mostly(".{5}")  # not a rare "other, specify"
+    return "a text of its own for every patient" if names or long_text or mostly(_SHORT_CODE) else None
 
 
 def _loaded(chosen: Cohort, cargo: Cargo) -> dict[str, tuple[pl.Series, pl.DataFrame]]:

@@ -20,7 +20,6 @@ from tilebank.query.identifiers import refuse_identifiers
 from tilebank.query.selections import Request
 from tilebank.store.bank import Bank
 from tilebank.store.folder import Folder
-from tilebank.store.ledger import exists
 from tilebank.store.records import Selection, Slide, Vectors
 from tilebank.store.share import (
     earlier_share,
@@ -137,7 +136,7 @@ def share(
     chosen, wanted = request.choose()
     if not earlier and _with_vectors(chosen, wanted.models)[1].is_empty():  # withdrawals may empty an earlier share
         raise empty_selection()
-    key = _key(Path(wanted.key_file), target, dry_run and bool(pseudonym_key)) if wanted.key_file else None
+    key = _key(Path(wanted.key_file), target, earlier is not None) if wanted.key_file else None
     key_id = _pseudonym(key, "origin") if key else None
     if earlier:
         require_same_ids(earlier, key_id)
@@ -261,15 +260,18 @@ def _labels(chosen: Cohort, levels: Mapping[str, str], slides: Mapping[tuple[str
     return labels
 
 
-def _key(path: Path, target: Folder, dry_run: bool) -> bytes:
+def _key(path: Path, target: Folder, is_update: bool) -> bytes:
+    """The key in a file, which is made for a new share."""
     if path.resolve().is_relative_to(target.root):
         raise InputError(f"The key {path} would travel with the share. Keep it somewhere else.")
     if not path.exists():
-        if exists(target) and not dry_run:
+        if is_update:
             raise InputError(
                 f"There is no key at {path}, and a new one would rename everyone in {target.root}. "
                 "Without it only withdrawals can be sent. Name it with --pseudonym-key, or share to a new folder."
             )
+        if not path.parent.is_dir():
+            raise InputError(f"The key cannot be made, as there is no folder {path.parent}. Make it, or name another.")
         path.touch(0o600, exist_ok=False)
         try:
             path.write_text(secrets.token_hex(32) + "\n")

@@ -46,7 +46,7 @@ _FIXED: dict[type[Record], tuple[str, tuple[str, ...]]] = {
     Model: ("the name or recipe of model", ("model", "data")),
     TilingRule: ("the tiling", ("tiling", "data")),
     CohortOrigin: ("the name of cohort", ("cohort",)),
-    Column: ("the name of label", ("name",)),
+    Column: ("the name or definition of label", ("name", "data")),
     Slide: ("the id, patient or path of slide", ("slide_id", "patient_id", "data")),
     Outcome: ("the id of failed slide", ("slide_id",)),
     PatientLabels: ("the labels of patient", ("patient_id", "data")),
@@ -137,9 +137,13 @@ class Mentions:
             rows = pl.DataFrame(self._snapshot.history(kind).select(list({*kind.KEY, *columns}))).with_row_index()
             rows = rows.with_columns(text=pl.concat_str(columns, separator=" ", ignore_nulls=True))
             rows = rows.filter(pl.col("text").str.contains_any(self._long, ascii_case_insensitive=True))
+            going = {*self._erased.get(kind.KIND, ()), *(self.drop.get(kind.KIND, ()) if kind is Column else ())}
             for position, text, *key in rows.select("index", "text", *kind.KEY[:2]).rows():
-                if position not in self._erased.get(kind.KIND, ()) and pattern.search(text):
+                if position not in going and pattern.search(text):
                     found.add(f"{what} {'/'.join(key)}")
+        for selection in self._snapshot.find(Selection):
+            if pattern.search(self._sql(selection.where, selection.cohorts) or ""):
+                found.add(f"the condition of a share of {'+'.join(selection.cohorts)}")
         return sorted(found)
 
     def _take(self, kind: type[R], mentions: Callable[[R], object]) -> list[R]:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import polars as pl
+
 from tilebank.errors import InputError, StoreError, UsageError, count, listing
 from tilebank.names import RESERVED, identifier, split_names
 from tilebank.progress import log, size
@@ -162,7 +164,17 @@ def _offer(
     values, derived = merge.labels(slides), merge.derived_labels(slides)
     cargo = Cargo(theirs, slides, models, tile_columns, origins, values, dict(rename), derived, merge.owners, own_copy)
     notes = [*merge.notes, *_left_behind(ours, theirs, cohorts, everything=not cohort)]
+    if own_copy:
+        notes += _returning(ours, slides.values())
     return _Offer(cargo, len(offered) - len(slides), notes)
+
+
+def _returning(ours: Snapshot, slides: Iterable[Slide]) -> Iterator[str]:
+    """A note on the slides that were removed here, and that a copy still has."""
+    removed = set(pl.DataFrame(ours.history(Slide).select(list(Slide.KEY))).rows())
+    removed -= set(ours.table(Slide).select(Slide.KEY).rows())
+    if names := ["/".join(slide.key) for slide in slides if slide.key in removed]:
+        yield f"These were removed here, and have come back from the copy: {listing(names, 20)}."
 
 
 def _left_behind(ours: Snapshot, theirs: Snapshot, cohorts: Mapping[str, str], everything: bool) -> Iterator[str]:
