@@ -118,6 +118,17 @@ def test_train_makes_again_only_what_is_damaged(sound, tmp_path, how):
     assert [path.parent.name for path, _ in before.items() & weights(run).items()] == ["fold-0"]
 
 
+def test_a_damaged_history_is_found_and_made_again(sound, tmp_path):
+    store, folder = sound
+    run = shutil.copytree(folder / "run", tmp_path / "run")
+    assert "fold-1/history.csv" in store.train(**TRAIN, test="away", out=run).record["files"]
+    damage(run / "fold-1/history.csv", "flipped")
+    with pytest.raises(InputError, match=r"history\.csv"):
+        Run.open(run).check()
+    store.train(**TRAIN, test="away", out=run).check()
+    assert tables(run) == tables(folder / "run")
+
+
 def test_a_train_that_is_stopped_between_writes_resumes(sound, tmp_path, monkeypatch):
     store, folder = sound
     write_file = folders.write_file
@@ -187,6 +198,18 @@ def test_a_released_folder_is_refused_where_a_file_is_plainly_cut_zeroed_or_miss
             with pytest.raises(InputError, match=path.name):
                 run.check()
             path.write_bytes(content)
+
+
+def test_a_released_record_with_a_damaged_key_is_named(released):
+    text = Path("run/run.json").read_text()
+    for key in "models", "dim", "rule", "label", "per", "origins", "architecture", "dropout", "bag_size", "uuid":
+        Path("run/run.json").write_text(text.replace(f'"{key}":', f'"_{key}":'))
+        with pytest.raises(InputError, match=r"run\.json cannot be loaded"):
+            released.predict("run", cohort="a")
+    Path("run/run.json").write_text(text.replace('"settings":', '"_settings":'))
+    patient = released.cohort("a").ids["patient_id"][0]
+    receipt = released.forget(cohort="a", patient=patient, runs="run")
+    assert receipt.done and receipt.unread == [Path("run/run.json")] and receipt.runs[0].use == "trained on"
 
 
 def test_a_released_run_and_study_are_mended_and_gain_hashes(released, monkeypatch):

@@ -110,6 +110,15 @@ def test_a_barcode_is_found_in_the_runs_of_every_cohort(own, tmp_path):
     assert own.forget(cohort="home", patient="TCGA-AA-0001", runs=tmp_path / "runs").runs == [found]
 
 
+def test_a_person_is_found_where_another_cohort_ran_under_their_earlier_id(lab, own):
+    own.reassign(cohort="home", patients={"H1": "TCGA-AA-0001"})
+    own.reassign(cohort="away", patients={"A3": "TCGA-AA-0001"})
+    receipt = own.forget(cohort="home", patient=["TCGA-AA-0001", "P5"], runs=lab / "runs")
+    found = listed(receipt, lab / "runs")
+    assert found["namesake"] == ("probe", "trained on", ["folds.csv", "predictions.csv"])
+    assert found["applied"][1] == found["deep/tested"][1] == "trained on" and "foreign" not in found
+
+
 def test_damaged_runs_are_named_and_stop_no_erasure(lab, own, tmp_path):
     cut, lost = (shutil.copytree(lab / "runs/trained", tmp_path / "runs" / name) for name in ("cut", "lost"))
     (cut / "splits.csv").write_text("cohort,patient_id,fold,part\n")

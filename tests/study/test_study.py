@@ -51,7 +51,7 @@ def start(store, study, out, *options, **environment):
 
 def test_a_study_killed_midway_gives_the_numbers_of_an_unbroken_one(small, unbroken, tmp_path, no_report):
     with start(small, unbroken[0], tmp_path, "--workers", "1") as process:
-        while not any(tmp_path.rglob("weights.safetensors")):
+        while not any(tmp_path.glob("runs/*/*/*/fold-*/weights.safetensors")):  # rglob trips over scratch folders
             assert process.poll() is None, process.stderr.read()
         process.kill()
     before = weights(tmp_path)
@@ -74,7 +74,7 @@ def test_ray_gives_the_numbers_of_a_single_run_though_a_node_is_killed(small, un
         ray_cluster() as (address, kill_a_node),
         start(small, unbroken[0], tmp_path, "--ray", address, **LOOPBACK) as process,
     ):
-        until(lambda: any(tmp_path.rglob("splits.csv")) or process.poll() is not None, 600)
+        until(lambda: any(tmp_path.glob("runs/*/*/*/splits.csv")) or process.poll() is not None, 600)
         kill_a_node()
         printed, messages = process.communicate(timeout=600)
     assert process.returncode == 0 and "2 Ray nodes" in messages, messages

@@ -4,9 +4,9 @@ import html
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -89,19 +89,26 @@ class Withdrawn:
 
 
 class Search:
-    """`found` has the runs below `places` that used or name the person, and `unread` what could not be looked into."""
+    """`found` has the runs below `places` that used or name the person, and `unread` what could not be looked into.
 
-    def __init__(self, who: Withdrawn, places: Iterable[Path]) -> None:
+    `withdrawn` is the person in each cohort that they are erased from.
+    """
+
+    def __init__(self, withdrawn: Sequence[Withdrawn], places: Iterable[Path]) -> None:
         self.found: list[RunMention] = []
         self.unread: list[Path] = []
         runs, found = self._runs(places), dict[Path, RunMention]()
         uses_within: dict[Path, set[str]] = {}
         for path in sorted(runs, key=lambda path: -len(path.parts)):  # a study's runs before the study
             kind, record, files = runs[path]
-            reader = _Reader(who, path, record, self.unread)
-            uses = reader.read(files) | (uses_within.get(path, set()) if kind == "study" else set())
+            readers = [_Reader(who, path, record, self.unread) for who in withdrawn]
+            uses = {use for reader in readers for use in reader.read(files)}
+            if kind == "study":
+                uses |= uses_within.get(path, set())
             if uses:
-                found[path] = RunMention(path, kind, min(uses, key=USES.index), sorted(reader.naming), reader.certain)
+                naming = sorted({name for reader in readers for name in reader.naming})
+                certain = any(reader.certain for reader in readers)
+                found[path] = RunMention(path, kind, min(uses, key=USES.index), naming, certain)
                 for parent in path.parents:
                     uses_within.setdefault(parent, set()).update(uses)
         self.found = [found[path] for path in sorted(found)]
@@ -133,9 +140,9 @@ class Search:
         if RECORD in names:
             try:
                 record = folders.read_record(folder)
-                if record["kind"] in TELLING and isinstance(record["store"]["version"], int):
+                if record["kind"] in TELLING and isinstance(record["store"]["version"], int) and _cohorts_read(record):
                     return record["kind"], record
-            except (InputError, OSError, KeyError, TypeError):
+            except (InputError, OSError, KeyError, TypeError, AttributeError):
                 pass  # it is damaged, or another program's
         kind = next((kind for kind, telling in TELLING.items() if telling <= names), None)
         if kind is None or (kind == "study" and not any(folder.glob("runs/*/*/*/" + RECORD))):
@@ -158,6 +165,7 @@ class _Reader:
         self.certain = bool(self.cohorts or related or set(origins.values()) & set(snapshot.origins.values()))
         if not self.cohorts and who.cohort not in origins:
             self.cohorts = {who.cohort}
+        self.cohorts_read = _cohorts_read(record) if record else self.cohorts
         aliases = who.ids_at(store["version"]) if same_store else set()
         # By cohort, the ids that the person has in this run.
         self.ids = {(cohort, name) for cohort in self.cohorts for name in who.patients | aliases}
@@ -308,19 +316,16 @@ class _Reader:
         words = {word.rstrip(".") for message in messages for word in re.split(r"[\s,:;()/']+", message)}
         if self.who.people and any(map(self.who.is_anywhere, [*words, *re.findall(r"'([^']{7,200})(?=')", text)])):
             return True
-        if not self.cohorts & self._cohorts_read:
+        if not self.cohorts & self.cohorts_read:
             return False
         known = {name for cohort, name in self.ids if cohort in self.cohorts} | self.slides
         if any("'{}'".format(name.replace("'", "''")) in text for name in known):
             return True
         return any(word in known or self.who.has("slide_id", word) for word in words if word and not word.isdigit())
 
-    @cached_property
-    def _cohorts_read(self) -> set[str]:
-        record = self.record
-        if not record:
-            return self.cohorts
-        if record["kind"] == "study":
-            tested = (name for cell in record["cells"] for name in cell["cohorts"])
-            return set(split_names([*(task["cohort"] for task in record["tasks"]), *tested]))
-        return {*split_names(record["settings"]["cohort"]), *split_names(record["settings"]["test"] or ())}
+
+def _cohorts_read(record: Record) -> set[str]:
+    if record["kind"] == "study":
+        tested = (name for cell in record["cells"] for name in cell["cohorts"])
+        return set(split_names([*(task["cohort"] for task in record["tasks"]), *tested]))
+    return {*split_names(record["settings"]["cohort"]), *split_names(record["settings"]["test"] or ())}

@@ -116,6 +116,10 @@ def weights_name(fold: int) -> str:
     return f"fold-{fold}/weights.safetensors"
 
 
+def history_name(fold: int) -> str:
+    return f"fold-{fold}/history.csv"
+
+
 @dataclass(frozen=True, repr=False)
 class Run:
     """A folder written by `train`. Each file is checked against its hash as it is read."""
@@ -131,6 +135,8 @@ class Run:
             raise InputError(f"{path} holds the results of `{record['kind']}`. Give a folder written by `train`.")
         if not record.get("complete"):
             raise InputError(f"The run in {path} is unfinished. Repeat its `train` command to resume it.")
+        if not folders.is_hashed(record) and not unhashed.has_its_keys(record):
+            raise DamagedRunError.of(path / RECORD, "it is damaged, or was edited")
         return cls(path, record)
 
     def read(self, name: str) -> bytes:
@@ -185,7 +191,10 @@ class Run:
         from tilebank.evaluate.presets import Architecture, Preset
 
         training = self.record["training"]
-        return Preset(**training | {"architecture": Architecture(**training["architecture"])})
+        try:
+            return Preset(**training | {"architecture": Architecture(**training["architecture"])})
+        except (KeyError, TypeError):
+            raise DamagedRunError.of(self.path / RECORD, "its training settings are damaged or unknown") from None
 
     def predictions(self, cohort: str | None = None) -> pl.DataFrame:
         """All rows, or those of the training cohort or of one test cohort, named as in `metrics`."""

@@ -3,6 +3,7 @@
 import io
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -86,21 +87,27 @@ def has_networks(folder: Path, record: Record) -> bool:
 
 
 def sound_folds(earlier: Run) -> dict[str, str]:
-    """The hashes of the networks and outputs that may serve again. Outputs that never had a hash are made anew."""
-    kept, hashes = {}, earlier.record.get("files", {})
+    """The hashes of the folds' files that may serve again. Outputs that never had a hash are made anew."""
+    kept: dict[str, str] = {}
+    hashes = earlier.record.get("files", {})
+
+    def sound(name: str) -> dict[str, str]:
+        try:
+            return {name: folders.content_hash(earlier.read(name))}
+        except DamagedRunError:
+            if (earlier.path / name).exists():
+                log.warning(f"{earlier.path / name} is damaged, and is made again.")
+            return {}
+
     for fold in range(earlier.record["folds"]):
-        weights = runs.weights_name(fold)
-        for name in weights, *(name for name in hashes if name.startswith(f"fold-{fold}/outputs-")):
-            try:
-                kept[name] = folders.content_hash(earlier.read(name))
+        trained = {runs.weights_name(fold), *hashes.keys() & {runs.history_name(fold)}}
+        names = {*trained, *(name for name in hashes if name.startswith(f"fold-{fold}/outputs-"))}
+        found = {name: digest for each in sorted(names) for name, digest in sound(each).items()}
+        if trained <= found.keys():
+            with suppress(DamagedRunError):
                 if not hashes:
                     earlier.network(fold)
-            except DamagedRunError:
-                kept.pop(name, None)
-                if (earlier.path / name).exists():
-                    log.warning(f"{earlier.path / name} is damaged, and is made again.")
-            if weights not in kept:
-                break
+                kept |= found
     return kept
 
 
@@ -126,7 +133,7 @@ def train_fold(run: Run, work: Plan, fold: int, feed: Feed) -> None:
     for stale in folder.glob("outputs-*.npy"):
         stale.unlink()
     history = pl.DataFrame(fitted.history).with_columns(kept=pl.col("epoch") == fitted.best_epoch)
-    runs.write_csv(history, folder / "history.csv")
+    folders.write_files(run.path, run.record, {runs.history_name(fold): runs.csv_bytes(history)})
     run.save(fold, fitted.network)
     stopping = f"; epoch {fitted.best_epoch} did best on {len(validation):,} more" if len(validation) else ""
     log.info(f"{title}: {count(len(history), 'epoch')} on {count(len(train), 'bag')}{stopping}.")

@@ -19,6 +19,23 @@ def files_of(record: Record) -> list[str]:
     return tables + [f"fold-{fold}/weights.safetensors" for fold in range(record["folds"])]
 
 
+def has_its_keys(record: Record) -> bool:
+    """Whether a `train` record has the entries that are read from it, but for those of its preset."""
+    try:
+        parts = [
+            (record, "task classes folds training data origins"),
+            (record["store"], "location uuid version"),
+            (record["tiling"], "name rule"),
+            (record["settings"], "cohort label model where test test_where patients event group split seed"),
+            *((model, "dim dtype recipe origin") for model in record["models"].values()),
+            *((c, "role members patients slides per left_out slides_left_out") for c in record["cohorts"].values()),
+        ]
+        known_class = record["positive"] is None or record["positive"] in record["classes"]
+        return known_class and all(key in part for part, keys in parts for key in keys.split())
+    except (KeyError, TypeError, AttributeError):
+        return False
+
+
 def looks_whole(name: str, content: bytes) -> bool:
     """Whether a table ends with a line, or a network's numbers are such as training leaves."""
     if name.endswith(".csv"):

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from tilebank.errors import InputError, UsageError, count
 from tilebank.evaluate.run_search import RunMention, Search, Withdrawn
-from tilebank.names import Paths, as_paths
+from tilebank.names import Paths, as_paths, person
 from tilebank.store import forget as erasure
 from tilebank.store.bank import Bank
+from tilebank.store.snapshot import Snapshot
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,8 +64,15 @@ def forget(
         nonlocal search
         if not places:
             return RunsReceipt(**vars(receipt))
-        search = search or Search(Withdrawn(bank.snapshot, cohort, receipt.patients), places)
+        search = search or Search(_withdrawn(bank.snapshot, receipt), places)
         return RunsReceipt(**vars(receipt), searched=places, runs=search.found, unread=search.unread)
 
     receipt = erasure.forget(bank, cohort=cohort, patient=patient, confirm=lambda p: confirm(with_runs(p)), lift=lift)
     return with_runs(receipt) if receipt else None
+
+
+def _withdrawn(snapshot: Snapshot, receipt: erasure.Receipt) -> list[Withdrawn]:
+    """The patients in their cohort, and in the others those of them whose id is one person's."""
+    people = list(filter(person, receipt.patients))
+    ids = {receipt.cohort: receipt.patients} | {name: [*people, *own] for name, own in receipt.elsewhere.items()}
+    return [Withdrawn(snapshot, cohort, patients) for cohort, patients in ids.items()]
