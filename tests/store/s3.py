@@ -113,8 +113,17 @@ def proxy(port, fault):
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
 
+        def body(self):
+            """As it came. Arrow sends it in chunks."""
+            if self.headers.get("Transfer-Encoding") != "chunked":
+                return self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            chunks = []
+            while size := int(line := self.rfile.readline(), 16):
+                chunks += line, self.rfile.read(size + 2)
+            return b"".join([*chunks, line, self.rfile.readline()])
+
         def relay(self):
-            body, what = self.rfile.read(int(self.headers.get("Content-Length", 0))), fault(self.command, self.path)
+            body, what = self.body(), fault(self.command, self.path)
             strip = what == "unconditional" and "If-None-Match" in self.headers
             # The signature covers that header. SeaweedFS checks it; moto does not, but refuses unsigned requests.
             skipped = {"if-none-match", "authorization" if shutil.which("weed") else ""} if strip else set()

@@ -1,10 +1,12 @@
 import itertools
 import os
 import pickle
+import random
 import re
 import shlex
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -308,6 +310,28 @@ def test_an_upload_that_fails_halfway_leaves_no_file(uri):
     with pytest.raises(ZeroDivisionError), system.open_output_stream(path) as stream:
         stream.write(b"first half"), 1 / 0
     assert not system.get_file_info(path).is_file
+
+
+@pytest.mark.parametrize("blocks", [1, 7])
+@pytest.mark.parametrize("fault", [None, "throttle", "drop"])
+def test_a_long_upload_is_whole_and_spools_only_if_it_must(uri, through, monkeypatch, blocks, fault):
+    content, finished, spools = random.Random(0).randbytes(21 << 20), [], []
+    faults, temporary_file = iter([fault]), tempfile.TemporaryFile
+
+    def fail_the_second_part(method, path):
+        if method == "POST" and "uploadId" in path:
+            finished.append(path)
+        return next(faults, None) if "partNumber=2" in path else None
+
+    through(fail_the_second_part, patience=20, silence=10)
+    monkeypatch.setattr(clients, "HELD_BYTES", 8 << 20)
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda: spools.append(temporary_file()) or spools[-1])
+    step = len(content) // blocks
+    with files.create_output(f"{uri}/long") as stream:
+        for start in range(0, len(content), step):
+            stream.write(content[start : start + step])
+    assert len(finished) == 1 and files.open_input(f"{uri}/long").read() == content
+    assert [spool.closed for spool in spools] == ([True] if fault or blocks > 1 else [])
 
 
 @pytest.mark.parametrize("create", [False, True])

@@ -7,7 +7,7 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from typing import IO, TYPE_CHECKING, Any, Self, TypeVar, cast
 
@@ -27,6 +27,9 @@ SILENCE = 10  # a request that gets no byte for so long has failed
 PATIENCE = 20  # failed requests are repeated for so long
 GLANCE = 3  # the silence allowed to a server that was just down, and the time between looks at a busy one
 UPLOAD = 600  # for a part of 5 MB, since Lance takes the time spent in sending for silence
+LARGE_BYTES = 1 << 20
+PART_BYTES = 10 << 20  # of an upload, as Arrow cuts them
+HELD_BYTES = 64 << 20  # of an upload that comes in blocks; more go to a temporary file
 
 
 def is_remote(uri: str) -> bool:
@@ -233,30 +236,75 @@ class _Bucket(_Guarded):
 
 
 class _Upload:
-    """A file that is sent when it is whole. Lance sends it: Arrow's uploads can be neither repeated nor abandoned."""
+    """A file that is sent when it is whole, since Arrow would finish an upload that was abandoned.
+
+    Lance sends it, and can repeat a part or wait for a slow one. A large file first gets one try by Arrow, which takes
+    far less processor time.
+    """
 
     def __init__(self, uri: str) -> None:
-        import tempfile
+        self._uri, self._closed = uri, False
+        self._spool: IO[bytes] | None = None  # the start of a long file
+        self._held: list[Any] = []  # and the rest
 
-        self._uri = uri
-        self._spool: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        self.write = self._spool.write
+    def write(self, block: Any) -> None:
+        """`block` must not change afterwards."""
+        if sum(map(len, self._held)) >= HELD_BYTES:
+            self._spill()
+        self._held.append(block)
 
     def close(self) -> None:
-        if not self._spool.closed:
-            watched(self._uri, self._send)
+        if not self._closed:
+            self._closed = True
+            watched(self._uri, self._send)  # in a thread, so that no interruption leaves half a file
+
+    def _spill(self) -> IO[bytes]:
+        import tempfile
+
+        self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
+        self._spool.seek(0, os.SEEK_END)
+        self._spool.writelines(self._held)
+        self._spool.flush()
+        self._held.clear()
+        return self._spool
+
+    def _parts(self) -> Iterator[Any]:
+        if self._spool:
+            self._spool.seek(0)
+            yield from iter(partial(self._spool.read, PART_BYTES), b"")
+        for block in map(memoryview, self._held):
+            yield from (block[start : start + PART_BYTES] for start in range(0, len(block), PART_BYTES))
 
     def _send(self) -> None:
-        folder, _, name = self._uri.rpartition("/")
-        with self._spool as spool:  # closed by the thread that reads it, or its number could become another file's
-            spool.seek(0)
-            _remote_files(folder, True).upload_file(f"/dev/fd/{spool.fileno()}", name)
+        try:
+            large = self._spool or sum(map(len, self._held)) >= LARGE_BYTES
+            if not (large and self._sent_by_arrow()):
+                folder, _, name = self._uri.rpartition("/")
+                (spool := self._spill()).seek(0)
+                _remote_files(folder, True).upload_file(f"/dev/fd/{spool.fileno()}", name)
+        finally:
+            self._discard()  # by the thread that reads the spool, or its number could become another file's
+
+    def _sent_by_arrow(self) -> bool:
+        try:
+            with _arrow(SILENCE).open_output_stream(self._uri.removeprefix("s3://"), compression=None) as stream:
+                for part in self._parts():
+                    stream.write(part)
+                    stream.flush()  # or an outage would be waited for once for every part
+        except OSError:
+            return False
+        return True
+
+    def _discard(self) -> None:
+        self._held.clear()
+        if self._spool:
+            self._spool.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._spool.close() if kind else self.close()
+        self._discard() if kind else self.close()
 
 
 def _kept(make: Callable[..., T]) -> Callable[..., T]:
@@ -280,6 +328,7 @@ def _arrow(silence: float) -> Any:
         connect_timeout=silence,
         request_timeout=silence,
         retry_strategy=AwsStandardS3RetryStrategy(1),
+        allow_delayed_open=True,  # a file of one part takes one request, not three
     )
 
 
