@@ -11,6 +11,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+import lance
 import pytest
 
 import tilebank
@@ -20,7 +21,7 @@ from tests.store.makers import add, contents, expected, fill, places, rows_of, t
 from tests.store.torture import torture
 from tests.study.stores import write
 from tilebank.errors import LedgerError, MissingDataError, StoreError, UnreachableError
-from tilebank.store import cache, clients, files
+from tilebank.store import cache, clients, files, search
 from tilebank.store.records import Vectors
 
 
@@ -284,6 +285,34 @@ def test_verify_blames_no_file_for_an_outage_that_begins_as_it_reads(uri, throug
         store.verify()
     through(lambda *_: None, patience=20, silence=10)
     assert not store.bank.refresh().damaged
+
+
+def test_a_clean_up_does_not_wait_again_for_an_outage_that_lance_has_met(uri, through):
+    folder, asked = fill(tilebank.open(uri, create=True), "a").bank.folder, []
+    through(lambda method, path: asked.append((method, path)) or "throttle", patience=20)
+    with pytest.raises(UnreachableError, match="outage"):
+        try:
+            lance.dataset(folder.uri("ledger", 0), storage_options=clients.lance_options(uri))
+        finally:
+            asked.clear()
+            folder.delete_tree("probe")
+    assert asked == [("HEAD", "/bank")]
+
+
+def test_a_silent_read_is_given_up_before_lance_has_repeated_it(uri, through):
+    store, asked = fill(tilebank.open(uri, create=True), "a"), []
+    through(lambda _, path: asked.append(path) or "hang")
+    with pytest.raises(UnreachableError, match="outage"):
+        files.reader(store.bank.folder.file(store.bank.snapshot.find(Vectors)[0].file))
+    assert "/bank" in asked
+
+
+def test_a_search_does_not_take_an_outage_for_a_missing_index(uri, through):
+    store = fill(tilebank.open(uri, create=True), "a")
+    store.publish()
+    through(lambda _, path: "throttle" if re.search(r"tiles\.lance/.*manifest", path) else None)
+    with pytest.raises(UnreachableError, match="outage"):
+        search.Searcher(store.bank.snapshot, "m").unindexed_share  # noqa: B018
 
 
 def test_a_spell_of_throttling_is_ridden_out(uri, through):

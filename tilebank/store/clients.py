@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from lance.file import LanceFileSession
 
 T = TypeVar("T")
-# In seconds. Lance makes a failed read four times over, so four silences must fit in a minute.
+# In seconds. Lance makes a failed read four times over, so unless it is `watched`, four silences must fit in a minute.
 SILENCE = 10  # a request that gets no byte for so long has failed
 PATIENCE = 20  # failed requests are repeated for so long
 GLANCE = 3  # the silence allowed to a server that was just down, and the time between looks at a busy one
@@ -195,7 +195,7 @@ class _Guarded:
 
 class _LanceFiles(_Guarded):
     def __init__(self, root: str) -> None:
-        self._root, self._guard = root, partial(_once, root)
+        self._root, self._guard = root, partial(watched, root)
 
     @property
     def _inner(self) -> Any:
@@ -203,7 +203,7 @@ class _LanceFiles(_Guarded):
 
     def open_writer(self, *arguments: Any, **options: Any) -> Any:
         writer = _remote_files(self._root, True).open_writer(*arguments, **options)  # which makes no request yet
-        return _Guarded(writer, partial(watched, self._root))
+        return _Guarded(writer, self._guard)
 
 
 class _Bucket(_Guarded):
@@ -272,8 +272,8 @@ class _Upload:
         if self._spool:
             self._spool.seek(0)
             yield from iter(partial(self._spool.read, PART_BYTES), b"")
-        for block in map(memoryview, self._held):
-            yield from (block[start : start + PART_BYTES] for start in range(0, len(block), PART_BYTES))
+        for block in self._held:
+            yield from (memoryview(block)[start : start + PART_BYTES] for start in range(0, len(block), PART_BYTES))
 
     def _send(self) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import time
 from contextlib import suppress
 
@@ -48,6 +49,9 @@ def is_outage(error: BaseException) -> bool:
 
 
 def was_just_down() -> bool:
+    """Whether an outage was seen a moment ago, or the caller is cleaning up after one that Lance has just raised."""
+    if isinstance(error := sys.exc_info()[1], OSError | ValueError | RuntimeError) and is_outage(error):
+        return True
     recent = [
         endpoint for endpoint, when in _last_outage.copy().items() if time.monotonic() - when < REMEMBERED_SECONDS
     ]

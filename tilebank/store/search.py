@@ -5,7 +5,6 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -83,21 +82,26 @@ class Searcher:
     @cached_property
     def _published(self) -> _Index:
         """The table's index, if it is ours and whole."""
+        try:
+            with panics_as_errors():
+                return watched(self.snapshot.folder.root, self._open_index)
+        except LANCE_ERRORS:  # the table is derived, and search can do without it
+            return _Index(None, {})
+
+    def _open_index(self) -> _Index:
         folder = self.snapshot.folder
-        with suppress(*LANCE_ERRORS), panics_as_errors():  # the table is derived, and search can do without it
-            dataset = table.open_published(folder)
-            indexes = [] if dataset is None else _indexes(dataset, self.model)
-            if len(indexes) == 1 and len(indexes[0].segments) == 1 and not _foreign(indexes):
-                [segment] = indexes[0].segments
-                listing = index_seal.listing(folder, segment.uuid)
-                sealed = index_seal.sealed_fragments(folder, segment.uuid)
-                covered = {
-                    number: fragment
-                    for number, fragment in self.fragments(dataset).items()
-                    if fragment in segment.fragment_ids and sealed.get(fragment) == self._rows[number]["vectors"]
-                }
-                return _Index(dataset, covered, segment.uuid, listing)
-        return _Index(None, {})
+        dataset = table.open_published(folder)
+        indexes = [] if dataset is None else _indexes(dataset, self.model)
+        if len(indexes) != 1 or len(indexes[0].segments) != 1 or _foreign(indexes):
+            return _Index(None, {})
+        [segment] = indexes[0].segments
+        listing, sealed = index_seal.listing(folder, segment.uuid), index_seal.sealed_fragments(folder, segment.uuid)
+        covered = {
+            number: fragment
+            for number, fragment in self.fragments(dataset).items()
+            if fragment in segment.fragment_ids and sealed.get(fragment) == self._rows[number]["vectors"]
+        }
+        return _Index(dataset, covered, segment.uuid, listing)
 
     def reopen(self) -> None:
         vars(self).pop("_published", None)
@@ -120,7 +124,6 @@ class Searcher:
             with panics_as_errors():
                 found = [] if exact else self._candidates(query, numbers, k)
         except LANCE_ERRORS as error:
-            require_reachable(self.snapshot.folder.root, error)
             log.warning(f"The index cannot be read ({cause(error)}), so this search is exact.")
             self.reopen()
         if rest := [number for number in numbers if not found or number not in self._published.covered]:
@@ -183,7 +186,7 @@ class Searcher:
         """Row addresses, nearest first. With `probes`, only of indexed rows."""
         nearest = {"column": self.model, "q": query, "k": k, "metric": "cosine", "nprobes": probes}
         scanner = dataset.scanner(["_distance"], nearest=nearest, with_row_id=True, fast_search=bool(probes))
-        return np.asarray(scanner.to_table()["_rowid"]).astype(np.int64)
+        return np.asarray(watched(self.snapshot.folder.root, scanner.to_table)["_rowid"]).astype(np.int64)
 
     def _ranked(self, query: np.ndarray, found: list[tuple[int, int]], k: int) -> pl.DataFrame:
         by_grid: dict[int, list[int]] = {}
