@@ -13,7 +13,8 @@ from tilebank.stopping import TERMINATING, end_with_parent
 LIMITS = {"-v": (resource.RLIMIT_AS, 1.5e9), "-d": (resource.RLIMIT_DATA, 0.5e9)}  # and the least that can work
 NO_MEMORY = re.compile(
     "(can't|cannot|failed to|unable to) allocate|failed to map segment|cannot map zero-fill|bad_alloc|out of memory"
-    "|(start|spawn|launch|create)[^:]* thread|ThreadPoolBuildError|MemoryError",
+    "|(start|spawn|launch|create)[^:]* thread|ThreadPoolBuildError|MemoryError"
+    "|without (exception set|setting an exception)",  # native code that got no memory, and did not say so
     re.IGNORECASE,
 )
 _M_ARENA_MAX = -8
@@ -58,6 +59,7 @@ def prepare() -> None:
 
 def _go_on_in_a_child() -> None:
     """Native code aborts when it gets no memory, so the parent stays to say why."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a launcher may leave it ignored, and the status would be lost
     if not (child := os.fork()):
         return end_with_parent()
     for number in signal.SIGINT, *TERMINATING:

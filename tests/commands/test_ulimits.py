@@ -36,9 +36,21 @@ def test_a_query_works_under_a_modest_limit(store):
 
 
 @pytest.mark.parametrize(
-    ("kb", "fault"), [(500_000, "None"), (2_000_000, "bytearray(3 << 30)"), (2_000_000, "os.abort()")]
+    ("kb", "fault"),
+    [
+        (500_000, "None"),
+        (2_000_000, "bytearray(3 << 30)"),
+        (2_000_000, "os.abort()"),
+        (2_000_000, "exec('raise SystemError(\"error return without exception set\")')"),
+    ],
 )
 def test_too_little_memory_is_named(kb, fault):
     script = f"import os, tilebank.cli; tilebank.open = lambda *_: {fault}; tilebank.cli.main(['status', 'any'])"
     done = limited("-v", kb, "-c", script)
     assert done.returncode == 1 and "(ulimit -v)" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_status_is_the_commands_where_the_launcher_ignores_children():
+    script = "from signal import *; import tilebank.cli; signal(SIGCHLD, SIG_IGN); tilebank.cli.main(['log', '-h'])"
+    done = limited("-v", 3_000_000, "-c", script)
+    assert (done.returncode, done.stderr) == (0, "") and "Usage" in done.stdout
