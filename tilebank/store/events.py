@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
@@ -67,7 +68,7 @@ def without_argument(commits: pa.Table, positions: list[int]) -> pa.Table:
 
 def sound_rows(rows: pa.Table) -> NDArray[np.bool_]:
     """For each row, whether it is as it was written."""
-    return np.array([sound for batch in rows.to_batches(4096) for sound in _sound(batch)], bool)
+    return np.array([sound for batch in rows.to_batches(16384) for sound in _sound(batch)], bool)
 
 
 def _sound(batch: pa.RecordBatch) -> list[bool]:
@@ -76,10 +77,25 @@ def _sound(batch: pa.RecordBatch) -> list[bool]:
     except pa.ArrowInvalid:  # text that is no UTF-8 must cost only its own row
         half = len(batch) // 2
         return _sound(batch.slice(0, half)) + _sound(batch.slice(half)) if half else [False]
-    # The seals of tilebank 0.2.0 have no hash.
-    return [
-        row["row_hash"] == _row_hash(row) or (row["kind"], row["row_hash"]) == (SEAL, None) for row in batch.to_pylist()
-    ]
+    sound = _plain_hashes(batch) == batch["row_hash"].fill_null(-1).to_numpy()
+    others = np.flatnonzero(~sound)
+    for position, row in zip(others, batch.take(others).to_pylist(), strict=True):
+        # The seals of tilebank 0.2.0 have no hash.
+        sound[position] = row["row_hash"] == _row_hash(row) or (row["kind"], row["row_hash"]) == (SEAL, None)
+    return list(sound.tolist())
+
+
+def _plain_hashes(batch: pa.RecordBatch) -> NDArray[np.int64]:
+    """`_row_hash` by whole columns, for the rows whose text needs no escapes outside `data`. That is nearly all."""
+    texts = []
+    for name in _HASHED:
+        text = batch[name].cast(pa.string())
+        if name == "data":
+            text = pc.replace_substring(pc.replace_substring(text, "\\", "\\\\"), '"', '\\"')
+        texts.append(pc.binary_join_element_wise('"', text, '"', "") if name in _TEXT else text)
+    joined = pc.binary_join_element_wise(*texts, ", ", null_handling="replace", null_replacement="null")
+    rows = pc.binary_join_element_wise("[", joined, "]", "").cast(pa.binary()).to_numpy(zero_copy_only=False)
+    return (np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(rows)) >> np.uint64(1)).astype(np.int64)
 
 
 def _row_hash(row: dict[str, Any]) -> int:

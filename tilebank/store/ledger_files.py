@@ -59,7 +59,7 @@ def highest_version(folder: Folder, paths: Iterable[str]) -> int:
 
 
 def as_named(rows: pa.Table, name: str) -> bool:
-    """Whether rows have the hash in a file's name. This is fifty times as quick as checking each row's own."""
+    """Whether rows have the hash in a file's name. This is far quicker than checking each row's own."""
     return has_digest(name) and name.endswith(f"-{_digest(rows)}.lance")
 
 

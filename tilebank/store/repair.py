@@ -97,6 +97,8 @@ class Repair:
             "Tags that refuse the slides which they have lost": self.damaged_tags,
         }
         lines += [f"{note}: {listing(names, SHOWN)}." for note, names in notes.items() if names]
+        if self.lost and not self.done:
+            lines.append("If a backup has those files, give it with --from.")
         if self.erased:
             lines.append(f"Erased data that is still on the disk {'was' if self.done else 'will be'} deleted.")
         if self.table_damaged:
