@@ -146,10 +146,13 @@ def test_a_patient_may_be_forgotten_in_both(store, backup):
     assert contents(tilebank.open(backup)) == expected("b", "c")
 
 
-def test_a_private_store_gets_a_private_backup(store, backup):
+@pytest.mark.parametrize("in_a_groups_folder", [False, True])
+def test_a_private_store_gets_a_private_backup(store, backup, in_a_groups_folder):
+    if in_a_groups_folder:
+        backup.mkdir(), backup.chmod(0o2775)
     Path(fill(store, "a").bank.location).chmod(0o700)
     store.backup(backup)
-    assert not any(path.stat().st_mode & 0o077 for path in [backup, *backup.rglob("*")])
+    assert not any(path.stat().st_mode & 0o077 for path in backup.rglob("*"))
 
 
 def test_a_released_store_and_a_share_are_backed_up_whole(tmp_path):

@@ -10,7 +10,7 @@ from lance.commit import CommitConflictError
 import tilebank
 from tests.store import rough
 from tests.store.makers import add, contents, data_files, expected, fill, places, rows_of, traces, vectors
-from tilebank.errors import ForgottenError, LedgerError, MissingDataError
+from tilebank.errors import ForgottenError, LedgerError, MissingDataError, StoreError
 from tilebank.store.entries import Embedding, Entry
 from tilebank.store.events import encode
 from tilebank.store.records import Commit, Deleted, Grid, Slide, TilingRule, Vectors
@@ -104,18 +104,88 @@ def test_a_damaged_spare_is_found_and_made_again(store):
 
 
 def test_without_a_spare_one_damaged_row_costs_one_slide(store):
-    """As in a store of tilebank 0.2.0."""
     slides = [f"s{number}" for number in range(60)]
     fill(store, slides).tag("paper")
     add(store, "last")
     path = store.bank.location
-    shutil.rmtree(Path(path, "ledger/0/spare"))
-    file, row = in_use(path)[0], store.bank.snapshot.history(Grid).slice(7, 1).to_pylist()[0]
-    rough.flip(file, 8 * file.read_bytes().index(row["row_hash"].to_bytes(8, "little")))
+    without_spares(store, store.bank.snapshot.history(Grid).slice(7, 1))
     repaired = tilebank.repair(path)
     assert (repaired.lost, repaired.lost_tags) == (["c/s7 (m)"], ["paper"]) and "1 row of the ledger" in str(repaired)
     store = tilebank.open(path)
     assert contents(store) == expected(*set(slides) - {"s7"}, "last") and store.verify().ok
+
+
+def without_spares(store, row):
+    """Damage a row of a large commit, which then stands in no other file, as in a store of tilebank 0.2.0."""
+    shutil.rmtree(Path(store.bank.location, "ledger/0/spare"))
+    needle = row.to_pylist()[0]["row_hash"].to_bytes(8, "little")
+    for file in Path(store.bank.location).glob("ledger/0/data/*"):
+        if needle in file.read_bytes():
+            rough.flip(file, 8 * file.read_bytes().index(needle))
+
+
+def test_what_a_lost_row_had_replaced_is_not_served_again(store):
+    slides = [f"s{number}" for number in range(140)]
+    fill(store, slides).tag("before")
+    fill(store, slides, vectors=vectors("new"), replace=True)
+    without_spares(store, store.bank.snapshot.history(Vectors).slice(140 + 7, 1))
+    repaired = tilebank.repair(store.bank.location)
+    assert (repaired.lost, repaired.lost_versions, repaired.lost_tags) == (["c/s7 (m)"], range(3, 4), [])
+    assert list(contents(tilebank.open(store.bank.location)).values()) == [vectors("new").tolist()] * 139
+    assert contents(tilebank.open(f"{store.bank.location}@before")) == expected(*slides)
+
+
+def test_a_slide_whose_own_row_is_lost_keeps_its_vectors_and_can_be_forgotten(store):
+    slides = [f"s{number}" for number in range(60)]
+    fill(store, [*slides, "secret-kv47"])
+    without_spares(store, store.bank.snapshot.history(Slide).slice(60, 1))
+    assert not tilebank.repair(store.bank.location).lost
+    store = tilebank.open(store.bank.location)
+    assert contents(store) == expected(*slides, "secret-kv47")
+    store.forget(cohort="c", patient="p-secret-kv47")
+    assert not traces(store.bank.location, "secret-kv47")
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_backup_gives_lost_rows_back_and_is_not_written_over_without_them(store, tmp_path, named):
+    slides, backup = [f"s{number}" for number in range(60)], tmp_path / "backup"
+    fill(store, slides).backup(backup)
+    add(store, "later")
+    without_spares(store, store.bank.snapshot.history(Vectors).slice(7, 1))
+    repaired = tilebank.repair(store.bank.location, backup=backup if named else None)
+    store = tilebank.open(store.bank.location)
+    if named:
+        assert not repaired.lost_versions and contents(store) == expected(*slides, "later")
+        assert store.backup(backup).files == 2
+    else:
+        with pytest.raises(StoreError, match="holds versions that a repair"):
+            store.backup(backup)
+        assert repaired.lost == ["c/s7 (its vectors)"] and contents(tilebank.open(backup)) == expected(*slides)
+
+
+def test_a_backup_gives_lost_commits_back(store, tmp_path):
+    path = Path(fill(store, "a").bank.location)
+    older = shutil.copytree(path / "ledger", tmp_path / "older")
+    fill(store, "b").backup(tmp_path / "backup")
+    add(store, "c")
+    rough.put_back(older, path / "ledger")
+    assert tilebank.repair(path, backup=tmp_path / "backup").lost_versions == range(3, 4)
+    assert contents(tilebank.open(path)) == expected("a", "b")
+
+
+@pytest.mark.parametrize("onto", ["store", "backup"])
+def test_a_store_and_its_older_backup_copied_over_each_other_lose_no_erasure(store, tmp_path, onto):
+    places = {"store": store.bank.location, "backup": tmp_path / "backup"}
+    for slide in ("secret-kv47", "a", "b", "c"):
+        fill(store, [slide]).backup(places["backup"])
+    store.forget(cohort="c", patient="p-secret-kv47")
+    add(store, "d")
+    target = places.pop(onto)
+    shutil.copytree(*places.values(), target, dirs_exist_ok=True)
+    with pytest.raises(LedgerError, match="older copy was put over"):
+        tilebank.open(target)
+    assert not tilebank.repair(target).lost_versions
+    assert contents(tilebank.open(target)) == expected(*"abcd") and not traces(target, "secret-kv47")
 
 
 def test_a_commit_that_lost_its_race_is_not_taken_for_the_winner(store):

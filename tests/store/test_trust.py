@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import time
 from pathlib import Path
 
 import polars as pl
@@ -154,6 +155,17 @@ def test_a_wrong_clock_frees_nothing(store, path, commit, gc):
         assert store.gc().files == {}
     store.restore(4)
     assert contents(store) == expected(*"abcd")
+
+
+@pytest.mark.parametrize("behind", [30, 20000])
+def test_a_slow_clock_frees_nothing_in_a_store_that_has_lain_idle(tmp_path, behind):
+    with rough.clock(-60):
+        store = fill(tilebank.open(tmp_path / "s", create=True), "ab")
+        for file in rough.files_in(tmp_path):
+            os.utime(file, (time.time(),) * 2)
+    with rough.clock(-behind):
+        store.remove(cohort="c", slides=["a"])
+    assert store.gc().files == {}
 
 
 def test_old_versions_are_freed_although_a_commit_among_them_is_dated_in_the_future(tmp_path):

@@ -1,10 +1,8 @@
 """Making another place hold the same store: every version, its tags, its secret and its erasures."""
 
 import os
-import stat
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
@@ -19,13 +17,15 @@ from tilebank.store.creating import has_remains, prepare, require_vacant
 from tilebank.store.erasing import ERASING, delete_dropped, leftovers, purge
 from tilebank.store.events import SCHEMA, encode
 from tilebank.store.folder import Folder
-from tilebank.store.heads import HEAD, read_head, write_head
+from tilebank.store.heads import HEAD, Head, read_head, write_head
 from tilebank.store.ledger import LANCE_ERRORS, Events, Ledger, exists, holds, newest_head
-from tilebank.store.records import UPKEEP, Commit, Condemned, Damaged, Forgotten, Setting
+from tilebank.store.permissions import start_permissions_like
+from tilebank.store.records import UPKEEP, Commit, Condemned, Damaged, Forgotten, Lost, Setting
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.transfer import THREADS
 from tilebank.store.verify import describe_damage, find_problems, harmless, require_sound_ledger, stored_files
 
+KEPT = "Nothing was changed. Pull from it what you need, back up to a new place, and delete it: no `forget` reaches it."
 ROUNDS = 20  # in which gc or forget may delete files that were about to be copied
 
 
@@ -58,8 +58,8 @@ def backup(bank: Bank, destination: str | os.PathLike[str]) -> Backup:
     except LANCE_ERRORS as error:
         require_reachable(target.root if target.remote else source.root, error)
         raise StoreError(
-            f"Cannot back up {source.root} to {target.root} ({cause(error)}). Check the permissions and free space, "
-            "and run it again."
+            f"Cannot back up {source.root} to {target.root} ({cause(error)}). Check the permissions, the free space "
+            "and that no other backup is at work, and run it again."
         ) from error
 
 
@@ -131,11 +131,8 @@ class _Target:
                 f"{root} is a damaged store with commits that this one lacks. Run `tilebank repair` on it, or back up "
                 "to a new place."
             )
-        if not self.folder.remote and not source.folder.remote:  # no more open than the store
-            home = Path(source.folder.root)
-            mode = stat.S_IMODE(home.stat().st_mode & (home / "ledger").stat().st_mode) | stat.S_IRWXU
-            Path(root).mkdir(mode, parents=True, exist_ok=True)
-            Path(root, "ledger").mkdir(mode, exist_ok=True)
+        if not self.folder.remote and not source.folder.remote:
+            start_permissions_like(self.folder, source.folder)
         prepare(self.folder)
         if not self.earlier and not self.head:  # nothing opens it until it has a ledger, but the next backup goes on
             write_head(self.folder, newest_head(source.events))
@@ -152,10 +149,13 @@ class _Target:
         """Write the ledger as the next generation. Killed at any step, the place holds the old backup or the new."""
         if self.ledger and not self.ledger.sealed:
             self.ledger.append(SCHEMA.empty_table(), seal=True)  # fails if anyone has written to it meanwhile
-        if self.head and not holds(source.events, self.head):
-            self.folder.delete(HEAD)
+        if self.head and not holds(source.events, self.head):  # it must name a commit that both ledgers hold
+            write_head(self.folder, Head(*source.table(Commit)["version", "name"].row(0)))
         if not Ledger(self.folder).start(self.generation, rows):
             raise StoreError(f"Something else wrote to {self.folder.root} during the backup. Run it again.")
+        for older in Ledger(self.folder).generations():
+            if older < self.generation:
+                self.folder.delete_tree("ledger", older)
         if source.is_share:
             self.folder.delete(HEAD)
         else:
@@ -164,6 +164,10 @@ class _Target:
     def _require_part_of(self, earlier: Snapshot, source: Snapshot) -> None:
         if earlier.uuid != source.uuid:
             raise StoreError(f"{self.folder.root} is another store, and no backup of this one. Give a new place.")
+        if any(lost.first <= earlier.version for lost in set(source.find(Lost)).difference(earlier.find(Lost))):
+            raise StoreError(
+                f"{self.folder.root} holds versions that a repair of {source.folder.root} has lost. {KEPT}"
+            )
         commits = source.table(Commit)
         own = earlier.table(Commit).filter(pl.col("version") >= commits["version"][0])  # a share keeps only its last
         own = own.join(commits, on="name", how="anti")
@@ -171,8 +175,7 @@ class _Target:
         if not own["action"].is_in(UPKEEP).all() or not source.forgotten.issuperset(erasures):
             raise StoreError(
                 f"{self.folder.root} has {count(len(own), 'commit')} that {source.folder.root} lacks "
-                f"({listing(own['action'].unique().sort())}): it was written to, or the store went back in time. "
-                "Nothing was changed. Pull from it what you need, and back up to a new place."
+                f"({listing(own['action'].unique().sort())}): it was written to, or the store went back in time. {KEPT}"
             )
 
 

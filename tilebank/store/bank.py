@@ -15,14 +15,12 @@ from tilebank.store import cache, guards
 from tilebank.store.clients import cause, require_reachable
 from tilebank.store.creating import create_store, has_remains, require_conditional_writes, require_vacant
 from tilebank.store.events import encode
-from tilebank.store.folder import FILE_NAME, Folder
+from tilebank.store.folder import CLOCK_DRIFT, FILE_NAME, Folder
 from tilebank.store.heads import Head, write_head
-from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Drop, Ledger, back_off, exists
-from tilebank.store.records import FILE_KINDS, Commit, Deleted, Event, Forgotten, Tag
+from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Drop, Ledger, back_off, exists, newest_head
+from tilebank.store.records import FILE_KINDS, Commit, Deleted, Event, Forgotten, Lost, Tag
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.turns import Turn
-
-LOST = "lost from "  # a setting's name, with a first version; its value is the last
 
 
 class Erase(NamedTuple):
@@ -130,7 +128,7 @@ class Bank:
             )
         if (tag := tags_by_name.get(str(ref))) and tag.lost:
             log.warning(f"The tag {ref} has lost {count(tag.lost, 'patient')} to forget since it was made.")
-        if any(version in lost for lost in _lost_versions(latest)):
+        if any(lost.first <= version <= lost.last for lost in latest.find(Lost)):
             raise StoreError(f"Version {version} was lost to damage, and `repair` could not save it. Open another.")
         if version < (oldest := int(latest.settings["oldest"])) and version not in tags.values():
             raise StoreError(f"gc has freed version {version}. Open a tag, or a version from {oldest} on.")
@@ -204,7 +202,7 @@ class Bank:
             erased = {kind: rows for e in wanted if isinstance(e, Erase) for kind, rows in e.rows.items() if rows}
             if not events and not erased:
                 return events, None
-            commit = Commit(commit_id, time.time(), run, action, **_counts(events))
+            commit = Commit(commit_id, self._date(snapshot), run, action, **_counts(events))
             position = self.ledger.position
             try:
                 # A commit builds on files that were read, so the store must not have been restored since.
@@ -222,6 +220,20 @@ class Bank:
                 if failures == PATIENCE:
                     raise self._unwritable(error) from error
                 back_off(failures)
+
+    def _date(self, snapshot: Snapshot) -> float:
+        """The time of a commit on this version: no earlier than the last, plus what the storage has seen pass since.
+
+        By a slow clock, `gc` would take the version for long replaced. S3 itself refuses such a clock.
+        """
+        now, stored = time.time(), None if self.folder.remote else self.folder.clock()
+        if stored is None or now > stored - CLOCK_DRIFT:
+            return now
+        last = snapshot.get(Commit, newest_head(snapshot.events).commit)
+        written = self.ledger.last_file().mtime_ns
+        if not last or not written or last.time > stored + CLOCK_DRIFT:
+            return now
+        return max(now, last.time + stored - written / 1e9)
 
     def _check_server(self) -> None:
         if self.folder.remote and not self._server_checked:
@@ -266,18 +278,14 @@ class Bank:
 
 def require_writable(folder: Folder) -> None:
     if not folder.remote and not os.access(folder.uri("ledger"), os.W_OK):
-        raise StoreError(f"{folder.root} is read-only. Pull it into a store of your own to change it.")
+        raise StoreError(
+            f"{folder.root} is read-only. Ask its owner for `chmod -R g+w`, or pull it into a store of your own."
+        )
 
 
 def named_files(snapshot: Snapshot) -> set[str]:
     """The data files that any version up to this one names."""
     return {name for kind in FILE_KINDS for name in snapshot.history(kind)["file"].to_pylist()}
-
-
-def _lost_versions(snapshot: Snapshot) -> list[range]:
-    """The versions that `repair` could not save."""
-    spans = ((name.removeprefix(LOST), last) for name, last in snapshot.settings.items() if name.startswith(LOST))
-    return [range(int(first), int(last) + 1) for first, last in spans]
 
 
 def _counts(events: list[Event]) -> dict[str, int]:

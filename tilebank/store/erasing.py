@@ -8,7 +8,7 @@ from tilebank.errors import StoreError
 from tilebank.store import cache, table
 from tilebank.store.bank import Bank, named_files
 from tilebank.store.ledger import Drop, back_off
-from tilebank.store.records import FILE_KINDS, Condemned, Deleted, Event, Forgotten, Setting
+from tilebank.store.records import FILE_KINDS, Condemned, Deleted, Event, Forgotten, Lost, Setting
 from tilebank.store.snapshot import Snapshot
 
 ERASING = "erasing"  # a setting that stands from the commit of a `forget` until its last byte is gone
@@ -20,8 +20,7 @@ def condemn_unnamed(snapshot: Snapshot, drop: Drop) -> list[Condemned]:
     for kind in FILE_KINDS:
         rows, dropped = snapshot.history(kind), set(drop.get(kind.KIND, ()))
         needed.update(file for position, file in enumerate(rows["file"].to_pylist()) if position not in dropped)
-    held = {entry.base_name for entry in snapshot.folder.entries("files") if entry.is_file}
-    return [Condemned(file) for file in held - needed]
+    return [Condemned(file) for file in snapshot.folder.data_files().keys() - needed]
 
 
 def delete_dropped(bank: Bank) -> None:
@@ -66,6 +65,11 @@ def erased_files(snapshot: Snapshot) -> set[str]:
     return set(rows["file"].to_pylist())
 
 
+def holds_only_named_files(snapshot: Snapshot) -> bool:
+    """Whether an orphan must be left of an older copy: in a share, unless a repair has lost the rows that named it."""
+    return snapshot.is_share and not len(snapshot.history(Lost))
+
+
 def leftovers(bank: Bank, unnamed: bool = False) -> list[str]:
     """What was erased and is on the disk all the same, as when a newer copy was unpacked over an older one.
 
@@ -75,7 +79,9 @@ def leftovers(bank: Bank, unnamed: bool = False) -> list[str]:
     if not has_erased(snapshot):
         return []
     held = set(bank.folder.names("files"))
-    files = held - named_files(snapshot) if unnamed and snapshot.is_share else held & erased_files(snapshot)
+    files = (
+        held - named_files(snapshot) if unnamed and holds_only_named_files(snapshot) else held & erased_files(snapshot)
+    )
     return [*(f"files/{name}" for name in sorted(files)), *(f"ledger/{old}" for old in bank.ledger.older())]
 
 

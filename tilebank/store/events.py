@@ -47,13 +47,13 @@ def encode(events: Iterable[Event], version: int) -> pa.Table:
         values = vars(record)
         data = json.dumps({name: value for name, value in values.items() if name not in COLUMNS})
         row = values | {"version": version, "kind": record.KIND, "deleted": record is not event, "data": data}
-        rows.append(row | {"row_hash": _row_hash(row)})
+        rows.append(row | {"row_hash": row_hash(row)})
     return pa.Table.from_pylist(rows, SCHEMA)
 
 
 def encode_seal(drop: dict[str, list[int]]) -> pa.Table:
     row: dict[str, Any] = {"kind": SEAL, "data": json.dumps(drop)}
-    return pa.Table.from_pylist([row | {"row_hash": _row_hash(row)}], SCHEMA)
+    return pa.Table.from_pylist([row | {"row_hash": row_hash(row)}], SCHEMA)
 
 
 def without_argument(commits: pa.Table, positions: list[int]) -> pa.Table:
@@ -62,7 +62,7 @@ def without_argument(commits: pa.Table, positions: list[int]) -> pa.Table:
     for row in map(rows.__getitem__, positions):
         data = json.loads(row["data"])
         row["data"] = json.dumps(data | {"action": data["action"].rpartition(" ")[0]})
-        row["row_hash"] = _row_hash(row)
+        row["row_hash"] = row_hash(row)
     return pa.Table.from_pylist(rows, SCHEMA)
 
 
@@ -81,12 +81,12 @@ def _sound(batch: pa.RecordBatch) -> list[bool]:
     others = np.flatnonzero(~sound)
     for position, row in zip(others, batch.take(others).to_pylist(), strict=True):
         # The seals of tilebank 0.2.0 have no hash.
-        sound[position] = row["row_hash"] == _row_hash(row) or (row["kind"], row["row_hash"]) == (SEAL, None)
+        sound[position] = row["row_hash"] == row_hash(row) or (row["kind"], row["row_hash"]) == (SEAL, None)
     return list(sound.tolist())
 
 
 def _plain_hashes(batch: pa.RecordBatch) -> NDArray[np.int64]:
-    """`_row_hash` by whole columns, for the rows whose text needs no escapes outside `data`. That is nearly all."""
+    """`row_hash` by whole columns, for the rows whose text needs no escapes outside `data`. That is nearly all."""
     texts = []
     for name in _HASHED:
         text = batch[name].cast(pa.string())
@@ -98,7 +98,7 @@ def _plain_hashes(batch: pa.RecordBatch) -> NDArray[np.int64]:
     return (np.fromiter(map(xxhash.xxh3_64_intdigest, rows), np.uint64, len(rows)) >> np.uint64(1)).astype(np.int64)
 
 
-def _row_hash(row: dict[str, Any]) -> int:
+def row_hash(row: dict[str, Any]) -> int:
     return xxhash.xxh3_64_intdigest(_to_json(list(map(row.get, _HASHED))).encode()) >> 1
 
 

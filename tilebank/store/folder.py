@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from pyarrow.fs import FileInfo
 
 LANCE_FORMAT = "2.2"
+CLOCK_DRIFT = 300  # seconds, by which sound clocks may differ
 LISTED_FROM = 2000  # files on S3; a listing gives a thousand sizes in a request, but of all the store's files
 FILE_NAME = re.compile(r"[0-9a-f]{32}\.(lance|bin)")
 
@@ -89,6 +91,21 @@ class Folder:
         system, path = filesystem(self.uri(*parts))
         with system.open_output_stream(path, compression=None) as file:
             file.write(content)
+
+    def clock(self) -> float | None:
+        """The time by the storage's own clock, or None where we may not write."""
+        note = f"clock-{uuid.uuid4().hex}"
+        try:
+            self.write("ledger", note)
+            written = self.stat("ledger", note).mtime_ns
+            self.delete("ledger", note)
+        except OSError:
+            return None
+        return written and written / 1e9
+
+    def data_files(self) -> "dict[str, FileInfo]":
+        """Everything in `files/`, by name."""
+        return {entry.base_name: entry for entry in self.entries("files") if entry.is_file}
 
     def delete(self, *parts: object) -> None:
         """Delete a file, if it is there."""

@@ -2,7 +2,6 @@
 
 import math
 import time
-import uuid
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -13,8 +12,8 @@ from tilebank.errors import UsageError, count
 from tilebank.progress import log, size
 from tilebank.store import table
 from tilebank.store.bank import Bank, Erase
-from tilebank.store.erasing import delete_dropped, erased_files, finish_erasure
-from tilebank.store.folder import Folder
+from tilebank.store.erasing import delete_dropped, erased_files, finish_erasure, holds_only_named_files
+from tilebank.store.folder import CLOCK_DRIFT, Folder
 from tilebank.store.ledger import Drop
 from tilebank.store.records import (
     CONTENT_KINDS,
@@ -29,8 +28,6 @@ from tilebank.store.records import (
     Tag,
 )
 from tilebank.store.snapshot import Snapshot
-
-CLOCK_DRIFT = 300  # seconds
 
 
 @dataclass(frozen=True)
@@ -72,9 +69,9 @@ def gc(bank: Bank, *, keep_days: float = 14, orphan_hours: float = 24, dry_run: 
 
     with bank.run("gc"):
         bank.refresh()
-        lead, before, held = _clock_lead(bank.folder), _metadata_bytes(bank), _sizes(bank.folder)
+        lead, before, held = _clock_lead(bank.folder), _metadata_bytes(bank), bank.folder.data_files()
         finish_erasure(bank)
-        erased = {name: held[name] for name in held.keys() & erased_files(bank.latest)}
+        erased = {name: held[name].size for name in held.keys() & erased_files(bank.latest)}
         bank.commit(change, "gc")
         table.republish(bank)  # so that it names no file that is about to go
         delete_dropped(bank)
@@ -87,13 +84,7 @@ def gc(bank: Bank, *, keep_days: float = 14, orphan_hours: float = 24, dry_run: 
 
 def _clock_lead(folder: Folder) -> float:
     """The seconds by which this machine's clock is ahead of the storage's, or behind, if that is more than a drift."""
-    note = f"clock-{uuid.uuid4().hex}"
-    try:
-        folder.write("ledger", note)
-        lead = time.time() - folder.stat("ledger", note).mtime_ns / 1e9
-        folder.delete("ledger", note)
-    except OSError:  # a dry run on a read-only store
-        return 0
+    lead = 0 if (stored := folder.clock()) is None else time.time() - stored
     if abs(lead) < CLOCK_DRIFT:
         return 0
     log.warning(f"This machine's clock is {abs(lead) / 3600:,.1f} hours off the store's. gc goes by the earlier one.")
@@ -103,14 +94,15 @@ def _clock_lead(folder: Folder) -> float:
 def _oldest_kept(snapshot: Snapshot, keep_days: float, clocks: tuple[float, float]) -> int:
     """The version that was current `keep_days` ago: a reader may have opened it just before its successor.
 
-    Only a run of old commits from the first on has expired, so one from a slow clock frees nothing. One that is
-    dated after both `clocks` came from a fast one, and is passed over.
+    Only a run of old commits from the first on has expired. One that is dated before an earlier commit came from a
+    slow clock, and one dated after both `clocks` from a fast one. Neither tells anything of age.
     """
     if not keep_days:
         return snapshot.version
     first = pl.col("version") == pl.first("version")
     commits = snapshot.table(Commit).filter(first | (pl.col("time") <= max(clocks) + CLOCK_DRIFT))
-    expired = commits.filter(pl.col("time").cum_max() <= min(clocks) - keep_days * 86400)
+    latest = pl.col("time").cum_max()
+    expired = commits.filter(latest <= min(clocks) - keep_days * 86400, pl.col("time") >= latest - CLOCK_DRIFT)
     return max([int(snapshot.settings["oldest"]), *expired["version"].tail(1)])
 
 
@@ -118,7 +110,7 @@ def _plan(snapshot: Snapshot, keep_days: float, orphan_hours: float, clock_lead:
     clocks = time.time(), time.time() - clock_lead
     oldest = _oldest_kept(snapshot, keep_days, clocks)
     tags = [tag.target for tag in snapshot.find(Tag)]
-    on_disk = {entry.base_name: entry for entry in snapshot.folder.entries("files") if entry.is_file}
+    on_disk = snapshot.folder.data_files()
     drop, named, needed = {}, set(), set()
     for kind in (*CONTENT_KINDS, *UNVERSIONED_KINDS):
         rows = visible(snapshot, kind, oldest, tags) if kind in CONTENT_KINDS else visible(snapshot, kind)
@@ -132,7 +124,7 @@ def _plan(snapshot: Snapshot, keep_days: float, orphan_hours: float, clock_lead:
             drop[kind.KIND] = positions
     named |= {record.file for record in snapshot.find(Condemned)}
     cutoff = (min(clocks) - orphan_hours * 3600) * 1e9
-    if snapshot.is_share:  # what it does not name is left of an older copy
+    if holds_only_named_files(snapshot):  # what it does not name is left of an older copy
         cutoff = math.inf
     elif len(snapshot.table(Commit).filter(pl.col("version") > oldest, action="repair")):
         cutoff = -math.inf  # the files of lost versions stay as long as those versions would have
@@ -159,10 +151,6 @@ def visible(
 
 def unkept(rows: pl.DataFrame) -> list[int]:
     return (~rows["kept"]).arg_true().to_list()
-
-
-def _sizes(folder: Folder) -> dict[str, int]:
-    return {entry.base_name: entry.size for entry in folder.entries("files") if entry.is_file}
 
 
 def _metadata_bytes(bank: Bank) -> int:

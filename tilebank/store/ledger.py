@@ -23,6 +23,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from lance.commit import CommitConflictError
 from lance.fragment import DataFile, FragmentMetadata
+from pyarrow.fs import FileInfo
 
 from tilebank.errors import LedgerError, StoreError
 from tilebank.store import ledger_files
@@ -105,8 +106,11 @@ class Ledger:
 
     def has_moved(self) -> bool:
         """Whether the generation that was read has ended, or its files are gone. This reads no file."""
-        last = self.folder.stat("ledger", self.generation, DATA, self._read.files[-1][0])
-        return not last.is_file or self._overtaken(self._read)
+        return not self.last_file().is_file or self._overtaken(self._read)
+
+    def last_file(self) -> FileInfo:
+        """The file with the newest rows that were read."""
+        return self.folder.stat("ledger", self.generation, DATA, self._read.files[-1][0])
 
     def refresh(self, listed: Iterable[str] = (), ask_head: bool = True) -> None:
         """Read what others have committed, or raise `LedgerError`.
@@ -127,7 +131,9 @@ class Ledger:
                 # Afterwards, since a paused writer can bring a deleted generation back for a moment.
                 if self._overtaken(read):
                     raise ValueError("its newest manifests are missing, or a repair is unfinished")
-                if self.events and not continues(read.events, self.events):
+                if not self.events:
+                    self._require_highest_is_newest(read)
+                elif not continues(read.events, self.events):
                     raise _ReplacedError
                 if head and not holds(read.events, head, squashed=True):
                     raise ValueError(f"it lacks version {head.version}, which this store once had")
@@ -249,6 +255,19 @@ class Ledger:
             self._require_nothing_later(read, listed)
         return read
 
+    def _require_highest_is_newest(self, read: _Reading) -> None:
+        """A backup numbers its own generations. Copied over its store, or the other way, it may hide later versions."""
+        for generation in self.generations():
+            if generation < read.generation and self._has_manifest(generation):
+                try:
+                    with panics_as_errors():
+                        name, _ = files_of(open_uncached(self.folder.uri("ledger", generation)))[-1]
+                except LANCE_ERRORS:  # it is being deleted
+                    continue
+                highest = ledger_files.highest_version(self.folder, [f"ledger/{generation}/{DATA}/{name}"])
+                if highest > newest_head(read.events).version:
+                    raise ValueError(f"an older copy was put over its version {highest}")
+
     def _require_nothing_later(self, read: _Reading, listed: list[str]) -> None:
         """For a ledger without a head: refuse it if files that no manifest names hold later versions."""
         version = newest_head(read.events).version
@@ -295,7 +314,10 @@ class Ledger:
 
 
 def unreadable(folder: Folder, error: BaseException) -> StoreError:
-    return StoreError(f"Cannot read the ledger of {folder.root} ({cause(error)}). Check its permissions and the disk.")
+    return StoreError(
+        f"Cannot read the ledger of {folder.root} ({cause(error)}). "
+        "Check its permissions and the disk. If another user's write was killed, run `tilebank repair`."
+    )
 
 
 def is_damage(error: BaseException) -> bool:

@@ -241,6 +241,16 @@ class Damaged(Record):
 
 
 @dataclass(frozen=True)
+class Lost(Record):
+    """Versions that `repair` could not save."""
+
+    KIND, KEY = "lost", ("name",)
+    name: str  # the repair's commit
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
 class Forgotten(Record):
     """A keyed hash of a forgotten patient's id, or of one of their slides' ids or fingerprints."""
 
@@ -303,7 +313,7 @@ FILE_KINDS: tuple[type[StoredFile], ...] = (Grid, Vectors, Side, Attachment)
 SLIDE_KINDS: tuple[type[Record], ...] = (Slide, *FILE_KINDS, Outcome, SlideLabels)
 CONTENT_KINDS: tuple[type[Record], ...] = (CohortOrigin, Model, TilingRule, Column, PatientLabels, *SLIDE_KINDS)
 _ERASURE_KINDS = (Forgotten, Withdrawal, Lifted, Inherited, SourceKeys)
-UNVERSIONED_KINDS: tuple[type[Record], ...] = (Setting, Tag, Condemned, Damaged, Selection, *_ERASURE_KINDS)
+UNVERSIONED_KINDS: tuple[type[Record], ...] = (Setting, Tag, Condemned, Damaged, Lost, Selection, *_ERASURE_KINDS)
 
 
 LOST_COMMIT = "lost to damage"  # the action of a commit that stands in for one that `repair` could not save

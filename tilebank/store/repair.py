@@ -3,43 +3,36 @@
 import os
 import time
 import uuid
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import polars as pl
 import pyarrow as pa
 
-from tilebank.errors import LedgerError, StoreError, count, listing
+from tilebank.errors import StoreError, UnreachableError, count, listing
 from tilebank.store import files, guards, table
-from tilebank.store.bank import LOST, Bank, require_writable
+from tilebank.store.bank import Bank, require_writable
 from tilebank.store.clients import cause
 from tilebank.store.creating import has_remains, prepare
-from tilebank.store.draft import Draft
 from tilebank.store.erasing import ERASING, finish_erasure, leftovers
 from tilebank.store.events import encode
 from tilebank.store.folder import Folder
 from tilebank.store.gc import gc
 from tilebank.store.heads import Head, read_head, write_head
 from tilebank.store.ledger import LANCE_ERRORS, Ledger
+from tilebank.store.mending import Mending
 from tilebank.store.records import (
-    FILE_KINDS,
     SLIDE_KINDS,
-    CohortOrigin,
     Commit,
     Deleted,
     Event,
-    Grid,
-    Outcome,
+    Lost,
     PatientLabels,
     Record,
     Setting,
     Slide,
-    SlideLabels,
-    StoredFile,
     Tag,
-    TilingRule,
-    Vectors,
 )
 from tilebank.store.salvage import Salvage, salvage
 from tilebank.store.snapshot import Snapshot
@@ -62,6 +55,7 @@ class Repair:
     ledger_damaged: bool = False
     lost_versions: range = range(0)  # they can no longer be opened
     open_ended: bool = False  # there may have been later versions, of which no trace is left
+    mixed: bool = False  # the folder also held a copy that went another way
     lost_changes: list[str] = field(default_factory=list)
     lost_tags: list[str] = field(default_factory=list)
     lost: list[str] = field(default_factory=list)  # "cohort/slide (model)": it leaves the current version
@@ -80,8 +74,8 @@ class Repair:
             return f"Nothing needs repair. The store holds {count(self.slides, 'slide')}."
         lines = []
         if self.ledger_damaged:
-            whole = "" if self.lost_versions or self.open_ended else ", with every version"
-            lines.append(f"The ledger {'was' if self.done else 'will be'} rebuilt from its own files{whole}.")
+            whole = "" if self.lost_versions or self.open_ended or self.mixed else ", with every version"
+            lines.append(f"The ledger {'was' if self.done else 'will be'} rebuilt{whole}.")
         if self.lost_versions:
             first, last = self.lost_versions[0], self.lost_versions[-1]
             lines.append(f"Lost: version {first}." if first == last else f"Lost: versions {first} to {last}.")
@@ -89,8 +83,15 @@ class Repair:
             lines.append("Repeat the commands that made what is lost, any `forget` first.")
         if self.open_ended:
             lines.append("No sign is left of where the ledger ended. Compare `tilebank log` with your last commands.")
+        if self.mixed:
+            lines.append(
+                "The folder mixes two copies that went different ways. The commits of the shorter one are lost."
+            )
         if self.from_backup:
-            lines.append(f"From the backup: {count(self.from_backup, 'damaged or missing file')}.")
+            lines.append(
+                f"From the backup: {count(self.from_backup, 'damaged or missing file')}. "
+                "Slides that an earlier repair took out come back with `tilebank pull STORE BACKUP`."
+            )
         notes = {
             "Tags of lost versions, which go": self.lost_tags,
             "Lost to damage, until you ingest, import or pull them again": self.lost,
@@ -128,34 +129,31 @@ def repair(folder: Folder, backup: str | os.PathLike[str] | None, confirm: Calla
     source = None if backup is None else Folder.at(backup)
     if source and not source.names("files"):
         raise StoreError(f"There are no data files in {backup}. Give a backup or a copy of this store.")
-    saved = _salvage_if_damaged(folder)
+    backed_up = _ledger_of(source) if source else None
+    saved = _salvage_if_damaged(folder, backed_up)
     snapshot = _latest(folder, saved) if saved else Bank(folder.root).snapshot
     records = stored_files(snapshot)
-    problems = find_problems(snapshot, records)
-    spare = records.filter(pl.col("file").is_in(list(problems)))
+    damaged = set(find_problems(snapshot, records))
+    spare = records.filter(pl.col("file").is_in(list(damaged) if source else []))
     if source:
-        elsewhere = Snapshot(source, snapshot.events, snapshot.version)
-        spare = spare.filter(~pl.col("file").is_in(list(find_problems(elsewhere, spare))))
-    copied = set(spare["file"]) if source else set()
-    plan = _plan(snapshot, saved, {file: problems[file] for file in problems.keys() - copied})
-    plan = replace(plan, from_backup=len(copied))
+        spare = spare.filter(~pl.col("file").is_in(list(find_problems(Snapshot(source, {}, 0), spare))))
+    plan = replace(_plan(snapshot, saved, damaged.difference(spare["file"])), from_backup=len(spare))
     if not plan.needed or not confirm(plan):
         return plan
 
     require_writable(folder)
-    damaged = set(problems)
     for file, size, checksum in spare["file", "size", "checksum"].rows():
         if source and files.copy_checked(source, folder, file, size, checksum):
             damaged.remove(file)
     mended = set(records["file"]) - damaged
     if saved:
-        _rebuild_ledger(folder, damaged, mended)
+        _rebuild_ledger(folder, backed_up, damaged, mended)
     bank = Bank(folder.root)
     if plan.table_damaged:
         folder.delete_tree(table.TABLE)
     with bank.run("repair"):
         if not saved:
-            bank.commit(lambda latest: _mending(latest, damaged, mended), "repair")
+            bank.commit(lambda latest: _events(Mending(latest, damaged), mended), "repair")
         finish_erasure(bank)
     if leftovers(bank, unnamed=True):
         gc(bank)
@@ -166,13 +164,25 @@ def repair(folder: Folder, backup: str | os.PathLike[str] | None, confirm: Calla
     return replace(plan, slides=len(bank.snapshot.table(Slide)), done=True)
 
 
-def _salvage_if_damaged(folder: Folder) -> Salvage | None:
+def _ledger_of(backup: Folder) -> Snapshot | None:
+    """A backup's files can help even where its ledger cannot."""
+    try:
+        return Bank(backup.root).snapshot
+    except UnreachableError:
+        raise
+    except StoreError:
+        return None
+
+
+def _salvage_if_damaged(folder: Folder, backup: Snapshot | None) -> Salvage | None:
     if not Ledger(folder).generations() and not has_remains(folder):
         raise StoreError(f"There is no store at {folder.root}. Check the path, and leave out any @REF.")
     try:
         require_sound_ledger(folder)
-    except LedgerError:
-        return salvage(folder)
+    except UnreachableError:
+        raise
+    except StoreError:  # also for a manifest that we may not read, since the rows do without it
+        return salvage(folder, backup)
     return None
 
 
@@ -180,34 +190,34 @@ def _latest(folder: Folder, saved: Salvage) -> Snapshot:
     return Snapshot(folder, saved.events, saved.lost.stop - 1)
 
 
-def _plan(snapshot: Snapshot, saved: Salvage | None, problems: dict[str, str]) -> Repair:
-    unusable = _unusable(snapshot, problems)
-    tags, news = snapshot.find(Tag), problems.keys() - given_up(snapshot)
+def _plan(snapshot: Snapshot, saved: Salvage | None, damaged: set[str]) -> Repair:
+    mending = Mending(snapshot, damaged, saved.lost_rows if saved else ())
+    tags, news = snapshot.find(Tag), damaged - given_up(snapshot)
     lost_tags = [tag.name for tag in tags if saved and tag.target in saved.lost]
     hurt = [tag.name for tag in tags if news and news & set(stored_files(snapshot.at(tag.target), False)["file"])]
-    left = snapshot.table(Vectors).filter(~pl.col("file").is_in([record.file for record in unusable]))
     plan = Repair(
-        left.n_unique(Slide.KEY),
-        lost=sorted({_describe(record) for record in unusable if not isinstance(record, Grid)}),
+        mending.slides_left,
+        lost=mending.lost,
         damaged_tags=sorted(set(hurt).difference(lost_tags)),
         table_damaged=not table.is_readable(snapshot.folder),
         erased=ERASING in snapshot.settings,
     )
     if saved:
         changes = list(_lost_changes(snapshot, saved))
-        plan = replace(plan, ledger_damaged=True, open_ended=saved.open_ended)
+        plan = replace(plan, ledger_damaged=True, open_ended=saved.open_ended, mixed=saved.mixed)
         return replace(plan, lost_versions=saved.lost, lost_changes=changes, lost_tags=lost_tags)
     return replace(plan, erased=plan.erased or bool(leftovers(Bank(snapshot.folder.root), unnamed=True)))
 
 
-def _describe(record: StoredFile) -> str:
-    what = getattr(record, "model", None) or listing(getattr(record, "columns", [record.key[-1]]))
-    return f"{'/'.join(record.key[:2])} ({what})"
-
-
 def _lost_changes(snapshot: Snapshot, saved: Salvage) -> Iterator[str]:
     if saved.lost_rows:
-        yield f"{count(saved.lost_rows, 'row')} of the ledger, such as a slide's vectors or a patient's labels"
+        named = ("cohort", "patient_id", "slide_id", "model")
+        rows = (row.values for row in saved.lost_rows if row.values)
+        seen = sorted({" ".join(str(row[name]) for name in ("kind", *named) if row[name]) for row in rows})
+        yield (
+            f"{count(len(saved.lost_rows), 'row')} of the ledger. As far as they can be read: {listing(seen, SHOWN)}. "
+            "What any other had replaced or removed is back."
+        )
     if saved.lost_commits:
         yield f"all that {count(len(saved.lost_commits), 'commit')} changed ({listing(saved.lost_commits)})"
     remains = Snapshot(snapshot.folder, saved.remains, snapshot.version)
@@ -218,49 +228,13 @@ def _lost_changes(snapshot: Snapshot, saved: Salvage) -> Iterator[str]:
         yield f"the last of them was {f'`{actions[0]}`' if actions else 'a change'}, of: {listing(sorted(ids), SHOWN)}"
 
 
-def _unusable(snapshot: Snapshot, damaged: Collection[str]) -> list[StoredFile]:
-    """This version's records whose file is damaged, or that rest on a record which is damaged or lost."""
-    broken = pl.col("file").is_in(list(damaged))
-    grids = snapshot.table(Grid).filter(~broken).join(snapshot.table(Slide), on=Slide.KEY, how="semi")
-    grids = grids.join(snapshot.table(TilingRule), on="tiling", how="semi")
-    vectors = snapshot.table(Vectors)
-    sound = vectors.filter(pl.col("model").is_in(list(snapshot.models))).join(grids, on=Grid.KEY, how="semi")
-    names = {*damaged, *set(vectors["file"]).difference(sound["file"])}
-    found: list[StoredFile] = []
-    for kind in FILE_KINDS:
-        slides = set(snapshot.table(kind).filter(pl.col("file").is_in(list(names)))["slide_id"])
-        found += [record for record in snapshot.find(kind, slide_id=slides) if record.file in names]
-    return found
-
-
-def _mending(snapshot: Snapshot, damaged: set[str], mended: set[str]) -> list[Event]:
-    """The events that take what is unusable out of the current version. `status` lists the slides that go."""
-    unusable = _unusable(snapshot, damaged)
-    # A lost row may also leave a slide without vectors, or a grid with another patient. The draft tidies those.
-    slides = snapshot.table(Slide)
-    odd = [
-        slides.join(snapshot.table(Vectors), on=Slide.KEY, how="anti"),
-        snapshot.table(Grid).join(slides, on=[*Slide.KEY, "patient_id"], how="anti"),
-        snapshot.table(Grid).join(snapshot.table(Vectors), on=Grid.KEY, how="anti"),
-    ]
-    draft = Draft(snapshot, {record.key[1] for record in unusable}.union(*(frame["slide_id"] for frame in odd)))
-    draft.delete(*unusable)
-    for vectors in unusable:
-        if isinstance(vectors, Vectors) and (slide := draft.get(Slide, *vectors.key[:2])):
-            if not any(other.tiling == vectors.tiling for other in draft.of(slide.key, Vectors)):
-                reason = "Its files were damaged or lost, and repair took it out."
-                ids = (slide.cohort, slide.slide_id, vectors.tiling, slide.patient_id)
-                draft.put(Outcome(*ids, "failed", reason, slide.path, slide.fingerprint))
-            if not slide.patient_guessed and not draft.of(slide.key, Vectors):  # it has that patient when it is back
-                labels = draft.get(SlideLabels, *slide.key) or SlideLabels(slide.cohort, slide.slide_id, {})
-                draft.put(replace(labels, patient_id=slide.patient_id))
-    events = [*draft.events(), *findings(snapshot, damaged, mended)]
-    events += [CohortOrigin(name, snapshot.new_origin()) for name in set(slides["cohort"]) - snapshot.origins.keys()]
+def _events(mending: Mending, mended: set[str]) -> list[Event]:
+    events = [*mending.events(), *findings(mending.snapshot, mending.damaged, mended)]
     # `verify` passes over a tag's damage once a repair has seen it, so there must be a commit.
-    return [*events, Setting("repaired", str(snapshot.version))] if damaged else events
+    return [*events, Setting("repaired", str(mending.snapshot.version))] if mending.damaged else events
 
 
-def _rebuild_ledger(folder: Folder, damaged: set[str], mended: set[str]) -> None:
+def _rebuild_ledger(folder: Folder, backup: Snapshot | None, damaged: set[str], mended: set[str]) -> None:
     """Write what can be saved as a new generation, with the repair as its last commit."""
     ledger = Ledger(folder)
     generation = max(ledger.generations()) + 1
@@ -269,13 +243,13 @@ def _rebuild_ledger(folder: Folder, damaged: set[str], mended: set[str]) -> None
         # A writer that read the ledger before the damage may be at work. Once this file is there, none can commit.
         ledger.make_room(generation)
         folder.write("ledger", generation, "repair")
-        saved = salvage(folder)
+        saved = salvage(folder, backup)
         snapshot = _latest(folder, saved)
-        events = _mending(snapshot, damaged, mended)
-        if saved.lost:
-            events.append(Setting(f"{LOST}{saved.lost[0]}", str(saved.lost[-1])))
-            events += [Deleted(tag) for tag in snapshot.find(Tag) if tag.target in saved.lost]
         head = Head(snapshot.version + 1, uuid.uuid4().hex)
+        events = _events(Mending(snapshot, damaged, saved.lost_rows), mended)
+        if saved.lost:
+            events.append(Lost(head.commit, saved.lost[0], saved.lost[-1]))
+            events += [Deleted(tag) for tag in snapshot.find(Tag) if tag.target in saved.lost]
         commit = Commit(head.commit, time.time(), head.commit, "repair")
         rows = encode([*guards.checked(snapshot, events), commit], head.version)
         if not ledger.start(generation, pa.concat_tables([*saved.events.values(), rows])):

@@ -41,7 +41,9 @@ def open_for_uploads(folder: Folder, version: int) -> lance.LanceDataset:
 def is_readable(folder: Folder) -> bool:
     """Whether the table's newest manifest can be read, if it has one."""
     try:
-        open_published(folder)
+        if (dataset := open_published(folder)) is not None:
+            with panics_as_errors():
+                dataset.schema, [fragment.metadata for fragment in dataset.get_fragments()]
     except LANCE_ERRORS as error:
         require_reachable(folder.root, error)
         return False
