@@ -21,6 +21,7 @@ from tilebank.store.records import (
     Deleted,
     Event,
     Forgotten,
+    Grid,
     Lifted,
     Outcome,
     PatientLabels,
@@ -153,7 +154,7 @@ def withdrawals(snapshot: Snapshot) -> frozenset[str]:
 
 def ids_ever(snapshot: Snapshot) -> list[Row]:
     """The ids that any version holds, with or without vectors."""
-    kinds = (Slide, Outcome, SlideLabels, PatientLabels)
+    kinds = (Slide, Grid, Outcome, SlideLabels, PatientLabels)
     frames = [pl.DataFrame(snapshot.history(kind).select(list(Row._fields))) for kind in kinds]
     return list(map(Row._make, pl.concat(frames).unique(maintain_order=True).rows()))
 
@@ -278,7 +279,7 @@ class _Erasure:
         self.owned: list[Any] = [
             record
             for column, ids in (("patient_id", patients), ("slide_id", slides))
-            for kind in (Slide, Outcome, SlideLabels)
+            for kind in (Slide, Grid, Outcome, SlideLabels)  # a grid outlives a slide's row that was lost to damage
             for record in self.ever(kind, column, ids)
         ]
         self.slide_ids = sorted({record.slide_id for record in self.owned})
