@@ -3,7 +3,10 @@ import stat
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from types import MappingProxyType
 
+import datafusion
 import numpy as np
 import polars as pl
 import pytest
@@ -11,6 +14,7 @@ import pytest
 import tilebank
 from tests.query.makers import add, copy_of, files_of, lattice
 from tilebank.errors import MissingDataError, QueryError
+from tilebank.query import tile_query
 from tilebank.query.sql_size import measure
 from tilebank.store.records import Grid, Side, Vectors
 
@@ -98,6 +102,72 @@ def test_vectors_are_told_apart_by_their_values(wide):
     assert twice["m"].equals(tiles["m"][::TILES])
 
 
+def test_vectors_are_sorted_by_their_values(wide):
+    store, tiles = wide
+    found = run(store, f"select m from {OWN} order by m")["m"].to_numpy()
+    vectors = tiles["m"].to_numpy()
+    np.testing.assert_array_equal(found, vectors[np.lexsort(vectors.T[:16][::-1])])
+
+
+@pytest.fixture(scope="module")
+def repeated(tmp_path_factory):
+    """A store in which a few vectors recur, and a plain DataFusion session over its tiles."""
+    store, random = tilebank.open(tmp_path_factory.mktemp("few") / "few.bank", create=True), np.random.default_rng(0)
+    pool = random.standard_normal((9, 4)).astype(np.float16)
+    with store.batch():
+        for slide in "pqrs":
+            for model in "ab" if slide != "r" else "b":
+                add(store, slide, model=model, vectors=pool[random.integers(0, 9, 6)])
+    plain = datafusion.SessionContext()
+    plain.from_arrow(store.sql("select * from tiles", format="arrow"), "tiles")
+    return store, plain
+
+
+BOTH = "with p as (select a v from tiles), q as (select b v from tiles)"
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "select count(distinct a) over (partition by slide_id) n from tiles order by n",
+        "select first_value(b order by x) from tiles group by slide_id order by 1",
+        "select lag(t.b) over (order by slide_id, x) from tiles t order by 1",
+        'select b as "v.1" from tiles order by "v.1"',
+        "select distinct on (slide_id) slide_id, b from tiles order by 1, 2",
+        'select min("my v") from (select b as "my v", row_number() over () n from tiles)',
+        'select min("order") from (select b as "order", row_number() over () n from tiles)',
+        "select min(public.tiles.b) from public.tiles",
+        "select min(v$1) from (select b as v$1 from tiles)",
+        "select min(a), min(b) from (select a as b, b as a from tiles)",
+        "with t(b, a) as (select a, b from tiles) select min(a), min(b) from t",
+        f"{BOTH} select count(*) from p join q using (v)",
+        "select count(*) from (select a from tiles union select b from tiles)",
+        "select count(*) from tiles p join tiles q using (b)",
+    ],
+)
+def test_references_change_no_result(repeated, monkeypatch, query):
+    store, plain = repeated
+    monkeypatch.setattr(tile_query, "ROW_BYTES", 10**7)  # so that these few tiles are too many
+    monkeypatch.setattr(tile_query.TileQuery, "_holds_vectors", lambda self: True)
+    found = store.sql(query, format="arrow", memory_gb=0.5)
+    assert found.to_pylist() == plain.sql(query).to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("query", "value"),
+    [
+        ("select a[1] from (select [10000000001] a)", 10_000_000_001),
+        ("select a[1] from (select [10000000001] a) t group by t.a[1]", 10_000_000_001),
+        ("select unnest(a) from (select ['u'] a)", "u"),
+        ("select array_concat(b, [0.123456789012])[5] from tiles limit 1", 0.123456789012),
+        ("select arrow_typeof(public.tiles.b[1]) from public.tiles limit 1", "Float32"),
+        ("select arrow_typeof(t.b[1]) || s.a[1] from tiles t, (select ['!'] a) s limit 1", "Float32!"),
+    ],
+)
+def test_only_values_of_float16_vectors_become_float(repeated, query, value):
+    assert repeated[0].sql(query).item() == value
+
+
 def test_a_random_sample_keeps_each_vector_with_its_tile(wide):
     store, tiles = wide
     drawn = "select *, row_number() over (partition by slide_id order by random()) n from tiles"
@@ -152,6 +222,9 @@ def chained(step, times, first="select 'x' a"):
 TOO_LARGE = {
     **{link: "1" + link * 20_000 for link in ("::int", " = true", " % 5", " || 'a'", " is null", " or true", "[1]")},
     **{link: f"(select 1{f' {link} select 2' * 5000})" for link in ("except", "union all", "intersect")},
+    "interval": "interval " * 20_000 + "'1'",
+    "explain": f"({'explain ' * 20_000} select 1)",
+    "pipe": f"(select 1{' |> where true' * 5000})",
     "between": "1" + " between true and true" * 25,
     "brackets": nested("(@)", 5000),
     "case": nested("case when true then @ end", 500),
@@ -212,6 +285,19 @@ def test_an_unusual_query_gives_its_rows_and_warnings_from_another_process(study
     assert "b is missing for 2 slides" in caplog.text
     assert found.drop("line").equals(study.sql("select slide_id, b from tiles where x = 0 and y = 0"))
     assert found["line"].to_list() == ["-" * len(name) for name in found["slide_id"]]
+
+
+def test_an_unusual_query_takes_any_mapping_and_outlives_the_thread_that_began_it(study):
+    query, params = "select repeat('-', length($word)) from range(500000)", MappingProxyType({"word": "ab"})
+    with ThreadPoolExecutor(1) as thread:
+        batches = thread.submit(study.sql, query, params, format="batches").result()
+    assert sum(map(len, batches)) == 500_000
+
+
+def test_a_union_beside_a_recursive_query_keeps_its_order_and_limit(study):
+    counted = "r(n) as (select 1 union all select n + 1 from r where n < 3)"
+    least = "u as (select 5 k union all select 2 order by k limit 1)"
+    assert study.sql(f"with recursive {counted}, {least} select sum(n * k) from r, u").item() == 12
 
 
 def test_long_lists_and_everyday_queries_are_ordinary(study):

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from typing import Any, ParamSpec, TypeVar
@@ -100,8 +100,7 @@ class Engine:
         query = quote_names(query, {column for columns in self.columns.values() for column in columns})
         if re.search(r"\bwith\s+recursive\b", code(query)):
             query = count_rounds(query, self._round_counter())
-        with self.explained():
-            values = _bound(params)
+        values = bound(params)
         with self.explained(), isolation.planning():
             qualified = None
             try:
@@ -129,13 +128,23 @@ class Engine:
         )
         return "another_round"
 
-    def plan(self, query: str, params: Any = None) -> DataFrame:
-        """The query, checked and ready to run."""
-        self.set("optimizer.max_passes", 0)  # so that the optimizer only adds the casts that are implied
+    def _unoptimized(self, query: str, params: Any) -> DataFrame:
+        """The query, for which the optimizer only adds the casts that are implied."""
+        self.set("optimizer.max_passes", 0)
         try:
-            unoptimized = self.parse(query, params)
+            return self.parse(query, params)
         finally:
             self.set("optimizer.max_passes", 3)
+
+    def analyze(self, query: str, params: Any = None) -> str:
+        """The query's plan as text, with the casts that are implied, or nothing if it has no plan."""
+        with suppress(QueryError), self.explained(), isolation.planning():
+            return self._unoptimized(query, params).optimized_logical_plan().display_indent()
+        return ""
+
+    def plan(self, query: str, params: Any = None) -> DataFrame:
+        """The query, checked and ready to run."""
+        unoptimized = self._unoptimized(query, params)
         with self.explained(), isolation.planning():
             shown = unoptimized.logical_plan().display_indent()
             if re.search(r"(?m)^ *Projection: *$", shown):
@@ -169,9 +178,8 @@ class Engine:
 
     def frame(self, query: str, params: Any = None) -> pl.DataFrame:
         """The result of a user's query."""
-        run = partial(_run, self.tables, self.columns, self.memory, query, params)
-        require_shallow(params)
         if needs_isolation(query, self.memory):
+            run = partial(_run, self.tables, self.columns, self.memory, query, bound(params))
             return pl.DataFrame(collect(isolated(run, query, self.memory), self.memory))
         return pl.DataFrame(self.collect(self.plan(query, params)))
 
@@ -292,8 +300,8 @@ def _require_sure_keys(plan: str, query: str) -> None:
                     )
 
 
-def _bound(params: Any) -> dict[str, Any] | None:
-    """Values for `$name` from a dict, or for `$1`, `$2`, ... from a list."""
+def bound(params: Any) -> dict[str, Any] | None:
+    """Values for `$name` from a dict, or for `$1`, `$2`, ... from a list, as Arrow holds them."""
     if params is None:
         return None
     if not isinstance(params, Mapping | list | tuple):
@@ -301,10 +309,14 @@ def _bound(params: Any) -> dict[str, Any] | None:
     items = params.items() if isinstance(params, Mapping) else enumerate(params, 1)
     plain = {str(name): value.to_list() if hasattr(value, "to_list") else value for name, value in items}
     plain = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in plain.items()}
-    return {name: value if isinstance(value, pa.Scalar) else pa.scalar(value) for name, value in plain.items()}
+    _require_shallow(plain)
+    try:
+        return {name: value if isinstance(value, pa.Scalar) else pa.scalar(value) for name, value in plain.items()}
+    except (pa.ArrowException, OverflowError, TypeError, ValueError) as error:
+        raise QueryError(f"A parameter must be a number, a text or a list of one kind. {error}.") from None
 
 
-def require_shallow(params: Any) -> None:
+def _require_shallow(params: Any) -> None:
     """Refuse lists that are nested so deeply that Arrow would overflow its stack."""
     level = [params]
     for _ in range(MOST_PARAMETER_DEPTH + 2):

@@ -6,9 +6,10 @@ import resource
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from queue import Queue
 from typing import Any
 
 import pyarrow as pa
@@ -16,7 +17,7 @@ import pyarrow as pa
 from tilebank.errors import QueryError
 from tilebank.progress import log
 from tilebank.query.spill import spill_folder
-from tilebank.workers import Process, WorkerLost
+from tilebank.workers import Message, Process, WorkerLost, take
 
 Batches = Generator[pa.RecordBatch, None, None]
 
@@ -31,26 +32,27 @@ def batches(run: Callable[[], Batches], memory: int, planning_seconds: float, to
     done, overgrown = threading.Event(), threading.Event()
     with spill_folder() as folder:
         process = Process({"TMPDIR": folder})
+        messages = process.messages(partial(_serve, run, planning_seconds))
+        started: Queue[Exception | None] = Queue()
         try:
-            with closing(process.messages(partial(_serve, run, planning_seconds))) as messages:
-                for kind, value in messages:
-                    if kind == "error":
-                        raise value
-                    if isinstance(value, int):
-                        ceiling = _resident(value) + memory * 5 // 4 + HEADROOM
-                        threading.Thread(target=_watch, args=[value, ceiling, done, overgrown], daemon=True).start()
-                    elif isinstance(value, tuple):
-                        log.log(*value)
-                    elif value is not None:
-                        yield pa.ipc.open_stream(value).read_next_batch()
+            threading.Thread(target=_keep, args=[messages, started, memory, done, overgrown], daemon=True).start()
+            if failure := take(started):
+                raise failure
+            for kind, value in messages:
+                if kind == "error":
+                    raise value
+                if isinstance(value, tuple):
+                    log.log(*value)
+                elif value is not None:
+                    yield pa.ipc.open_stream(value).read_next_batch()
         except WorkerLost as lost:
             if overgrown.is_set():
                 raise too_much from None
             cause = "takes too long to plan" if "SIGPROF" in str(lost) else f"is more than DataFusion can do: it {lost}"
             raise QueryError(f"The query {cause}. Write it more simply, or make several queries.") from None
         finally:
-            done.set()
             process.stop()
+            done.set()
 
 
 @contextmanager
@@ -100,7 +102,20 @@ def _serve(run: Callable[[], Batches], planning_seconds: float) -> Generator[Any
         raise QueryError(str(error)) from None
 
 
-def _watch(pid: int, ceiling: int, done: threading.Event, overgrown: threading.Event) -> None:
+def _keep(
+    messages: Iterator[Message],
+    started: "Queue[Exception | None]",
+    memory: int,
+    done: threading.Event,
+    overgrown: threading.Event,
+) -> None:
+    """Start the process, and watch its memory. It ends with the thread that starts it, so the caller's will not do."""
+    try:
+        _, pid = next(messages)
+        ceiling = _resident(pid) + memory * 5 // 4 + HEADROOM
+    except Exception as error:
+        return started.put(error)
+    started.put(None)
     while not done.wait(WATCH_SECONDS):
         if _resident(pid) > ceiling:
             overgrown.set()

@@ -18,11 +18,11 @@ from tilebank.query.catalog import IDS, KEYS, Catalog
 from tilebank.query.engine import (
     Engine,
     TextComparedError,
+    bound,
     collect,
     isolated,
     memory_limit,
     needs_isolation,
-    require_shallow,
 )
 from tilebank.query.isolation import Batches, is_isolated, planning
 from tilebank.query.pairing import describe_lacking
@@ -52,8 +52,7 @@ def sql(
     """
     write = results.writer(format, output, snapshot.folder.root)
     memory = memory_limit(memory_gb)
-    require_shallow(params)
-    batches = _started(_batches(snapshot, cohorts, query, params, memory))
+    batches = _started(_batches(snapshot, cohorts, query, bound(params), memory))
     if format == "batches":
         return batches
     with closing(batches):
@@ -81,9 +80,9 @@ def _batches(snapshot: Snapshot, cohorts: Collection[str] | None, query: str, pa
         return apart()
     whole, used = Catalog(snapshot, cohorts), words(query)
     halves = [name for name, model in snapshot.models.items() if name in used and model.dtype == "float16"]
-    widened = elements_as_float(query, halves)
-    catalogs = _queried(whole, widened, params)
-    engine = _engine(whole, catalogs, widened, memory / 1e9)
+    catalogs = _queried(whole, query, params)
+    engine = _engine(whole, catalogs, query, memory / 1e9)
+    widened = elements_as_float(query, halves, partial(engine.analyze, params=params))
     try:
         plan = engine.plan(widened, params)
     except TextComparedError as error:

@@ -22,14 +22,15 @@ MOST_GROWTH = 1_000_000  # of a value that is joined to itself again and again
 _LITERAL = r"(?:'+|-?\d[\d.]*+(?:e[-+]?\d+)?|null)"
 _LIST = rf"(?<=[(\[])\s*+(?:{_LITERAL}\s*+,\s*+){{8,}}+"
 _ROWS = rf"(?:\(\s*+{_LITERAL}\s*+(?:,\s*+{_LITERAL}\s*+)*+\)\s*+,\s*+){{8,}}+"
-_TOKEN = re.compile(rf"""(?P<list>{_LIST}|{_ROWS})|"[^"]*"|'+|\d[\d.]*(?:e[-+]?\d+)?|\w+|::|\|\||[<>!=]=|<>|\S""")
+_TOKEN = re.compile(rf"""(?P<list>{_LIST}|{_ROWS})|"[^"]*"|'+|\d[\d.]*(?:e[-+]?\d+)?|\w+|::|\|[|>]|[<>!=]=|<>|\S""")
 # DataFusion knows more ways to quote than `QUOTED`, so with these the measures cannot be trusted.
 _ODD_QUOTING = re.compile(r"\w'|\$\w*\$|`")
 
 _SEPARATORS = {",", "when", "then", "else", "select", "from", "where", "having", "by", "as", "on"}
-_SET_OPERATIONS = {"union", "except", "intersect", "minus", "join"}
+_SET_OPERATIONS = {"union", "except", "intersect", "minus", "join", "|>"}
 _ARITHMETIC = {"+", "-", "*", "/", "%", "||", "div"}
 _WORD_OPERATORS = {"is", "not", "in", "between", "like", "ilike", "rlike", "regexp", "similar", "at", "collate", "xor"}
+_PREFIXES = {"explain", "interval"}  # each may stand before another
 _EXPANDED = {"coalesce", "ifnull", "nvl", "nvl2"}  # DataFusion writes their arguments out twice
 _CONCATENATING = re.compile(r"\[|concat(_ws)?|(named_)?struct|row|map|make_\w+|overlay|encode|\w+_(con)?cat|\w+_zip")
 _APPENDING = re.compile(r"(array|list)_(append|prepend|push_\w+|union|to_string|join)")
@@ -134,7 +135,7 @@ class _Reader:
             part.in_between = False
         elif token in ("and", "or"):
             part.logical, part.run, part.stacked, part.tests = part.logical + 1, 0, 0, 0
-        elif token in _WORD_OPERATORS or not re.match(r"""[\w'"$]""", token):
+        elif token in _WORD_OPERATORS or token in _PREFIXES or not re.match(r"""[\w'"$]""", token):
             self.operator(token)
         elif token[0] not in "'0123456789":
             part.operands += before != "."

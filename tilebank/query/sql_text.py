@@ -1,7 +1,8 @@
 """What is read from the text of a query before DataFusion sees it."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -49,6 +50,13 @@ def closing(texts: list[str], opening: int) -> int:
     return len(texts) - 1
 
 
+def qualified_start(texts: list[str], place: int) -> int:
+    """The place where a column's name starts, with that of its table."""
+    while place > 1 and texts[place - 1] == ".":
+        place -= 2
+    return place
+
+
 def without_limit(sql: str) -> tuple[str, range | None]:
     """A query without its final LIMIT and OFFSET, and the numbers of the rows that those keep."""
     found = [token for token in tokens(sql) if token[0] != ";"]
@@ -63,23 +71,56 @@ def without_limit(sql: str) -> tuple[str, range | None]:
 def count_rounds(sql: str, function: str) -> str:
     """Make each round of a recursive CTE call `function`, a condition that takes a number."""
     found = tokens(sql)
-    texts = [token[0].lower() for token in found]
+    texts = [token[0].lower().strip('"') for token in found]
     edits: list[Edit] = []
     for start in (place for place in range(1, len(texts)) if texts[place - 1 : place + 1] == ["as", "("]):
         end, place, union = closing(texts, start), start + 1, None
         while place < end:
             union = place if texts[place] == "union" else union
             place = closing(texts, place) + 1
-        if union:
+        name = start - 2
+        if texts[name] == ")":  # a list of its columns
+            name = max((place for place in range(name) if texts[place] == "("), default=1) - 1
+        if union and texts[name] in texts[union:end]:
             step = found[union + 1 + (texts[union + 1] in ("all", "distinct"))].start()
             edits += [((step, step), "select * from ("), (found[end].span(), f") where {function}(random()))")]
+        elif union:  # DataFusion would take it for a recursive one, and drop its ORDER BY and LIMIT
+            edits += [(found[start].span(), "(select * from ("), (found[end].span(), "))")]
     return edited(sql, edits)
 
 
-def elements_as_float(sql: str, models: Collection[str]) -> str:
-    """Cast to float the single values that are taken out of these models' vectors."""
-    if not models or not re.search(rf"\[|{_TAKES_VALUES}", code(sql)):
+def elements_as_float(sql: str, models: Collection[str], analyze: Callable[[str], str]) -> str:
+    """Cast to float the single values that are taken out of these float16 models' vectors.
+
+    A model's name may also be given to something else. So `analyze` is asked for the plan of a query in which each
+    such place stands beside a NULL, since the plan shows the type that the NULL is cast to.
+    """
+    places = list(_taken_values(sql, models)) if models and re.search(rf"\[|{_TAKES_VALUES}", code(sql)) else []
+    if not places:
         return sql
+    numbers: dict[str, int] = {}  # what is written alike gets one number, so that GROUP BY still matches it
+    probes: list[Edit] = []
+    for start, end, _ in places:
+        number = numbers.setdefault(_spelling(sql[start:end]), len(numbers))
+        probes += [((start, start), f" case when '#{number}' is null then null else "), ((end, end), " end ")]
+    types, plan = defaultdict(set), analyze(edited(sql, probes))
+    for shown, dtype in re.findall(r'"#(\d+)"\) IS NULL THEN CAST\(NULL AS (.*?)\) ELSE', plan):
+        types[int(shown)].add(dtype)
+    edits: list[Edit] = []
+    for start, end, is_value in places:
+        fitting = "Float(16|32)$" if is_value else r"\w*List\([^(]*Float(16|32)"
+        if all(re.match(fitting, dtype) for dtype in types[numbers[_spelling(sql[start:end])]]):
+            edits += [((start, start), " cast("), ((end, end), " as float)" if is_value else " as float[])")]
+    return edited(sql, edits)
+
+
+def _spelling(expression: str) -> str:
+    """An expression without its spaces, quotes and tables' names."""
+    return re.sub(r"[a-z_]\w*\.", "", re.sub(r'[\s"]', "", expression.lower()))
+
+
+def _taken_values(sql: str, models: Collection[str]) -> Iterator[tuple[int, int, bool]]:
+    """The spans that are a value of a model's vector (true), or a vector from which a function takes values."""
     found = tokens(sql)
     texts = [token[0].lower().strip('"') for token in found] + [""] * 3
     names = set(models)
@@ -88,21 +129,19 @@ def elements_as_float(sql: str, models: Collection[str]) -> str:
         is_item = text in names and texts[place - 1] in ("select", "distinct", ",", ".")
         if is_item and texts[alias].isidentifier() and texts[alias + 1] in (",", "from"):
             names.add(texts[alias])
-    edits: list[Edit] = []
     for place, text in enumerate(texts):
         is_call = text == "array_concat" and texts[place + 1] == "("
         last = closing(texts, place + 1) if is_call else place
         if names.isdisjoint(texts[place : last + 1]):
             continue
-        first, is_value = place - 2 if texts[place - 1] == "." else place, False
+        first, is_value = qualified_start(texts, place), False
         while last < len(found) and texts[last + 1] == "[" and not is_value:
             opening, last = last + 1, closing(texts, last + 1)
-            is_value = ":" not in "".join(texts[opening:last]).replace("::", "")
+            signs = "".join(text for text in texts[opening:last] if len(text) == 1)
+            is_value = ":" not in signs.replace("::", "")
         is_argument = texts[first - 1] == "(" and re.fullmatch(_TAKES_VALUES, texts[first - 2])
         if last < len(found) and (is_value or is_argument):
-            start, end = found[first].start(), found[last].end()
-            edits += [((start, start), "cast("), ((end, end), " as float)" if is_value else " as float[])")]
-    return edited(sql, edits)
+            yield found[first].start(), found[last].end(), is_value
 
 
 def quote_names(sql: str, columns: Collection[str]) -> str:

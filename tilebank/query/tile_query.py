@@ -1,6 +1,7 @@
 """Running a query on `tiles` within its memory limit: as written where that fits, and else with references."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from typing import Any
@@ -15,7 +16,7 @@ from tilebank.query import pruning
 from tilebank.query.engine import Engine, MemoryLimitError
 from tilebank.query.isolation import Batches
 from tilebank.query.spill import spill_folder
-from tilebank.query.sql_text import without_limit, words
+from tilebank.query.sql_text import tokens, without_limit
 from tilebank.query.tile_table import BATCH_BYTES, BATCH_ROWS, TileTable
 from tilebank.query.vector_references import References, rewritings
 from tilebank.workers import cpus
@@ -89,9 +90,10 @@ class TileQuery:
             engine.set("execution.target_partitions", 1)
             engine.set("execution.sort_spill_reservation_bytes", engine.memory // 6)
             unlimited, rows = without_limit(self.query)
-            rewritten = self._rewritten and without_limit(self._rewritten)[0]
-            batches = self._run(unlimited, rewritten, batch_rows, sorts=True)
-            yield _only(rows, batches) if rows is not None else batches
+            if self._rewritten:
+                yield _only(rows, self._run(unlimited, without_limit(self._rewritten)[0], batch_rows, sorts=True))
+            if not (self._rewritten and self._holds_vectors()):  # references are no help where vectors are the key
+                yield _only(rows, self._run(unlimited, None, batch_rows, sorts=True))
 
     def _run(self, query: str, rewritten: str | None, batch_rows: int, sorts: bool) -> Batches:
         engine = self.engine
@@ -153,41 +155,43 @@ class TileQuery:
                 return query if self._is_faithful(self.engine.parse(query, self.params), types, names) else None
         return None
 
-    def _is_faithful(self, plan: DataFrame, types: list[pa.DataType], names: set[str]) -> bool:
-        """Whether references go only by `names`, and are never sorted. Those that are compared get `by_value`."""
-        strangers = words(self.query) - names
-        nodes = list(_nodes(plan.optimized_logical_plan()))
+    def _is_faithful(self, plan: DataFrame, types: list[pa.DataType], names: Mapping[str, str]) -> bool:
+        """Whether references go only by their own model's `names`, and are never sorted or cast.
+
+        Those that are compared get `by_value`.
+        """
+        written = {token[0].lower().strip('"') for token in tokens(self.query)}
         by_type = {each.type: each for each in self._references.values()}
         if [by_type[each].vector if each in by_type else each for each in plan.schema().types] != types:
             return False
-        for node, step in nodes:
-            fields = [field for field in self._schema(node) if field.type in by_type]
-            if any(field.name.lower() in strangers for field in fields):
+        for node, step in _nodes(plan.optimized_logical_plan()):
+            shown = node.display()
+            if 'AS Struct("#' in shown:  # one model's references meet another's
                 return False
-            if isinstance(step, Sort):
-                keys = {pruning.column(key.expr()) or "" for key in step.sort_exprs()}
-                if {key.rpartition(".")[2] for key in keys} & {field.name for field in fields}:
+            for field in (field for below in node.inputs() for field in self._schema(below) if field.type in by_type):
+                references, name = by_type[field.type], field.name.lower()
+                bare = rf"(?<!\w){re.escape(field.name)}(?![\w)])"  # and so not read
+                is_named = name in written or not re.fullmatch(r"\w+|\w+\(.*", name)  # as DataFusion names its own
+                if (is_named and names.get(name) != references.model) or re.search(f"{bare} (ASC|DESC)", shown):
                     return False
-            for each in self._compared(node, step):
-                if each in by_type:
-                    by_type[each].by_value = True
+                is_key = isinstance(step, Join) and re.search(bare, shown)
+                is_counted = isinstance(step, Aggregate | WindowExpr) and "DISTINCT" in shown
+                if is_key or is_counted or field.type in self._group_types(node, step):
+                    references.by_value = True
         return True
 
-    def _compared(self, node: LogicalPlan, step: Any) -> list[pa.DataType]:
-        """The types of the columns that a step may compare for equality."""
-        if isinstance(step, Aggregate):
-            distinct = any("DISTINCT" in each.schema_name() for each in step.aggregate_exprs())
-            below = self._schema(node.inputs()[0]).types if distinct else []
-            types = self._schema(node).types
-            return [*types[: len(types) - len(step.aggregate_exprs())], *below]
-        if isinstance(step, Join):
-            keys = {(pruning.column(key) or "").rpartition(".")[2] for key, _ in step.on()}
-            return [field.type for field in self._schema(node.inputs()[0]) if field.name in keys]
-        return []
+    def _group_types(self, node: LogicalPlan, step: Any) -> list[pa.DataType]:
+        if not isinstance(step, Aggregate):
+            return []
+        types = self._schema(node).types
+        return types[: len(types) - len(step.aggregate_exprs())]
 
 
-def _only(rows: range, batches: Batches) -> Batches:
-    """The rows of these numbers, in at least one batch."""
+def _only(rows: range | None, batches: Batches) -> Batches:
+    """The rows of these numbers, or all, in at least one batch."""
+    if rows is None:
+        yield from batches
+        return
     passed = 0
     with closing(batches):
         for batch in batches:

@@ -5,6 +5,7 @@ returned. A reference has a type that no other function takes, so a rewriting th
 """
 
 import os
+import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +19,7 @@ from datafusion import udf
 
 from tilebank.query.engine import Engine, MemoryLimitError
 from tilebank.query.pages import Array
-from tilebank.query.sql_text import Edit, closing, edited, tokens
+from tilebank.query.sql_text import Edit, closing, edited, qualified_start, tokens
 from tilebank.query.vector_functions import MEAN
 from tilebank.store.flat import Flat, damaged
 
@@ -29,6 +30,7 @@ _ITEM_ENDS = {",", ")", "from", "as", "union", "intersect", "except", "having", 
 _PICKING = {"first_value", "last_value", "nth_value", "any_value", "lag", "lead"}
 _OPERATOR_WORDS = {"is", "in", "not", "and", "or", "between", "like"}
 _BEFORE_TABLE = {"from", "join", "as", "union", "all", "intersect", "except", "lateral", ""}
+_KEYWORDS = _CLAUSES | _ITEM_ENDS | _OPERATOR_WORDS | _BEFORE_TABLE | {"distinct", "by", "end", "with", "exclude"}
 
 
 class References:
@@ -132,16 +134,16 @@ def _read_rows(flat: Flat, rows: Array, out: Array) -> None:
                 raise damaged(flat.uri, flat.slide)
 
 
-def rewritings(sql: str, models: Collection[str]) -> tuple[set[str], Iterator[str]]:
-    """The names that may stand for references, and queries for a `tiles` that holds them.
+def rewritings(sql: str, models: Collection[str]) -> tuple[dict[str, str], Iterator[str]]:
+    """The names that may stand for references, each with its model, and queries for a `tiles` that holds them.
 
     Such a name may also be given to a real vector, as in `mean_vector(a) as a`, and only DataFusion knows which is
     meant where. So the queries read fewer and fewer of the names' uses, and the first whose types fit is right.
     """
     found = tokens(sql)
-    texts = [token[0].lower().strip('"') for token in found] + [""] * 3
+    texts = [_plain(token[0]) for token in found] + [""] * 3
     mentions = list(_mentions(texts))
-    names = {model: model for model in models}
+    names = {_plain(f'"{model}"'): model for model in models}
     while aliases := {
         alias: names[name]
         for name, _, last, carried in mentions
@@ -159,7 +161,14 @@ def rewritings(sql: str, models: Collection[str]) -> tuple[set[str], Iterator[st
         else:
             uses.append([((start, start), f' "#{model}"('), ((end, end), ")")])
     choices = (chosen for number in range(len(uses), -1, -1) for chosen in combinations(uses, number))
-    return set(names), (edited(sql, chain(*chosen)) for chosen in islice(choices, MOST_REWRITINGS))
+    queries = (edited(sql, chain(*chosen)) for chosen in islice(choices, MOST_REWRITINGS))
+    return {name.strip('"'): model for name, model in names.items()}, queries
+
+
+def _plain(token: str) -> str:
+    """A token in lower case. A name keeps its quotes only if it would be something else without them."""
+    bare = token.lower().strip('"')
+    return bare if re.fullmatch(r"\w+", bare) and bare not in _KEYWORDS else token.lower()
 
 
 class _Mention(NamedTuple):
@@ -191,8 +200,8 @@ def _mentions(texts: list[str]) -> Iterator[_Mention]:
             brackets.pop()
         elif text in _CLAUSES and before != "distinct":
             bracket.clause = text
-        elif text.isidentifier() or text[:1].isdigit():
-            first, last = place - 2 if before == "." else place, place
+        elif _is_name(text):
+            first, last = qualified_start(texts, place), place
             follows_value = texts[first - 1] in (")", "]", "end") and first - 1 != distinct_on_ends
             is_table_name = bracket.clause in ("from", "join") or texts[place + 1] in (".", "(")
             if is_table_name or follows_value or texts[first - 1] in ("as", "with", "exclude"):
@@ -201,9 +210,13 @@ def _mentions(texts: list[str]) -> Iterator[_Mention]:
                 first, last, bracket = first - 2, _end_of_call(texts, first - 1), brackets[-2]
             after = texts[last + 1]
             starts_item = texts[first - 1] in ("select", "distinct", "by", ",", ")")
-            ends_item = after in _ITEM_ENDS or (after.isidentifier() and after not in _OPERATOR_WORDS)
+            ends_item = after in _ITEM_ENDS or (_is_name(after) and after not in _OPERATOR_WORDS)
             passes_on = (bracket.clause == "select" and bracket.is_table) or bracket.clause == "group"
             yield _Mention(text, first, last, bracket.clause == "names" or (passes_on and starts_item and ends_item))
+
+
+def _is_name(text: str) -> bool:
+    return bool(re.match(r'[\w"]', text))
 
 
 def _end_of_call(texts: list[str], opening: int) -> int:
@@ -215,7 +228,8 @@ def _end_of_call(texts: list[str], opening: int) -> int:
 
 def _alias(texts: list[str], last: int) -> str | None:
     after = texts[last + 1]
-    return texts[last + 2] if after == "as" else None if after in _ITEM_ENDS else after
+    alias = texts[last + 2] if after == "as" else after
+    return None if alias in _KEYWORDS else alias
 
 
 def _only_counted(texts: list[str], first: int, last: int) -> bool:
