@@ -103,6 +103,20 @@ def test_a_recursive_query_can_join_tiles(study):
     )
 
 
+@pytest.mark.parametrize(
+    ("test", "columns"),
+    [("= any", [256, 512]), ("<> all", [0, 768, 1024, 1280]), ("> all", [768, 1024, 1280]), ("< some", [0, 256])],
+)
+def test_any_and_all_compare_with_a_subquery_on_the_same_table(store, test, columns):
+    add(store, "p")
+    for column, value in (("x", "x"), ("a", "a[1]")):
+        inner = f"select {column} from tiles where x in (256, 512)"
+        found = store.sql(f"select {value} from tiles where {column} {test} ({inner}) order by 1")
+        assert found.to_series().to_list() == columns
+    correlated = f"select x from tiles t where x {test} (select x from tiles u where u.y = t.y and x in (256, 512))"
+    assert sorted(store.sql(correlated)["x"]) == columns
+
+
 def test_awkward_label_names_need_no_quotes(store):
     add(store, "p")
     labels = {"patient_id": ["p"], "1p19q": ["codel"], "Ärzte": [2], "group": ["g"], "order": [3], "2024": [5]}

@@ -137,6 +137,7 @@ BOTH = "with p as (select a v from tiles), q as (select b v from tiles)"
         'select min("my v") from (select b as "my v", row_number() over () n from tiles)',
         'select min("order") from (select b as "order", row_number() over () n from tiles)',
         "select min(public.tiles.b) from public.tiles",
+        "select count(*) from tiles t where b > all (select b from tiles u where x = 0 and slide_id = 'p')",
         "select min(v$1) from (select b as v$1 from tiles)",
         "select min(a), min(b) from (select a as b, b as a from tiles)",
         "with t(b, a) as (select a, b from tiles) select min(a), min(b) from t",

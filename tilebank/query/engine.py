@@ -19,7 +19,7 @@ from tilebank.query.comparisons import text_read_as_number
 from tilebank.query.isolation import Batches
 from tilebank.query.memory import available_memory
 from tilebank.query.sql_size import measure
-from tilebank.query.sql_text import code, count_rounds, qualify_using, quote_names
+from tilebank.query.sql_text import code, count_rounds, qualify_using, quote_names, rename_compared
 
 READ_ONLY = SQLOptions().with_allow_ddl(False).with_allow_dml(False).with_allow_statements(False)
 SETTINGS = {
@@ -95,6 +95,14 @@ class Engine:
         return call
 
     def parse(self, query: str, params: Any = None) -> DataFrame:
+        if re.search(r"[<=>]\s*(any|some|all)\b", code(query)):
+            with suppress(QueryError), self.explained(), isolation.planning():
+                renamed = self._parse(rename_compared(query), params)
+                renamed.optimized_logical_plan()  # fails for a correlated subquery, which stays as it is written
+                return renamed
+        return self._parse(query, params)
+
+    def _parse(self, query: str, params: Any) -> DataFrame:
         if re.search("<[=-]>", code(query)):  # DataFusion would read <=> as equality
             raise QueryError("<=> and <-> are no distances here. Write cosine_distance(a, b) or array_distance(a, b).")
         query = quote_names(query, {column for columns in self.columns.values() for column in columns})

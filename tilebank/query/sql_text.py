@@ -89,6 +89,19 @@ def count_rounds(sql: str, function: str) -> str:
     return edited(sql, edits)
 
 
+def rename_compared(sql: str) -> str:
+    """Give each subquery of ANY or ALL a name of its own. DataFusion confuses its table with the outer one."""
+    found = tokens(sql)
+    texts = [token[0].lower() for token in found]
+    edits: list[Edit] = []
+    for place in range(len(texts)):
+        match texts[place : place + 4]:
+            case ["=" | "<" | ">", "any" | "some" | "all", "(", "select" | "with"]:
+                end = found[closing(texts, place + 2)]
+                edits += [(found[place + 2].span(), "(select * from ("), (end.span(), f') "#{place}")')]
+    return edited(sql, edits)
+
+
 def elements_as_float(sql: str, models: Collection[str], analyze: Callable[[str], str]) -> str:
     """Cast to float the single values that are taken out of these float16 models' vectors.
 

@@ -156,7 +156,7 @@ class TileQuery:
         return None
 
     def _is_faithful(self, plan: DataFrame, types: list[pa.DataType], names: Mapping[str, str]) -> bool:
-        """Whether references go only by their own model's `names`, and are never sorted or cast.
+        """Whether references go only by their own model's `names`, and are never ordered or cast.
 
         Those that are compared get `by_value`.
         """
@@ -172,7 +172,8 @@ class TileQuery:
                 references, name = by_type[field.type], field.name.lower()
                 bare = rf"(?<!\w){re.escape(field.name)}(?![\w)])"  # and so not read
                 is_named = name in written or not re.fullmatch(r"\w+|\w+\(.*", name)  # as DataFusion names its own
-                if (is_named and names.get(name) != references.model) or re.search(f"{bare} (ASC|DESC)", shown):
+                is_ordered = re.search(f"{bare} (ASC|DESC|[<>])", shown)
+                if is_ordered or (is_named and names.get(name) != references.model):
                     return False
                 is_key = isinstance(step, Join) and re.search(bare, shown)
                 is_counted = isinstance(step, Aggregate | WindowExpr) and "DISTINCT" in shown
