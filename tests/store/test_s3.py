@@ -111,6 +111,14 @@ def test_a_backup_goes_there_and_back_and_a_lost_manifest_is_repaired(uri, store
     assert contents(tilebank.open(tmp_path / "home@paper")) == expected("a")
 
 
+def test_a_file_that_is_deleted_while_it_is_open_is_missing_and_no_outage(uri):
+    store = fill(tilebank.open(uri, create=True), "a", vectors=vectors("v", 4, 1000))
+    [record] = store.bank.snapshot.find(Vectors)
+    with files.open_input(store.bank.folder.file(record.file)) as stream, pytest.raises(FileNotFoundError):
+        store.bank.folder.delete("files", record.file)
+        stream.read(4096)
+
+
 def test_forget_gc_and_verify_keep_their_guarantees(uri, tmp_path):
     store = fill(tilebank.open(uri, create=True), ["a", "b", "slide-kv47"])
     secrets = ("slide-kv47", vectors("slide-kv47/m")[0])

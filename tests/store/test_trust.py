@@ -13,6 +13,7 @@ import tilebank
 from tests.store import rough
 from tests.store.makers import add, contents, data_files, expected, fill, traces
 from tilebank.errors import LedgerError, MissingDataError, StoreError
+from tilebank.store.bank import Erase
 from tilebank.store.records import PatientLabels, Vectors
 
 
@@ -47,6 +48,18 @@ def test_a_handle_refuses_a_store_that_was_restored_under_it(store, path, tmp_pa
         with pytest.raises(LedgerError, match="restored, repaired or made anew"):
             act()
     assert contents(tilebank.open(path)) == expected(*"abcd", *later)
+
+
+def test_a_handle_refuses_a_restored_store_whose_generation_ends_in_the_same_row(store, path, tmp_path):
+    store.forget(cohort="c", patient="p-a")
+    copy = shutil.copytree(path, tmp_path / "copy")
+    store.bank.commit(lambda _: [Erase({"slide": [0]})], "one way")
+    rough.put_back(copy, path)
+    other = tilebank.open(path)
+    other.bank.commit(lambda _: [Erase({"slide": [1]})], "another way")
+    other.tag("later")
+    with pytest.raises(LedgerError, match="restored"):
+        store.refresh()
 
 
 def test_a_handle_refuses_a_store_that_was_made_anew(store, path):
@@ -188,7 +201,7 @@ def test_an_open_handle_gives_nothing_of_a_patient_whom_another_has_forgotten(st
     everyone, others = store.cohort(), store.cohort().where("patient_id <> 'p-a'")
     other.forget(cohort="c", patient="p-a")
     for read in (lambda: everyone.patients, lambda: everyone.where("name = 'name-a'").slides, everyone.labels):
-        with pytest.raises(MissingDataError, match="lost 1 patient to forget"):
+        with pytest.raises(MissingDataError, match="erased 1 patient"):
             read()
     assert others.patients["name"].to_list() == ["name-b", None, None]
     for handle in (store, pinned):

@@ -284,7 +284,7 @@ class Cohort:
             left = pl.DataFrame(latest.history(Slide).select(SLIDE))
             if erased := self.ids.join(left, on=SLIDE, how="anti").n_unique(PATIENT):
                 raise MissingDataError(
-                    f"This cohort has lost {count(erased, 'patient')} to forget since it was selected. Select it again."
+                    f"forget has erased {count(erased, 'patient')} of this cohort since it was made. Select it again."
                 )
 
     def _narrow(self, rows: pl.DataFrame, key: list[str], step: str) -> "Cohort":

@@ -19,7 +19,7 @@ from tilebank.store.events import SCHEMA, encode
 from tilebank.store.folder import Folder
 from tilebank.store.heads import HEAD, Head, read_head, write_head
 from tilebank.store.ledger import LANCE_ERRORS, Events, Ledger, exists, holds, newest_head
-from tilebank.store.permissions import start_permissions_like
+from tilebank.store.permissions import make_folder, start_permissions_like
 from tilebank.store.records import UPKEEP, Commit, Condemned, Damaged, Forgotten, Lost, Setting
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.transfer import THREADS
@@ -182,6 +182,7 @@ class _Target:
 def _copy(source: Folder, target: Folder, records: pl.DataFrame) -> dict[str, int]:
     """Copy files side by side. Returns the sizes of those that were sound."""
     rows, copied = records["file", "size", "checksum"].rows(), {}
+    make_folder(target, "files")  # or the threads would replace each other's, while it is empty
     pool = ThreadPoolExecutor(THREADS)
     try:
         with progress(unit="B", total=int(records["size"].sum()), unit_scale=True) as bar:

@@ -3,6 +3,7 @@
 On S3 they ride out brief trouble, wait for a slow transfer, and raise UnreachableError within a minute of an outage.
 """
 
+import errno
 import os
 import random
 import threading
@@ -136,6 +137,8 @@ def _once(uri: str, call: Callable[[], T]) -> T:
         return call()
     except (OSError, ValueError, RuntimeError) as error:
         require_reachable(uri, error)
+        if "AWS Error NO_SUCH_KEY" in str(error) or "AWS Error RESOURCE_NOT_FOUND" in str(error):  # deleted while open
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
         if "AWS Error" in str(error) and not isinstance(error, FileNotFoundError):
             raise outages.refusal(uri, error) from None
         raise

@@ -78,6 +78,8 @@ def copy_checked(source: Folder, target: Folder, name: str, size: int, checksum:
                 copy.write(block)
         sound = digest.hexdigest() == checksum
     except FileNotFoundError:
+        if source.sizes([name]) == [size]:
+            raise
         return False
     finally:
         if not sound:
@@ -178,8 +180,9 @@ def _write_flat(folder: Folder, write: Callable[[str], None], array: NDArray[Any
         system, path = filesystem(uri)
         with system.open_input_file(path) as file:
             size = file.size()
-            head = file.read_at(edge, 0)
-            tail = file.read_at(max(size - len(page), 0) + edge, min(len(page) - edge, size))
+            start = min(len(page) - edge, size)
+            tail = file.read_at(size - start, start)
+            head = file.read_at(edge, 0) if start else tail[:edge]
         if head != page[:edge].tobytes() or tail[:edge] != page[-edge:].tobytes():
             raise StoreError("Lance did not write the vectors as one flat page. Install a tested version of pylance.")
         digest = xxhash.xxh3_128(page.data)

@@ -127,7 +127,7 @@ class Ledger:
                 if generation is None:
                     raise ValueError("it has no manifest")
                 with panics_as_errors():
-                    read = self._open(generation, headless=ask_head and not head)
+                    read = self._open(generation, self._read, headless=ask_head and not head)
                 # Afterwards, since a paused writer can bring a deleted generation back for a moment.
                 if self._overtaken(read):
                     raise ValueError("its newest manifests are missing, or a repair is unfinished")
@@ -226,9 +226,10 @@ class Ledger:
         # Those may have been deleted in their turn since they were listed.
         return bool(later) and self.generations()[-1:] != later[-1:]
 
-    def _open(self, generation: int, headless: bool) -> _Reading:
-        """Read and check a generation's files, apart from those that were read before."""
-        known = self._read if generation == self.generation else _UNREAD._replace(generation=generation)
+    def _open(self, generation: int, known: _Reading, headless: bool) -> _Reading:
+        """Read and check a generation's files, apart from those that are `known`."""
+        if generation != known.generation:
+            known = _UNREAD._replace(generation=generation)
         expected = 0 if known.files else manifests_written(self.folder, generation)
         listed = self.folder.names("ledger", generation, DATA) if headless and not known.files else []
         dataset = open_uncached(self.folder.uri("ledger", generation))
@@ -246,9 +247,11 @@ class Ledger:
         for name, number in files[shared:]:
             ledger_files.require_sound(self.folder, f"ledger/{generation}/{DATA}/{name}", rows.slice(start, number))
             start += number
-        # A commit ends in a row with a random id, so that row stands for all before it.
-        if (again := known.rows - first) and not rows.slice(again - 1, 1).equals(known.recent[-1:]):
-            raise _ReplacedError
+        again = known.rows - first  # the rows that a later commit has rewritten with its own
+        if again and (
+            again > len(known.recent) or not rows["row_hash"][:again].equals(known.recent["row_hash"][-again:])
+        ):
+            return self._open(generation, _UNREAD, headless)  # it may be another ledger
         read = _extended(known, dataset, files, rows.slice(again))
         _require_whole(read.events)
         if len(listed) > dataset.version:

@@ -18,7 +18,11 @@ DATA, SPARE = "data", "spare"  # a generation's folders for the files that its m
 
 
 class DamagedRowsError(ValueError):
-    """A file of the ledger decodes, but not to what was written."""
+    """A file of the ledger does not give what was written."""
+
+
+class UndecodableError(DamagedRowsError):
+    """Lance panicked on a file, and has printed that. It is not worth trying often."""
 
 
 def new_name(rows: pa.Table) -> str:
@@ -81,7 +85,7 @@ def panics_as_errors() -> Iterator[None]:
     except BaseException as error:
         if type(error).__name__ != "PanicException" and not isinstance(error, AttributeError | LookupError):
             raise
-        raise ValueError("Lance cannot decode one of its files") from error
+        raise UndecodableError("Lance cannot decode one of its files") from error
 
 
 def _digest(rows: pa.Table) -> str:

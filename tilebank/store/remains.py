@@ -14,11 +14,11 @@ from tilebank.store.events import SCHEMA, SEAL, row_hash, sound_rows
 from tilebank.store.folder import Folder
 from tilebank.store.heads import manifests_written
 from tilebank.store.ledger import LANCE_ERRORS, files_of, is_damage, unreadable
-from tilebank.store.ledger_files import DATA, SPARE, as_named, panics_as_errors
+from tilebank.store.ledger_files import DATA, SPARE, UndecodableError, as_named, panics_as_errors
 from tilebank.store.records import Commit
 
 FIRST_MANIFEST = 2**64 - 1  # Lance names each after this less its number
-MOST_READS = 400  # of the parts of one damaged file
+MOST_READS = 400  # that fail, of the parts of one damaged file
 
 Manifests = dict[int, dict[str, int]]  # newest first: the files that each names, with their rows; none if it is damaged
 
@@ -96,9 +96,10 @@ def _read_parts(folder: Folder, path: str) -> list[pa.Table]:
         schema, total = reader.metadata().schema, reader.num_rows()
     if not schema.equals(SCHEMA, check_metadata=True):  # in a newer format, rows may mean something else
         raise ValueError(f"{path} has other columns")
-    reads = iter(range(MOST_READS))
+    tries = MOST_READS
 
     def read(start: int, rows: int) -> list[pa.Table]:
+        nonlocal tries
         try:
             with panics_as_errors():
                 return [reader.read_range(start, rows, batch_size=1 << 20).to_table()]
@@ -106,7 +107,8 @@ def _read_parts(folder: Folder, path: str) -> list[pa.Table]:
             require_reachable(folder.root, error)
             if not is_damage(error):
                 raise
-        if rows == 1 or next(reads, None) is None:
+            tries -= MOST_READS // 10 if isinstance(error, UndecodableError) else 1
+        if rows == 1 or tries <= 0:
             return [_blank(rows)]
         return read(start, rows // 2) + read(start + rows // 2, rows - rows // 2)
 
