@@ -14,6 +14,7 @@ from tilebank.store import table
 from tilebank.store.bank import Bank, Erase
 from tilebank.store.erasing import delete_dropped, erased_files, finish_erasure, holds_only_named_files
 from tilebank.store.folder import CLOCK_DRIFT, Folder
+from tilebank.store.heads import HEAD
 from tilebank.store.ledger import Drop
 from tilebank.store.records import (
     CONTENT_KINDS,
@@ -154,6 +155,5 @@ def unkept(rows: pl.DataFrame) -> list[int]:
 
 
 def _metadata_bytes(bank: Bank) -> int:
-    return sum(
-        entry.size or 0 for part in ("ledger", table.TABLE) for entry in bank.folder.entries(part, recursive=True)
-    )
+    entries = [entry for part in ("ledger", table.TABLE) for entry in bank.folder.entries(part, recursive=True)]
+    return sum(entry.size or 0 for entry in (*entries, bank.folder.stat(HEAD)))
