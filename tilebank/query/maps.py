@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import math
 import os
 import sys
 import threading
@@ -18,6 +19,7 @@ from tilebank.store.flat import Flat, Reading, bytes_of
 from tilebank.store.stamps import CHANGED, INODE, stamp_of, was_hashed
 
 MOST_MAPS = 8192  # in one process; the kernel allows about 65,000
+LARGE_SLIDE = 1000  # tiles
 SMALL_FILE = 1 << 16  # bytes, up to which reading it all is quicker than mapping it once
 WORTH_SKIPPING = 1 << 12  # bytes between two rows, from which a disk is asked for each on its own
 KEPT_SECONDS = 60  # then the file is opened again: its pages may have left memory, and the S3 cache notes the use
@@ -70,7 +72,15 @@ class _Warm(Source):
         return False
 
 
-Kept = dict[str, _Warm | None]  # maps live while one of these holds them; None marks a file that was read once
+class _Positions(Source):
+    """A checked copy of a large slide's (x, y). It is small beside the vectors, and spares each bag a look at a file."""
+
+    sound, until = True, math.inf
+
+
+Kept = dict[
+    str, _Warm | _Positions | None
+]  # maps live while one of these holds them; None marks a file that was read once
 
 
 class _Opened(Source):
@@ -154,10 +164,13 @@ class _Fresh(_Opened):
     def holds(self) -> bool:
         if self.reading.digest is not None:
             self.map.guard(self.reading.hash, self.bytes[self.reading.hashed :])
+        flat, positions = self.reading.flat, None
+        if self.kept is not None and self.sound and flat.dtype == "float64" and flat.rows >= LARGE_SLIDE:
+            self.map.guard(np.copyto, positions := np.empty_like(self.array), self.array)
         if not self.reading.holds() or self.map.cut:
             return False
         if self.kept is not None:
-            self.kept[self.reading.flat.uri] = _Warm(self)
+            self.kept[flat.uri] = _Warm(self) if positions is None else _Positions(positions)
         return True
 
 
@@ -209,7 +222,7 @@ def _may_wait(reading: Reading, unchecked_before: int) -> bool:
 
 def require_present(flat: Flat, kept: Kept | None) -> None:
     warm = kept.get(flat.uri) if kept else None
-    if not (warm and time.monotonic() < warm.until and warm.holds()):
+    if not (isinstance(warm, _Warm) and time.monotonic() < warm.until and os.access(warm.path, os.F_OK)):
         flat.open().close()
 
 
