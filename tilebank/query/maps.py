@@ -1,8 +1,8 @@
 """A file's array through a memory map, and whether what was copied from it can be trusted."""
 
 import ctypes
-import mmap
 import math
+import mmap
 import os
 import sys
 import threading
@@ -73,7 +73,7 @@ class _Warm(Source):
 
 
 class _Positions(Source):
-    """A checked copy of a large slide's (x, y). It is small beside the vectors, and spares each bag a look at a file."""
+    """A checked copy of a large slide's (x, y): small beside its vectors, and it spares each bag a look at a file."""
 
     sound, until = True, math.inf
 

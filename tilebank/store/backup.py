@@ -18,7 +18,8 @@ from tilebank.store.erasing import ERASING, delete_dropped, leftovers, purge
 from tilebank.store.events import SCHEMA, encode
 from tilebank.store.folder import Folder
 from tilebank.store.heads import HEAD, Head, read_head, write_head
-from tilebank.store.ledger import LANCE_ERRORS, Events, Ledger, exists, holds, newest_head
+from tilebank.store.ledger import LANCE_ERRORS, Ledger, exists
+from tilebank.store.ledger_rows import Events, holds, newest_head
 from tilebank.store.permissions import make_folder, start_permissions_like
 from tilebank.store.records import UPKEEP, Commit, Condemned, Damaged, Forgotten, Lost, Setting
 from tilebank.store.snapshot import Snapshot

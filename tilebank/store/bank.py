@@ -17,7 +17,8 @@ from tilebank.store.creating import create_store, has_remains, require_condition
 from tilebank.store.events import encode
 from tilebank.store.folder import CLOCK_DRIFT, FILE_NAME, Folder
 from tilebank.store.heads import Head, write_head
-from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Drop, Ledger, back_off, exists, newest_head
+from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Ledger, back_off, exists
+from tilebank.store.ledger_rows import Drop, newest_head
 from tilebank.store.records import FILE_KINDS, Commit, Deleted, Event, Forgotten, Lost, Tag
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.turns import Turn

@@ -7,7 +7,8 @@ import pyarrow.compute as pc
 from tilebank.errors import StoreError
 from tilebank.store import cache, table
 from tilebank.store.bank import Bank, named_files
-from tilebank.store.ledger import Drop, back_off
+from tilebank.store.ledger import back_off
+from tilebank.store.ledger_rows import Drop
 from tilebank.store.records import FILE_KINDS, Condemned, Deleted, Event, Forgotten, Lost, Setting
 from tilebank.store.snapshot import Snapshot
 

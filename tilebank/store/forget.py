@@ -14,7 +14,7 @@ from tilebank.store.bank import Bank, Erase
 from tilebank.store.editing import require_cohort
 from tilebank.store.erasing import ERASING, condemn_unnamed, finish_erasure
 from tilebank.store.events import decode
-from tilebank.store.ledger import Drop
+from tilebank.store.ledger_rows import Drop
 from tilebank.store.mentions import ERASED, Mentions
 from tilebank.store.records import (
     SLIDE_KINDS,

@@ -15,7 +15,7 @@ from tilebank.store.bank import Bank, Erase
 from tilebank.store.erasing import delete_dropped, erased_files, finish_erasure, holds_only_named_files
 from tilebank.store.folder import CLOCK_DRIFT, Folder
 from tilebank.store.heads import HEAD
-from tilebank.store.ledger import Drop
+from tilebank.store.ledger_rows import Drop
 from tilebank.store.records import (
     CONTENT_KINDS,
     FILE_KINDS,

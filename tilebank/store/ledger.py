@@ -6,7 +6,6 @@ copied to the next, and it is deleted whole. The seal lists rows to leave behind
 Nothing is taken from a ledger that is damaged, lacks its newest versions, or is not the one that was read before.
 """
 
-import json
 import os
 import random
 import time
@@ -20,7 +19,6 @@ from typing import NamedTuple
 import lance
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from lance.commit import CommitConflictError
 from lance.fragment import DataFile, FragmentMetadata
 from pyarrow.fs import FileInfo
@@ -28,23 +26,31 @@ from pyarrow.fs import FileInfo
 from tilebank.errors import LedgerError, StoreError
 from tilebank.store import ledger_files
 from tilebank.store.clients import cause, lance_options, open_uncached, require_reachable
-from tilebank.store.events import ARGUMENTS, FORMAT, SCHEMA, SEAL, encode_seal, without_argument
+from tilebank.store.events import FORMAT, SCHEMA, encode_seal
 from tilebank.store.folder import Folder
-from tilebank.store.heads import Head, manifests_written, read_head
+from tilebank.store.heads import manifests_written, read_head
 from tilebank.store.ledger_files import DATA, SPARE, DamagedRowsError, panics_as_errors
+from tilebank.store.ledger_rows import (
+    SHARE,
+    Drop,
+    Events,
+    by_kind,
+    continues,
+    extend,
+    holds,
+    newest_head,
+    require_whole,
+    setting,
+)
 from tilebank.store.permissions import make_folder, permit_tree
 
 COMMITS_PER_GENERATION = 400
 SMALL_FRAGMENT = 128  # rows; the next commit rewrites so small a one with its own, and a larger one gets a spare
 RECENT_ROWS = 8192  # at least so many stay in memory for that
 PATIENCE = 8  # failures in a row that no rival writer explains
-SHARE = "share of"  # the setting that makes a store a share
 
 # How Lance reports a lost race or a generation that vanished, but also a full disk.
 LANCE_ERRORS = (CommitConflictError, OSError, ValueError, RuntimeError)
-
-Events = dict[str, pa.Table]  # rows by kind, oldest first
-Drop = dict[str, list[int]]  # positions in those tables
 
 
 class _Reading(NamedTuple):
@@ -253,7 +259,7 @@ class Ledger:
         ):
             return self._open(generation, _UNREAD, headless)  # it may be another ledger
         read = _extended(known, dataset, files, rows.slice(again))
-        _require_whole(read.events)
+        require_whole(read.events)
         if len(listed) > dataset.version:
             self._require_nothing_later(read, listed)
         return read
@@ -275,7 +281,7 @@ class Ledger:
         """For a ledger without a head: refuse it if files that no manifest names hold later versions."""
         version = newest_head(read.events).version
         # A killed writer leaves the next version. That is the likelier cause where there never was a head.
-        expects_head = version > 0 and ledger_files.has_digest(read.files[-1][0]) and not _setting(read.events, SHARE)
+        expects_head = version > 0 and ledger_files.has_digest(read.files[-1][0]) and not setting(read.events, SHARE)
         paths = [f"ledger/{read.generation}/{DATA}/{name}" for name in set(listed) - dict(read.files).keys()]
         if ledger_files.highest_version(self.folder, paths) > (version if expects_head else version + 1):
             raise ValueError("its newest manifests are missing")
@@ -348,70 +354,12 @@ def files_of(dataset: lance.LanceDataset) -> list[tuple[str, int]]:
     return [(fragment.files[0].path, fragment.physical_rows) for fragment in fragments]
 
 
-def newest_head(events: Events) -> Head:
-    commits = events["commit"]
-    return Head(commits["version"][-1].as_py(), commits["name"][-1].as_py())
-
-
-def holds(events: Events, head: Head, squashed: bool = False) -> bool:
-    """Whether a commit is among these. A share keeps only its last: `squashed` is the answer for earlier ones."""
-    commits = events["commit"]
-    place = head.version - commits["version"][0].as_py()
-    return squashed if place < 0 else place < len(commits) and commits["name"][place].as_py() == head.commit
-
-
-def continues(events: Events, earlier: Events) -> bool:
-    """Whether a ledger is an earlier one, with or without further commits."""
-    head = newest_head(earlier)
-    if holds(events, head):
-        return True
-    return holds(events, head, squashed=True) and _setting(events, "uuid") == _setting(earlier, "uuid")
-
-
-def by_kind(rows: pa.Table, events: Events | None = None) -> tuple[Events, bool]:
-    """Sort rows into `events`, and say whether they end in a seal. The rows that it lists are left out."""
-    events = dict(events or {})  # snapshots keep the old one
-    for kind in pc.unique(rows["kind"]).to_pylist():
-        added = rows.filter(pc.equal(rows["kind"], kind))
-        events[kind] = _extend(events[kind], added) if kind in events else added.combine_chunks()
-    if SEAL not in events:
-        return events, False
-    for kind, positions in json.loads(events.pop(SEAL)["data"][0].as_py()).items():
-        if kind == ARGUMENTS:
-            events["commit"] = without_argument(events["commit"], positions)
-        else:
-            events[kind] = events[kind].take(np.delete(np.arange(len(events[kind])), positions))
-    return events, True
-
-
-def _setting(events: Events, name: str) -> list[str]:
-    settings = events.get("setting", SCHEMA.empty_table())
-    return list(settings["data"].filter(pc.equal(settings["name"], name)).to_pylist())
-
-
-def _require_whole(events: Events) -> None:
-    """Each file may be sound while a damaged manifest leaves one out."""
-    versions = events.get("commit", SCHEMA.empty_table())["version"]
-    consecutive = len(versions) and versions[-1].as_py() - versions[0].as_py() + 1 == len(versions)
-    if not consecutive or not _setting(events, "uuid"):
-        raise ValueError("some of its versions are missing")
-
-
 def _extended(read: _Reading, dataset: lance.LanceDataset, files: list[tuple[str, int]], rows: pa.Table) -> _Reading:
     events, sealed = by_kind(rows, read.events)
-    recent = _extend(read.recent, rows)
+    recent = extend(read.recent, rows)
     if len(recent) > 2 * RECENT_ROWS:
         recent = recent.take(np.arange(len(recent) - RECENT_ROWS, len(recent)))  # a slice would keep them all
     return _Reading(read.generation, dataset, files, events, sealed, recent)
-
-
-def _extend(table: pa.Table, rows: pa.Table) -> pa.Table:
-    """Append without copying the large first chunk, and without letting small ones pile up."""
-    table = pa.concat_tables([table, rows])
-    chunks = table["version"].chunks
-    if len(chunks) <= 8:
-        return table
-    return pa.concat_tables([table.slice(0, len(chunks[0])), table.slice(len(chunks[0])).combine_chunks()])
 
 
 def exists(folder: Folder) -> bool:

@@ -11,7 +11,7 @@ import polars as pl
 from tilebank.names import SHORTEST_TELLING_ID, person
 from tilebank.store.events import ARGUMENTS, decode
 from tilebank.store.labels import with_dependents
-from tilebank.store.ledger import Drop
+from tilebank.store.ledger_rows import Drop
 from tilebank.store.records import (
     CohortOrigin,
     Column,

@@ -16,8 +16,9 @@ from tilebank.errors import LedgerError
 from tilebank.store.events import SCHEMA, encode
 from tilebank.store.folder import Folder
 from tilebank.store.heads import Head, read_head
-from tilebank.store.ledger import SMALL_FRAGMENT, Events, Ledger, by_kind, holds, newest_head
+from tilebank.store.ledger import SMALL_FRAGMENT, Ledger
 from tilebank.store.ledger_files import DATA
+from tilebank.store.ledger_rows import Events, by_kind, holds, newest_head
 from tilebank.store.records import LOST_COMMIT, Commit
 from tilebank.store.remains import DamagedRow, Manifests, RowFile, read_files, read_manifests
 from tilebank.store.snapshot import Snapshot

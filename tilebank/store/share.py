@@ -13,7 +13,8 @@ from tilebank.store.folder import Folder
 from tilebank.store.forget import withdrawals
 from tilebank.store.gc import unkept, visible
 from tilebank.store.labels import RECORDS
-from tilebank.store.ledger import SHARE, exists
+from tilebank.store.ledger import exists
+from tilebank.store.ledger_rows import SHARE
 from tilebank.store.permissions import permit
 from tilebank.store.records import (
     CONTENT_KINDS,

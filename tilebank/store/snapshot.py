@@ -18,7 +18,7 @@ from tilebank.store import files, flat
 from tilebank.store.events import COLUMNS, SCHEMA, decode
 from tilebank.store.flat import Flat
 from tilebank.store.folder import Folder
-from tilebank.store.ledger import SHARE, Events
+from tilebank.store.ledger_rows import SHARE, Events
 from tilebank.store.records import (
     UNVERSIONED_KINDS,
     Attachment,

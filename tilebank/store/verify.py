@@ -18,7 +18,8 @@ from tilebank.store.bank import Bank, named_files
 from tilebank.store.clients import cause, require_reachable
 from tilebank.store.erasing import ERASING, leftovers
 from tilebank.store.folder import Folder
-from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Ledger, back_off, is_damage, newest_head
+from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Ledger, back_off, is_damage
+from tilebank.store.ledger_rows import newest_head
 from tilebank.store.records import FILE_KINDS, Commit, Damaged, Deleted, Event, Tag
 from tilebank.store.snapshot import Snapshot
 

@@ -11,7 +11,7 @@ from tilebank.errors import listing
 from tilebank.store.bank import Bank
 from tilebank.store.events import decode
 from tilebank.store.forget import Row, ids_ever, withdrawals
-from tilebank.store.ledger import SHARE
+from tilebank.store.ledger_rows import SHARE
 from tilebank.store.records import CohortOrigin, Deleted, Event, Forgotten, Inherited, Lifted, Slide, SourceKeys
 from tilebank.store.snapshot import Snapshot, marks
 
