@@ -127,7 +127,7 @@ class _Target:
         root = self.folder.root
         if self.earlier:
             self._require_part_of(self.earlier, source)
-        elif self.head and not holds(source.events, self.head):
+        elif self.head and (not holds(source.events, self.head) or source.is_lost(self.head.version)):
             raise StoreError(
                 f"{root} is a damaged store with commits that this one lacks. Run `tilebank repair` on it, or back up "
                 "to a new place."

@@ -19,7 +19,7 @@ from tilebank.store.folder import CLOCK_DRIFT, FILE_NAME, Folder
 from tilebank.store.heads import Head, write_head
 from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Ledger, back_off, exists
 from tilebank.store.ledger_rows import Drop, newest_head
-from tilebank.store.records import FILE_KINDS, Commit, Deleted, Event, Forgotten, Lost, Tag
+from tilebank.store.records import FILE_KINDS, Commit, Deleted, Event, Forgotten, Tag
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.turns import Turn
 
@@ -129,7 +129,7 @@ class Bank:
             )
         if (tag := tags_by_name.get(str(ref))) and tag.lost:
             log.warning(f"The tag {ref} has lost {count(tag.lost, 'patient')} to forget since it was made.")
-        if any(lost.first <= version <= lost.last for lost in latest.find(Lost)):
+        if latest.is_lost(version):
             raise StoreError(f"Version {version} was lost to damage, and `repair` could not save it. Open another.")
         if version < (oldest := int(latest.settings["oldest"])) and version not in tags.values():
             raise StoreError(f"gc has freed version {version}. Open a tag, or a version from {oldest} on.")

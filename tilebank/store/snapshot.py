@@ -28,6 +28,7 @@ from tilebank.store.records import (
     Grid,
     Inherited,
     Lifted,
+    Lost,
     Model,
     R,
     Record,
@@ -193,6 +194,10 @@ class Snapshot:
         """The same for a slide from elsewhere, under any pseudonym."""
         ids = {name: getattr(slide, name) for name in ("patient_id", "slide_id", "fingerprint")}
         return bool(self.forgotten) and (bool(slide.withdrawn(self.forgotten)) or self.is_forgotten_in(origin, **ids))
+
+    def is_lost(self, version: int) -> bool:
+        """Whether `repair` could not save a version."""
+        return any(lost.first <= version <= lost.last for lost in self.find(Lost))
 
     def is_copy_of(self, other: "Snapshot") -> bool:
         """Whether both go back to one folder. The UUID would not tell, since every share names its source's."""
