@@ -53,6 +53,8 @@ def test_an_empty_manifest_costs_nothing_and_repair_asks_first(store, cli):
     assert contents(tilebank.open(f"{path}@2")) == expected("a", "b")
     add(store, "d")  # nothing that this handle read is lost, so it goes on
     assert contents(store) == expected(*"abcd") and store.verify().ok
+    Path(path, "files", "orphan").touch()
+    assert list(store.gc(orphan_hours=0).files) == ["orphan"]  # no lost version can have named it
 
 
 def test_a_damaged_last_commit_is_given_up_whole_and_named(store):

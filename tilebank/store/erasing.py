@@ -66,9 +66,9 @@ def erased_files(snapshot: Snapshot) -> set[str]:
     return set(rows["file"].to_pylist())
 
 
-def holds_only_named_files(snapshot: Snapshot) -> bool:
-    """Whether an orphan must be left of an older copy: in a share, unless a repair has lost the rows that named it."""
-    return snapshot.is_share and not len(snapshot.history(Lost))
+def lost_since(snapshot: Snapshot, version: int) -> bool:
+    """Whether a later repair may have lost rows, so that an orphan may be a sound file which they named."""
+    return any(written > version for written in snapshot.history(Lost)["version"].to_pylist())
 
 
 def leftovers(bank: Bank, unnamed: bool = False) -> list[str]:
@@ -80,9 +80,10 @@ def leftovers(bank: Bank, unnamed: bool = False) -> list[str]:
     if not has_erased(snapshot):
         return []
     held = set(bank.folder.names("files"))
-    files = (
-        held - named_files(snapshot) if unnamed and holds_only_named_files(snapshot) else held & erased_files(snapshot)
-    )
+    if unnamed and snapshot.is_share and not lost_since(snapshot, int(snapshot.settings["oldest"])):
+        files = held - named_files(snapshot)
+    else:
+        files = held & erased_files(snapshot)
     return [*(f"files/{name}" for name in sorted(files)), *(f"ledger/{old}" for old in bank.ledger.older())]
 
 

@@ -12,7 +12,7 @@ from tilebank.errors import UsageError, count
 from tilebank.progress import log, size
 from tilebank.store import table
 from tilebank.store.bank import Bank, Erase
-from tilebank.store.erasing import delete_dropped, erased_files, finish_erasure, holds_only_named_files
+from tilebank.store.erasing import delete_dropped, erased_files, finish_erasure, lost_since
 from tilebank.store.folder import CLOCK_DRIFT, Folder
 from tilebank.store.heads import HEAD
 from tilebank.store.ledger_rows import Drop
@@ -125,10 +125,10 @@ def _plan(snapshot: Snapshot, keep_days: float, orphan_hours: float, clock_lead:
             drop[kind.KIND] = positions
     named |= {record.file for record in snapshot.find(Condemned)}
     cutoff = (min(clocks) - orphan_hours * 3600) * 1e9
-    if holds_only_named_files(snapshot):  # what it does not name is left of an older copy
+    if lost_since(snapshot, oldest):  # the files of lost versions stay as long as those versions would have
+        cutoff = -math.inf
+    elif snapshot.is_share:  # what it does not name is left of an older copy
         cutoff = math.inf
-    elif len(snapshot.table(Commit).filter(pl.col("version") > oldest, action="repair")):
-        cutoff = -math.inf  # the files of lost versions stay as long as those versions would have
     files = {n: e.size for n, e in on_disk.items() if n not in needed and (n in named or e.mtime_ns <= cutoff)}
     # Tidying the store's own notes is not worth a version, which would leave more of them.
     if not files and not drop.keys() & {kind.KIND for kind in CONTENT_KINDS}:

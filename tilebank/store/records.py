@@ -242,7 +242,7 @@ class Damaged(Record):
 
 @dataclass(frozen=True)
 class Lost(Record):
-    """Versions that `repair` could not save."""
+    """Versions that `repair` could not save. They are none where it cannot tell what it has lost."""
 
     KIND, KEY = "lost", ("name",)
     name: str  # the repair's commit

@@ -247,8 +247,8 @@ def _rebuild_ledger(folder: Folder, backup: Snapshot | None, damaged: set[str], 
         snapshot = _latest(folder, saved)
         head = Head(snapshot.version + 1, uuid.uuid4().hex)
         events = _events(Mending(snapshot, damaged, saved.lost_rows), mended)
-        if saved.lost:
-            events.append(Lost(head.commit, saved.lost[0], saved.lost[-1]))
+        if saved.lost or saved.open_ended or saved.mixed:
+            events.append(Lost(head.commit, saved.lost.start, saved.lost.stop - 1))
             events += [Deleted(tag) for tag in snapshot.find(Tag) if tag.target in saved.lost]
         commit = Commit(head.commit, time.time(), head.commit, "repair")
         rows = encode([*guards.checked(snapshot, events), commit], head.version)
