@@ -1,12 +1,10 @@
-"""Tables as people save them, read as text: CSV and TSV (also gzipped), Excel, Parquet, or a data frame."""
+"""Tables as people save them, read as text: CSV and TSV (also packed), Excel, Parquet, or a data frame."""
 
 import csv
-import gzip
 import io
 import os
 import re
 import unicodedata
-import zlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +15,7 @@ from typing import Any
 import polars as pl
 
 from tilebank.errors import InputError, UsageError, listing
+from tilebank.ingest.table_files import TableFile, decode, unpack
 from tilebank.progress import log
 from tilebank.spreadsheets import unescape_formulas
 
@@ -33,7 +32,6 @@ MISSING = (
     *("#N/A", "#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"),
 )
 _POSITIVE, _NEGATIVE = r"^(\(?[1-4]?\++(/-)?\)?|pos(\.|itive?)?)$", r"^(0|neg(\.|ative?)?)$"
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 HEADER_WITHIN = 50  # rows
 _ID_COLUMNS = frozenset(PATIENT_COLUMNS + SLIDE_COLUMNS)
 _FOOTERS = ("total", "totals", "grand total", "sum", "```")
@@ -93,18 +91,17 @@ def read_table(source: Any, *, sheet: str | None = None) -> Table:
     if not isinstance(source, str | os.PathLike):
         return _from_frame("the table", source)
     path = Path(source)
-    if not path.exists() or path.is_dir():
-        raise InputError(f"{path} is not a file. Give a CSV, TSV, XLSX or Parquet table.")
-    if sheet and path.suffix.lower() not in WORKBOOKS:
+    file = unpack(path, sheet)
+    if file.is_workbook:
+        return _from_rows(path.name, _read_sheet(file))
+    if file.sheet:
         raise UsageError(f"{path} is no workbook, so it has no sheets. Leave out --sheet.")
-    if path.suffix.lower() in (".parquet", ".pq"):
+    if file.is_parquet:
         try:
-            return _from_frame(path.name, pl.read_parquet(path, glob=False))
+            return _from_frame(path.name, pl.read_parquet(file.data))
         except pl.exceptions.PolarsError as error:
             raise InputError(f"{path} is not a whole Parquet file ({error}). Save it again.") from error
-    if path.suffix.lower() in WORKBOOKS:
-        return _from_rows(path.name, _read_sheet(path, sheet))
-    rows = _read_text(path)
+    rows = _read_text(file)
     table = _from_rows(path.name, rows)
     return replace(table, frame=unescape_formulas(table.frame)) if any("'" in "".join(row) for row in rows) else table
 
@@ -164,14 +161,8 @@ def _from_frame(name: str, frame: Any) -> Table:
     return _assemble(name, [_text(cell) for cell in header], enumerate((list(map(_text, row)) for row in rows), 1))
 
 
-def _read_text(path: Path) -> list[list[str]]:
-    try:
-        data = path.read_bytes()
-        text = _tidy((gzip.decompress(data) if path.suffix.lower() == ".gz" else data).decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise InputError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8" or as XLSX.') from error
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is not a whole gzip file ({error}). Copy it again.") from error
+def _read_text(file: TableFile) -> list[list[str]]:
+    path, text = file.path, _tidy(decode(file))
 
     def parse(separator: str, strict: bool = False) -> Any:
         return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
@@ -191,12 +182,13 @@ def _read_text(path: Path) -> list[list[str]]:
     return [list(map(str.strip, row)) for row in rows]
 
 
-def _read_sheet(path: Path, sheet: str | None) -> list[list[str]]:
+def _read_sheet(file: TableFile) -> list[list[str]]:
     """The named sheet, or else the first that has an id column, or else the first."""
     from python_calamine import CalamineError, CalamineWorkbook
 
+    path, sheet = file.path, file.sheet
     try:
-        with CalamineWorkbook.from_path(path) as book:
+        with CalamineWorkbook.from_filelike(io.BytesIO(file.data)) as book:
             if sheet is not None and sheet not in book.sheet_names:
                 raise InputError(f"{path} has no sheet {sheet!r}. It has {listing(book.sheet_names)}.")
             sheets = {}
