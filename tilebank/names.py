@@ -28,6 +28,11 @@ _PERSON = re.compile(
     rf"(TCGA[-._][0-9A-Z]{{2}}[-._][0-9A-Z]{{4}}|C3[LN][-._]\d{{5}}|\d\d(?:BR|CO|LU|OV)\d{{3}})(?![0-9A-Z])|({UUID})$",
     re.IGNORECASE | re.ASCII,
 )
+# Its group is the sample code of a TCGA or TARGET barcode. One separator throughout: TCGA-AA-0001_11 is a count.
+_SAMPLED = "|".join(
+    f"TCGA{s}[0-9A-Z]{{2}}{s}[0-9A-Z]{{4}}{s}|TARGET{s}[0-9]{{2}}{s}[0-9A-Z]{{6}}{s}" for s in ("-", "_", r"\.")
+)
+SAMPLE_CODE = rf"(?i)(?:^|[^0-9A-Z])(?:{_SAMPLED})([0-9]{{2}})[A-Z]?(?:$|[^0-9A-Z])"
 SHORTEST_TELLING_ID = 5  # a shorter id may turn up in other text by chance
 
 

@@ -32,14 +32,14 @@ def plain(study):
 def test_the_five_tables_have_their_columns(study):
     expected = {
         "patients": "cohort patient_id msistatus age",
-        "slides": "cohort patient_id slide_id path mpp width height stain",
+        "slides": "cohort patient_id slide_id path mpp width height stain sample_kind",
         "features": "cohort patient_id slide_id tiling model tiles dim",
         "tiles": "cohort patient_id slide_id tiling x y ink kind a b c",
         "models": "model dim dtype recipe licence",
     }
     for table, columns in expected.items():
         assert study.sql(f"select * from {table} limit 0").columns == columns.split()
-    assert study.sql("select * from slides s join patients p on s.cohort = p.cohort").width == 12
+    assert study.sql("select * from slides s join patients p on s.cohort = p.cohort").width == 13
 
 
 @pytest.mark.parametrize(

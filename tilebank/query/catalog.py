@@ -11,6 +11,7 @@ import polars as pl
 from tilebank.errors import QueryError, listing
 from tilebank.names import BEFORE_UUID, NUMBER, identifier
 from tilebank.query.engine import Engine
+from tilebank.query.sample_kinds import SAMPLE_KIND, built_in_columns, with_sample_kinds
 from tilebank.query.sql_text import code, words
 from tilebank.store.records import Column, PatientLabels, Slide, SlideLabels, Vectors
 from tilebank.store.snapshot import Snapshot
@@ -31,7 +32,8 @@ class Catalog:
     ) -> None:
         self.snapshot, self.cohorts = snapshot, sorted(snapshot.origins if cohorts is None else cohorts)
         self.own = pl.col("cohort").is_in(self.cohorts)
-        self.columns = snapshot.find(Column) if columns is None else columns
+        labels = snapshot.find(Column) if columns is None else columns
+        self.columns = [*labels, *built_in_columns(snapshot, labels)]
         self.levels = {column.name: column.level for column in self.columns}
         self._texts: dict[tuple[str, ...], pl.DataFrame] = {}
 
@@ -106,9 +108,10 @@ class Catalog:
         if not names:
             return records.select(KEYS[level])
         values = pl.Struct({"values": pl.Struct(dict.fromkeys(names, pl.String))})
-        return records.select(
+        labels = records.select(
             *KEYS[level], pl.col("data").str.json_decode(values).struct.field("values").struct.unnest()
         )
+        return with_sample_kinds(self, labels) if level == "slide" and SAMPLE_KIND in names else labels
 
     def _derive(self, cohort: str, names: list[str]) -> dict[str, pl.DataFrame]:
         """Both levels' labels of one cohort, as text, after evaluating what `names` need."""
