@@ -3,18 +3,21 @@
 import math
 import os
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
 import pydicom
 from pydicom.encaps import parse_basic_offsets, parse_fragments
 from pydicom.uid import JPEGBaseline8Bit, VLWholeSlideMicroscopyImageStorage
 
 from tilebank.ingest.readers import codecs
-from tilebank.ingest.readers.scan import Level, Pixels, Scan, UnsupportedSlideError, downsample
+from tilebank.ingest.readers.scan import Level, Pixels, Placement, Scan, UnsupportedSlideError, downsample
 from tilebank.ingest.readers.vendor import read_openslide
 
 PIXEL_DATA_HEADER, ITEM_HEADER = 12, 8
+USUAL_ORIENTATION = (0, -1, 0, -1, 0, 0)
 
 
 def read_dicom(series: tuple[Path, ...]) -> Scan:
@@ -60,7 +63,24 @@ def _level(header: Any, file: BinaryIO, base: Any) -> Level | None:
         return codecs.decode_jpeg(os.pread(file.fileno(), length, offset + ITEM_HEADER), jpeg_header, reduction)
 
     step = downsample((base.TotalPixelMatrixColumns, base.TotalPixelMatrixRows), size)
-    return Level(size, step, (header.Columns, header.Rows), decode, codecs.JPEG_REDUCTION)
+    level = Level(size, step, (header.Columns, header.Rows), decode, codecs.JPEG_REDUCTION)
+    return replace(level, stated=_stated(header, base), block_bytes=np.diff(offsets).tolist())
+
+
+def _stated(header: Any, base: Any) -> Placement | None:
+    """Where a level lies by its pixel spacing and by its origin on the glass."""
+    own, full = _mpp(header), _mpp(base)
+    if not own or not full or not all(full):
+        return None
+    step = (own[0] / full[0], own[1] / full[1])
+    try:
+        corners = [each.TotalPixelMatrixOriginSequence[0] for each in (base, header)]
+        millimetres = [(each.XOffsetInSlideCoordinateSystem, each.YOffsetInSlideCoordinateSystem) for each in corners]
+        axes = np.array(base.get("ImageOrientationSlide") or USUAL_ORIENTATION, float).reshape(2, 3)[:, :2]
+        x, y = (axes @ np.diff(np.array(millimetres, float), axis=0)[0] * 1000 / full).tolist()
+    except (AttributeError, IndexError, TypeError, ValueError):
+        return Placement(step)
+    return Placement(step, (x, y))
 
 
 def _mpp(header: Any) -> tuple[float, float] | None:

@@ -51,7 +51,10 @@ class Sampler:
             self.reduction *= 2
         self.pitch = [pixel * step * self.reduction for pixel, step in zip(slide_mpp, level.downsample, strict=True)]
         self.by_codec = min(self.reduction, level.max_reduction)
-        self.shift = (self.by_codec - 1) / 2 / self.reduction if level.wavelet else 0.0
+        centring = (self.by_codec - 1) / 2 if level.wavelet else 0.0
+        self.shift = [
+            (centring - origin / step) / self.reduction for step, origin in zip(*level.placement, strict=True)
+        ]
         # Rounded down, because the last pixel of a reduced block mixes in the block's padding.
         self.size = [edge // self.reduction for edge in level.size]
         self.block = [edge // self.reduction for edge in level.block]
@@ -83,7 +86,7 @@ class Sampler:
             return span
         scale, size, block = self.mpp / self.pitch[axis], self.size[axis], self.block[axis]
         # On a binary grid of 1/1024 px, so that sums are exact and a whole pixel is recognised as one.
-        start = round((start_um / self.pitch[axis] + self.shift) * 1024) / 1024
+        start = round((start_um / self.pitch[axis] + self.shift[axis]) * 1024) / 1024
         end = start + max(1, round(pixels * scale * 1024)) / 1024
         reach = 0 if start.is_integer() and end - start == pixels else math.ceil(2 * max(scale, 1))
         # The filter stops at the slide's edge, unless the picture itself goes past it.

@@ -1,8 +1,9 @@
 """What every format's reader provides: a pyramid of levels, each a grid of blocks that decode on their own."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,13 @@ class UnsupportedSlideError(SlideError):
     """The file is sound, but of a kind that tilebank does not read."""
 
 
+class Placement(NamedTuple):
+    """Where a level lies, in pixels of level 0: the size of its pixels, and its top left corner."""
+
+    step: tuple[float, float]
+    origin: tuple[float, float] = (0, 0)
+
+
 @dataclass(frozen=True)
 class Level:
     """One resolution of a slide. Pairs are (x, y)."""
@@ -33,6 +41,17 @@ class Level:
     max_reduction: int = 1
     # A wavelet codec centres a reduced pixel on the first of those that it stands for, not on their middle.
     wavelet: bool = False
+    origin: tuple[float, float] = (0, 0)
+    # Where the header says that it lies. A reader takes `downsample` from the sizes alone.
+    stated: Placement | None = None
+    # The compressed size of each block, row by row, where that is known.
+    block_bytes: Sequence[int] = ()
+    # Whether a consistent header is proof enough, as where OpenSlide lays out a scanner's own format.
+    vouched: bool = False
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.downsample, self.origin)
 
 
 @dataclass(frozen=True)
@@ -44,11 +63,13 @@ class Scan:
     mpp: tuple[float, float] | None
     close: Callable[[], None]
     icc_profile: Callable[[], bytes | None]
+    # The top left corner of the scanned area, in pixels, where the format states one.
+    bounds_origin: tuple[int, int] = (0, 0)
 
 
 def downsample(base: tuple[int, int], size: tuple[int, int]) -> tuple[float, float]:
-    """A level's true step. Writers shrink by a whole number and round the size, so 4443 / 2221 is 2."""
-    step = round(max(base) / max(size))
+    """A level's step, if it is not padded. Writers shrink by a whole number and round the size, so 4443 / 2221 is 2."""
+    step = max(1, round(max(base) / max(size)))
     if all(abs(full / step - edge) < 1 for full, edge in zip(base, size, strict=True)):
         return step, step
     return base[0] / size[0], base[1] / size[1]

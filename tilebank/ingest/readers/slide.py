@@ -1,14 +1,16 @@
 """An open slide, measured in micrometres."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 from tilebank.errors import SlideError
+from tilebank.ingest.readers.pyramid import verified
 from tilebank.ingest.readers.sampler import Sampler
-from tilebank.ingest.readers.scan import Pixels, Scan
+from tilebank.ingest.readers.scan import Level, Pixels, Scan
 
 # From a 200x objective to a 1x one. Headers outside it hold a placeholder, such as 72 dpi, or the wrong unit.
 CREDIBLE_MPP = (0.05, 10.0)
@@ -71,9 +73,19 @@ class Slide:
     def reader(self) -> str:
         return self.scan.reader
 
+    @cached_property
+    def levels(self) -> tuple[Level, ...]:
+        """The levels that pixels come from, each checked against level 0. That decodes a block or two of each."""
+        return verified(self.scan.levels)
+
+    @property
+    def levels_corrected(self) -> bool:
+        """Whether a level lies otherwise than its size says, or is not used. tilebank 0.2.0 misread such slides."""
+        return self.levels != self.scan.levels
+
     def sampler(self, mpp: float, *, pyramid: bool = True) -> Sampler:
         """A reader of pixels at the given scale, fastest when asked for them from top to bottom."""
-        return Sampler(self.path.name, self.scan.levels if pyramid else self.scan.levels[:1], self.mpp_xy, mpp)
+        return Sampler(self.path.name, self.levels if pyramid else self.scan.levels[:1], self.mpp_xy, mpp)
 
     def tile(self, x: float, y: float, tile_um: float = 256, tile_px: int = 224) -> Pixels:
         """The RGB tile whose top left corner is at (x, y) µm. Beyond the slide's edge it is white."""

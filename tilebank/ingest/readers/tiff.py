@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from tilebank.ingest.readers.scan import (
     WHITE,
     Level,
     Pixels,
+    Placement,
     Scan,
     UnsupportedSlideError,
     check_block,
@@ -40,7 +42,8 @@ def read_tiff(path: Path) -> Scan:
     try:
         pyramid = _pyramid(tiff)
         base = pyramid[0][0].keyframe
-        levels = tuple(_level(tiff, planes, (base.imagewidth, base.imagelength)) for planes in pyramid)
+        size = (base.imagewidth, base.imagelength)
+        levels = tuple(replace(_level(tiff, pages, size), stated=_stated(pages[0].keyframe, base)) for pages in pyramid)
         profile = base.iccprofile
         return Scan("tiff", levels, _mpp(tiff, base), tiff.close, lambda: profile)
     except BaseException:
@@ -122,15 +125,33 @@ def _level(tiff: Any, pages: list[Any], base: tuple[int, int]) -> Level:
     check_block(width, height)
     if not key.is_tiled:
         return _stripped(size, step, height, lambda strip: decode_any(0, strip))
+    level = Level(size, step, (width, height), decode_any, block_bytes=pages[0].databytecounts[:per_plane])
     if len(planes) == 1 and key.samplesperpixel == 3:
         if key.compression == COMPRESSION.JPEG:
             header = codecs.jpeg_header(key.photometric == PHOTOMETRIC.RGB, key.jpegtables)
-            return Level(size, step, (width, height), decode_scaled, codecs.JPEG_REDUCTION)
+            return replace(level, decode=decode_scaled, max_reduction=codecs.JPEG_REDUCTION)
         if key.compression in JPEG2000:
             most = codecs.jpeg2000_reduction(segment(key, int(np.argmax(key.databytecounts))))
             # Subsampled colour needs an even width.
-            return Level(size, step, (width, height), decode_scaled, math.gcd(most, width // 2), wavelet=True)
-    return Level(size, step, (width, height), decode_any)
+            return replace(level, decode=decode_scaled, max_reduction=math.gcd(most, width // 2), wavelet=True)
+    return level
+
+
+def _stated(page: Any, base: Any) -> Placement | None:
+    """The step that a level's resolution tags give."""
+    own, full = _tagged_spacing(page), _tagged_spacing(base)
+    if not own or not full or not all(full) or page.resolutionunit != base.resolutionunit:
+        return None
+    return Placement((own[0] / full[0], own[1] / full[1]))
+
+
+def _tagged_spacing(page: Any, unit: float = 1) -> tuple[float, float] | None:
+    """The size of a pixel, where the page's resolution unit measures `unit`."""
+    resolutions = [page.tags.valueof(tag) for tag in ("XResolution", "YResolution")]
+    if not all(isinstance(resolution, tuple) and len(resolution) == 2 for resolution in resolutions):
+        return None
+    x, y = (unit * length / pixels if pixels else 0.0 for pixels, length in resolutions)
+    return x, y
 
 
 def _stripped(
@@ -184,8 +205,4 @@ def _mpp(tiff: Any, page: Any) -> tuple[float, float] | None:
     unit = MICRONS_PER_RESOLUTION_UNIT.get(page.resolutionunit) or MICRONS.get(
         (tiff.imagej_metadata or {}).get("unit", "")
     )
-    resolutions = [page.tags.valueof(tag) for tag in ("XResolution", "YResolution")]
-    if not unit or not all(resolutions):
-        return None
-    x, y = (unit * length / pixels if pixels else 0.0 for pixels, length in resolutions)
-    return x, y
+    return _tagged_spacing(page, unit) if unit else None

@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import openslide
 
-from tilebank.ingest.readers.scan import Level, Pixels, Scan, UnsupportedSlideError, downsample, flatten
+from tilebank.ingest.readers.scan import Level, Pixels, Placement, Scan, UnsupportedSlideError, downsample, flatten
 
 BLOCK = 512
+# Formats that exporters and converters write too, so that a level need not be what the header says.
+CONVERTED = ("aperio", "dicom", "generic-tiff", "philips")
 
 
 def read_openslide(path: Path) -> Scan:
@@ -24,12 +26,23 @@ def read_openslide(path: Path) -> Scan:
         step = BLOCK * slide.level_downsamples[level]
         return flatten(np.asarray(slide.read_region((round(column * step), round(row * step)), level, (BLOCK, BLOCK))))
 
+    vouched = properties[openslide.PROPERTY_NAME_VENDOR] not in CONVERTED
     levels = tuple(
-        Level(size, downsample(slide.dimensions, size), (BLOCK, BLOCK), partial(decode, level))
-        for level, size in enumerate(slide.level_dimensions)
+        Level(
+            size,
+            downsample(slide.dimensions, size),
+            (BLOCK, BLOCK),
+            partial(decode, level),
+            stated=Placement((step, step)),
+            vouched=vouched,
+        )
+        for level, (size, step) in enumerate(zip(slide.level_dimensions, slide.level_downsamples, strict=True))
     )
     x, y = properties.get(openslide.PROPERTY_NAME_MPP_X), properties.get(openslide.PROPERTY_NAME_MPP_Y)
     mpp = (float(x), float(y)) if x and y else None
-    return Scan(
-        "openslide", levels, mpp, slide.close, lambda: slide.read_region((0, 0), 0, (1, 1)).info.get("icc_profile")
-    )
+    left, top = (int(properties.get(f"openslide.bounds-{axis}", 0)) for axis in "xy")
+
+    def icc_profile() -> bytes | None:
+        return slide.read_region((0, 0), 0, (1, 1)).info.get("icc_profile")
+
+    return Scan("openslide", levels, mpp, slide.close, icc_profile, (left, top))

@@ -1,0 +1,173 @@
+"""Checking where each level of a pyramid lies on level 0.
+
+The header proposes places: the ratio of the sizes, the stated spacing and origin, and the whole steps that padding
+could hide. A few patches, compared with the next finer level, decide. Lengths are in pixels of level 0.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from tilebank.errors import SlideError
+from tilebank.ingest.readers.sampler import Sampler
+from tilebank.ingest.readers.scan import Level, Pixels, Placement
+
+Point = tuple[float, float]
+# In pixels of the level under test: a patch's edge, how far it is searched for, and how far rounding may move it.
+LEAST_PATCH, MOST_PATCH, SEARCH, ROUNDING = 16, 112, 4, 1
+PATCHES, SCATTERED, MOST_STEPS = 4, 24, 8
+# The standard deviation of grey below which a patch shows nothing, and how far two levels' mean colours may differ.
+FEATURELESS, COLOUR_DRIFT = 3, 24
+# Correlations: enough for one patch to confirm a consistent header, the least for any patch, and what counts as a tie.
+CLEAR_MATCH, LEAST_MATCH, TIE = 0.8, 0.4, 0.02
+
+
+class Patch(NamedTuple):
+    """A square of the finer level, at the scale of the level under test."""
+
+    corner: Point
+    step: float
+    pixels: Pixels
+
+
+def verified(levels: Sequence[Level]) -> tuple[Level, ...]:
+    """Level 0, and the levels whose place is confirmed. One that lies as its size says is returned as it came."""
+    kept = [levels[0]]
+    for level in levels[1:]:
+        if placed := _place(level, kept[-1], levels[0].size):
+            kept.append(placed)
+    return tuple(kept)
+
+
+def _place(level: Level, finer: Level, base: tuple[int, int]) -> Level | None:
+    stated = level.stated if level.stated and _covers(level, level.stated, base) else None
+    agrees = stated is not None and _same(stated, level.placement, base)
+    whole = level.downsample[0] == level.downsample[1] == round(level.downsample[0])
+    consistent = agrees or (whole and stated is None)
+    if level.vouched and (whole or agrees):
+        return level
+    found = _patches(finer, max(level.downsample), base)
+    if (first := next(found, None)) is None:
+        return level if consistent else None
+    if consistent and whole and _match(level, [first]) >= CLEAR_MATCH:
+        return level
+    patches = [first, *islice(found, PATCHES - 1)]
+    options = [level]
+    for placement in _proposals(level, finer, stated, base):
+        if _covers(level, placement, base) and not any(_same(placement, other.placement, base) for other in options):
+            options.append(_moved(level, placement, base))
+    scores = [_match(option, patches) for option in options]
+    if max(scores) < LEAST_MATCH:
+        return None
+    return level if whole and scores[0] >= max(scores) - TIE else options[int(np.argmax(scores))]
+
+
+def _proposals(level: Level, finer: Level, stated: Placement | None, base: tuple[int, int]) -> Iterator[Placement]:
+    """Whole steps come first, since a stated spacing is often rounded."""
+    likely = [round(finer.downsample[0] * factor) for factor in (2, 4)]
+    least = max(2, math.floor(max(level.downsample)))
+    if stated:
+        yield Placement((round(stated.step[0]),) * 2, stated.origin)
+        yield stated
+    # Padding adds less than a block to each side.
+    most = min(full / max(edge - block, 1) for full, edge, block in zip(base, level.size, level.block, strict=True))
+    for step in (*likely, *range(least, min(math.ceil(most) + 1, least + MOST_STEPS))):
+        if step > finer.downsample[0]:
+            yield Placement((step, step))
+
+
+def _covers(level: Level, placement: Placement, base: tuple[int, int]) -> bool:
+    """Whether the level, so placed, shows all of level 0."""
+    return all(
+        1 < step < full and origin < step and origin + (edge + 1) * step > full
+        for step, origin, edge, full in zip(*placement, level.size, base, strict=True)
+    )
+
+
+def _same(one: Placement, other: Placement, base: tuple[int, int]) -> bool:
+    """Whether no point of the slide moves by a pixel of the level."""
+    return all(
+        abs((at - one.origin[axis]) / one.step[axis] - (at - other.origin[axis]) / other.step[axis]) < 1
+        for axis in (0, 1)
+        for at in (0, base[axis])
+    )
+
+
+def _moved(level: Level, placement: Placement, base: tuple[int, int]) -> Level:
+    """The level in another place, without the padding that lies beyond level 0."""
+    width, height = (
+        max(1, min(edge, math.floor((full - origin) / step)))
+        for step, origin, edge, full in zip(*placement, level.size, base, strict=True)
+    )
+    return replace(level, size=(width, height), downsample=placement.step, origin=placement.origin)
+
+
+def _patches(finer: Level, step: float, base: tuple[int, int]) -> Iterator[Patch]:
+    """Patches that show something. Each lies within one block where it can, so that little is decoded."""
+    room = [math.floor(full / step) for full in base]
+    window = round(min(finer.block) * finer.downsample[0] / step)
+    window = min(max(window, LEAST_PATCH + 2 * SEARCH), MOST_PATCH + 2 * SEARCH, *room)
+    edge = window - 2 * SEARCH
+    if edge < LEAST_PATCH // 2:
+        return
+    sampler, seen = Sampler("", [finer], (1, 1), step), set()
+    for centre in _busy_places(finer) or _scattered_places(base):
+        x, y = (
+            (min(max(round(at / step - window / 2), 0), most - window) + SEARCH) * step
+            for at, most in zip(centre, room, strict=True)
+        )
+        if (x, y) not in seen:
+            seen.add((x, y))
+            with suppress(SlideError):  # damage is reported if a tile needs that block
+                pixels = sampler.read(x, y, np.empty((edge, edge, 3), np.uint8))
+                if cv2.meanStdDev(_grey(pixels))[1].item() >= FEATURELESS:
+                    yield Patch((x, y), step, pixels)
+
+
+def _busy_places(level: Level) -> list[Point]:
+    """The centres of blocks that compress badly, the far ones first: a wrong step shows most there."""
+    sizes = np.asarray(level.block_bytes)
+    if len(sizes) < 2 or (least := sizes.min()) == (most := sizes.max()):
+        return []
+    busy = np.flatnonzero(sizes >= (int(least) + int(most)) / 2)
+    rows, columns = np.divmod(busy, math.ceil(level.size[0] / level.block[0]))
+    picks = [int(measure.argmax()) for measure in (rows + columns, sizes[busy], columns, rows, -rows - columns)]
+    (width, height), (step, origin) = level.block, level.placement
+    return [
+        (origin[0] + (int(columns[at]) + 0.5) * width * step[0], origin[1] + (int(rows[at]) + 0.5) * height * step[1])
+        for at in picks
+    ]
+
+
+def _scattered_places(base: tuple[int, int]) -> list[Point]:
+    """Points that fill the slide evenly however few are taken (the R2 sequence)."""
+    return [((0.6 + n * 0.754878) % 1 * base[0], (0.6 + n * 0.569840) % 1 * base[1]) for n in range(SCATTERED)]
+
+
+def _match(level: Level, patches: list[Patch]) -> float:
+    """The mean correlation with the patches, or 0 if one of them is not where it should be."""
+    sampler, scores = Sampler("", [level], (1, 1), patches[0].step), []
+    for (x, y), step, pixels in patches:
+        window = np.empty((len(pixels) + 2 * SEARCH,) * 2 + (3,), np.uint8)
+        try:
+            sampler.read(x - SEARCH * step, y - SEARCH * step, window)
+        except SlideError:  # damage is reported if a tile needs that block
+            continue
+        likeness = cv2.matchTemplate(_grey(window), _grey(pixels), cv2.TM_CCOEFF_NORMED)
+        near = slice(SEARCH - ROUNDING, SEARCH + ROUNDING + 1)
+        best = likeness[near, near].max()
+        colours = zip(cv2.mean(window[SEARCH:-SEARCH, SEARCH:-SEARCH]), cv2.mean(pixels), strict=True)
+        if best < max(LEAST_MATCH, likeness.max() - TIE) or any(abs(a - b) > COLOUR_DRIFT for a, b in colours):
+            return 0
+        scores.append(float(best + likeness[SEARCH, SEARCH]) / 2)
+    return sum(scores) / len(scores) if scores else 0
+
+
+def _grey(pixels: Pixels) -> np.ndarray:
+    return cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
