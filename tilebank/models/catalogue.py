@@ -122,7 +122,10 @@ def _reading(record: Record, models: str) -> Record:
     if not isinstance(record, SlideEncoder):
         raise EncoderError(f"Only a slide encoder takes `:MODEL`, and {record.name} encodes tiles.")
     reads = [model_name(model) for model in split_names(models)]
-    return dataclasses.replace(record, name="_".join([record.name, *reads]), reads=reads)
+    name = "_".join([record.name, *reads])
+    if name in builtin():  # `chief:ctranspath` must not take the name of a tile encoder
+        name = "_".join([record.name, "on", *reads])
+    return dataclasses.replace(record, name=name, reads=reads)
 
 
 def _plugins() -> dict[str, Any]:

@@ -87,6 +87,7 @@ class SlideEncoder(Record):
 
     reads: Sequence[str]  # the stored models that it takes, joined in this order
     expects: Sequence[str] = ()  # the catalogue's outputs that those must be; empty for any
+    also_takes: Sequence[str] = ()  # others that may stand in for the first of `expects`
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Runs one slide encoder over slides' tile vectors. torch loads only when its network does."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,9 @@ from tilebank.models.runner import Encoded, Runner
 # What is known of a stored model: its width and its recipe.
 Input = tuple[int, Mapping[str, Any]]
 LATENTS = "latents"
+# An import has no recipe, so a slide encoder's recipe holds {} for it. In stores of 0.2.0 that can stand for
+# chief_ctranspath or conch, so their twins go by name.
+NAMED_IMPORTS = ("ctranspath", "conch_224")
 
 
 def require_inputs(encoder: SlideEncoder, models: Mapping[str, Input]) -> None:
@@ -36,7 +39,9 @@ def require_inputs(encoder: SlideEncoder, models: Mapping[str, Input]) -> None:
     if encoder.expects and len(encoder.reads) != len(encoder.expects):
         raise EncoderError(f"{encoder.origin} was trained on {wanted}. Name a stored model for each.")
     for name, expected in zip(encoder.reads, encoder.expects, strict=False):
-        if difference := _difference(name, *models[name], expected):
+        others = encoder.also_takes if expected == encoder.expects[0] else ()
+        difference = _difference(name, *models[name], expected)
+        if difference and all(_difference(name, *models[name], other) for other in others):
             raise EncoderError(
                 f"{encoder.origin} was trained on {wanted}, but {name} differs from {expected} in its {difference}."
                 f" Ingest {expected.removesuffix('_mean')} and let it read that."
@@ -52,7 +57,7 @@ def _difference(name: str, dim: int, recipe: Mapping[str, Any], expected: str) -
     if dim != encoder.dim:
         return "width"
     if "architecture" not in recipe:  # imported vectors, of which only the name says more
-        return "encoder" if name != expected and name.removesuffix("_mean") in builtin else None
+        return _difference_in_name(name, expected)
     if recipe.get("pooling", "").startswith(MEAN_TOKEN) != expected.endswith("_mean"):
         return "pooling"
     known = recipes.declared(encoder)
@@ -63,14 +68,29 @@ def _difference(name: str, dim: int, recipe: Mapping[str, Any], expected: str) -
     return next((key for key, value in known.items() if recipe.get(key) != value), None)
 
 
+def _difference_in_name(name: str, expected: str) -> str | None:
+    """Other tools call both CTransPaths `ctranspath`, and CONCH at any size `conch`, so only the network counts."""
+    named, wanted = catalogue.builtin().get(name.removesuffix("_mean")), _tile_encoder(expected)
+    if named is None:
+        return None
+    if (named.architecture, named.loader, named.arguments) != (wanted.architecture, wanted.loader, wanted.arguments):
+        return "encoder"
+    return "pooling" if name.endswith("_mean") != expected.endswith("_mean") else None
+
+
+def _identity(encoder: SlideEncoder, name: str, recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """What a slide encoder's recipe holds of a model that it reads."""
+    return {"imported": name} if encoder.expects and not recipe and name in NAMED_IMPORTS else dict(recipe)
+
+
 class SlideRunner:
     """`outputs` holds the slide vector and then, if there are any, the encoded tiles or latents."""
 
     def __init__(self, encoder: SlideEncoder, models: Mapping[str, Input], device: str | None = None) -> None:
         require_inputs(encoder, models)
         self.encoder, self._device = encoder, device
-        inputs: Sequence[Input] = [models[name] for name in encoder.reads]
-        self._width = sum(dim for dim, _ in inputs)
+        self._width = sum(models[name][0] for name in encoder.reads)
+        tiles = [_identity(encoder, name, models[name][1]) for name in encoder.reads]
         digest, outputs = recipes.facts(encoder, self._measure)
         recipes.require_dim(encoder, outputs[0][1])
         self.has_latents = outputs[-1][0] == LATENTS
@@ -78,7 +98,7 @@ class SlideRunner:
             Output(
                 encoder.name + suffix,
                 dim,
-                recipes.recipe(encoder, digest, pooling, dim, tiles=[dict(recipe) for _, recipe in inputs]),
+                recipes.recipe(encoder, digest, pooling, dim, tiles=tiles),
                 encoder.licence,
                 encoder.origin,
             )
