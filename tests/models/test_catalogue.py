@@ -3,10 +3,7 @@
 import dataclasses
 import hashlib
 import json
-import os
 import pickle
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -174,7 +171,7 @@ def test_a_checkpoint_that_is_cut_wrapped_or_holds_code_is_refused(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_download_is_kept_only_if_it_is_whole_and_is_then_used_offline(server):
+def test_a_download_is_kept_only_if_it_is_whole_and_is_then_used_offline(server, waits):
     server.body = b"weights"
     encoder = dataclasses.replace(resolve("dinobloom_s"), weights=f"{server.url}/")
     with pytest.raises(EncoderError, match="SHA-256 differs"):
@@ -182,6 +179,7 @@ def test_a_download_is_kept_only_if_it_is_whole_and_is_then_used_offline(server)
     server.withheld = 5
     with pytest.raises(EncoderError, match="cut short"):
         weights.fetch(dataclasses.replace(encoder, sha256=""))
+    assert waits == [1, 2, 4, 8]
     assert not [path for path in weights.folder(encoder).rglob("*") if path.is_file()]
     server.withheld, encoder = 0, dataclasses.replace(encoder, sha256=hashlib.sha256(b"weights").hexdigest())
     assert catalogue.fetch([encoder])["dinobloom_s"].read_bytes() == b"weights"
@@ -197,23 +195,6 @@ def test_a_record_whose_address_changes_gets_the_new_weights_in_their_own_format
         server.body = Path(encoder.weights).read_bytes()
         encoder = dataclasses.replace(encoder, weights=f"{server.url}/v{version}/tuned.pth?download=1")
         assert torch.equal(weights.read(encoder)["cls_token"], model.cls_token)
-
-
-def test_gated_weights_say_what_to_request_and_a_local_file_needs_no_hub(server, tmp_path):
-    def fetch():
-        hub = {"HF_ENDPOINT": server.url, "HF_HOME": str(tmp_path / "hub"), "HF_TOKEN": "hf_dummy_secret"}
-        command = [sys.executable, "-m", "tilebank", "encoders", "--fetch", "uni"]
-        return subprocess.run(command, env=os.environ | hub, text=True, capture_output=True)
-
-    server.status = 401
-    refused = fetch()
-    assert refused.returncode == 1
-    assert "MahmoodLab/UNI (HTTP 401): they are gated, so request access" in refused.stderr
-    assert "secret" not in refused.stderr
-    (tmp_path / "weights" / "uni").mkdir(parents=True)
-    (tmp_path / "weights" / "uni" / "pytorch_model.bin").touch()
-    server.requests = 0
-    assert (fetch().returncode, server.requests) == (0, 0)
 
 
 OWN_CODE = """

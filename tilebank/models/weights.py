@@ -18,6 +18,7 @@ import xxhash
 
 from tilebank.errors import EncoderError
 from tilebank.models.encoder import Record
+from tilebank.models.failures import Failure, diagnose, hub_does_not_wait, patiently
 from tilebank.outfiles import replacing
 from tilebank.progress import log
 
@@ -49,17 +50,31 @@ def locate(record: Record) -> Path | None:
     if found := next((path for path in candidates if path.is_file()), None):
         return found
     if source.startswith("hf:"):
-        from huggingface_hub import try_to_load_from_cache
-
         with _explained(record):
-            for file in record.files:
-                if isinstance(cached := try_to_load_from_cache(source[3:], file, revision=record.revision), str):
-                    return Path(cached) if all(part.is_file() for part in parts(Path(cached))) else None
+            return next((path for path in _cached(record) if all(part.is_file() for part in parts(path))), None)
     return None
 
 
+def _cached(record: Record) -> Iterator[Path]:
+    """The record's files in the hub's cache. The hub ignores the letter case of a name, but its cache does not."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    repository = record.weights[3:]
+    name = f"models--{repository.replace('/', '--')}"
+    folders = sorted(path for path in Path(constants.HF_HUB_CACHE).glob("*") if path.name.lower() == name.lower())
+    for spelling in dict.fromkeys([repository, *("/".join(path.name.split("--")[1:]) for path in folders)]):
+        for file in record.files:
+            if isinstance(cached := try_to_load_from_cache(spelling, file, revision=record.revision), str):
+                yield Path(cached)
+    # STAMP asks for a commit, which leaves no `main` in the cache. Only the catalogue's models are taken so.
+    if record.checked and not record.revision and not any((path / "refs").is_dir() for path in folders):
+        snapshots = [snapshot for path in folders for snapshot in path.glob("snapshots/*")]
+        for snapshot in sorted(snapshots, key=lambda path: path.stat().st_mtime, reverse=True):
+            yield from (snapshot / file for file in record.files if (snapshot / file).is_file())
+
+
 def check(records: Iterable[Record]) -> None:
-    """Stop within seconds, downloading nothing, if any of these weights cannot be had."""
+    """Stop, downloading nothing, if any of these weights cannot be had."""
     for record in records:
         _require_consent(record)
         if record.weights and not locate(record):
@@ -104,15 +119,18 @@ def fetch(record: Record) -> Path:
         return found
     file = _remote_file(record)
     log.info(f"Fetching {file} for {record.origin}")
+    download = _download_from_hub if record.weights.startswith("hf:") else _download_from_url
     with _explained(record):
-        if record.weights.startswith("hf:"):
-            return _download_from_hub(record, file)
-        with urllib.request.urlopen(_url(record), timeout=60) as response, replacing(_download_path(record)) as part:
-            with part.open("wb") as target:
-                shutil.copyfileobj(response, target)
-            if response.length:
-                raise OSError("the download was cut short")
-            _verify(record, part)
+        return patiently(lambda: download(record, file))
+
+
+def _download_from_url(record: Record, file: str) -> Path:
+    with urllib.request.urlopen(_url(record), timeout=60) as response, replacing(_download_path(record)) as part:
+        with part.open("wb") as target:
+            shutil.copyfileobj(response, target)
+        if response.length:
+            raise ConnectionResetError(f"{file} was cut short")
+        _verify(record, part)
     return _download_path(record)
 
 
@@ -127,12 +145,13 @@ def _download_from_hub(record: Record, file: str) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     repository = record.weights[3:]
-    if record.remote_code or file.endswith(".index.json"):
-        patterns = ["*.json", "*.py", "model-*.safetensors", file]
-        return Path(snapshot_download(repository, revision=record.revision, allow_patterns=patterns)) / file
-    if record.config:
-        hf_hub_download(repository, record.config, revision=record.revision)
-    return Path(hf_hub_download(repository, file, revision=record.revision))
+    with hub_does_not_wait():
+        if record.remote_code or file.endswith(".index.json"):
+            patterns = ["*.json", "*.py", "model-*.safetensors", file]
+            return Path(snapshot_download(repository, revision=record.revision, allow_patterns=patterns)) / file
+        if record.config:
+            hf_hub_download(repository, record.config, revision=record.revision)
+        return Path(hf_hub_download(repository, file, revision=record.revision))
 
 
 def _url(record: Record) -> str:
@@ -148,22 +167,29 @@ def _remote_file(record: Record) -> str:
             f"The weights of {record.name} are not at {record.weights}. Name the file, or a folder that holds"
             f" {record.files[0]}."
         )
+    ask = _ask_hub if record.weights.startswith("hf:") else _ask_url
     with _explained(record):
-        if not record.weights.startswith("hf:"):
-            with urllib.request.urlopen(_url(record), timeout=TIMEOUT_S) as response:
-                if response.headers.get_content_type() == "text/html":
-                    raise OSError("the server sent a web page")
-            return record.files[0]
-        from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
+        return patiently(lambda: ask(record))
 
-        for file in record.files:
-            try:
-                url = hf_hub_url(record.weights[3:], file, revision=record.revision)
-                get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
-                return file
-            except errors.EntryNotFoundError:
-                continue
-        raise OSError(f"it has no {' or '.join(record.files)}")
+
+def _ask_url(record: Record) -> str:
+    with urllib.request.urlopen(_url(record), timeout=TIMEOUT_S) as response:
+        if response.headers.get_content_type() == "text/html":
+            raise OSError("the server sent a web page")
+    return record.files[0]
+
+
+def _ask_hub(record: Record) -> str:
+    from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
+
+    for file in record.files:
+        try:
+            url = hf_hub_url(record.weights[3:], file, revision=record.revision)
+            get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            return file
+        except errors.EntryNotFoundError as error:
+            missing = error
+    raise _refusal(record, diagnose(missing), f"it has no {' or '.join(record.files)}, so ")
 
 
 @contextmanager
@@ -174,19 +200,40 @@ def _explained(record: Record) -> Iterator[None]:
     except EncoderError:
         raise
     except Exception as error:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        cause = f"HTTP {status}" if status else str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-        on_hub = record.weights.startswith("hf:")
-        address = f"https://huggingface.co/{record.weights[3:]}" if on_hub else _url(record).partition("#")[0]
-        steps = [f"run `tilebank encoders --fetch {record.origin}` where there is a network"]
-        if on_hub and record.gated:
-            steps.insert(0, "they are gated, so request access on that page and log in with `hf auth login`")
-        elif on_hub and status in (401, 403, 404):
-            steps = ["check the name, and if they are gated, request access there and log in with `hf auth login`"]
-        raise EncoderError(
-            f"Cannot get the weights of {record.origin} from {address} ({cause}): {', then '.join(steps)}."
-            f" Or put {record.files[0]} in {folder(record)}."
-        ) from None
+        raise _refusal(record, diagnose(error)) from None
+
+
+def _refusal(record: Record, failure: Failure, finding: str = "") -> EncoderError:
+    return EncoderError(
+        f"Cannot get the weights of {record.origin} from {_address(record)} ({failure.cause}):"
+        f" {finding}{_advice(record, failure)}. Or put {record.files[0]} in {folder(record)}."
+    )
+
+
+def _address(record: Record) -> str:
+    """Where the weights were asked for, without a password or a signed query."""
+    from huggingface_hub import constants
+
+    if record.weights.startswith("gdrive:"):
+        return _url(record)
+    url = f"{constants.ENDPOINT}/{record.weights[3:]}" if record.weights.startswith("hf:") else _url(record)
+    return re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)
+
+
+def _advice(record: Record, failure: Failure) -> str:
+    on_hub = record.weights.startswith("hf:")
+    if failure.passing:
+        when = f"in {failure.wait_s:.0f} s, as it asks" if failure.wait_s >= 1 else "later"
+        return f"the server cannot hand them over now, so try again {when}"
+    if failure.gated:
+        return "they are gated, so request access on that page and log in with `hf auth login`"
+    if on_hub and failure.status in (401, 403):
+        if failure.has_reason:
+            return "check the name, and what your token may read; `hf auth login` sets another"
+        return "check the name, and if they are gated, request access there and log in with `hf auth login`"
+    if failure.status:
+        return "check the name and its revision" if on_hub else "check the address"
+    return f"run `tilebank encoders --fetch {record.origin}` where there is a network"
 
 
 def _verify(record: Record, path: Path) -> None:
