@@ -20,6 +20,7 @@ from tilebank.commands._running import given, print_csv
 @takes.tiling
 @takes.choice("--task", "classification regression survival", "What the label is.", "classification")
 @takes.text("--event", "COLUMN", "For survival: 1 if the event happened at the time in --label, else 0.")
+@takes.text("--censored", "COLUMN", "Instead of --event: 1 if the patient was censored at that time, else 0.")
 @takes.text("--positive", "CLASS", "The class of AUPRC and F1, of two.")
 @takes.count("--folds", "Folds by patient, where none are given.", 5, least=2)
 @takes.text("--group", "COLUMN", "Keep each value of this label, such as a site, in one test fold.")

@@ -1,6 +1,6 @@
 """Who takes part in a run, and why everyone else does not."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -8,11 +8,12 @@ import polars as pl
 import xxhash
 
 from tilebank.errors import QueryError, count, listing
+from tilebank.evaluate import events
 from tilebank.progress import log
-from tilebank.query import pairing
+from tilebank.query import normal_tissue, pairing
 from tilebank.query.bags import Bags
 from tilebank.query.catalog import IDS, PATIENT, SLIDE
-from tilebank.query.cohort import Cohort, select
+from tilebank.query.cohort import Cohort, Strata, select
 from tilebank.store.records import Outcome, Slide, Vectors
 from tilebank.store.snapshot import Snapshot
 
@@ -36,13 +37,25 @@ class Cases:
     models: tuple[str, ...] = ()
     tiling: str | None = None
     per_slide: bool = False
+    status: events.Status | None = None
+    meanings: dict[str, bool] = field(default_factory=dict)  # of the status column's values, once they are read
+    without_normal: bool = False  # normal tissue stays out unless it is asked for
 
     @classmethod
-    def of(cls, snapshot: Snapshot, name: str, where: str | None, **labels: str | None) -> Self:
-        """`labels` names the store's column for `label` and for `event`."""
+    def of(
+        cls,
+        snapshot: Snapshot,
+        name: str,
+        where: str | None,
+        label: str | None = None,
+        status: events.Status | None = None,
+        without_normal: bool | None = None,
+    ) -> Self:
+        """Those who meet the condition. By default the labels decide whether normal tissue is left out."""
         everyone = select(snapshot, name)
         catalog, stored = everyone.catalog, snapshot.table(Slide)
-        columns = {role: catalog.label(label) for role, label in labels.items() if label is not None}
+        labels = {"label": label, "event": status.column if status else None}
+        columns = {role: catalog.label(given) for role, given in labels.items() if given is not None}
         if per_tile := [column for column in columns.values() if everyone.level(column) == "tile"]:
             raise QueryError(f"{per_tile[0]} is a label of tiles, not of patients or slides. Use `tilebank probe`.")
         slides = everyone.labels(*columns.values(), text=True).select(*IDS, **columns).cast(pl.String)
@@ -51,8 +64,15 @@ class Cases:
         listed = catalog.text("patient", [c for c in columns.values() if catalog.levels.get(c) == "patient"])
         waiting = listed.drop_nulls().select(PATIENT).join(pl.concat([everyone.ids, unstored[IDS]]), PATIENT, "anti")
         dropped = pl.concat([unstored, waiting.with_columns(reason=pl.lit("no slide"))], how="diagonal")
-        cases = cls(name, everyone, slides, dropped)
-        return cases if where is None else cases.keep(everyone.where(where).ids, "not selected by the condition")
+        if without_normal is None:
+            without_normal = normal_tissue.describes_tumor(everyone, columns.values())
+        cases, selected = cls(name, everyone, slides, dropped, status=status, without_normal=without_normal), everyone
+        if where is not None:
+            selected = everyone.where(where)
+            cases = cases.keep(selected.ids, "not selected by the condition")
+        if without_normal and len(gone := normal_tissue.unasked(selected)):
+            cases = cases.keep(cases.slides.join(gone, on=SLIDE, how="anti"), normal_tissue.REASON)
+        return cases
 
     @cached_property
     def cohort(self) -> Cohort:
@@ -66,11 +86,35 @@ class Cases:
         cases = replace(self, slides=slides, dropped=pl.concat([self.dropped, gone]))
         if slides.is_empty():
             why = describe(cases.counts["left_out"])
-            raise QueryError(f"No patient of {self.name} is left ({why}). Check the selection, label and model.")
+            step = (
+                normal_tissue.HOW_TO_ASK if reason == normal_tissue.REASON else "Check the selection, label and model."
+            )
+            raise QueryError(f"No patient of {self.name} is left ({why}). {step}")
         return cases
 
     def labelled(self) -> Self:
         return self.keep(self.slides.drop_nulls(), "no label")
+
+    def with_events(self) -> Self:
+        """With the status column read, so that `events.happened` tells who had the event."""
+        if self.status is None:
+            return self
+        column = self.everyone.catalog.label(self.status.column)
+        meanings = self.status.meanings(self.slides["event"], self.everyone.labels(column, text=True)[column])
+        slides = self.slides.with_columns(pl.col("event").replace(events.spellings(meanings)))
+        return replace(self, slides=slides, meanings=meanings)
+
+    def strata(self, label: str) -> Strata:
+        """What folds and subsamples balance. A column of censoring gives those of its opposite."""
+        if self.status is None:
+            return label
+        return self.slides.select(*IDS, "event") if events.spellings(self.meanings) else self.status.column
+
+    @property
+    def keeps_normal_out(self) -> bool:
+        """Whether a model of these cases is for tumours alone: normal tissue is left out, and none was asked for."""
+        normal = normal_tissue.normal_slides(self.everyone.catalog)
+        return self.without_normal and self.slides.join(normal, on=SLIDE, how="semi").is_empty()
 
     def having(self, models: Any, tiling: str | None, per_slide: bool = False) -> Self:
         """Those with vectors. There is a bag per slide if a patient's slides differ in their label."""
@@ -110,21 +154,25 @@ class Cases:
     def counts(self) -> dict[str, Any]:
         """A patient who is out counts once, for the reason that took their last slide."""
         out = self.dropped.join(self.slides, on=PATIENT, how="anti", maintain_order="left").unique(PATIENT, keep="last")
-        return {
+        counts = {
             "patients": self.slides.n_unique(PATIENT),
             "slides": len(self.slides),
             "per": "slide" if self.per_slide else "patient",
             "left_out": tally(out["reason"]),
             "slides_left_out": tally(self.dropped.join(self.slides, on=PATIENT, how="semi")["reason"]),
         }
+        return counts | (self.status.counts(self.slides, self.meanings) if self.status and self.meanings else {})
 
-    def report(self, classes: dict[str, int] | None = None) -> None:
+    def summary(self, classes: dict[str, int] | None = None) -> str:
+        """Who takes part and who does not, in words."""
         counts = self.counts
         text = f"{self.name}: {count(counts['patients'], 'patient')}, {count(counts['slides'], 'slide')}"
         text += (", scored per slide" if self.per_slide else "") + (f" ({describe(classes)})." if classes else ".")
+        if "events" in counts:
+            text += f" {events.describe(counts)}."
         for key, noun in ("left_out", "patient"), ("slides_left_out", "other slide"):
             if counts[key]:
                 text += f" Left out: {count(sum(counts[key].values()), noun)} ({describe(counts[key])})."
         if len(unread := self.dropped.filter(pl.col("reason").is_in(["no tissue", "failed", "unsupported"]))):
             text += f" Slides without tiles: {listing(unread['slide_id'].sort())}."
-        log.info(text)
+        return text

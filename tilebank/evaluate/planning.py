@@ -10,7 +10,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tilebank.errors import InputError, UsageError, count, listing
-from tilebank.evaluate import presets, runs, targets
+from tilebank.evaluate import events, presets, runs, targets
 from tilebank.evaluate.cases import Cases, describe
 from tilebank.evaluate.objectives import Classes, Objective, Survival
 from tilebank.names import split_names
@@ -42,6 +42,7 @@ class Settings:
     patients: int | None = None
     task: str | None = None
     event: str | None = None
+    censored: str | None = None
     positive: str | None = None
     folds: int = 5
     group: str | None = None
@@ -118,7 +119,7 @@ def stamp_folds(cases: Cases, k: int, seed: int) -> list[dict[str, Cohort]]:
 
 
 def make_splits(cases: Cases, settings: Settings, objective: Objective) -> pl.DataFrame:
-    stratify = settings.event or settings.label
+    stratify = cases.strata(settings.label)
     if settings.split:
         folds = supplied_folds(cases.cohort, settings.split)
     elif settings.preset == "stamp" and isinstance(objective, Classes) and not settings.group:
@@ -144,14 +145,16 @@ def make_splits(cases: Cases, settings: Settings, objective: Objective) -> pl.Da
 
 def external_cases(train: Cases, name: str, settings: Settings, objective: Objective) -> Cases:
     snapshot = train.everyone.snapshot
-    cases = Cases.of(snapshot, name, settings.test_where, label=settings.label, event=settings.event).labelled()
+    cases = Cases.of(
+        snapshot, name, settings.test_where, settings.label, train.status, train.keeps_normal_out
+    ).labelled()
     cases = targets.respelled(cases, objective, settings.label.lower())
     if isinstance(objective, Classes):
         cases = cases.keep(pl.col("label").is_in(objective.names), f"label is none of {listing(objective.names)}")
     copies = splits.copies(snapshot, pl.concat([train.everyone.ids, cases.everyone.ids]))
     seen = copies.join(copies.join(train.slides, on=PATIENT, how="semi"), on="link", how="semi")
     cases = cases.keep(cases.slides.join(seen, on=PATIENT, how="anti"), "has a copy of a training slide")
-    cases = cases.having(train.models, train.tiling, train.per_slide)
+    cases = cases.having(train.models, train.tiling, train.per_slide).with_events()
     targets.encode(cases.table, objective)
     return cases
 
@@ -171,7 +174,9 @@ def check_folds(plan: Plan) -> None:
                 "folds: leave rare ones out with --where, or merge them with `tilebank derive`."
             )
         if isinstance(objective, Survival) and not values[train, 1].any():
-            raise InputError(f"Fold {fold} would train without an event. Check --event, or add patients.")
+            raise InputError(
+                f"Fold {fold} would train without an event. {events.describe(plan.train.counts)}. Add patients."
+            )
         unscored += len(set(values[test])) < len(counts) if counts else 0
     if unscored:
         choice = f"--folds {min(counts.values())}" if min(counts.values()) < folds else "Fewer folds"
@@ -196,11 +201,14 @@ def plan(bank: Bank, **options: Any) -> Plan:
     if twice := sorted({member for member in members if members.count(member) > 1}):
         raise InputError(f"The cohort {twice[0]} is named twice. A cohort is either trained on or tested, and once.")
 
-    cases = Cases.of(snapshot, name, settings.where, label=settings.label, event=settings.event).labelled()
+    if status := events.Status.of(vars(settings)):
+        status.require_fitting_name()
+    cases = Cases.of(snapshot, name, settings.where, settings.label, status).labelled()
     if settings.split:
         cases = cases.keep(cases.cohort.labels(settings.split).drop_nulls(), "not in the split")
+    cases = cases.with_events()
     if settings.patients is not None:
-        drawn = cases.cohort.subsample(settings.patients, settings.event or settings.label, settings.seed)
+        drawn = cases.cohort.subsample(settings.patients, cases.strata(settings.label), settings.seed)
         cases = cases.keep(drawn.ids, "not in the subsample")
     objective = targets.choose_objective(cases, settings.label, settings.task, settings.positive)
     if preset.stop_on != "loss" and not isinstance(objective, Classes):
@@ -221,10 +229,12 @@ def plan(bank: Bank, **options: Any) -> Plan:
         "folds": dealt["fold"].n_unique(),
         "training": asdict(preset),
         "data": train.digest(train.table, parts),
+        "normal_tissue": runs.LEFT_OUT if train.keeps_normal_out else "kept",
         "cohorts": {},
     }
     for each in train, *tests:
-        each.report(classes := targets.class_counts(each, objective))
+        classes = targets.class_counts(each, objective)
+        log.info(each.summary(classes))
         role = {"role": "train" if each is train else "test", "members": split_names(each.name)}
         record["cohorts"][each.name] = role | {"classes": classes} | each.counts
         each.bags  # noqa: B018 (grids that cannot be paired are refused here)

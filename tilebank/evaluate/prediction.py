@@ -1,6 +1,7 @@
 """`predict`: apply a run's networks to any store that has the same features."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import InputError, QueryError, UsageError, count, listing
-from tilebank.evaluate import runs, targets
+from tilebank.evaluate import events, runs, targets
 from tilebank.evaluate.cases import Cases
 from tilebank.evaluate.feed import Feed
 from tilebank.evaluate.objectives import Classes
@@ -24,7 +25,12 @@ from tilebank.store.snapshot import Snapshot
 
 
 def with_features(run: Run, cases: Cases, model: Any = None, trust_model: bool = False) -> Cases:
-    """The cases that have the run's features. Another recipe or tiling is refused."""
+    """The cases that have the run's features. Another recipe or tiling is refused, and so is a flawed run."""
+    if run.flaw:
+        column = run.record["settings"]["event"]
+        raise InputError(
+            f"The run took {column} for the event, so its risks are wrong. Train with --censored {column}."
+        )
     snapshot, trained, tiling = cases.everyone.snapshot, run.record["models"], run.record["tiling"]
     models = split_names(model or trained)
     held = runs.features(snapshot, models, tiling["name"])
@@ -65,6 +71,21 @@ def trained_on(run: Run, snapshot: Snapshot, slides: pl.DataFrame) -> pl.DataFra
     return pl.concat(found).unique()
 
 
+def cases_to_score(run: Run, snapshot: Snapshot, name: str, where: str | None) -> Cases:
+    """With the run's labels, if the cohort has them and they can be read. They only serve the metrics."""
+    label, status = run.record["settings"]["label"], events.Status.of(run.record["settings"])
+    without_normal = run.record.get("normal_tissue") == runs.LEFT_OUT
+    try:
+        cases = Cases.of(snapshot, name, where, label, status, without_normal)
+    except QueryError:
+        return Cases.of(snapshot, name, where, without_normal=without_normal)
+    try:
+        return targets.respelled(cases, run.objective, label.lower()).with_events()
+    except InputError as error:
+        log.warning(f"No metrics: {error}")
+        return replace(cases, slides=cases.slides.with_columns(event=pl.lit(None, pl.String)))
+
+
 def predict(
     bank: Bank,
     run: Run | str | os.PathLike[str],
@@ -78,10 +99,11 @@ def predict(
 ) -> pl.DataFrame:
     """A row per patient: the mean prediction of the folds that never trained on them, and the number of those `folds`.
 
-    `model` is this store's name for the run's model, if it has another. A patient without tiles gets no row.
+    `model` is this store's name for the run's model, if it has another. A patient without tiles gets no row. Normal
+    tissue is left out if training left it out.
     """
     run, snapshot, name = Run.open(run), bank.snapshot, "+".join(split_names(cohort))
-    objective, settings, folds = run.objective, run.record["settings"], run.record["folds"]
+    objective, folds = run.objective, run.record["folds"]
     if out is not None:
         out = Path(out).expanduser()
         if out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".tsv", ".json"):
@@ -89,16 +111,12 @@ def predict(
         own = {*runs.FILES, *run.record.get("files", ())}
         if out.is_dir() or any(out.resolve() == (run.path / name).resolve() for name in own):
             raise InputError(f"{out} is a folder, or one of the run's own files. Give another file as --out.")
-    try:
-        cases = Cases.of(snapshot, name, where, label=settings["label"], event=settings["event"])
-        cases = targets.respelled(cases, objective, settings["label"].lower())
-    except QueryError:  # the labels only serve the metrics
-        cases = Cases.of(snapshot, name, where)
+    cases = cases_to_score(run, snapshot, name, where)
     seen = trained_on(run, snapshot, cases.cohort.ids)
     unusable = seen.filter(pl.len().over(PATIENT) == folds)
     cases = with_features(run, cases, model, trust_model)
     cases = cases.keep(cases.slides.join(unusable, on=PATIENT, how="anti"), "every fold trained on them")
-    cases.report()
+    log.info(cases.summary())
     if known := seen.join(cases.slides, on=PATIENT, how="semi").n_unique(PATIENT):
         log.info(f"{count(known, 'patient')} took part in the run, and only the fold that held each out scores them.")
 
@@ -113,6 +131,8 @@ def predict(
     if isinstance(objective, Classes):
         table = table.with_columns(predicted=np.array(objective.names)[sums.argmax(1)])
     table = table.with_columns(folds=votes)
+    if "censored" in run.record["settings"]:  # an older run gives the event as typed, like its own table
+        table = events.as_numbers(table)
     if out is not None:
         runs.write_csv(table, Path(out))
     if "label" in table.columns:

@@ -14,10 +14,11 @@ from numpy.typing import NDArray
 from polars import selectors
 
 from tilebank.errors import InputError, listing
-from tilebank.evaluate import folders, local_paths, unhashed
+from tilebank.evaluate import events, folders, local_paths, unhashed
 from tilebank.evaluate.folders import FORMAT, RECORD, DamagedRunError, Record
 from tilebank.evaluate.objectives import Classes, Objective, Regression, Survival
 from tilebank.outfiles import write_file
+from tilebank.progress import log
 from tilebank.spreadsheets import escape_formulas, unescape_formulas
 from tilebank.store.draft import without_paths
 from tilebank.store.records import TilingRule
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from tilebank.models.aggregators import Aggregator
 
 FILES = (RECORD, *(f"{name}.csv" for name in ("predictions", "metrics", "summary", "splits", "slides", "left_out")))
+LEFT_OUT = "left out"  # a record's `normal_tissue`. An older one has none, and kept it.
 IDS = "cohort", "patient_id", "slide_id", "patch", "model", "content", "fingerprint"
 COLUMN_TYPES = (
     dict.fromkeys([*IDS, "label", "event", "predicted", "part"], pl.String)
@@ -137,7 +139,25 @@ class Run:
             raise InputError(f"The run in {path} is unfinished. Repeat its `train` command to resume it.")
         if not folders.is_hashed(record) and not unhashed.has_its_keys(record):
             raise DamagedRunError.of(path / RECORD, "it is damaged, or was edited")
-        return cls(path, record)
+        opened = cls(path, record)
+        if not isinstance(run, Run) and (flaw := opened.flaw):
+            log.warning(f"{path}: {flaw}")
+        return opened
+
+    @property
+    def flaw(self) -> str | None:
+        """Why the results cannot be trusted, if an older tilebank took a column of censoring for the event."""
+        status = events.Status.of(self.record["settings"])
+        if status is None or not status.is_contradicted:
+            return None
+        if all(events.meaning_of_words(value) is not None for value in self.table("predictions.csv")["event"].unique()):
+            return None
+        return (
+            f"This run took {status.column} for the event, so by that name it counted the censored as events, and its "
+            f"risks and C-index are wrong. Train again with --censored {status.column} and a new --out. If 1 really is "
+            "the event, copy the column with `tilebank derive`, and repeat `train` with that as --event: it keeps "
+            "the networks."
+        )
 
     def read(self, name: str) -> bytes:
         """The checked content of one of the run's files."""

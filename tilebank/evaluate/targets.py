@@ -9,6 +9,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tilebank.errors import InputError, UsageError, listing
+from tilebank.evaluate import events
 from tilebank.evaluate.cases import Cases, describe, tally
 from tilebank.evaluate.objectives import Classes, Objective, Regression, Survival
 from tilebank.names import NUMBER, identifier
@@ -16,9 +17,8 @@ from tilebank.progress import log
 
 # A numeric label with more values than this is taken for classes only on request.
 MOST_GRADES, MOST_CLASSES = 10, 100
-NO = {"0", "no", "false", "alive", "living", "censored", "0:living"}
-YES = {"1", "yes", "true", "dead", "deceased", "1:deceased"}
-NEGATIVE = NO | {"-", "neg", "negative", "low", "normal", "control", "wt", "wildtype", "wild type", "wild-type"}
+NEGATIVE = {spelling for spelling, event in events.KEPT_SPELLINGS.items() if not event}
+NEGATIVE |= {"-", "neg", "negative", "low", "normal", "control", "wt", "wildtype", "wild type", "wild-type"}
 NEGATIVE |= {"mss", "nonmsih", "non-msi-h", "unmethylated"}
 
 
@@ -37,7 +37,7 @@ def choose_objective(cases: Cases, label: str, task: str | None, positive: str |
         raise UsageError(f"There is no task {task!r}. Choose from {listing(tasks)}.")
     if "event" in cases.slides.columns or task == Survival.task:
         if "event" not in cases.slides.columns or task not in (None, Survival.task):
-            raise UsageError("Survival, and no other task, needs --event. Give the time as --label.")
+            raise UsageError("Survival, and no other task, needs --event or --censored. Give the time as --label.")
         return Survival()
     names = sorted(set(cases.slides["label"]))
     if numeric := are_numbers(names):  # 1 and 1.0 are one class
@@ -53,7 +53,8 @@ def choose_objective(cases: Cases, label: str, task: str | None, positive: str |
     if len(names) > MOST_CLASSES or (numeric and not graded and task is None):
         raise InputError(
             f"{label} has {len(names):,} values ({listing(names)}), which do not look like classes. "
-            "Give --task regression, or --event for survival, or make classes of it with `tilebank derive`."
+            "Give --task regression, or --event or --censored for survival, or make classes of it with "
+            "`tilebank derive`."
         )
     if positive is None:
         return classes(names)
@@ -113,10 +114,4 @@ def encode(table: pl.DataFrame, objective: Objective) -> NDArray:
         raise InputError(f"For {objective.task} the label must be {need}, but it is {found}. Correct or clear these.")
     if isinstance(objective, Regression):
         return numbers.to_numpy()
-    events = table["event"].str.to_lowercase().str.replace(r"\.0*$", "")
-    if not set(events) <= NO | YES:
-        raise InputError(
-            f"The event must be 1 (it happened) or 0 (censored), but has {describe(tally(table['event']))}. "
-            "Make such a label with `tilebank derive`."
-        )
-    return np.c_[numbers.to_numpy(), events.is_in(YES).to_numpy()]
+    return np.c_[numbers.to_numpy(), events.happened(table["event"]).to_numpy()]

@@ -13,7 +13,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tilebank.errors import count, listing
-from tilebank.evaluate import folders, runs, targets
+from tilebank.evaluate import events, folders, runs, targets
 from tilebank.evaluate.cases import Cases
 from tilebank.evaluate.feed import Feed, pick_device
 from tilebank.evaluate.folders import DamagedRunError, OccupiedError, Record
@@ -42,9 +42,9 @@ def train(
 ) -> Run:
     """Cross-validate an aggregator by patient, and score each `test` cohort with every fold's network.
 
-    Who: `where`, `patients`, `test`, `test_where`, `tiling`. What: `task`, `event`, `positive`. Splits: `folds` (5),
-    `group`, `split`, `seed` (0). How: `aggregator`, `preset`, `epochs`, `patience`, `bag_size`, `batch_size`,
-    `learning_rate`. Calling it again with the same `out` does only what is left, or damaged.
+    Who: `where`, `patients`, `test`, `test_where`, `tiling`. What: `task`, `event` or `censored`, `positive`. Splits:
+    `folds` (5), `group`, `split`, `seed` (0). How: `aggregator`, `preset`, `epochs`, `patience`, `bag_size`,
+    `batch_size`, `learning_rate`. Calling it again with the same `out` does only what is left, or damaged.
     """
     folder, earlier = folders.claim(out, "train")
     pick_device(device)
@@ -71,7 +71,7 @@ def train(
         predictions += parts
         metrics += rows
         summary += summarise(cases, pl.concat(parts), rows, work.objective)
-    table = pl.concat(predictions, how="diagonal")
+    table = events.as_numbers(pl.concat(predictions, how="diagonal"))
     first = [*PATIENT, "fold", "label", *(["event"] if "event" in table.columns else []), *work.objective.columns]
     table = table.select(*first, *(name for name in table.columns if name not in first))
     runs.write_tables(folder, record, predictions=table, metrics=pl.DataFrame(metrics), summary=pl.DataFrame(summary))
@@ -119,6 +119,8 @@ def require_same_run(run: Run, earlier: Record) -> None:
         return chosen | {name: record[name] for name in ("task", "classes", "folds", "models", "tiling", "training")}
 
     changes = runs.differences(terms(earlier), terms(run.record))
+    if not changes and earlier["data"] != run.record["data"] and (old := events.Status.of(earlier["settings"])):
+        changes = [f"it took {old.column} for the event"] if old.is_contradicted else []
     if not changes and earlier["data"] != run.record["data"]:
         changes = [f"its patients, labels, vectors or splits differ; it read version {earlier['store']['version']}"]
     if changes:

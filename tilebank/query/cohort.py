@@ -13,7 +13,7 @@ import polars as pl
 from tilebank.errors import MissingDataError, QueryError, count, listing
 from tilebank.names import split_names
 from tilebank.progress import log
-from tilebank.query import pairing, splits
+from tilebank.query import normal_tissue, pairing, splits
 from tilebank.query.bags import Bags
 from tilebank.query.catalog import IDS, KEYS, PATIENT, SLIDE, Catalog
 from tilebank.query.matrices import Matrix, TileMatrix, pool
@@ -24,6 +24,7 @@ from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
 
 Names = str | Iterable[str]
+Strata = Names | pl.DataFrame | None  # labels, or the ids of slides with columns of their own
 
 
 class Fold(NamedTuple):
@@ -53,6 +54,7 @@ class Cohort:
     ids: pl.DataFrame  # cohort, patient_id and slide_id of each selected slide, sorted
     steps: tuple[str, ...] = ()
     bank: Bank | None = None  # the handle that a user made it from, which tells of later erasures
+    selections: tuple[normal_tissue.Selection, ...] = ()
 
     @property
     def snapshot(self) -> Snapshot:
@@ -107,6 +109,7 @@ class Cohort:
         kept = self._narrow(
             sql(self.snapshot, query, params, cohorts=self.catalog.cohorts), SLIDE, f"where {condition}"
         )
+        kept = replace(kept, selections=(*self.selections, normal_tissue.Selection(kept.ids, condition, params)))
         if "cohort" in used and len(kept.ids):  # the cohorts that are left decide the labels' types
             return replace(kept, catalog=Catalog(self.snapshot, set(kept.ids["cohort"])))
         return kept
@@ -120,14 +123,21 @@ class Cohort:
             log.warning(
                 f"The store has no slide for {count(len(absent), 'listed id')}: {listing(absent[key[-1]].sort())}."
             )
-        return self._narrow(listed, key, f"{count(listed.n_unique(key), 'id')} listed")
+        kept = self._narrow(listed, key, f"{count(listed.n_unique(key), 'id')} listed")
+        if "slide_id" in key:
+            return replace(kept, selections=(*self.selections, normal_tissue.Selection(kept.ids)))
+        return kept
+
+    def described_by(self, labels: Names) -> "Cohort":
+        """The slides that these labels describe: a patient's label leaves out normal tissue that was not asked for."""
+        return normal_tissue.left_out_of(self, [labels] if isinstance(labels, str) else list(labels))
 
     def having(self, models: Names, tiling: str | None = None) -> "Cohort":
         """Only the slides that have all these models."""
         choice = pairing.choose(self.snapshot, self.ids, models, tiling)
         return replace(self, ids=choice.complete, steps=(*self.steps, f"having {'+'.join(choice.models)}"))
 
-    def subsample(self, n: int, stratify: Names | None = None, seed: int = 0) -> "Cohort":
+    def subsample(self, n: int, stratify: Strata = None, seed: int = 0) -> "Cohort":
         """`n` patients in the class ratio of the whole. For one seed, a smaller subsample lies within a larger."""
         if not isinstance(n, int | np.integer) or not 0 < n <= len(self):
             raise QueryError(f"Cannot draw {n} of {count(len(self), 'patient')}. Ask for 1 to {len(self):,}.")
@@ -141,7 +151,7 @@ class Cohort:
             links.append(self.labels(group).select(*PATIENT, link=self.catalog.label(group)))
         return self.patient_ids.with_columns(group=splits.connect(self.patient_ids, links))
 
-    def folds(self, k: int = 5, stratify: Names | None = None, seed: int = 0, group: str | None = None) -> list[Fold]:
+    def folds(self, k: int = 5, stratify: Strata = None, seed: int = 0, group: str | None = None) -> list[Fold]:
         """`k` (train, test) pairs that test each patient once. No value of `group`, say a site, is on both sides."""
         groups = self.groups(group)["group"].to_numpy()
         units = len(set(groups))
@@ -173,6 +183,8 @@ class Cohort:
                 for (part,), ids in sorted(rows.drop_nulls(name).partition_by(name, as_dict=True).items())
             }
         sides = {name: self.keep(rows.ids if isinstance(rows, Cohort) else rows) for name, rows in parts.items()}
+        # A split says who goes where. It does not ask for the normal slides that it lists.
+        sides = {name: replace(side, selections=self.selections) for name, side in sides.items()}
         if not any(sides.values()):
             raise QueryError("The split names none of the selected patients. Check its ids.")
         splits.require_apart(self.snapshot, {name: side.ids for name, side in sides.items()})
@@ -197,12 +209,13 @@ class Cohort:
 
         `where` is a SQL condition on tiles. `shared_tiles` goes on with the tiles that all models have, where their
         grids differ. `classes` numbers a label's values in batches. By default it is the sorted text values of this
-        cohort and of those that have one in common with it.
+        cohort and of those that have one in common with it. A patient's `label` leaves out normal tissue.
         """
         if size is not None and (not isinstance(size, int | np.integer) or size < 1):
             raise QueryError(f"size must be a number of tiles, or None for all. Got {size!r}.")
-        values = self._per(per, [label] if label else [])
-        choice = pairing.choose(self.snapshot, self.ids, models, tiling)
+        cohort = self.described_by([label] if label else [])
+        values = cohort._per(per, [label] if label else [])
+        choice = pairing.choose(self.snapshot, cohort.ids, models, tiling)
         pieces, _ = pairing.pair(self.catalog, choice, per, where, shared_tiles)
         labels = values[self.catalog.label(label)] if label else None
         if label and labels is not None and labels.dtype == pl.String and classes is None:
@@ -223,15 +236,17 @@ class Cohort:
         """A row per tile, with its ids, its position and these tile, slide or patient labels."""
         names = list(dict.fromkeys(map(self.catalog.label, [labels] if isinstance(labels, str) else labels)))
         per_tile = [name for name in names if self.level(name) == "tile"]
-        choice = pairing.choose(self.snapshot, self.ids, models, tiling)
+        choice = pairing.choose(self.snapshot, self.described_by(names).ids, models, tiling)
         pieces, read = pairing.pair(self.catalog, choice, None, where, shared_tiles)
         slides = self.labels(*(name for name in names if name not in per_tile))
         return TileMatrix(pieces, slides, lambda piece: read(piece, per_tile), choice.models, choice.tiling)
 
     def pooled(self, models: Names, label: Names | None = None, *, per: str = "patient", **options: Any) -> Matrix:
         """The mean vector of each patient's or slide's tiles, as float32. `options` are those of `bags`."""
-        frame = self._per(per, [label] if isinstance(label, str) else list(label or ()))
-        return pool(self.bags(models, per=per, **options), frame)
+        labels = [label] if isinstance(label, str) else list(label or ())
+        cohort = self.described_by(labels)
+        frame = cohort._per(per, labels)
+        return pool(cohort.bags(models, per=per, **options), frame)
 
     def _classes(self, label: str) -> list[str]:
         """Cohorts with a value in common use one vocabulary, so a test cohort that lacks a class keeps its number."""
@@ -263,7 +278,10 @@ class Cohort:
                 )
         return rows.group_by(PATIENT, maintain_order=True).agg(pl.col(name).drop_nulls().first() for name in values)
 
-    def _strata(self, stratify: Names | None) -> Any:
+    def _strata(self, stratify: Strata) -> Any:
+        if isinstance(stratify, pl.DataFrame):
+            rows = self.ids.join(stratify, on=IDS, how="left", maintain_order="left")
+            return splits.strata(rows, rows.drop(IDS).columns)
         names = [self.catalog.label(name) for name in ([stratify] if isinstance(stratify, str) else stratify or ())]
         return splits.strata(self.labels(*names), names)
 

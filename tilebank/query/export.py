@@ -42,8 +42,8 @@ def export(
 ) -> pl.DataFrame:
     """Write a file per slide, with a slide table and a clinical table, into a new folder. Returns the files.
 
-    `cohort` is names or a Cohort, and `patients` draws a subsample. Only the `labels` named are written.
-    `mpp` and `tile_um` serve slides that were stored without.
+    `cohort` is names or a Cohort, and `patients` draws a subsample. Only the `labels` named are written, and
+    a patient's label leaves out normal tissue. `mpp` and `tile_um` serve slides that were stored without.
     """
     folder = Path(folder)
     if format not in FORMATS:
@@ -57,6 +57,7 @@ def export(
         raise UsageError("--mpp and --tile-um must be positive numbers.")
     chosen = cohort if isinstance(cohort, Cohort) else select(bank.snapshot, cohort)
     chosen = chosen.where(where) if where else chosen
+    chosen = chosen.described_by(labels or ())
     chosen = chosen if patients is None else chosen.subsample(patients, stratify, seed)
     snapshot = chosen.snapshot
     choice = pairing.choose(snapshot, chosen.ids, model, tiling)

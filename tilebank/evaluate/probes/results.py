@@ -18,7 +18,9 @@ from tilebank.progress import log
 def describe(task: Task) -> dict[str, Any]:
     """What `run.json` says of the samples and their target."""
     named = task.samples.ids.filter(~task.samples.anonymous)
-    counts = {"samples": len(task.y), "patients": named.n_unique(["cohort", "patient_id"])}
+    counts: dict[str, Any] = {"samples": len(task.y), "patients": named.n_unique(["cohort", "patient_id"])}
+    if task.samples.normal_left_out["slides"]:
+        counts["normal_left_out"] = task.samples.normal_left_out
     if task.y.ndim == 2:
         return {"metric": "pearson", **counts}
     classes = dict(zip(task.names, np.bincount(task.y).tolist(), strict=True))

@@ -39,6 +39,7 @@ class Samples:
     splits: pl.DataFrame
     groups: Rows
     anonymous: Rows  # true for patches whose patient is unknown
+    normal_left_out: dict[str, int]  # the `slides` of normal tissue, and the `patients` who had no other
 
     def bags(self, model: str) -> Bags:
         return self.cohort.bags(model, per=self.per, tiling=self.source.tiling)
@@ -90,6 +91,9 @@ def gather(
     per_tile, members = cohort.catalog.names("tile"), list(dict.fromkeys(split_names(models)))
     on_tiles = where if where and per == "tile" and words(where) & {*per_tile, "x", "y"} else None
     cohort = cohort.where(where) if where and not on_tiles else cohort
+    selected, cohort = cohort, cohort.described_by(labels)
+    normal = {"slides": len(selected.ids) - len(cohort.ids), "patients": len(selected) - len(cohort)}
+    cohort = cohort.keep(cohort.ids)  # as a list, so that a label of the split leaves out no more
     column = [cohort.catalog.label(splits)] if isinstance(splits, str) and not _is_file(splits) else []
     source: TileMatrix | Bags
     if per == "tile":
@@ -123,7 +127,8 @@ def gather(
     groups, anonymous = _groups(cohort, usable, source.tiling)
     given = usable.select(parts).rename(lambda name: name[1:])
     rows = usable["#"].to_numpy()
-    return Samples(cohort, per, source, rows, usable.select(keys), usable.select(labels), given, groups, anonymous)
+    ids, values = usable.select(keys), usable.select(labels)
+    return Samples(cohort, per, source, rows, ids, values, given, groups, anonymous, normal)
 
 
 def _is_file(name: str) -> bool:

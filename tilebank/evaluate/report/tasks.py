@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from tilebank.errors import TilebankError, count, listing
-from tilebank.evaluate import local_paths
+from tilebank.evaluate import events, local_paths
 from tilebank.evaluate.cases import describe, tally
 from tilebank.evaluate.folders import DamagedRunError
 from tilebank.evaluate.objectives import Classes, Survival
@@ -16,6 +16,8 @@ from tilebank.evaluate.report.overview import NAMES, Overview
 from tilebank.evaluate.report.results import Predictions
 from tilebank.evaluate.runs import Run
 from tilebank.names import identifier
+from tilebank.progress import log
+from tilebank.query import normal_tissue
 from tilebank.query.catalog import PATIENT
 from tilebank.query.cohort import select
 from tilebank.store.records import Slide
@@ -54,6 +56,9 @@ class Tasks:
             self.findings.add(task, best["metric"], models, self._sites(first, run))
             self._warn(task, best["model"], models)
         self.who[task] = who
+        if flaw := run.flaw:
+            log.warning(f"{task}: {flaw}")
+            self.warnings.insert(0, f"{task}: {flaw}")
         score = "undefined" if best["score"] is None else f"{best['score']:.3f}"
         with page.folded(f"{task}: {NAMES[best['metric']]} {score} with {best['model']}, on {who}", shown):
             outside = entry["scored"] != entry["cohort"]
@@ -61,6 +66,10 @@ class Tasks:
                 f"The label is {entry['label']}. The {best['method']} learned from {entry['cohort']}, and is scored on "
                 + (f"{entry['scored']}, which it never saw." if outside else "the part that each fold held out.")
             )
+            if "events" in (counts := run.record.get("cohorts", {}).get(entry["scored"], {})):
+                page.text(f"In {entry['scored']}, {events.describe(counts)}.")
+            if flaw:
+                page.items([flaw], "warnings")
             with page.box("beside"):
                 if first and not isinstance(first.objective, Survival):
                     figure = figures.fit(dict(list(models.items())[:MOST_CURVES]))
@@ -108,7 +117,10 @@ class Tasks:
             cohorts = {c: v for c, v in record["cohorts"].items() if c in (entry["cohort"], entry["scored"])}
             self.left_out.append(run.left_out.cast(pl.String).select(pl.lit(name).alias("task"), pl.all()))
         else:
-            cohorts = {"+".join(dict.fromkeys([entry["cohort"], entry["scored"]])): record | {"role": "train and test"}}
+            own = record | {"role": "train and test"}
+            if normal := record.get("normal_left_out", {}).get("patients"):
+                own["left_out"] = {normal_tissue.REASON: normal}
+            cohorts = {"+".join(dict.fromkeys([entry["cohort"], entry["scored"]])): own}
         for cohort, own in cohorts.items():
             self.people[name, cohort] = {
                 "task": name,
@@ -119,6 +131,8 @@ class Tasks:
                 "classes": describe(own.get("classes") or {}),
                 "patients left out": describe(own["left_out"]) if "left_out" in own else None,
             }
+            if "events" in own:
+                self.people[name, cohort]["classes"] = describe({key: own[key] for key in ("events", "censored")})
         trained = list((next(iter(cohorts.values())).get("classes") or {}).values())
         rare = len(trained) == 2 and min(trained) < RARE * sum(trained)
         if any(each["low_prevalence"] for each in self.overview.results.tasks.values()):
@@ -135,6 +149,8 @@ class Tasks:
         who = count(len(scored.samples), unit)
         if unit != "patient" and record.get("patients", True):
             who += f" of {count(scored.samples.n_unique(PATIENT), 'patient')}"
+        if isinstance(scored.objective, Survival):
+            classes = events.patient_counts(scored.samples)
         return who + (f" ({describe(classes)})" if 0 < len(classes) <= 4 else "")
 
     def _warn(self, task: str, best: str, models: dict[str, Predictions]) -> None:

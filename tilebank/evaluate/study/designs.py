@@ -131,6 +131,7 @@ def _probed_data(task: Task, cohort: Cohort, model: str) -> tuple[list[Any], int
         cohort = cohort.where(task.where)
     coarse = {*cohort.catalog.names("patient"), *cohort.catalog.names("slide")}
     named = {*map(identifier, split_names([task.label, splits])), *words(task.where)}
+    cohort = cohort.described_by(name for name in split_names(task.label) if identifier(name) in {*coarse, "cohort"})
     labels = cohort.labels(*sorted(named & coarse), text=True)
     if per_bag := identifier(task.label) in coarse:
         cohort = cohort.keep(labels := labels.drop_nulls(identifier(task.label)))

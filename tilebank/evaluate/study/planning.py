@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tilebank.errors import InputError, QueryError, TilebankError, count
-from tilebank.evaluate import targets
+from tilebank.evaluate import events, targets
 from tilebank.evaluate.cases import Cases, describe
 from tilebank.evaluate.objectives import Objective
 from tilebank.evaluate.planning import Settings
@@ -18,6 +18,7 @@ from tilebank.evaluate.study.designs import COMMON, PROBE_KEYS, Designer
 from tilebank.evaluate.study.spec import Study, Task, require_known, require_types, stored_name
 from tilebank.names import file_name, identifier, split_names
 from tilebank.progress import progress
+from tilebank.query import normal_tissue
 from tilebank.query.catalog import PATIENT
 from tilebank.query.cohort import select
 
@@ -38,6 +39,7 @@ class Planner:
     left_out: dict[str, str] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
+    counted: list[str] = field(default_factory=list)  # the cohorts that have events, or had normal tissue
 
     def check(self, may_be_empty: bool) -> None:
         for task in progress(self.study.task, unit="task", desc="Checking"):
@@ -62,6 +64,8 @@ class Planner:
         require_types(TRAIN_KEYS, task.train, "[train]")
         require_types(PROBE_KEYS | PROTOCOL_KEYS, task.probe, "[probe]")
         require_known(task.probes, PROTOCOLS, "`probes`")
+        if status := events.Status.of(task.train):
+            status.require_fitting_name()
         if task.download and self.study.skip_missing and task.cohort not in self.view.snapshot.origins:
             self.left_out[task.name] = (
                 f"It is not in the store. Get {task.download.get('source', 'it')}, for --downloads."
@@ -79,6 +83,10 @@ class Planner:
                 for design in [*designer.trainings(stored), *designer.probes(stored, self.out / "runs" / place)]:
                     cell = Cell(**vars(design), task=task.name, model=model, stored=stored, tokens=tokens, rules=rules)
                     self.cells.append(replace(cell, folder=f"runs/{place}/{design.folder}"))
+        if plan := next(iter(designer.plans.values()), None):
+            for cases in plan.train, *plan.tests:
+                if cases.status or normal_tissue.REASON in cases.dropped["reason"]:
+                    self.counted.append(f"{task.name}, {cases.summary()}")
 
     def _models(self, task: Task) -> Iterator[tuple[str, str, str]]:
         """Each one's name in the study, its name in the store, and its tokens."""
@@ -94,7 +102,7 @@ class Planner:
     def _cohorts(self, task: Task) -> dict[str, dict[str, str]]:
         """The cohorts that have the label and enough cases of every class, each with its members' label rules."""
         usable: dict[str, dict[str, str]] = {}
-        objective = None
+        objective, without_normal = None, None
         for name in task.cohort, *task.test:
             what = task.name if name == task.cohort else f"{task.name}, {name}"
             with self._trying(what, TilebankError):
@@ -103,8 +111,9 @@ class Planner:
                 snapshot, counts = self.view.ruled(task.label, rules).snapshot, {}
                 if task.probes != ["ridge"] and select(snapshot, name).level(task.label) != "tile":
                     where = task.train.get("test_where", task.where) if usable else task.where
-                    labels = {"label": task.label, "event": task.train.get("event")}
-                    cases = Cases.of(snapshot, name, where or None, **labels).labelled()
+                    status = events.Status.of(task.train)
+                    cases = Cases.of(snapshot, name, where or None, task.label, status, without_normal).labelled()
+                    without_normal = without_normal if usable else cases.keeps_normal_out
                     kind = task.train.get("task", "classification" if task.probes else None)
                     objective = objective or targets.choose_objective(cases, task.label, kind, task.positive or None)
                     counts = _patients_by_class(targets.respelled(cases, objective, task.label.lower()), objective)

@@ -175,7 +175,7 @@ def _announce(plan: "Planner", cells: list[Cell], left: list[Cell]) -> None:
                 | {"runs": len(own), "to do": to_do[task.name]}
             )
     total = [] if len(rows) == 1 else [f"{count(len(cells), 'run')}, of which {len(left):,} to do."]
-    log.info("\n".join([text_table(rows), *total]).strip())
+    log.info("\n".join([text_table(rows), *total, *plan.counted]).strip())
     for what, cause in plan.left_out.items():
         log.warning(f"Left out {what}: {cause}")
     for note in plan.notes:

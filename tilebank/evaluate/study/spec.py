@@ -17,6 +17,7 @@ from tilebank.names import identifier, model_name, split_names
 
 EXAMPLES = Path(__file__).with_name("examples")
 FILE_OPTIONS = ("splits", "genes")
+STATUS_OPTIONS = {"event", "censored"}
 T = TypeVar("T")
 
 
@@ -166,6 +167,8 @@ def read_study(source: str | os.PathLike[str], models: list[str]) -> tuple[Study
         earlier = read[str(base)] if base is not None else data
         merged = {k: earlier.get(k, {}) | v for k, v in table.items() if k in ("train", "probe", "values", "swap")
                   if isinstance(v, dict)}  # fmt: skip
+        if "train" in merged and (chosen := STATUS_OPTIONS & table["train"].keys()):  # it replaces an inherited one
+            merged["train"] = {k: v for k, v in merged["train"].items() if k not in STATUS_OPTIONS - chosen}
         read[name] = earlier | table | merged | {"name": name} | ({"models": models} if models else {})
         tasks.append(_with_files_found(build(Task, read[name], f"Task {name!r}"), path.parent))
         size.add(tasks[-1])

@@ -1,0 +1,135 @@
+"""Which slides a patient's label does not describe: those of normal tissue, unless they were asked for."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import polars as pl
+
+from tilebank.errors import QueryError, count
+from tilebank.progress import log
+from tilebank.query.catalog import IDS, PATIENT, SLIDE, Catalog
+from tilebank.query.sample_kinds import (
+    NORMAL,
+    SAMPLE_KIND,
+    BuiltIn,
+    kind_in_words,
+    sample_kinds,
+    stated_kinds,
+    stating_labels,
+)
+from tilebank.query.sql_text import words
+from tilebank.store.records import Grid
+
+if TYPE_CHECKING:
+    from tilebank.query.cohort import Cohort
+
+REASON = "normal tissue"
+HOW_TO_ASK = f"To use normal tissue, list its slides, or name {SAMPLE_KIND} in the condition."
+
+_known: WeakKeyDictionary[Catalog, pl.DataFrame] = WeakKeyDictionary()
+
+
+class Selection(NamedTuple):
+    """The slides that a user listed, or that met a condition. It may ask for normal tissue."""
+
+    slides: pl.DataFrame
+    condition: str | None = None
+    params: Any = None
+
+
+def normal_slides(catalog: Catalog) -> pl.DataFrame:
+    """Their ids. A cohort's own slide label `sample_kind` overrules a barcode."""
+    if catalog not in _known:
+        kinds = sample_kinds(catalog)
+        if _has_own_kinds(catalog):
+            own = stated_kinds(catalog, SAMPLE_KIND)
+            kinds = own.fill_null(kinds) if catalog.levels[SAMPLE_KIND] == "slide" else kinds.fill_null(own)
+        _known[catalog] = catalog.all_slides.select(IDS).filter(kinds == NORMAL)
+    return _known[catalog]
+
+
+def describes_tumor(cohort: "Cohort", labels: Iterable[str]) -> bool:
+    """Whether some of these labels is a patient's, and none is of tiles or tells normal tissue from the rest."""
+    levels = {name: cohort.level(name) for name in map(cohort.catalog.label, labels)}
+    if "patient" not in levels.values() or "tile" in levels.values():
+        return False
+    return normal_slides(cohort.catalog).is_empty() or not any(_tells_normal(cohort, name) for name in levels)
+
+
+def unasked(cohort: "Cohort") -> pl.DataFrame:
+    """The ids of the selected normal slides that nothing asked for."""
+    normal = normal_slides(cohort.catalog)
+    if normal.is_empty():
+        return normal
+    gone = cohort.ids.join(normal, on=SLIDE, how="semi", maintain_order="left")
+    for selection in cohort.selections:
+        gone = gone.join(_asked(cohort.catalog, selection), on=SLIDE, how="anti", maintain_order="left")
+    # A patient's own vector is stored as if it were a slide. It goes with the last of their real ones.
+    stand_ins = cohort.ids.join(cohort.snapshot.table(Grid).filter(layout="patient"), on=SLIDE, how="semi")
+    others = cohort.ids.join(pl.concat([gone, stand_ins]), on=SLIDE, how="anti")
+    orphans = stand_ins.join(gone, on=PATIENT, how="semi").join(others, on=PATIENT, how="anti")
+    return pl.concat([gone, orphans]).unique(maintain_order=True)
+
+
+def left_out_of(cohort: "Cohort", labels: list[str]) -> "Cohort":
+    """The cohort without the normal slides that these labels do not describe. They are counted in a warning."""
+    if not describes_tumor(cohort, labels) or (gone := unasked(cohort)).is_empty():
+        return cohort
+    ids = cohort.ids.join(gone, on=SLIDE, how="anti", maintain_order="left")
+    if ids.is_empty():
+        raise QueryError(f"Every selected slide is {REASON}, which a patient's label leaves out. {HOW_TO_ASK}")
+    kept = replace(cohort, ids=ids, steps=(*cohort.steps, f"without {REASON}"))
+    patients = f", and {count(len(cohort) - len(kept), 'patient')} with no other" if len(kept) < len(cohort) else ""
+    log.warning(f"Left out {count(len(gone), 'slide')} of {REASON}{patients}. {HOW_TO_ASK}")
+    return kept
+
+
+def _has_own_kinds(catalog: Catalog) -> bool:
+    own = (column for column in catalog.columns if column.cohort in catalog.cohorts and column.name == SAMPLE_KIND)
+    return any(column.level != "tile" and not isinstance(column, BuiltIn) for column in own)
+
+
+def _kind_columns(catalog: Catalog) -> set[str]:
+    """The columns that call some slide normal. A `tissue_type` of colon and lung is not one."""
+    names = stating_labels(catalog) + ([SAMPLE_KIND] if catalog.levels.get(SAMPLE_KIND) in ("patient", "slide") else [])
+    return {name for name in names if (stated_kinds(catalog, name) == NORMAL).any()}
+
+
+def _tells_normal(cohort: "Cohort", label: str) -> bool:
+    """Whether normal tissue is a class of this label, in the whole cohorts.
+
+    Where each patient has one slide, a table of slides loads such a label as the patient's.
+    """
+    catalog = cohort.catalog
+    if label in (SAMPLE_KIND, *stating_labels(catalog)) and label in _kind_columns(catalog):
+        return True
+    rows = replace(cohort, ids=catalog.all_slides.select(IDS), bank=None).labels(label, text=True).drop_nulls(label)
+    normal = set(rows.join(normal_slides(catalog), on=SLIDE, how="semi")[label])
+    others = set(rows.join(normal_slides(catalog), on=SLIDE, how="anti")[label])
+    if len(normal) != 1 or not others or normal & others:
+        return False
+    # A slide label such as frozen against FFPE may part the two by chance.
+    two_classes = len(others) == 1 and (cohort.level(label) == "patient" or kind_in_words(label) is not None)
+    return two_classes or kind_in_words(str(*normal)) == NORMAL
+
+
+def _asked(catalog: Catalog, selection: Selection) -> pl.DataFrame:
+    """All of a list, and of a condition that names the kind or picks only normal slides. Else those named by id."""
+    slides, condition, params = selection
+    if condition is None or (used := words(condition)) & _kind_columns(catalog):
+        return slides
+    by_slide = used & {"slide_id", "path", *catalog.names("slide")}
+    if by_slide and "select" not in used and slides.join(normal_slides(catalog), on=SLIDE, how="anti").is_empty():
+        return slides
+    return slides.filter(pl.col("slide_id").is_in([*re.findall(r"'([^']*)'", condition), *_texts(params)]))
+
+
+def _texts(params: Any) -> Iterator[str]:
+    if isinstance(params, str):
+        yield params
+    elif isinstance(params, Iterable):
+        for value in params.values() if isinstance(params, Mapping) else params:
+            yield from _texts(value)
