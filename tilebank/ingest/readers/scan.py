@@ -15,6 +15,8 @@ WHITE = 255
 NOT_TISSUE = re.compile("label|macro|overview|thumb|preview|mask", re.IGNORECASE)
 # The most pixels that a file may store in one piece, which has to be decoded whole.
 MAX_BLOCK_PIXELS = 500_000_000
+# The most pieces in one level. A large slide has half a million.
+MAX_BLOCKS = 16_000_000
 
 
 class UnsupportedSlideError(SlideError):
@@ -80,6 +82,11 @@ def check_block(width: int, height: int) -> None:
         raise UnsupportedSlideError(
             f"stores {width:,} x {height:,} px in one piece, past the limit of {MAX_BLOCK_PIXELS:,} pixels"
         )
+
+
+def check_grid(across: int, down: int) -> None:
+    if across * down > MAX_BLOCKS:
+        raise UnsupportedSlideError(f"stores a level in {across * down:,} pieces, past the limit of {MAX_BLOCKS:,}")
 
 
 def flatten(rgba: Pixels) -> Pixels:
