@@ -3,11 +3,13 @@
 import atexit
 import errno
 import gc
+import io
 import logging
 import os
 import pkgutil
 import sys
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import click
@@ -32,6 +34,11 @@ class _WithoutPandas:
 
 
 class Commands(click.Group):
+    def main(self, args: Any = None, *more: Any, **options: Any) -> Any:
+        if args is None:  # the process's own command line
+            _use_utf8()
+        return super().main(args, *more, **options)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         modules = pkgutil.iter_modules(commands.__path__)
         return sorted(module.name.rstrip("_") for module in modules if not module.name.startswith("_"))
@@ -56,6 +63,19 @@ class Commands(click.Group):
             if explanation := _explain(error):
                 raise click.ClickException(explanation) from error
             raise
+
+
+def _use_utf8() -> None:
+    """Let accents through where the locale is ASCII, and pipe results as UTF-8 in every locale."""
+    is_command = Path(sys.argv[0]).parts[-1:] == ("tilebank",) or sys.argv[0].endswith("tilebank/__main__.py")
+    if is_command and sys.getfilesystemencoding() == "ascii" and "utf8" not in sys._xoptions:
+        # Arguments and file names are decoded as Python starts, so it has to start again. Workers inherit the mode.
+        os.execve(sys.executable, [sys.executable, "-Xutf8", *sys.orig_argv[1:]], {**os.environ, "PYTHONUTF8": "1"})
+    for stream in sys.stdin, sys.stdout:
+        if isinstance(stream, io.TextIOWrapper) and not stream.isatty():
+            stream.reconfigure(encoding="utf-8", errors="surrogateescape")
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.isatty():
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _is_ours_alone() -> bool:

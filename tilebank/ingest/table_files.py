@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tilebank.errors import InputError, listing
+from tilebank.ingest.table_grid import too_large
 from tilebank.progress import log
 
 MOST_BYTES = 1_000_000_000
@@ -39,6 +40,7 @@ class TableFile:
     suffix: str
     data: bytes
     size: int
+    most: int  # the bytes that it may unpack to
     sheet: str | None  # the one asked for, unless that was the name of a file in an archive
 
     @property
@@ -49,10 +51,6 @@ class TableFile:
     @property
     def is_parquet(self) -> bool:
         return self.suffix in PARQUET or self.data[:4] == self.data[-4:] == b"PAR1"
-
-
-def too_large(name: object, what: str) -> InputError:
-    return InputError(f"{name} has more than {what}, the limit for a table. Keep only the rows and columns you need.")
 
 
 def unpack(path: Path, sheet: str | None = None) -> TableFile:
@@ -70,13 +68,13 @@ def unpack(path: Path, sheet: str | None = None) -> TableFile:
     for _ in range(MOST_LAYERS + 1):
         suffix = PurePosixPath(_PACKED.sub("", name)).suffix.lower()
         if (kind := _packing(data)) is None:
-            return TableFile(path, suffix, data, len(data), sheet)
+            return TableFile(path, suffix, data, len(data), most, sheet)
         try:
             if kind == "zip":
                 archive = zipfile.ZipFile(io.BytesIO(data))
                 if not {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}.isdisjoint(archive.namelist()):
                     size = sum(part.file_size for part in archive.infolist())
-                    return TableFile(path, suffix, data, _within(path, size, most), sheet)
+                    return TableFile(path, suffix, data, _within(path, size, most), most, sheet)
                 name, sheet = _choose(path, (part.filename for part in archive.infolist() if part.file_size), sheet)
                 if archive.getinfo(name).flag_bits & 1:
                     raise InputError(f"{path} is locked with a password. Unpack it, and give the table itself.")
@@ -92,13 +90,6 @@ def unpack(path: Path, sheet: str | None = None) -> TableFile:
             what = "readable workbook" if suffix in WORKBOOKS else f"whole {kind} file"
             raise InputError(f"{path} is not a {what} ({error}). Copy it again.") from error
     raise InputError(f"{path} is packed more than {MOST_LAYERS} times over. Unpack it, and give the table itself.")
-
-
-def decode(file: TableFile) -> str:
-    try:
-        return file.data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f'{file.path} is not UTF-8 text. Save it as "CSV UTF-8" or as XLSX.') from error
 
 
 def _packing(data: bytes) -> str | None:

@@ -1,40 +1,30 @@
 """Tables as people save them, read as text: CSV and TSV (also packed), Excel, Parquet, or a data frame."""
 
-import csv
-import io
 import os
-import re
-import unicodedata
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice, takewhile, zip_longest
+from collections.abc import Collection, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from tilebank.errors import InputError, UsageError, listing
-from tilebank.ingest.table_files import TableFile, decode, unpack
+from tilebank.ingest.table_cells import frame_grid, parquet_grid, text_grid
+from tilebank.ingest.table_files import TableFile, unpack
+from tilebank.ingest.table_grid import Grid, require_size, too_large
+from tilebank.ingest.table_header import HEADER_WITHIN, bare, find_header, id_header
+from tilebank.ingest.table_header import MISSING as MISSING
+from tilebank.ingest.table_header import PATIENT_COLUMNS as PATIENT_COLUMNS
+from tilebank.ingest.table_header import SLIDE_COLUMNS as SLIDE_COLUMNS
+from tilebank.ingest.table_rows import data_rows
+from tilebank.ingest.workbooks import read_sheets
 from tilebank.progress import log
-from tilebank.spreadsheets import unescape_formulas
 
-# The usual names of id columns, likeliest first, without case, spaces and punctuation.
-PATIENT_COLUMNS = (
-    *("patientid", "patient", "casessubmitterid", "casesubmitterid", "submitterid", "bcrpatientbarcode"),
-    *("caseid", "patientidentifier", "subjectid", "participantid", "case", "subject"),
-)
-SLIDE_COLUMNS = ("filename", "slideid", "slide", "slidename", "wsi", "wsiid", "imageid", "file", "slidepath", "path")
-# Compared without case and square brackets. `None` and `negative` are findings, so they are not here.
-MISSING = (
-    *("NA", "N/A", "NaN", "NULL", "-", "--", "'--", "?", ".", "missing", "unknown", "not available"),
-    *("not applicable", "not reported", "not provided", "not evaluated", "discrepancy"),
-    *("#N/A", "#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"),
-)
+MOST_UNWRITTEN = 20_000_000  # cells that short rows leave out
 _POSITIVE, _NEGATIVE = r"^(\(?[1-4]?\++(/-)?\)?|pos(\.|itive?)?)$", r"^(0|neg(\.|ative?)?)$"
-HEADER_WITHIN = 50  # rows
-_ID_COLUMNS = frozenset(PATIENT_COLUMNS + SLIDE_COLUMNS)
-_FOOTERS = ("total", "totals", "grand total", "sum", "```")
 _MINUS = "\N{MINUS SIGN}"
 
 
@@ -50,9 +40,14 @@ class Table:
 
     def find(self, *names: str) -> str | None:
         """The first of `names` that is a column, whatever its case, spaces and punctuation."""
-        columns = {_bare(column): column for column in reversed(self.frame.columns)}
-        found = (name if name in self.frame else columns.get(_bare(name)) for name in names)
+        found = (self._columns.get(name) or self._columns.get(bare(name)) for name in names)
         return next(filter(None, found), None)
+
+    @cached_property
+    def _columns(self) -> dict[str, str]:
+        """Each column under its bare name, and under its own."""
+        names = self.frame.columns
+        return {bare(name): name for name in reversed(names)} | dict(zip(names, names, strict=True))
 
     def require(self, *names: str) -> str:
         if column := self.find(*names):
@@ -87,23 +82,20 @@ class Table:
 
 
 def read_table(source: Any, *, sheet: str | None = None) -> Table:
-    """Read a file or a polars or pandas frame. Titles, `#` lines above the header and empty rows are passed over."""
+    """Read a file or a polars or pandas frame. Titles, notes and rows that describe the columns are passed over.
+
+    `sheet` names a workbook's sheet, or a file in an archive.
+    """
     if not isinstance(source, str | os.PathLike):
-        return _from_frame("the table", source)
-    path = Path(source)
-    file = unpack(path, sheet)
+        return _assemble("the table", frame_grid("the table", source), is_frame=True)
+    file = unpack(Path(source), sheet)
     if file.is_workbook:
-        return _from_rows(path.name, _read_sheet(file))
+        return _assemble(file.path.name, _sheet_grid(file))
     if file.sheet:
-        raise UsageError(f"{path} is no workbook, so it has no sheets. Leave out --sheet.")
+        raise UsageError(f"{file.path} is no workbook, so it has no sheets. Leave out --sheet.")
     if file.is_parquet:
-        try:
-            return _from_frame(path.name, pl.read_parquet(file.data))
-        except pl.exceptions.PolarsError as error:
-            raise InputError(f"{path} is not a whole Parquet file ({error}). Save it again.") from error
-    rows = _read_text(file)
-    table = _from_rows(path.name, rows)
-    return replace(table, frame=unescape_formulas(table.frame)) if any("'" in "".join(row) for row in rows) else table
+        return _assemble(file.path.name, parquet_grid(file), is_frame=True)
+    return _assemble(file.path.name, text_grid(file))
 
 
 def _plain_numbers(typed: pl.Series) -> pl.Series:
@@ -131,128 +123,47 @@ def _folded(words: Collection[str]) -> set[str]:
     return {word.lower().strip("[]") for word in words}
 
 
-def _bare(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
+def _top(grid: Grid) -> list[list[str]]:
+    """The rows among which the header is. Of a wide table, a few will do."""
+    rows = max(8, int(np.searchsorted(grid.bounds, 200_000)))
+    return [grid.row(index) for index in range(min(len(grid), HEADER_WITHIN, rows))]
 
 
-def _text(value: object) -> str:
-    """A cell as its owner would type it: the whole number 7 is `7` even where it is held as a float."""
-    if value is None or value != value:
-        return ""
-    if isinstance(value, float) and value.is_integer() and abs(value) < 1e16:
-        return str(int(value))
-    return _tidy(str(value)).strip()
+def _sheet_grid(file: TableFile) -> Grid:
+    """The named sheet, or else the first that has an id column, or else the first that is not empty."""
+    chosen, grid = "", Grid.of(file.path, [])
+    with closing(read_sheets(file.path, file.data, file.size, file.sheet)) as sheets:
+        names = next(sheets)
+        for name, rows in zip(names, sheets, strict=False):
+            candidate = Grid.of(file.path, rows)
+            has_ids = id_header(_top(candidate)) is not None
+            if has_ids or not grid.filled().any():
+                chosen, grid = name, candidate
+            if has_ids:
+                break
+    if len(names) > 1:
+        log.info(f"Reading the sheet {chosen!r} of {file.path.name}; it has {listing(names)}.")
+    return grid
 
 
-def _tidy(text: str) -> str:
-    return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").replace("\0", "")
-
-
-def _from_frame(name: str, frame: Any) -> Table:
-    if isinstance(frame, pl.DataFrame):
-        # A float32 0.1 would turn into 0.10000000149 as a Python float.
-        frame = frame.with_columns(pl.col(pl.Float32).cast(pl.String).cast(pl.Float64))
-        header, rows = frame.columns, frame.iter_rows()
-    elif hasattr(frame, "reset_index") and hasattr(frame, "columns"):
-        frame = frame.reset_index(drop=not any(frame.index.names))
-        header, rows = frame.columns, frame.astype(object).where(frame.notna(), None).itertuples(index=False)
-    else:
-        raise InputError(f"A table is a file, or a polars or pandas DataFrame, not a {type(frame).__name__}.")
-    return _assemble(name, [_text(cell) for cell in header], enumerate((list(map(_text, row)) for row in rows), 1))
-
-
-def _read_text(file: TableFile) -> list[list[str]]:
-    path, text = file.path, _tidy(decode(file))
-
-    def parse(separator: str, strict: bool = False) -> Any:
-        return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
-
-    def fit(separator: str) -> tuple[bool, int]:
-        """Whether it sets an id column's name apart, and how many rows it splits into the commonest number of cells."""
-        rows = list(islice(parse(separator), 2 * HEADER_WITHIN))
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        return _id_header(rows) is not None, max(widths.values(), default=0)
-
-    try:
-        separator = max("\t;,|", key=fit)
-        # Strict, or an unclosed quote would swallow the rows below it.
-        rows = list(parse(separator, strict=text.count('"') % 2 == 1))
-    except csv.Error as error:
-        raise InputError(f"{path} cannot be split into cells ({error}). Look for a stray quote.") from error
-    return [list(map(str.strip, row)) for row in rows]
-
-
-def _read_sheet(file: TableFile) -> list[list[str]]:
-    """The named sheet, or else the first that has an id column, or else the first."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
-    path, sheet = file.path, file.sheet
-    try:
-        with CalamineWorkbook.from_filelike(io.BytesIO(file.data)) as book:
-            if sheet is not None and sheet not in book.sheet_names:
-                raise InputError(f"{path} has no sheet {sheet!r}. It has {listing(book.sheet_names)}.")
-            sheets = {}
-            for name in [sheet] if sheet else book.sheet_names:
-                cells = book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
-                sheets[name] = [list(map(_text, row)) for row in cells]
-    except CalamineError as error:
-        raise InputError(f"{path} is not a readable workbook ({error}). Save it again as XLSX or CSV.") from error
-    chosen = max(sheets, key=lambda name: (_id_header(sheets[name]) is not None, bool(sheets[name])))
-    if sum(map(bool, sheets.values())) > 1:
-        log.info(f"Reading the sheet {chosen!r} of {path.name}; it has {listing(sheets)}.")
-    return sheets[chosen]
-
-
-def _is_comment(row: list[str]) -> bool:
-    return bool(row) and row[0].startswith("#") and row[0] != "#"
-
-
-def _id_header(rows: list[list[str]]) -> int | None:
-    """The first row that names an id column. A word that recurs in its column, like `case`, is a value."""
-    top = rows[:HEADER_WITHIN]
-    for index, row in enumerate(top):
-        if not _is_comment(row) and sum(map(bool, row)) > 1 and not _has_numbers(row):
-            for at, cell in enumerate(row):
-                if _bare(cell) in _ID_COLUMNS and sum(other[at : at + 1] == [cell] for other in top) == 1:
-                    return index
-    return None
-
-
-def _from_rows(name: str, rows: list[list[str]]) -> Table:
-    last = sum(1 for _ in takewhile(_is_comment, rows)) - 1
-    if last >= 0 and _id_header(rows) is None and _bare(rows[last][0]) in _ID_COLUMNS:  # a header written as a comment
-        rows[last][0] = rows[last][0].lstrip("# ")
-    named = [0 if _is_comment(row) else len(set(row) - {""}) for row in rows[:HEADER_WITHIN]]
-    if not any(named):
-        raise InputError(f"{name} is empty. Export the table again.")
-    header = next(index for index, cells in enumerate(named) if cells > max(named) / 2)
-    by_id = _id_header(rows)
-    if by_id is not None and named[by_id] >= named[header]:
-        header = by_id
-    numbered = [(number, row) for number, row in enumerate(rows, 1) if number > header + 1 and any(row)]
-    if numbered and (last_word := next(filter(None, numbered[-1][1]))).lower().rstrip(":") in _FOOTERS:
-        log.warning(f"{name}: row {numbered.pop()[0]}, {last_word!r}, is not read as data.")
-    for number, row in numbered:
-        if any(row[len(rows[header]) :]):
-            raise InputError(
-                f"{name}, row {number} has more cells than the header in row {header + 1}. "
-                "Name every column, and quote values that hold the separator."
-            )
-    return _assemble(name, rows[header], numbered)
-
-
-def _has_numbers(row: list[str]) -> bool:
-    return any(re.fullmatch(r"-?[\d.,]+", cell) for cell in row)
-
-
-def _assemble(name: str, header: list[str], rows: Iterable[tuple[int, list[str]]]) -> Table:
-    filled = {number: row for number, row in rows if any(row)}
-    if not filled:
+def _assemble(name: str, grid: Grid, *, is_frame: bool = False) -> Table:
+    """A frame's header is its first row, and has no number."""
+    at, header = (0, grid.row(0)) if is_frame else find_header(name, _top(grid))
+    rows = data_rows(name, grid, at, header, is_frame=is_frame)
+    if not len(rows):
         raise InputError(f"{name} has a header but no rows. Export the table again.")
-    columns: dict[str, tuple[str, ...]] = {}
-    for position, cells in enumerate(zip_longest(header, *filled.values(), fillvalue=""), 1):
-        title, values = cells[0] or f"column_{position}", cells[1:]
-        if any(cells) and columns.setdefault(title, values) != values:
-            raise InputError(f"{name} has two different columns named {title!r}. Rename one.")
-    series = [pl.Series(title, [value or None for value in values], pl.String) for title, values in columns.items()]
-    return Table(name, pl.DataFrame(series), list(filled))
+    if len(longer := rows[grid.filled(after=len(header))[rows] > 0]):
+        raise InputError(
+            f"{name}, row {longer[0] + 1} has more cells than the header in row {at + 1}. "
+            "Name every column, and quote values that hold the separator."
+        )
+    require_size(name, cells=len(rows) * len(header))
+    if len(rows) * len(header) - len(grid.cells) > MOST_UNWRITTEN:
+        raise too_large(name, f"{MOST_UNWRITTEN:,} cells that its rows leave out")
+    columns: dict[str, pl.Series] = {}
+    for position, (title, cells) in enumerate(zip(header, grid.columns(rows, range(len(header))), strict=True), 1):
+        if title or cells.null_count() < len(cells):
+            first = columns.setdefault(title or f"column_{position}", cells)
+            if first is not cells and not first.equals(cells):
+                raise InputError(f"{name} has two different columns named {title!r}. Rename one.")
+    return Table(name, pl.DataFrame(columns), (rows + (not is_frame)).tolist())
