@@ -272,10 +272,11 @@ def test_a_gpu_that_runs_out_of_memory_backs_off(tmp_path):
     assert cosines(vectors, model.cuda()(normalised(batch, encoder).cuda()).cpu()).min() > 0.9995
 
 
-@needs_cuda
-def test_a_gpu_gives_up_a_precision_that_keeps_overflowing():
-    runner = Runner([stub(overflowing)])
-    slides = [shades(51, 102), *[shades(51, 255)] * 4]
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_gpu_gives_up_a_precision_that_keeps_overflowing(device):
+    runner = Runner([encoder := stub(overflowing)], device=device, batch_size=16)
+    runner._engine(encoder).precisions = ["float16", "bfloat16", "float32"]  # as on a GPU
+    slides = [shades(*range(51, 67)), *[shades(51, 255)] * 4]
     results = [runner.encode([slide])["stub"] for slide in slides]
     assert [result.provenance["precision"] for result in results] == ["float16", *["float16+float32"] * 3, "bfloat16"]
     np.testing.assert_allclose(results[-1].vectors[:, 0], [0.4, 2], rtol=2e-3)

@@ -52,6 +52,7 @@ class LeanBlocks(nn.Module):
         self.gated = isinstance(blocks[0].mlp.act, nn.SiLU)
         self.norm: Callable[..., Tensor] = _norm
         self.swiglu: Callable[..., Tensor] = _swiglu
+        self.compiled_calls = 0
         self.branches: list[list[Tensor]] = []  # attention and MLP in turn
         offset = torch.zeros_like(blocks[0].norm1.bias)
         for block in blocks:
@@ -83,6 +84,7 @@ class LeanBlocks(nn.Module):
             def run(x: Tensor, *others: Any) -> Tensor:
                 if len(x) < 4096:
                     return kernel(x, *others)
+                self.compiled_calls += 1
                 torch._dynamo.mark_dynamic(x, 0)
                 return fast(x, *others)
 
