@@ -10,11 +10,13 @@ import torch
 from torch import nn
 
 from tests.models.makers import encode, normalised, randomised, shrunk, tiles
-from tilebank.errors import EncoderError
+from tilebank.errors import ConflictError, EncoderError
 from tilebank.models import Encoder, loaders
 from tilebank.models.catalogue import builtin
 from tilebank.models.runner import Runner
 from tilebank.models.towers import AttentionPooled, Projected, Transformers
+from tilebank.store.draft import require_same
+from tilebank.store.records import Model
 
 IMAGENET = (0.485, 0.456, 0.406, 0.229, 0.224, 0.225)
 HALF = (0.5,) * 6
@@ -251,3 +253,24 @@ def test_a_transformers_checkpoint_loads_strictly_and_pools_as_published(name, t
     path = tmp_path / "model.safetensors"
     state = {key: tensor.clone() for key, tensor in sorted(load_file(path).items())}
     refuses_misfits(encoder, state, lambda state: save_file(state, path))
+
+
+def test_a_conch_that_0_2_0_stored_goes_on_under_its_recipe_and_refuses_the_others(tmp_path):
+    def conch(name):
+        record = builtin()[name]
+        return dataclasses.replace(record, name="conch", weights=tmp_path / "conch.pth", arguments=shrunk(record))
+
+    torch.save(as_conch(randomised(build(conch("conch"))).state_dict()), tmp_path / "conch.pth")
+    runners = {name: Runner([conch(name)]) for name in ("conch", "conch_224", "conch_any_size")}
+    released = {"architecture": "vit_base_patch16_224", "arguments": conch("conch").arguments, "dim": 512}
+    released |= {"input_px": "the tile's own", "resize_px": "the tile's own", "interpolation": "bicubic"}
+    released |= {"mean": list(CLIP[:3]), "std": list(CLIP[3:]), "pooling": "the network's own", "dtype": "float16"}
+    released["weights"] = runners["conch"].outputs["conch"].recipe["weights"]
+    held = Model("conch", 512, "float16", released)
+    given = {name: dataclasses.replace(held, recipe=runner.outputs["conch"].recipe) for name, runner in runners.items()}
+    require_same(held, given.pop("conch_any_size"))
+    for other in given.values():
+        with pytest.raises(ConflictError, match="input_px"):
+            require_same(held, other)
+    vectors = {name: runner.encode([tiles(1)])["conch"].vectors.tolist() for name, runner in runners.items()}
+    assert vectors["conch_any_size"] == vectors["conch_224"] != vectors["conch"]

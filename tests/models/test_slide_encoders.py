@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from tilebank.ingest.slide_encoding import check_inputs, encode_slides
 from tilebank.models import recipes, slide_networks
 from tilebank.models.catalogue import resolve
 from tilebank.models.slide_networks import NETWORKS, DilatedLayer, attend
-from tilebank.models.slide_runner import SlideRunner
+from tilebank.models.slide_runner import SlideRunner, require_inputs
 from tilebank.store.bank import Bank
 from tilebank.store.records import Grid, Vectors
 
@@ -181,6 +182,75 @@ def test_chief_refuses_the_other_ctranspath(tmp_path):
     encoder = dataclasses.replace(small("chief", tmp_path)[0], reads=["ctranspath"])
     with pytest.raises(EncoderError, match="chief_ctranspath"):
         SlideRunner(encoder, {"ctranspath": (768, recipe_of("ctranspath") | {"weights": "xxh128:0"})})
+
+
+def test_the_features_of_eagles_authors_give_their_codes_vectors(data, cli, tmp_path):
+    import h5py
+
+    network, path, bank = small("eagle", tmp_path)[1], tmp_path / "eagle.pth", tmp_path / "crc.bank"
+    published, others = data / "features" / "stamp1", tmp_path / "virchow2"
+    others.mkdir()
+    chief, eagle = {}, {}
+    for file in published.glob("*.h5"):
+        with h5py.File(file) as theirs, h5py.File(others / file.name, "w") as drawn:
+            feats = torch.tensor(theirs["feats"][:]).float()
+            drawn["feats"] = second = np.random.default_rng(0).normal(size=(len(feats), 1280)).astype(np.float16)
+            drawn["coords"], drawn["augmented"] = theirs["coords"][:], theirs["augmented"][:]
+            drawn.attrs["extractor"] = "STAMP-extract-001_01-10-2023_virchow2"
+        hidden, gate = network.hidden(feats).relu(), network.score
+        attention = gate.c(gate.a(hidden).tanh() * gate.b(hidden).sigmoid())[:, 0]
+        chief[file.stem] = attention.softmax(0) @ feats
+        eagle[file.stem] = second[attention.argsort()[-25:]].mean(0, dtype=np.float32)
+    for model, folder in {"ctranspath": published, "virchow2": others}.items():
+        cli("import", bank, folder, "--cohort", "crc", "--model", model, "--tile-um", 448)
+    advice = cli("ingest", bank, "--cohort", "crc", "--model", f"chief@{path}", status=1).stderr
+    assert "--model chief=chief:ctranspath" in advice
+    cli("ingest", bank, "--cohort", "crc", "--model", f"eagle@{path}", "--model", f"chief:ctranspath@{path}")
+    assert len(eagle) == 2
+    for slide_id in eagle:
+        models = stored(Bank(bank), slide_id)
+        np.testing.assert_allclose(models["eagle"][0][0], eagle[slide_id], atol=1e-3)
+        np.testing.assert_allclose(models["chief_on_ctranspath"][0][0], chief[slide_id], atol=1e-3)
+        assert models["eagle"][2].provenance["recommended_tile_um"] == 448
+
+
+@pytest.mark.parametrize(("name", "before"), [("eagle", "chief_ctranspath+virchow2"), ("madeleine", "conch")])
+def test_a_slide_encoder_that_0_2_0_ran_on_imports_goes_on_and_does_not_mix(name, before, store, bank, tmp_path):
+    encoder = small(name, tmp_path)[0]
+    continued = dataclasses.replace(encoder, reads=resolve(f"{name}={name}:{before}").reads)
+    with store.batch():
+        for model in continued.reads:
+            add(store, "old", model, resolve(model).dim)
+    with pytest.raises(EncoderError, match=re.escape(f"--model {name}={name}:{before}")):
+        check_inputs(bank.refresh(), [encoder], {})
+    assert encode_slides(bank, [continued], cohort="c") == {}
+    assert bank.refresh().models[name].recipe["tiles"] == [{}] * len(continued.reads)  # as 0.2.0 writes it
+    with store.batch():
+        for model in encoder.reads:
+            add(store, "new", model, resolve(model).dim)
+    with pytest.raises(ConflictError, match="another recipe"):
+        encode_slides(bank, [encoder], cohort="c")
+
+
+@pytest.mark.parametrize(
+    ("spec", "made_by", "refusal"),
+    [
+        ("madeleine", {"conch_224": "conch_224"}, None),
+        ("madeleine:conch", {"conch": "conch_224"}, None),
+        ("madeleine:conch", {"conch": "conch_any_size"}, None),
+        ("madeleine:conch", {"conch": "conch"}, "in its input_px"),
+        ("madeleine:plip", {"plip": None}, "in its encoder"),
+        ("prism:virchow+virchow", {"virchow": None}, "in its pooling"),
+        ("eagle", {"ctranspath": "ctranspath", "virchow2": "virchow2"}, None),
+        ("eagle:chief_ctranspath+virchow2", {"chief_ctranspath": "chief_ctranspath", "virchow2": "virchow2"}, None),
+        ("eagle:ctranspath+virchow", {"ctranspath": None, "virchow": None}, "in its encoder"),
+        ("eagle:ctranspath+chief_ctranspath", {"ctranspath": None, "chief_ctranspath": None}, "in its width"),
+    ],
+)
+def test_a_slide_encoder_takes_what_its_authors_give_it(spec, made_by, refusal):
+    models = {name: (resolve(name).dim, recipe_of(maker) if maker else {}) for name, maker in made_by.items()}
+    with pytest.raises(EncoderError, match=refusal) if refusal else nullcontext():
+        require_inputs(resolve(spec), models)
 
 
 def test_prism_takes_an_import_that_joins_class_and_mean_token(tmp_path):

@@ -24,12 +24,16 @@ def require_inputs(encoder: SlideEncoder, models: Mapping[str, Input]) -> None:
     if not encoder.reads:
         raise EncoderError(f"Say which stored model {encoder.origin} reads: --model {encoder.origin}:MODEL.")
     if missing := [name for name in encoder.reads if name not in models]:
-        options = dict.fromkeys(
-            "--mean-token" if name.endswith("_mean") else f"--model {name}" for name in encoder.reads
-        )
+        options = list(dict.fromkeys(f"--model {name.removesuffix('_mean')}" for name in missing))
+        if any(name.endswith("_mean") for name in missing):
+            options.append("--mean-token")
+        instead = f"name stored ones with --model {encoder.origin}:MODEL"
+        if missing == [encoder.reads[0]] and (other := _stand_in(encoder, models)):
+            spec = f"{encoder.name}={encoder.origin}:{'+'.join([other, *encoder.reads[1:]])}"
+            instead = f"let it read {other} with --model {spec}"
         raise EncoderError(
             f"{encoder.origin} reads tile vectors of {'+'.join(encoder.reads)}, and there are none of {missing[0]}."
-            f" Add {' '.join(options)}, or name stored ones with --model {encoder.origin}:MODEL."
+            f" Add {' '.join(options)}, or {instead}."
         )
     wanted = "+".join(encoder.expects)
     if len(encoder.reads) == 1 < len(encoder.expects) and "architecture" not in models[encoder.reads[0]][1]:
@@ -39,13 +43,27 @@ def require_inputs(encoder: SlideEncoder, models: Mapping[str, Input]) -> None:
     if encoder.expects and len(encoder.reads) != len(encoder.expects):
         raise EncoderError(f"{encoder.origin} was trained on {wanted}. Name a stored model for each.")
     for name, expected in zip(encoder.reads, encoder.expects, strict=False):
-        others = encoder.also_takes if expected == encoder.expects[0] else ()
-        difference = _difference(name, *models[name], expected)
-        if difference and all(_difference(name, *models[name], other) for other in others):
+        if difference := _misfit(encoder, name, models[name], expected):
             raise EncoderError(
                 f"{encoder.origin} was trained on {wanted}, but {name} differs from {expected} in its {difference}."
                 f" Ingest {expected.removesuffix('_mean')} and let it read that."
             )
+
+
+def _misfit(encoder: SlideEncoder, name: str, model: Input, expected: str) -> str | None:
+    """How a stored model differs from the expected one, unless it is another that the encoder takes in its place."""
+    difference = _difference(name, *model, expected)
+    if difference and expected == encoder.expects[0]:
+        return difference if all(_difference(name, *model, other) for other in encoder.also_takes) else None
+    return difference
+
+
+def _stand_in(encoder: SlideEncoder, models: Mapping[str, Input]) -> str | None:
+    """A stored model, under a name of the catalogue, that could be the first that the encoder reads."""
+    if not encoder.expects:
+        return None
+    names = sorted(models.keys() & catalogue.builtin().keys())
+    return next((name for name in names if not _misfit(encoder, name, models[name], encoder.expects[0])), None)
 
 
 def _tile_encoder(output: str) -> Encoder:
