@@ -1,4 +1,6 @@
 import json
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -8,11 +10,14 @@ from PIL import Image
 
 import tilebank
 from benchmarks.stamp_loop import plain_twin
+from tests.ingest.drawn_formats import write_leica
+from tests.ingest.slides import glass
 from tests.training.bags import DIM, narrow, planted
 from tests.training.stores import RECIPE, add_cohort
 from tilebank.errors import InputError, QueryError, SlideError
 from tilebank.evaluate import heatmaps
 from tilebank.evaluate.heatmap_figure import RASTER_PX, Panel, raster
+from tilebank.evaluate.heatmaps import find_slide, frame_without_file
 from tilebank.evaluate.saliency import explain
 from tilebank.ingest.synthetic import write_slide
 from tilebank.models.aggregators import Aggregator
@@ -136,6 +141,24 @@ def test_geojson_is_in_pixels_and_any_id_stays_in_the_folder(study, scan, tmp_pa
     [tile] = json.loads(next((tmp_path / "maps").glob("*.geojson")).read_text())["features"]
     corners = np.array(tile["geometry"]["coordinates"][0]) * MPP
     np.testing.assert_allclose(corners[[0, 2, 4]], [[512, 256], [768, 512], [512, 256]], atol=0.01)
+
+
+def test_geojson_counts_from_the_corner_that_qupath_crops_to(study, tmp_path, caplog):
+    store, train = study
+    path = write_leica(tmp_path / "cropped.scn", glass(600, 600), 0.5, corner=(900, 400))
+    place = {"xy": [[512, 256]], "tile_um": 256, "recipe": RECIPE}
+    vectors = planted(np.random.default_rng(0), 0, 1)
+    store.add(cohort="leica", patient_id="q", slide_id="cropped", model="m", vectors=vectors, **place)
+
+    files = store.heatmap(train("classes"), slide="cropped", out=tmp_path, top=0, slide_file=path)
+    [tile] = json.loads(Path(files["file"][-1]).read_text())["features"]
+    assert tile["geometry"]["coordinates"][0][0] == [1024 - 900, 512 - 400] and "QuPath crops" not in caplog.text
+
+    moved = replace(find_slide(store.bank.snapshot, "cropped", None), mpp=0.5, path="gone.scn")
+    assert frame_without_file(replace(moved, path="gone.svs")).to_um([1024, 512]).tolist() == [512, 256]
+    known = frame_without_file(replace(moved, details={"bounds_origin": [900, 400]}))
+    assert known.to_um([124, 112]).tolist() == [512, 256] and "QuPath crops" not in caplog.text
+    assert frame_without_file(moved).bounds_origin == (0, 0) and "QuPath crops" in caplog.text
 
 
 def test_what_cannot_be_mapped_is_refused(study, tmp_path):

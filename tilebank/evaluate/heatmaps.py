@@ -22,6 +22,7 @@ from tilebank.evaluate.originals import reopened
 from tilebank.evaluate.prediction import trained_on, with_features
 from tilebank.evaluate.runs import Run
 from tilebank.evaluate.saliency import Saliency, average, explain
+from tilebank.ingest.readers.qupath import QuPathFrame, may_be_cropped
 from tilebank.names import file_name
 from tilebank.outfiles import write_file
 from tilebank.progress import log, progress
@@ -90,10 +91,10 @@ class SlideMap:
             what = f"probability of {self.subjects[column]}" if len(self.subjects) > 1 else self.subjects[column]
             yield Strip(f"{self.name}: {self.tile_um:g} µm tiles with the highest {what} alone (x, y in µm)", tiles)
 
-    def geojson(self, mpp_xy: tuple[float, float]) -> bytes:
-        """Tiles as QuPath reads them: level-0 pixels, with every value as a measurement."""
+    def geojson(self, frame: QuPathFrame) -> bytes:
+        """Tiles as QuPath reads them, with every value as a measurement."""
         square = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]]) * self.tile_um
-        rings = ((self.xy[:, None] + square) / mpp_xy).round(2).tolist()
+        rings = frame.to_pixels(self.xy[:, None] + square).round(2).tolist()
         evidence = self.saliency.evidence[:, self.shown].max(1)
         colours = EVIDENCE((evidence + 1) / 2, bytes=True)[:, :3].tolist()
         features = [
@@ -164,6 +165,20 @@ def sheet(slide: Slide, maps: list[SlideMap], reader: Any = None, top: int = 8) 
     return Sheet(title, (0, 0, *reader.size_um), reader.thumbnail(THUMBNAIL_PX), panels, strips)
 
 
+def frame_without_file(slide: Slide) -> QuPathFrame:
+    """QuPath's coordinates as far as the store knows them, with a warning where that may not be enough."""
+    if not slide.mpp:
+        log.warning("The slide's resolution is unknown, so the GeoJSON is in µm. For QuPath, give --slide-file.")
+        return QuPathFrame((1, 1))
+    left, top = slide.details.get("bounds_origin", (0, 0))
+    if "bounds_origin" not in slide.details and may_be_cropped(slide.path):
+        log.warning(
+            "The GeoJSON counts from the slide's corner. QuPath crops formats such as MRXS and SCN to the scanned "
+            "area, and would show it shifted. For such a slide, give --slide-file."
+        )
+    return QuPathFrame((slide.mpp, slide.mpp), (left, top))
+
+
 def heatmap(
     bank: Bank,
     run: AnyRun | Iterable[AnyRun],
@@ -193,7 +208,7 @@ def heatmap(
             log.info("Without the slide there is no thumbnail and there are no tile images. --slide-file gives it.")
         maps = slide_maps(snapshot, run, record, device, model=model, trust_model=trust_model)
         figure, picture = draw(sheet(record, maps, reader, top)), io.BytesIO()
-        mpp_xy = reader.mpp_xy if reader else record.mpp and (record.mpp, record.mpp)
+        frame = QuPathFrame.of(reader) if reader else frame_without_file(record)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure.savefig(picture, format="png")
@@ -203,9 +218,7 @@ def heatmap(
     for each in maps:
         table, shapes = (folder / f"{file_name(f'{stem}.{each.name}', set())}.{end}" for end in ("csv", "geojson"))
         runs.write_csv(each.table(), table)
-        write_file(shapes, each.geojson(mpp_xy or (1, 1)))
+        write_file(shapes, each.geojson(frame))
         files += [(each.name, " ".join(map(str, each.folds)), str(path)) for path in (table, shapes)]
-    if not mpp_xy:
-        log.warning("The slide's resolution is unknown, so the GeoJSON is in µm. For QuPath, give --slide-file.")
     log.info(f"Mapped {count(max(len(each.xy) for each in maps), 'tile')} of {slide}.")
     return pl.DataFrame(files, ["run", "folds", "file"], orient="row")

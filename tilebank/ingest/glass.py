@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilebank.ingest.readers import Slide, UnsupportedSlideError
+from tilebank.ingest.readers.masks import is_mask
 from tilebank.ingest.readers.scan import Pixels
 from tilebank.ingest.tiling import Tiling
 
@@ -24,6 +25,10 @@ def survey(slide: Slide, tiling: Tiling) -> Pixels:
     )
     # Glass lets all colours through, so even a slide full of tissue is nowhere near black.
     sample = thumbnail[::4, ::4]
+    if not np.ptp(sample[::2, ::2], axis=2).any() and is_mask(slide.path):
+        raise UnsupportedSlideError(
+            f"{slide.path.name} is a mask, not a picture of tissue. Leave it out, or tile it with --background none."
+        )
     if np.median(sample.max(axis=2)) < 64 and np.mean(sample.min(axis=2) > 100) < 0.002:
         raise UnsupportedSlideError(
             f"{slide.path.name} has a black background, as fluorescence has, and tissue detection is for brightfield. "

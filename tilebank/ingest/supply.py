@@ -20,7 +20,8 @@ from PIL import Image
 
 from tilebank.errors import SlideError
 from tilebank.ingest.readers import Slide, SlideFile, find_slides, open_slide
-from tilebank.ingest.readers.files import Member, dicom_member
+from tilebank.ingest.readers.files import MaskFilter, Member, dicom_member
+from tilebank.ingest.readers.masks import is_mask
 from tilebank.ingest.readers.scan import Pixels
 from tilebank.ingest.readers.slide import CREDIBLE_MPP
 from tilebank.ingest.tiles import Positions, TileBatch, TilePlan, cut_tiles, grid_shape, plan_tiles
@@ -72,13 +73,14 @@ class Readers:
         self._pool = Pool()
         # A watcher asks about the same files each time: their stamps, until when the answer holds, and the answer.
         self._members: dict[Path, tuple[list[int] | None, float, Member | None]] = {}
+        self._masks = MaskFilter(lambda paths: self._each([(path, partial(is_mask, path)) for path in paths]))
 
     def close(self) -> None:
         self._pool.close()
 
     def find(self, paths: Iterable[Path]) -> list[SlideFile]:
         """As `find_slides`, with every file opened by a child."""
-        return find_slides(paths, self._dicom_members)
+        return find_slides(paths, self._dicom_members, self._masks)
 
     def fingerprints(self, files: list[SlideFile]) -> Iterator[str | SlideError]:
         return self._each([(file.path, file.fingerprint) for file in files])

@@ -1,18 +1,20 @@
 """Which files are slides, what they are called, and how to tell that one has changed."""
 
+import logging
 import os
 import re
 import stat
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
-from tilebank.errors import InputError, SlideError
-from tilebank.ingest.readers.scan import NOT_TISSUE
+from tilebank.errors import InputError, SlideError, count, listing
+from tilebank.ingest.readers.masks import SEPARATOR, is_mask, suspects
 
 PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".jp2")
 TIFFS = (".ome.tiff", ".ome.tif", ".ome.btf", ".tiff", ".tif", ".btf", ".tf8", ".qptiff")
@@ -20,8 +22,11 @@ SCANS = (*TIFFS, ".svs", ".ndpi", ".scn", ".mrxs", ".vms", ".vmu", ".bif", ".svs
 # Listed so that they are refused by name instead of being passed over.
 FOREIGN = (".isyntax", ".i2syntax", ".vsi", ".kfb", ".sdpc", ".zvi", ".nd2", ".lif")
 DICOM = (".dcm", ".dicom")
+PREVIEW = re.compile("label|macro|overview|thumb|preview", re.IGNORECASE)
 SERIES_TAGS = ["SeriesInstanceUID", "TotalPixelMatrixColumns", "ImageType"]
 SAMPLES, SAMPLE_BYTES = 16, 16_384
+
+log = logging.getLogger("tilebank")  # tilebank.progress would make each reader process slower to start
 
 
 @dataclass(frozen=True)
@@ -90,18 +95,45 @@ def dicom_member(path: Path) -> Member | None:
 Inspector = Callable[[list[Path]], Iterable[Member | None]]
 
 
-def find_slides(
-    paths: Iterable[str | os.PathLike[str]], inspect: Inspector = lambda files: map(dicom_member, files)
-) -> list[SlideFile]:
-    """The slides among files and folders, in path order. Folders are searched recursively.
+class MaskFilter:
+    """Finds masks and says so. A watcher asks again and again, so each is opened and reported once."""
 
-    A file that is named outright counts as a slide whatever its extension. Only `inspect` opens files.
+    def __init__(self, look: Callable[[list[Path]], Iterable[object]] = lambda files: map(is_mask, files)) -> None:
+        self.look = look
+        self._known: dict[Path, tuple[list[int], bool]] = {}
+
+    def among(self, paths: list[Path], certain: set[Path]) -> set[Path]:
+        """The masks among `paths`. Those that are `certain` need no look."""
+        stamps = {}
+        for path in paths:
+            with suppress(SlideError):  # opening it will say what is wrong
+                stamps[path] = SlideFile.of(path).stamp()
+        new = [path for path, stamp in stamps.items() if path not in self._known or self._known[path][0] != stamp]
+        doubtful = [path for path in new if path not in certain]
+        answers = dict(zip(doubtful, self.look(doubtful), strict=True))
+        self._known |= {path: (stamps[path], answers.get(path, True) is True) for path in new}
+        if masks := [path.name for path in new if self._known[path][1]]:
+            log.info(f"Passed over {count(len(masks), 'mask')}: {listing(masks)}. If one is a slide, name its file.")
+        return {path for path in stamps if self._known[path][1]}
+
+
+def find_slides(
+    paths: Iterable[str | os.PathLike[str]],
+    inspect: Inspector = lambda files: map(dicom_member, files),
+    masks: MaskFilter | None = None,
+) -> list[SlideFile]:
+    """The slides among files and folders, in path order. Folders are searched recursively, and masks passed over.
+
+    A file that is named outright counts as a slide whatever it is. Only `inspect` and `masks` open files.
     """
     found: dict[Path, SlideFile] = {}
+    roots: dict[Path, Path] = {}
+    named: set[Path] = set()
     series: dict[Path, dict[Path, SlideFile]] = {}
     for path in (Path(os.path.abspath(path)) for path in paths):  # noqa: PTH100 (a link keeps its own name)
         if path.is_dir():
             slides = list(_walk(path, set(), inspect))
+            roots.update((slide.path, path) for slide in slides)
         elif not path.is_file():
             raise InputError(f"{path} does not exist. Give slide files, or folders that hold them.")
         elif _may_be_dicom(path) and any(inspect([path])):
@@ -110,8 +142,13 @@ def find_slides(
             slides = [series[path.parent].get(path) or SlideFile.of(path)]
         else:
             slides = [SlideFile.of(path)]
+            named.add(path)
         found.update((slide.path, slide) for slide in slides)
-    return [found[path] for path in sorted(found)]
+    slide_ids = {path: slide.slide_id for path, slide in found.items()}
+    doubtful = suspects(slide_ids, {path: root for path, root in roots.items() if path not in named})
+    scans = {name for path in found if path.suffix.lower() not in PICTURES for name in (slide_ids[path], path.name)}
+    passed = (masks or MaskFilter()).among(doubtful, {path for path in doubtful if _is_named_as_mask(path, scans)})
+    return [found[path] for path in sorted(found.keys() - passed)]
 
 
 def slide_id(name: str) -> str:
@@ -181,8 +218,18 @@ def _accompanies(picture: Path, owners: set[str]) -> bool:
     stem = picture.stem
     return stem in owners or any(
         stem[: mark.start()] in owners
-        and (NOT_TISSUE.search(stem, mark.end()) or owners & {stem[: mark.start()] + s for s in (".vms", ".vmu")})
-        for mark in re.finditer(r"[._\- (]", stem)
+        and (PREVIEW.search(stem, mark.end()) or owners & {stem[: mark.start()] + s for s in (".vms", ".vmu")})
+        for mark in SEPARATOR.finditer(stem)
+    )
+
+
+def _is_named_as_mask(picture: Path, scans: set[str]) -> bool:
+    """`7_mask.jpg` or `masks/7.jpg`, where 7 is a scan. Such a picture may show the mask over the tissue."""
+    stem = picture.stem
+    if picture.suffix.lower() not in PICTURES:
+        return False
+    return (stem in scans and "mask" in picture.parent.name.lower()) or any(
+        stem[: mark.start()] in scans and "mask" in stem[mark.end() :].lower() for mark in SEPARATOR.finditer(stem)
     )
 
 

@@ -14,7 +14,7 @@ MICRONS_PER_INCH = 25_400
 
 
 def read_picture(path: Path) -> Scan:
-    with _open(path) as header:
+    with open_picture(path) as header:
         size, info, jpeg = header.size, header.info, header.format == "JPEG"
         if header.mode.startswith(("I", "F")):
             raise UnsupportedSlideError(f"has samples of type {header.mode}, not 8-bit colour")
@@ -22,7 +22,7 @@ def read_picture(path: Path) -> Scan:
 
     @lru_cache(maxsize=1)
     def whole(reduction: int) -> Image.Image:
-        with _open(path) as image:
+        with open_picture(path) as image:
             image.draft("RGB", (size[0] // reduction, size[1] // reduction))
             image.load()
         return image
@@ -43,7 +43,7 @@ def read_picture(path: Path) -> Scan:
     return Scan("picture", (level,), mpp, whole.cache_clear, lambda: info.get("icc_profile"))
 
 
-def _open(path: Path) -> Image.Image:
+def open_picture(path: Path) -> Image.Image:
     """Pillow's size limit is one for photographs; `check_block` takes its place."""
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
