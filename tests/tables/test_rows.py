@@ -28,6 +28,7 @@ DESCRIBING = {
         ["text", "int", "text", "float"],
         ["", "a", "", "mm"],
     ],
+    "dashes alone": [["", "-", "", "-"]],
     "markdown": [["---", "---:", ":---", "---"]],
 }
 

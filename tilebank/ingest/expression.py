@@ -16,8 +16,11 @@ from tilebank.errors import InputError, listing
 from tilebank.ingest.patch_labels import column_names
 from tilebank.ingest.patch_sources import texts
 from tilebank.ingest.slide_table import slide_name
+from tilebank.ingest.table_cells import text_lines
+from tilebank.ingest.table_files import most_unpacked, unpack
 from tilebank.ingest.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, read_table
 
+LONGEST_GENE_LIST = 20_000_000  # bytes
 NAME_COLUMNS = ("spot", "spot_id", "barcode", "name", "row.names")
 # In pixels of the image: her2st's spelling, then Space Ranger's.
 CENTRE_COLUMNS = (("pixel_x", "pxl_col_in_fullres", "x"), ("pixel_y", "pxl_row_in_fullres", "y"))
@@ -45,8 +48,8 @@ def read_spots(source: Any, slide_id: str, shared: bool = False) -> pl.DataFrame
         )
     if is_anndata(source):
         with _anndata(source) as file:
-            x, y = file["obsm/spatial"][:, :2].astype(float).T
-            return pl.DataFrame({"spot": _index(file["obs"]), "x": x, "y": y})
+            x, y = _array(file, "obsm/spatial")[:, :2].astype(float).T
+            return pl.DataFrame({"spot": _index(file, "obs"), "x": x, "y": y})
     table = read_table(source)
     across, down = (table.require(*names) for names in CENTRE_COLUMNS)
     name, patient = table.find(*NAME_COLUMNS), table.find(*PATIENT_COLUMNS)
@@ -82,13 +85,17 @@ def read_counts(source: Any, spots: Collection[str]) -> Counts:
         from scipy import sparse
 
         with _anndata(source) as file:
-            name, rows, genes, stored = source.name, _index(file["obs"]), _index(file["var"]), file["X"]
+            name, rows, genes, stored = source.name, _index(file, "obs"), _index(file, "var"), _member(file, "X")
             if hasattr(stored, "shape"):
-                values = stored[()]
+                values = _array(file, "X")[()]
             else:
                 layout = {"csr_matrix": sparse.csr_array, "csc_matrix": sparse.csc_array}[stored.attrs["encoding-type"]]
-                parts = tuple(stored[part][()] for part in ("data", "indices", "indptr"))
-                values = layout(parts, shape=(len(rows), len(genes))).tocsr()
+                parts = tuple(_array(file, f"X/{part}")[()] for part in ("data", "indices", "indptr"))
+                values = layout(parts, shape=(len(rows), len(genes)))
+                values.check_format()  # SciPy would follow an index out of its arrays
+                values = values.tocsr()
+            if values.shape != (len(rows), len(genes)) or values.dtype.kind not in "biuf":
+                raise ValueError(f"X does not hold numbers for {len(rows):,} spots and {len(genes):,} genes")
     else:
         table = read_table(source)
         first = table.find(*NAME_COLUMNS) or table.frame.columns[0]
@@ -103,7 +110,7 @@ def read_counts(source: Any, spots: Collection[str]) -> Counts:
         raise InputError(f"{name} has counts for none of the spots, which have names like {listing(spots, 2)}.")
     _require_unique(rows, name)
     given = values if isinstance(values, np.ndarray) else values.data
-    if not (given >= 0).all():
+    if not ((given >= 0) & np.isfinite(given)).all():
         raise InputError(f"{name} has empty or negative counts. Give the counts as they were measured.")
     return Counts(rows, genes, values)
 
@@ -112,12 +119,21 @@ def read_genes(source: Any) -> list[str]:
     """A list of names as it is, or from HEST's JSON, or from a file with a name a line."""
     if not isinstance(source, str | os.PathLike):
         return list(dict.fromkeys(source))
+    advice = f'{source} is no gene list. Write a name a line, or JSON like {{"genes": [...]}}.'
+    if not Path(source).exists():
+        raise InputError(f"{source} does not exist. Check the path after --genes.")
+    file = unpack(Path(source))
+    if len(file.data) > LONGEST_GENE_LIST:
+        raise InputError(f"{advice} The limit is {LONGEST_GENE_LIST // 10**6} MB.")
+    text = "".join(text_lines(file))
     try:
-        text = Path(source).read_text(encoding="utf-8-sig")
-        names = json.loads(text) if Path(source).suffix.lower() == ".json" else text.split()
-        return list(dict.fromkeys(names["genes"] if isinstance(names, dict) else names))
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f'{source} is no gene list. Write a name a line, or JSON like {{"genes": [...]}}.') from error
+        names = json.loads(text) if file.suffix == ".json" else text.split()
+        names = names["genes"] if isinstance(names, dict) else names
+    except (ValueError, KeyError, RecursionError) as error:
+        raise InputError(advice) from error
+    if not isinstance(names, list) or not names or not all(isinstance(name, str) for name in names):
+        raise InputError(advice)
+    return list(dict.fromkeys(names))
 
 
 def _require_unique(names: list[str], source: str) -> None:
@@ -132,16 +148,40 @@ def _anndata(path: Path) -> Iterator[Any]:
     try:
         with h5py.File(path) as file:
             yield file
-    except (OSError, KeyError, ValueError) as error:
+    except (OSError, LookupError, ValueError, TypeError, RuntimeError, pl.exceptions.ShapeError) as error:
         raise InputError(
             f"{path} is not AnnData with X, obs, var and obsm/spatial ({error}). Save it again."
         ) from error
 
 
-def _index(group: Any) -> list[str]:
-    index = group[group.attrs["_index"]]
-    if hasattr(index, "shape"):
-        return texts(index)
-    return (
-        texts(index["values"]) if "values" in index else [*np.array(texts(index["categories"]), object)[index["codes"]]]
-    )
+def _member(file: Any, path: str) -> Any:
+    """A group or an array of the file itself: HDF5 can link to other files."""
+    import h5py
+
+    for name in path.split("/"):
+        if not isinstance(file, h5py.Group) or not isinstance(file.get(name, getlink=True), h5py.HardLink):
+            raise KeyError(f"it has no {path}")
+        file = file[name]
+    return file
+
+
+def _array(file: Any, path: str) -> Any:
+    """An array that is safe to read whole."""
+    array = _member(file, path)
+    if not hasattr(array, "shape") or array.external or array.is_virtual:
+        raise ValueError(f"{path} is no array of its own")
+    if array.nbytes > (most := most_unpacked(file.id.get_filesize())):
+        raise InputError(
+            f"{file.filename}: {path} unpacks to more than {most // 10**6:,} MB, the limit for a file of its size. "
+            "If it is sound, save it as a sparse matrix or without compression."
+        )
+    return array
+
+
+def _index(file: Any, group: str) -> list[str]:
+    path = f"{group}/{np.asarray(_member(file, group).attrs['_index']).astype(str)}"
+    if hasattr(index := _member(file, path), "shape"):
+        return texts(_array(file, path))
+    if "values" in index:
+        return texts(_array(file, f"{path}/values"))
+    return [*np.array(texts(_array(file, f"{path}/categories")), object)[_array(file, f"{path}/codes")[()]]]

@@ -39,7 +39,8 @@ def text_grid(file: TableFile) -> Grid:
     return grid
 
 
-def _lines(file: TableFile) -> Iterator[str]:
+def text_lines(file: TableFile) -> Iterator[str]:
+    """Its lines, with their ends."""
     advice = 'Save it as "CSV UTF-8" or as XLSX.'
     text = io.TextIOWrapper(io.BytesIO(file.data), "utf-8-sig", newline="")
     try:
@@ -58,7 +59,7 @@ def _lines(file: TableFile) -> Iterator[str]:
 
 def _separator(file: TableFile) -> str:
     sample, size = [], 0
-    for line in islice(_lines(file), 4 * HEADER_WITHIN):
+    for line in islice(text_lines(file), 4 * HEADER_WITHIN):
         sample.append(line[:_SAMPLE])
         if (size := size + len(line)) > _SAMPLE and len(sample) > 8:
             break
@@ -85,7 +86,7 @@ def _rows(file: TableFile, separator: str) -> Iterator[list[str]]:
     taken: list[str] = []
 
     def lines() -> Iterator[str]:
-        for line in chain(_lines(file), ["\n"]):  # so that a quote which the last line leaves open spans two
+        for line in chain(text_lines(file), ["\n"]):  # so that a quote which the last line leaves open spans two
             if len(line) > 100_000 and '"' not in line:
                 require_size(file.path, columns=line.count(separator))
             taken.append(line)

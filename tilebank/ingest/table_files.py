@@ -53,6 +53,11 @@ class TableFile:
         return self.suffix in PARQUET or self.data[:4] == self.data[-4:] == b"PAR1"
 
 
+def most_unpacked(size: int) -> int:
+    """The bytes that a file of some size may grow to."""
+    return max(ALWAYS_UNPACKED, MOST_GROWTH * size)
+
+
 def unpack(path: Path, sheet: str | None = None) -> TableFile:
     """Read a file, and take off its compression and archives. `sheet` may name one of an archive's files."""
     if not path.exists() or path.is_dir():
@@ -63,7 +68,7 @@ def unpack(path: Path, sheet: str | None = None) -> TableFile:
             data = file.read() if path.is_file() else file.read(MOST_BYTES + 1)
     if max(len(data), path.stat().st_size) > MOST_BYTES:
         raise too_large(path, f"{MOST_BYTES // 10**6:,} MB")
-    most = min(MOST_BYTES, max(ALWAYS_UNPACKED, MOST_GROWTH * len(data)))
+    most = min(MOST_BYTES, most_unpacked(len(data)))
     name = path.name
     for _ in range(MOST_LAYERS + 1):
         suffix = PurePosixPath(_PACKED.sub("", name)).suffix.lower()

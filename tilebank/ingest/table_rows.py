@@ -128,7 +128,9 @@ class _Judge:
     def describes(self, row: dict[int, str], columns: dict[int, _Column]) -> bool:
         """Whether a row holds names, labels, types or units for the columns."""
         cells = {at: cell for at, cell in row.items() if _is_value(cell)}
-        if not cells or any(columns[at].holds(cell) for at, cell in cells.items()):
+        if not cells:  # dashes for units
+            return bool(row) and not "".join(row.values()).strip("-")
+        if any(columns[at].holds(cell) for at, cell in cells.items()):
             return False
         telling = {at for at, cell in cells.items() if columns[at].is_described_by(cell)}
         words_over_numbers = {at for at in cells if columns[at].is_numeric}

@@ -1,12 +1,14 @@
 """Tables as people save them, read as text: CSV and TSV (also packed), Excel, Parquet, or a data frame."""
 
+import logging
 import os
+import re
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -26,6 +28,15 @@ from tilebank.progress import log
 MOST_UNWRITTEN = 20_000_000  # cells that short rows leave out
 _POSITIVE, _NEGATIVE = r"^(\(?[1-4]?\++(/-)?\)?|pos(\.|itive?)?)$", r"^(0|neg(\.|ative?)?)$"
 _MINUS = "\N{MINUS SIGN}"
+_NUMERAL = re.compile(rf"[-{_MINUS}]?[\d.,\s]+")
+MOST_REMARKS = 20  # on the numbers of one table
+
+
+class _Scan(NamedTuple):
+    """Where a column's values are missing, and whether any has a comma, a space or a minus sign as numbers may."""
+
+    missing: np.ndarray
+    has_marks: bool
 
 
 @dataclass(frozen=True)
@@ -57,20 +68,61 @@ class Table:
 
     def is_missing(self, column: str) -> pl.Series:
         """Where a cell is empty or holds a word for "missing"."""
-        cells = self.frame[column].str.to_lowercase().str.strip_chars("[]")
-        words = _folded(MISSING)
-        if "+" in cells or (cells.str.contains(_POSITIVE).any() and not cells.str.contains(_NEGATIVE).any()):
-            words.remove("-")  # it means negative
-        return cells.is_in(list((words | _folded(self.missing)) - _folded(self.keep))).fill_null(True)
+        return pl.Series(column, self._scan(column).missing)
 
     def text(self, column: str) -> pl.Series:
         """A column as typed, with null for missing values."""
-        return self.frame[column].set(self.is_missing(column), None)
+        cells, missing = self.frame[column], self._scan(column).missing
+        return cells.set(pl.Series(missing), None) if missing.sum() > cells.null_count() else cells
 
     def values(self, column: str) -> pl.Series:
         """A column of labels: missing values are null, and numbers with a decimal comma get a point."""
-        values = self.text(column)
-        return _plain_numbers(values) if values.str.contains(rf"[,{_MINUS}]|\d\s\d").any() else values
+        typed = self.text(column)
+        if not self._scan(column).has_marks:
+            return typed
+        cells = typed.to_list()
+        plain, remark = _plain_numbers(list(filter(None, dict.fromkeys(cells))))
+        if remark and column not in self._remarked:
+            self._remarked.add(column)
+            if len(self._remarked) <= MOST_REMARKS:
+                log.log(logging.INFO if plain else logging.WARNING, f"{column} {remark}")
+            elif len(self._remarked) == MOST_REMARKS + 1:
+                log.warning(f"More columns of {self.name} have numbers with commas, and are treated alike.")
+        return pl.Series(column, list(map(plain.get, cells)), pl.String) if plain else typed
+
+    @cached_property
+    def _remarked(self) -> set[str]:
+        return set()
+
+    @cached_property
+    def _scans(self) -> dict[str, _Scan]:
+        return {}
+
+    @cached_property
+    def _batches(self) -> dict[str, list[str]]:
+        """The columns that are scanned along with each: a call of polars costs as much as thousands of cells."""
+        names, step = self.frame.columns, max(1, 100_000 // max(1, self.frame.height))
+        batches = (names[first : first + step] for first in range(0, len(names), step))
+        return {name: batch for batch in batches for name in batch}
+
+    def _scan(self, column: str) -> _Scan:
+        if column not in self._scans:
+            names = self._batches[column]
+            cells = pl.concat([self.frame[name].cast(pl.String) for name in names], rechunk=True)
+            folded = cells.str.to_lowercase().str.strip_chars("[]")
+
+            def by_column(test: pl.Series) -> np.ndarray:
+                return test.fill_null(False).to_numpy().reshape(len(names), self.frame.height)
+
+            words = (_folded(MISSING) | _folded(self.missing)) - _folded(self.keep)
+            missing = by_column(folded.is_null() | folded.is_in(list(words)))
+            if "-" not in _folded(self.missing) and (dashes := by_column(folded == "-")).any():
+                positive, negative = (by_column(folded.str.contains(kind)).any(1) for kind in (_POSITIVE, _NEGATIVE))
+                means_negative = by_column(folded == "+").any(1) | (positive & ~negative)
+                missing = missing & ~(dashes & np.reshape(means_negative, (-1, 1)))
+            marks = by_column(cells.str.contains(rf"[,{_MINUS}]|\d\s\d")) & ~missing
+            self._scans.update(zip(names, map(_Scan, missing, marks.any(1)), strict=True))
+        return self._scans[column]
 
     def numbers(self, column: str) -> pl.Series:
         """A column as floats, null where missing. Anything else is refused with its row."""
@@ -98,25 +150,28 @@ def read_table(source: Any, *, sheet: str | None = None) -> Table:
     return _assemble(file.path.name, text_grid(file))
 
 
-def _plain_numbers(typed: pl.Series) -> pl.Series:
-    """`1.234,5` and `61,5` as SQL reads them, if the whole column is numbers and leaves no doubt."""
-    values = typed.str.replace(_MINUS, "-").str.replace_all("\N{NARROW NO-BREAK SPACE}", " ")
+def _plain_numbers(typed: list[str]) -> tuple[dict[str, str], str | None]:
+    """`1.234,5` and `61,5` as SQL reads them, if a column's values are all numbers and leave no doubt; and a remark."""
+    if not all(map(_NUMERAL.fullmatch, typed)):
+        return {}, None
+    values = {text: text.replace(_MINUS, "-").replace("\N{NARROW NO-BREAK SPACE}", " ") for text in typed}
     for group, point in (",.", ".,", " ,", " ."):
         grouped = rf"[1-9]\d{{0,2}}([{group}]\d{{3}})+"
-        fits = values.str.contains(rf"^-?(\d+|{grouped})([{point}]\d+)?$").all()
-        if fits and values.str.contains(grouped if group == " " else f"{grouped}[{point}]").any():
-            return values.str.replace_many([group, point], ["", "."])
-    if not values.str.contains(r"^-?\d+([.,]\d+)?$").all():
-        return typed
-    commas, points = (values.filter(values.str.contains(mark, literal=True)) for mark in ",.")
-    for marked in (commas, points) if len(commas) else ():
-        if len(marked) and marked.str.contains(r"^-?[1-9]\d{0,2}.\d{3}$").all():
+        fits = re.compile(rf"-?(\d+|{grouped})([{point}]\d+)?")
+        shows = re.compile(grouped if group == " " else f"{grouped}[{point}]")
+        if all(map(fits.fullmatch, values.values())) and any(map(shows.search, values.values())):
+            return {text: value.replace(group, "").replace(point, ".") for text, value in values.items()}, None
+    if not all(map(re.compile(r"-?\d+([.,]\d+)?").fullmatch, values.values())):
+        return {}, None
+    commas, points = ([value for value in values.values() if mark in value] for mark in ",.")
+    plain = {text: value.replace(",", ".") for text, value in values.items()}
+    if not commas:
+        return plain, None
+    for marked in commas, points:
+        if marked and all(re.fullmatch(r"-?[1-9]\d{0,2}.\d{3}", value) for value in marked):
             advice = "Write the column with decimal points and no thousands marks."
-            log.warning(f"{typed.name} stays text: {marked[0]} could be a decimal or thousands. {advice}")
-            return typed
-    if len(commas):
-        log.info(f"{typed.name} has decimal commas: {commas[0]} is read as {commas[0].replace(',', '.')}.")
-    return values.str.replace(",", ".")
+            return {}, f"stays text: {marked[0]} could be a decimal or thousands. {advice}"
+    return plain, f"has decimal commas: {commas[0]} is read as {commas[0].replace(',', '.')}."
 
 
 def _folded(words: Collection[str]) -> set[str]:
