@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import InputError
-from tilebank.ingest.table_files import MOST_BYTES, TableFile
+from tilebank.ingest.table_files import TableFile, within
 from tilebank.ingest.table_grid import Grid, require_size, too_large
 from tilebank.ingest.table_header import HEADER_WITHIN, has_numbers, id_header
 from tilebank.ingest.workbooks import cell_text, tidy
@@ -132,24 +132,35 @@ def parquet_grid(file: TableFile) -> Grid:
         require_size(file.path, rows, footer.num_columns, rows * footer.num_columns)
         chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
         require_size(file.path, cells=sum(chunk.num_values for chunk in chunks))
-        if sum(chunk.total_uncompressed_size for chunk in chunks) > file.most:
-            raise too_large(file.path, f"{file.most // 10**6:,} MB when unpacked")
+        within(file.path, sum(chunk.total_uncompressed_size for chunk in chunks), file.most)
         # As dictionaries, texts are held once, however often they recur.
         paths = list({chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"})
         table = parquet.ParquetFile(pa.BufferReader(file.data), read_dictionary=paths).read(use_threads=False)
         table.validate(full=True)
+        within(file.path, sum(_spelt_out(part) for column in table.columns for part in column.chunks), file.most)
         return frame_grid(str(file.path), pl.DataFrame(table.replace_schema_metadata()))
     except (pa.ArrowException, OSError, ValueError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise InputError(f"{file.path} is not a whole Parquet file ({error}). Save it again.") from error
+
+
+def _spelt_out(array: Any) -> int:
+    """The bytes of an Arrow array, with each use of a dictionary's entry counted."""
+    import pyarrow as pa
+    from pyarrow import compute
+
+    if pa.types.is_struct(array.type):
+        return sum(map(_spelt_out, array.flatten()))
+    if hasattr(array, "values"):
+        return _spelt_out(array.values)
+    if pa.types.is_dictionary(array.type):
+        return compute.sum(compute.binary_length(array.dictionary).take(array.indices)).as_py() or 0
+    return array.nbytes
 
 
 def frame_grid(name: str, frame: Any) -> Grid:
     """A polars or pandas frame, with its column names as the first row."""
     if isinstance(frame, pl.DataFrame):
         require_size(name, frame.height, frame.width, frame.height * frame.width)
-        texts = frame.select(pl.selectors.string(include_categorical=True).cast(pl.String))
-        if sum(column.str.len_bytes().cast(pl.Int64).sum() for column in texts) > MOST_BYTES:
-            raise too_large(name, f"{MOST_BYTES // 10**6:,} MB of text")
         # A float32 0.1 would turn into 0.10000000149 as a Python float.
         frame = frame.with_columns(pl.col(pl.Float32).cast(pl.String).cast(pl.Float64))
         rows: Iterable[Iterable[object]] = frame.iter_rows()

@@ -79,11 +79,11 @@ def unpack(path: Path, sheet: str | None = None) -> TableFile:
                 archive = zipfile.ZipFile(io.BytesIO(data))
                 if not {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}.isdisjoint(archive.namelist()):
                     size = sum(part.file_size for part in archive.infolist())
-                    return TableFile(path, suffix, data, _within(path, size, most), most, sheet)
+                    return TableFile(path, suffix, data, within(path, size, most), most, sheet)
                 name, sheet = _choose(path, (part.filename for part in archive.infolist() if part.file_size), sheet)
                 if archive.getinfo(name).flag_bits & 1:
                     raise InputError(f"{path} is locked with a password. Unpack it, and give the table itself.")
-                _within(path, archive.getinfo(name).file_size, most)
+                within(path, archive.getinfo(name).file_size, most)
                 data = _expand(path, partial(archive.open, name), most)
             elif kind == "tar":
                 with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
@@ -124,12 +124,13 @@ def _expand(path: Path, opener: Callable[[], Any], most: int) -> bytes:
     size = 0
     with opener() as stream:
         while block := stream.read(1 << 20):
-            size = _within(path, size + len(block), most)
+            size = within(path, size + len(block), most)
     with opener() as stream:
         return stream.read(size)
 
 
-def _within(path: Path, size: int, most: int) -> int:
+def within(path: Path, size: int, most: int) -> int:
+    """Return an unpacked size, or refuse it."""
     if size > most:
         raise InputError(
             f"{path} unpacks to more than {most // 10**6:,} MB, the limit for a packed table of its size. "

@@ -81,7 +81,7 @@ def _serve(path: Path, data: bytes, room: int, sheet: str | None) -> Generator[A
             yield [list(map(cell_text, row)) if row.count("") < len(row) else [] for row in cells]
     except (InputError, GeneratorExit):
         raise
-    except MemoryError:
-        raise _too_sparse(path, name) from None
     except BaseException as error:  # a panic in Rust is no Exception
+        if isinstance(error, MemoryError) or "Cell limit exceeded" in str(error):
+            raise _too_sparse(path, name) from None
         raise InputError(f"{path} is not a readable workbook ({error}). Save it again as XLSX or CSV.") from None
