@@ -111,7 +111,7 @@ class Store:
     ingest_patches = _Delegate("ingest.patches.ingest_patches")
     ingest_spots = _Delegate("ingest.spots.ingest_spots")
     import_features = _Delegate("ingest.importers.import_features")
-    add_labels = labels = _Delegate("ingest.labels.add_labels")
+    add_labels = labels = _Delegate("labelling.add_labels")
     derive_label = derive = _Delegate("query.derived.derive_label")
 
     preview = _Delegate("ingest.contact_page.preview")

@@ -19,7 +19,7 @@ A, B, C = "slide-aa11", "slide-bb22", "slide-cc33"
 
 def label(store, **values):
     frame = pl.DataFrame({"patient_id": [f"p-{s}" for s in (A, B, C)], **values})
-    store.add_labels(frame, cohort="c")
+    store.add_labels(frame, cohort="c", clear=True)
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ def column(store, name, level="patient"):
     [
         ("TCGA-CRC-DX_CLINI.xlsx", 159, "msistatus", (454, 174, "MSS (316); MSI-L (73); MSI-H (65)")),
         ("cbioportal_paad_data_clinical_patient.txt", 63, "os_status", (185, 0, "1:DECEASED (100); 0:LIVING (85)")),
-        ("gdc_coad_clinical.tsv.gz", 31, "demographic_vital_status", (456, 2, "Alive (354); Dead (102)")),
+        ("gdc_coad_clinical.tsv.gz", 60, "demographic_vital_status", (456, 2, "Alive (354); Dead (102)")),
         ("gdc_lusc_clinical_old.tsv", 17, "vital_status", (504, 0, "alive (284); dead (220)")),
         ("chief_tcga_rcc_split_0.csv", 6, "sex", (156, 0, "1.0 (103); 0.0 (53)")),
         ("clam_tcga_kidney_splits_0.csv", 1, "split", (526, 0, "train (350); val (90); test (86)")),
@@ -46,7 +46,7 @@ def test_real_tables_join_real_features_in_either_order(store, data, cli):
         "FILENAME matches 2 of" in cli("labels", path, data / "tables/TCGA-CRC-DX_SLIDE.csv", "--cohort", "crc").stderr
     )
     said = cli("labels", path, data / "tables/gdc_coad_clinical.tsv.gz", "--cohort", "crc").stderr
-    assert "diagnoses_ajcc_pathologic_stage is not loaded" in said
+    assert "Reading the primary disease" in said and "467 rows of other tumours" in said
     assert column(store, "msistatus").items() >= {"TCGA-DC-5869": "MSS", "TCGA-QG-A5YV": "MSS"}.items()
 
 
@@ -78,13 +78,13 @@ def test_words_among_numbers_are_pointed_out(store, caplog):
     assert summary["type"][0] == "text" and "score is text, not numbers, because of '(1.5)', '2-'" in caplog.text
 
 
-def test_repeated_rows_count_once_and_a_disputed_column_stays_out(store, caplog):
+def test_repeated_rows_count_once_and_a_conflict_costs_only_its_own_cell(store, caplog):
     table = pl.DataFrame({"patient": ["a", "a", "b", "b"], "age": [60, 60, 70, None], "stage": ["I", "I", "II", "IV"]})
-    assert fill(store, {"s": "a", "t": "b"}).add_labels(table, cohort="c")["label"].to_list() == ["age"]
-    assert column(store, "age") == {"a": 60, "b": 70}
-    assert "stage is not loaded: rows disagree for 1 patient; b has 'II' in row 3, 'IV' in row 4" in caplog.text
+    assert fill(store, {"s": "a", "t": "b"}).add_labels(table, cohort="c")["known"].to_list() == [2, 1]
+    assert column(store, "age") == {"a": 60, "b": 70} and column(store, "stage") == {"a": "I", "b": None}
+    assert "stage is left out for 1 patient whose rows disagree; b has 'II' in row 3, 'IV' in row 4" in caplog.text
     with pytest.raises(InputError, match="no label to load"):
-        store.add_labels(table, cohort="c", columns=["stage"])
+        store.add_labels(table.filter(patient="b"), cohort="c", columns=["stage"])
 
 
 def test_what_did_not_match_is_listed_on_both_sides(store, caplog):
@@ -132,10 +132,14 @@ def test_a_corrected_table_changes_only_its_own_cells(store, caplog):
     version = store.version
     store.add_labels(first, cohort="c")
     assert store.version == version and column(store, "age")["a"] == "50"
-    store.add_labels(pl.DataFrame({"patient": ["a", "b"], "age": [None, 61], "sex": [None, None]}), cohort="c")
+    second = pl.DataFrame({"patient": ["a", "b"], "age": [None, 61], "sex": [None, None]})
+    store.add_labels(second, cohort="c")
+    assert column(store, "age") == {"a": 50, "b": 61, "c": 70}
+    assert "Changed earlier values of age (1)" in caplog.text and "Kept earlier values of age (1)" in caplog.text
+    store.add_labels(second, cohort="c", clear=True)
     assert column(store, "age") == {"a": None, "b": 61, "c": 70}
     assert column(store, "sex") == {"a": "f", "b": "m", "c": "f"}
-    assert "earlier values of age (2)" in caplog.text
+    assert "Changed or cleared earlier values of age (1)" in caplog.text
 
 
 def test_labels_never_shadow_other_columns(store):

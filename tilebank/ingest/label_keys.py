@@ -2,14 +2,17 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import polars as pl
 
 from tilebank.errors import InputError, count, listing
-from tilebank.ingest.slide_table import SlideNames, slide_name
+from tilebank.ingest.rewritten_ids import NumberIds, restore_ids
+from tilebank.ingest.slide_table import SlideNames, patient_column, slide_name
 from tilebank.ingest.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, Table
-from tilebank.names import without_uuid
+from tilebank.names import NUMBER, without_uuid
 from tilebank.progress import log
 from tilebank.store.records import Slide
 
@@ -23,6 +26,38 @@ class Ids:
     def __init__(self, slides: Sequence[Slide]) -> None:
         self.slides = slides
         self.known = {"patient": {s.patient_id for s in slides}, "slide": {s.slide_id for s in slides}}
+
+    @cached_property
+    def _numbers(self) -> dict[str, NumberIds]:
+        return {level: NumberIds(known) for level, known in self.known.items()}
+
+    def hits(self, entries: pl.Series, level: str) -> int:
+        """How many different entries name a stored id, as they are or rewritten as numbers."""
+        if not self.slides:
+            return 0
+        return len(self.resolve(entries, level).keys() | self._numbers[level].match(entries.to_list())[0].keys())
+
+    def restored(self, table: Table, keyed_by: Mapping[str, str]) -> Table:
+        """The table with the stored id for each that was rewritten as a number."""
+        frame, known = table.frame, dict(self.known)
+        if len(keyed_by) == 2:  # a slide that stands for its own patient says nothing of how the table's are spelled
+            alike = frame[keyed_by["slide"]].equals(frame[keyed_by["patient"]])
+            known["patient"] = {s.patient_id for s in self.slides if alike or s.patient_id != s.slide_id}
+        for level, column in keyed_by.items():
+            if matched := restore_ids(frame[column].to_list(), known[level], f"{column} of {table.name}"):
+                frame = frame.with_columns(frame[column].replace(matched))
+        return replace(table, frame=frame)
+
+    def spellings(self, key: str, level: str) -> list[str]:
+        """An id, and if no stored one has it, what it may have been before it was rewritten as a number."""
+        whole = re.fullmatch(r"([1-9]\d*)(\.0)?", key)
+        if not whole or key in self.known[level]:
+            return [key]
+        return [key, whole[1], *(whole[1].zfill(width) for width in self._padded_widths[level])]
+
+    @cached_property
+    def _padded_widths(self) -> dict[str, set[int]]:
+        return {at: {len(name) for name in known if re.fullmatch(r"0\d+", name)} for at, known in self.known.items()}
 
     def resolve(self, entries: pl.Series, level: str) -> dict[str, list[str]]:
         """The stored ids that each entry names. A barcode without its UUID may name several slides."""
@@ -80,12 +115,14 @@ def id_columns(table: Table, ids: Ids, id_column: str | None, level: str | None)
     """The id column of each level that the table has. One that has both also says whose each slide is."""
 
     def hits(column: str, level: str) -> int:
-        return len(ids.resolve(table.frame[column], level))
+        return ids.hits(table.frame[column], level)
 
     def best(names: Collection[str], level: str) -> str | None:
         return max(filter(None, map(table.find, names)), key=lambda column: hits(column, level), default=None)
 
     patients, slides = best(PATIENT_COLUMNS, "patient"), best(SLIDE_COLUMNS, "slide")
+    if not (patients and hits(patients, "patient")):
+        patients = patient_column(table)
     if slides and patients and not hits(slides, "slide"):
         slides = table.find(*_SURELY_SLIDES)
     named = {level: column for level, column in zip(LEVELS, (patients, slides), strict=True) if column}
@@ -105,7 +142,7 @@ def id_columns(table: Table, ids: Ids, id_column: str | None, level: str | None)
 
     def plausible(column: str) -> bool:
         values = table.frame[column].drop_nulls().unique()
-        if named and values.str.contains(r"^\d+$").all():  # an age or a row number, matching by chance
+        if named and values.str.contains(NUMBER).all():  # an age or a row number, matching by chance
             return False
         return any(hits(column, level) > min(len(values), len(ids.known[level])) / 2 for level in LEVELS)
 

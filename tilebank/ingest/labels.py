@@ -3,27 +3,39 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import polars as pl
 
+from tilebank.dates import ORDERS
 from tilebank.errors import InputError, UsageError, count, listing
 from tilebank.ingest.label_keys import LEVELS, Ids, id_columns
+from tilebank.ingest.label_levels import Rows, report_rows
+from tilebank.ingest.label_merge import Merge
+from tilebank.ingest.label_rows import only, primary_disease, stack_splits, usable_rows
 from tilebank.ingest.label_summary import summarise
+from tilebank.ingest.label_values import Values, label_columns, label_name, label_names, label_values
 from tilebank.ingest.slide_table import slide_patients
 from tilebank.ingest.tables import Table, read_table
-from tilebank.names import RESERVED, identifier, tcga_patient
+from tilebank.names import tcga_patient
 from tilebank.progress import log
 from tilebank.store.bank import Bank
 from tilebank.store.draft import other_patient
 from tilebank.store.editing import reassignment
 from tilebank.store.guards import check_cohort_name
-from tilebank.store.labels import merge_labels
-from tilebank.store.records import Column, Event, Slide, SlideLabels
+from tilebank.store.records import Event, Slide, SlideLabels
 from tilebank.store.snapshot import Snapshot
 
-# Label names cannot hold a space, so these cannot clash with one.
-KEY, ROW = " key", " row"
+
+class Condition(Protocol):
+    """Chooses among a table's rows."""
+
+    @property
+    def words(self) -> Collection[str]:
+        """Every name that it may read."""
+
+    def holds(self, ids: pl.DataFrame, labels: pl.DataFrame, known: list[str]) -> pl.Series:
+        """For each row of these ids and labels, whether it is wanted. `known` names all the table's labels."""
 
 
 def add_labels(
@@ -38,54 +50,59 @@ def add_labels(
     keep: Collection[str] = (),
     sheet: str | None = None,
     ahead: bool = False,
+    where: Condition | None = None,
+    dates: str | None = None,
+    clear: bool = False,
 ) -> pl.DataFrame:
-    """Load a file or a polars or pandas frame as labels, and return a row about each label.
-
-    Its cells replace what the patients or slides in it had in those columns; an empty cell clears the value.
-    `missing` adds words for a missing value, and `keep` takes some off the list. With `ahead`, the table loads even
-    if it names none of the cohort's slides so far.
-    """
+    """Load a file or a polars or pandas frame as labels, and return a row about each label."""
     bank.require_writable()
     check_cohort_name(cohort)
     if level not in (None, *LEVELS):
         raise UsageError(f"level must be patient or slide, not {level!r}.")
+    if dates not in (None, *ORDERS):
+        raise UsageError(f"dates must be dmy, mdy or ymd, not {dates!r}.")
     snapshot = bank.refresh()
-    table = replace(_stack_splits(read_table(table, sheet=sheet)), missing=_words(missing), keep=_words(keep))
+    table = replace(stack_splits(read_table(table, sheet=sheet)), missing=_words(missing), keep=_words(keep))
     ids = Ids(snapshot.find(Slide, cohort=cohort))
     keyed_by = id_columns(table, ids, id_column, level)
     if id_column and not level:
         level = next(level for level, column in keyed_by.items() if column == table.require(id_column))
-    table = _usable_rows(table, keyed_by, ids, snapshot, cohort)
+    table = usable_rows(ids.restored(table, keyed_by), keyed_by, ids, snapshot, cohort)
+    table = primary_disease(table, list(keyed_by.values()), where.words if where else ())
+    names = label_names(table, keyed_by.values(), _words(columns), snapshot.models)
+    values = label_values(table, names, dates)
+    if where:
+        kept = _wanted(where, table, keyed_by, ids, values, cohort, snapshot.models, dates)
+        places = kept.arg_true().to_list()
+        table, values = only(table, kept), {name: [cells[at] for at in places] for name, cells in values.items()}
+
     assigned = _assignments(table, keyed_by, ids)
-    ids = Ids([replace(s, patient_id=assigned.get(s.slide_id, s.patient_id)) for s in ids.slides])
+    ids = Ids([replace(s, patient_id=assigned[s.slide_id]) if s.slide_id in assigned else s for s in ids.slides])
     keys = {at: ids.keys(table.frame[column], at) for at, column in keyed_by.items()}
     if ids.slides and not sum(ids.report(table, keyed_by[at], at, keys[at]) for at in keys) and not ahead:
         raise ids.no_match(table, cohort, *next(iter(keyed_by.items())))
-
-    names = _label_names(table, keyed_by.values(), columns, snapshot)
-    values = pl.DataFrame([table.values(column).alias(name) for name, column in names.items()])
-    held = {column.name: column.level for column in snapshot.find(Column)}
-    labels = _agreed(table, values, {at: rows for at, rows in keys.items() if level in (None, at)}, held)
-    if not any(frame.width > 1 for frame in labels.values()) and len(keyed_by) == 1:
-        raise InputError(f"{table.name} has no label to load beside {listing(keyed_by.values())}. Correct the table.")
+    if empty := [name for name, cells in values.items() if not any(cells)]:
+        log.info(f"{count(len(empty), 'column')} without any value: {listing(empty, 3)}.")
+    values = {name: cells for name, cells in values.items() if any(cells)}
+    rows = {at: Rows(at, own) for at, own in keys.items() if level in (None, at)}
     barcodes = ids.barcodes(table.frame[keyed_by["slide"]]) if "slide" in keys else {}
-    overwritten: Counter[str] = Counter()
+
+    merge = Merge(snapshot, cohort, values, rows, clear)
+    report_rows(merge.columns, table.rows, could_be_slides="slide" in keys)
+    if not merge.labels and len(keyed_by) == 1:
+        raise InputError(f"{table.name} has no label to load beside {listing(keyed_by.values())}. Correct the table.")
 
     def change(snapshot: Snapshot) -> Iterator[Event]:
-        overwritten.clear()
+        nonlocal merge
+        if snapshot.events is not merge.snapshot.events:
+            merge = Merge(snapshot, cohort, values, rows, clear)
         for slide in snapshot.find(Slide, cohort=cohort, slide_id=assigned.keys()):
             if not slide.patient_guessed and slide.patient_id not in (slide.slide_id, assigned[slide.slide_id]):
                 raise other_patient(slide, assigned[slide.slide_id])
         yield from reassignment(snapshot, cohort, assigned)
-        for level in (level for level in LEVELS if level in keys):
-            frame, owners = labels.get(level, pl.DataFrame()), {}
-            rows = frame.rows_by_key(KEY, named=True, unique=True) if frame.width > 1 else {}
-            if level == "slide":
-                owners = _owners(table, keyed_by, keys[level], snapshot, cohort)
-                owners |= {barcode: slide.patient_id for barcode, slide in barcodes.items()}
-                rows |= {barcode: rows.get(slide.slide_id, {}) for barcode, slide in barcodes.items()}
-            rows = {key: {} for key in owners} | rows
-            yield from merge_labels(snapshot, cohort, level, frame.columns[1:], rows, overwritten, owners)
+        owners = _owners(table, keyed_by, keys["slide"], snapshot, cohort) if "slide" in keys else {}
+        owners |= {barcode: slide.patient_id for barcode, slide in barcodes.items()}
+        yield from merge.events(owners, {barcode: slide.slide_id for barcode, slide in barcodes.items()})
 
     if not bank.started:
         log.warning(f"Starting a new store at {bank.location}. The labels wait there for their slides.")
@@ -94,44 +111,48 @@ def add_labels(
         log.warning(f"Cohort {cohort} has no slides yet, so its labels will wait for them. Other cohorts: {others}.")
     if not bank.commit(change, f"labels into {cohort}"):
         log.info("Nothing changed.")
-    elif overwritten:
-        tally = listing(f"{name} ({number})" for name, number in overwritten.most_common())
-        log.warning(f"Changed or cleared earlier values of {tally}. Version {snapshot.version} still has them.")
-    return summarise(labels, table, names)
+    merge.report()
+    return summarise(merge.labels, {name: _read_as_missing(table, names[name], values[name]) for name in merge.labels})
 
 
-def _words(words: Collection[str]) -> Collection[str]:
-    return [words] if isinstance(words, str) else words
+def _words(words: Collection[str]) -> list[str]:
+    return [words] if isinstance(words, str) else list(words)
 
 
-def _stack_splits(table: Table) -> Table:
-    """CLAM saves a split as three lists of slides side by side. That is one label, `split`."""
-    lists = [column for column in table.frame.columns if column != "column_1"]
-    if sorted(lists) != ["test", "train", "val"] or table.frame["train"].is_in(["True", "False"]).all():
-        return table
-    stacked = table.frame.with_columns(row=pl.Series(table.rows)).unpivot(lists, index="row").drop_nulls()
-    return Table(table.name, stacked.select(slide_id="value", split="variable"), stacked["row"].to_list())
+def _read_as_missing(table: Table, column: str, values: Values) -> Counter[str]:
+    if None not in values:
+        return Counter()
+    return Counter(
+        cell for cell, value in zip(table.frame[column].to_list(), values, strict=True) if cell and not value
+    )
 
 
-def _usable_rows(table: Table, keyed_by: Mapping[str, str], ids: Ids, snapshot: Snapshot, cohort: str) -> Table:
-    """Without the rows that have no id, and those of forgotten patients."""
-    usable = table.frame.select(pl.any_horizontal(table.frame[c].is_not_null() for c in keyed_by.values())).to_series()
-    if blank := [row for row, ok in zip(table.rows, usable, strict=True) if not ok]:
-        log.warning(f"Left out for an empty {' and '.join(keyed_by.values())}: row {listing(blank, 10)}.")
-
-    def is_forgotten(level: str, key: str) -> bool:
-        patient, slide = (key, None) if level == "patient" else (tcga_patient(key), key)
-        return snapshot.is_forgotten(cohort, patient_id=patient, slide_id=slide)
-
-    for level, column in keyed_by.items() if snapshot.forgotten else ():
-        usable &= pl.Series(
-            [not any(is_forgotten(level, k) for k in row) for row in ids.keys(table.frame[column], level)]
-        )
-    if gone := len(usable) - len(blank) - int(usable.sum()):
-        log.warning(f"Skipped {count(gone, 'row')} of forgotten patients.")
-    if not usable.any():
-        raise InputError(f"{table.name} has no row left to load. Check its {listing(keyed_by.values())}.")
-    return replace(table, frame=table.frame.filter(usable), rows=pl.Series(table.rows).filter(usable).to_list())
+def _wanted(
+    where: Condition,
+    table: Table,
+    keyed_by: Mapping[str, str],
+    ids: Ids,
+    loaded: Mapping[str, Values],
+    cohort: str,
+    models: Collection[str],
+    dates: str | None,
+) -> pl.Series:
+    """For each row, whether it meets the condition. That may read any column, under the name that it would have."""
+    every = {column: label_name(column, models) for column in label_columns(table.frame.columns, keyed_by.values())}
+    further = [column for column, name in every.items() if name in where.words and name not in loaded]
+    values = {name: cells for name, cells in loaded.items() if name in where.words}
+    values |= label_values(table, label_names(table, (), further, models), dates) if further else {}
+    fixed: dict[str, Any] = {"cohort": [cohort] * len(table.rows)}
+    for level, column in keyed_by.items():
+        fixed[f"{level}_id"] = [row[0] if row else None for row in ids.keys(table.frame[column], level)]
+        if (name := label_name(column, ())) not in values and name in where.words:
+            fixed[name] = table.frame[column]
+    frames = (pl.DataFrame(each, dict.fromkeys(each, pl.String)) for each in (fixed, values))
+    kept = where.holds(next(frames), next(frames), list(every.values()))
+    if not kept.any():
+        raise InputError(f"None of the {count(len(kept), 'row')} of {table.name} meets the condition. Check --where.")
+    log.info(f"The condition keeps {kept.sum():,} of {count(len(kept), 'row')}.")
+    return kept
 
 
 def _assignments(table: Table, keyed_by: Mapping[str, str], ids: Ids) -> dict[str, str]:
@@ -148,56 +169,8 @@ def _owners(
 ) -> dict[str, str]:
     """The patients of slides that are not stored yet: for when they arrive, and so that `forget` finds their labels."""
     stored = set(snapshot.table(Slide).filter(cohort=cohort)["slide_id"])
-    earlier = {labels.slide_id: labels.patient_id for labels in snapshot.find(SlideLabels, cohort=cohort)}
+    earlier = dict(snapshot.table(SlideLabels).filter(cohort=cohort)["slide_id", "patient_id"].rows())
     patients = table.frame[keyed_by["patient"]] if "patient" in keyed_by else [None] * len(table.rows)
     given = {key: patient for row, patient in zip(slide_ids, patients, strict=True) if patient for key in row}
     owners = {key: given.get(key) or earlier.get(key) or tcga_patient(key) for row in slide_ids for key in row}
     return {key: patient for key, patient in owners.items() if patient and key not in stored}
-
-
-def _label_names(table: Table, ids: Collection[str], chosen: Sequence[str], snapshot: Snapshot) -> dict[str, str]:
-    """The table's column behind each SQL name."""
-    columns = [table.require(column) for column in _words(chosen)] or table.frame.columns
-    names: dict[str, str] = {}
-    for column in columns:
-        if column in ids or column == "column_1" or not any(map(str.isalnum, column)):  # the last two number the rows
-            continue
-        name = identifier(column)
-        if name in RESERVED or name in snapshot.models:
-            log.warning(f"{column} is loaded as {name}_label, since {name} is already a column.")
-            name += "_label"
-        if names.setdefault(name, column) != column:
-            raise InputError(
-                f"The columns {names[name]!r} and {column!r} of {table.name} would both be the label {name}. "
-                "Rename one, or choose columns with --column."
-            )
-    return names
-
-
-def _agreed(
-    table: Table, values: pl.DataFrame, keys: Mapping[str, list[list[str]]], held: Mapping[str, str]
-) -> dict[str, pl.DataFrame]:
-    """A row per id at each level. A column is the patient's if their rows agree on it, or else the slide's."""
-    waiting = [name for name in values.columns if values[name].is_not_null().any()]
-    if empty := [name for name in values.columns if name not in waiting]:
-        log.info(f"{count(len(empty), 'column')} without any value: {listing(empty, 3)}.")
-    labels, disputes = {}, {}
-    for level in (level for level in LEVELS if level in keys and waiting):
-        frame = values.with_columns(pl.Series(KEY, keys[level], pl.List(pl.String)), pl.Series(ROW, table.rows))
-        frame = frame.filter(pl.col(KEY).list.len() > 0).explode(KEY)
-        here = [name for name in waiting if held.get(name) not in keys.keys() - {level}]
-        distinct = frame.group_by(KEY, maintain_order=True).agg(pl.col(here).drop_nulls().n_unique())
-        for name in here:
-            if len(torn := distinct[KEY].filter(distinct[name] > 1)):
-                rows = frame.filter(pl.col(KEY) == torn[0]).drop_nulls(name).unique(name, maintain_order=True)
-                first = listing(f"{value!r} in row {row}" for value, row in rows.select(name, ROW).rows())
-                disputes[name] = f"rows disagree for {count(len(torn), level)}; {torn[0]} has {first}"
-        agreed = [name for name in here if distinct[name].le(1).all()]
-        labels[level] = frame.group_by(KEY, maintain_order=True).agg(pl.col(agreed).drop_nulls().first())
-        gaps = frame.group_by(KEY).agg(pl.col(agreed).n_unique())
-        if patchy := [name for name in agreed if gaps[name].gt(1).any()]:
-            log.warning(f"Given in only some rows of a {level}, and taken from those: {listing(patchy, 20)}.")
-        waiting = [name for name in waiting if name not in agreed]
-    for name in waiting:
-        log.warning(f"{name} is not loaded: {disputes[name]}.")
-    return labels

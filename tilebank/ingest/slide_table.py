@@ -3,16 +3,20 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
 from tilebank.errors import InputError, count, listing
+from tilebank.ingest.rewritten_ids import restore_ids
 from tilebank.ingest.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, Table, read_table
-from tilebank.names import tcga_patient, without_uuid
+from tilebank.names import UUID, person, tcga_patient, without_uuid
 from tilebank.progress import log
+from tilebank.store.records import PatientLabels, Slide
+from tilebank.store.snapshot import Snapshot
 
+SAMPLED_ROWS = 20  # that show what kind of id a column holds
 MPP_COLUMNS = ("mpp", "slide_mpp", "microns_per_pixel", "um_per_px")
 _EXTENSION = re.compile(
     r"\.(ome\.tiff?|svs|tiff?|btf|qptiff|ndpi|mrxs|scn|vms|vmu|bif|svslide|czi|vsi|isyntax|dcm|png|jpe?g"
@@ -26,9 +30,15 @@ class SlideNames:
 
     def __init__(self, entries: Iterable[str]) -> None:
         self._entries: dict[str, list[str]] = {}
-        for entry in dict.fromkeys(entries):
+        self._given = list(entries)
+        for entry in dict.fromkeys(self._given):
             for spelling in {entry, _EXTENSION.sub("", entry), slide_name(entry), unquote(slide_name(entry))}:
                 self._entries.setdefault(spelling, []).append(entry)
+
+    def restore(self, slide_ids: Collection[str], source: str) -> None:
+        """Let each entry that was rewritten as a number name the one slide among these that it can mean."""
+        for entry, slide_id in restore_ids(self._given, slide_ids, source).items():
+            self._entries.setdefault(slide_id, [entry])
 
     def naming(self, slide_id: str) -> list[str]:
         """The entries that name this slide."""
@@ -46,7 +56,7 @@ class SlideTable:
     """Patients and resolutions by slide. `SlideTable()` stands for no table."""
 
     name: str = ""
-    patients: Mapping[str, str] = field(default_factory=dict)
+    patients: dict[str, str] = field(default_factory=dict)
     mpps: Mapping[str, float] = field(default_factory=dict)
     names: SlideNames = field(default_factory=lambda: SlideNames([]))
 
@@ -60,11 +70,24 @@ class SlideTable:
     def mpp(self, slide_id: str) -> float | None:
         return next((self.mpps[entry] for entry in self.names.naming(slide_id) if entry in self.mpps), None)
 
-    def check(self, slide_ids: Iterable[str]) -> None:
-        """Say what did not match, on both sides. A table that names none of the slides is refused."""
-        found = {slide_id: self.names.naming(slide_id) for slide_id in slide_ids}
-        if not self.name or not found:
+    def check(self, slide_ids: Iterable[str], snapshot: Snapshot | None = None, cohort: str = "") -> None:
+        """Match the table to these slides and their cohort, and say what did not match, on both sides.
+
+        Ids that were rewritten as numbers are found again. A table that names none of the slides is refused.
+        """
+        slide_ids = list(slide_ids)
+        if not self.name or not slide_ids:
             return
+        slides, patients = set(slide_ids), set()
+        if snapshot is not None:
+            stored = snapshot.table(Slide).filter(cohort=cohort)
+            slides.update(stored["slide_id"])
+            patients = {patient for slide, patient in stored["slide_id", "patient_id"].rows() if patient != slide}
+            patients.update(snapshot.table(PatientLabels).filter(cohort=cohort)["patient_id"])
+        self.names.restore(slides, self.name)
+        meant = restore_ids(self.patients.values(), patients, self.name)
+        self.patients.update({entry: meant.get(patient, patient) for entry, patient in self.patients.items()})
+        found = {slide_id: self.names.naming(slide_id) for slide_id in slide_ids}
         used = {entry for entries in found.values() for entry in entries}
         spare = [entry for entry in {**self.patients, **self.mpps} if entry not in used]
         if not used:
@@ -83,7 +106,7 @@ def read_slide_table(source: Any) -> SlideTable:
     if source is None or isinstance(source, SlideTable):
         return source or SlideTable()
     table = read_table(source)
-    slides, patients, mpp = table.find(*SLIDE_COLUMNS), table.find(*PATIENT_COLUMNS), table.find(*MPP_COLUMNS)
+    slides, patients, mpp = table.find(*SLIDE_COLUMNS), patient_column(table), table.find(*MPP_COLUMNS)
     if not slides or not (patients or mpp):
         raise InputError(
             f"{table.name} has the columns {listing(table.frame.columns, 12)}. "
@@ -95,6 +118,27 @@ def read_slide_table(source: Any) -> SlideTable:
         _by_slide(table, slides, mpp, table.numbers(mpp)) if mpp else {},
         SlideNames(table.frame[slides].drop_nulls()),
     )
+
+
+def patient_column(table: Table) -> str | None:
+    """The column that is named for patients, or their barcodes where that has only a UUID or a barcode's end."""
+    if not (named := table.find(*PATIENT_COLUMNS)):
+        return None
+    rows = table.frame.filter(table.frame[named].is_not_null()).head(SAMPLED_ROWS)
+    entries = rows[named].to_list()
+    if not any(len(entry) <= len("A000.0") or re.fullmatch(UUID, entry.lower()) for entry in entries):
+        return named
+
+    def is_barcode_of(entry: str, cell: str | None) -> bool:
+        if not cell or person(cell) != cell or re.fullmatch(UUID, cell):
+            return False
+        return bool(re.fullmatch(UUID, entry.lower())) or cell.endswith(entry.removesuffix(".0"))
+
+    usual = [column for name in PATIENT_COLUMNS if (column := table.find(name))]
+    for column in (*usual, *rows.columns):
+        if 2 * sum(map(is_barcode_of, entries, rows[column].to_list())) > len(entries):
+            return column
+    return named
 
 
 def slide_patients(table: Table, slides: str, patients: str) -> dict[str, str]:

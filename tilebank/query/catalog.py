@@ -75,7 +75,8 @@ class Catalog:
 
     def with_labels(self, rows: pl.DataFrame, level: str, names: Collection[str] | None = None) -> pl.DataFrame:
         """`rows` with the labels of one level: those among `names`, or all."""
-        wanted = self.names(level) if names is None else [n for n in self.levels if n in names]
+        asked = set(self.names(level) if names is None else names)
+        wanted = self.names(level) if names is None else [n for n in self.levels if n in asked]
         wanted = [name for name in wanted if self.levels[name] == level]
         if not wanted:
             return rows
@@ -107,11 +108,19 @@ class Catalog:
             records = records.join(barcodes, on=SLIDE, how="anti")
         if not names:
             return records.select(KEYS[level])
-        values = pl.Struct({"values": pl.Struct(dict.fromkeys(names, pl.String))})
-        labels = records.select(
-            *KEYS[level], pl.col("data").str.json_decode(values).struct.field("values").struct.unnest()
-        )
+        labels = _decoded(records, KEYS[level], names)
+        if level == "slide":
+            labels = self._with_inherited(labels, names)
         return with_sample_kinds(self, labels) if level == "slide" and SAMPLE_KIND in names else labels
+
+    def _with_inherited(self, labels: pl.DataFrame, names: list[str]) -> pl.DataFrame:
+        """Slide labels in which a slide without a value has the one that a table gave its patient."""
+        records = self.snapshot.table(PatientLabels).filter(self.own)
+        records = records.filter(pl.col("data").str.contains_any([f"{json.dumps(name)}: " for name in names]))
+        if records.is_empty():
+            return labels
+        given = self.all_slides.select(IDS).join(_decoded(records, PATIENT, names), on=PATIENT).drop("patient_id")
+        return given.update(labels, on=SLIDE, how="full")
 
     def _derive(self, cohort: str, names: list[str]) -> dict[str, pl.DataFrame]:
         """Both levels' labels of one cohort, as text, after evaluating what `names` need."""
@@ -132,9 +141,15 @@ class Catalog:
         return frames
 
 
+def _decoded(records: pl.DataFrame, key: list[str], names: list[str]) -> pl.DataFrame:
+    values = pl.Struct({"values": pl.Struct(dict.fromkeys(names, pl.String))})
+    return records.select(*key, pl.col("data").str.json_decode(values).struct.field("values").struct.unnest())
+
+
 def typed(frame: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
     """Text columns become integers or floats where every value is one."""
-    names = [name for name in names if frame.schema[name] == pl.String]
+    schema = frame.schema
+    names = [name for name in names if schema[name] == pl.String]
     numbers = frame.select((_is_number(pl.col(name)).all() & (pl.col(name).count() > 0)) for name in names)
     names = [name for name in names if numbers[name].item()]
     whole = frame.select(pl.col(name).str.contains(r"^[+-]?[0-9]{1,18}$").all() for name in names)
@@ -182,6 +197,8 @@ def _evaluate(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Serie
     values = result.to_series()
     if result.shape != (len(numbered), 2) or values.dtype.is_nested():
         raise QueryError(f"The label {column.name} must be one text or number for each {column.level}.")
+    if values.dtype == pl.Duration:  # as a difference of dates is
+        values = values.dt.total_days(fractional=True)
     if values.dtype.is_float():
         values = values.set(~values.is_finite().fill_null(True), None)
     texts = (values.cast(pl.Int8) if values.dtype == pl.Boolean else values).cast(pl.String)

@@ -16,6 +16,7 @@ from tilebank.errors import QueryError, TilebankError, listing
 from tilebank.progress import size
 from tilebank.query import isolation
 from tilebank.query.comparisons import text_read_as_number
+from tilebank.query.dates import with_dates
 from tilebank.query.isolation import Batches
 from tilebank.query.memory import available_memory
 from tilebank.query.sql_size import measure
@@ -189,7 +190,7 @@ class Engine:
         if needs_isolation(query, self.memory):
             run = partial(_run, self.tables, self.columns, self.memory, query, bound(params))
             return pl.DataFrame(collect(isolated(run, query, self.memory), self.memory))
-        return pl.DataFrame(self.collect(self.plan(query, params)))
+        return pl.DataFrame(self.collect(self.plan(*with_dates(self, query, params))))
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -287,7 +288,7 @@ def collect(batches: Batches, memory: int) -> pa.Table:
 def _run(tables: Mapping[str, Any], columns: dict[str, list[str]], memory: int, query: str, params: Any) -> Batches:
     engine = Engine(tables, memory / 1e9)
     engine.columns = columns
-    return engine.batches(engine.plan(query, params))
+    return engine.batches(engine.plan(*with_dates(engine, query, params)))
 
 
 def _require_sure_keys(plan: str, query: str) -> None:

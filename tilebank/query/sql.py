@@ -15,6 +15,7 @@ from tilebank.names import NUMBER
 from tilebank.progress import log
 from tilebank.query import pruning, results
 from tilebank.query.catalog import IDS, KEYS, Catalog
+from tilebank.query.dates import with_dates
 from tilebank.query.engine import (
     Engine,
     TextComparedError,
@@ -82,6 +83,7 @@ def _batches(snapshot: Snapshot, cohorts: Collection[str] | None, query: str, pa
     halves = [name for name, model in snapshot.models.items() if name in used and model.dtype == "float16"]
     catalogs = _queried(whole, query, params)
     engine = _engine(whole, catalogs, query, memory / 1e9)
+    query, params = with_dates(engine, query, params)
     widened = elements_as_float(query, halves, partial(engine.analyze, params=params))
     try:
         plan = engine.plan(widened, params)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilebank.errors import ConflictError
+from tilebank.errors import ConflictError, listing
 from tilebank.names import NUMBER, without_uuid
 from tilebank.store.draft import Draft
 from tilebank.store.records import Column, Deleted, Event, PatientLabels, Slide, SlideLabels
@@ -15,6 +15,7 @@ from tilebank.store.snapshot import Snapshot
 Rows = Mapping[str, Mapping[str, str | None]]
 
 RECORDS: dict[str, Any] = {"patient": PatientLabels, "slide": SlideLabels}
+_NUMBER = re.compile(NUMBER)
 
 
 def merge_labels(
@@ -25,11 +26,13 @@ def merge_labels(
     rows: Rows,
     overwritten: Counter[str],
     owners: Mapping[str, str] | None = None,
+    of_slides: Collection[str] = (),
 ) -> Iterator[Event]:
     """Give each id in `rows` its values in the columns `names`, clearing those that it lacks.
 
     `overwritten` counts, by column, the earlier values that change. `owners` names the patients of slides that are
-    not stored yet, for when they arrive and so that `forget` finds their labels.
+    not stored yet, for when they arrive and so that `forget` finds their labels. A label that is given at both levels
+    is a slide label, as are those in `of_slides`: a slide without a value of its own then has its patient's.
     """
     kind = RECORDS[level]
     stored = {record.key[1]: record for record in snapshot.find(kind, cohort=cohort)}
@@ -46,16 +49,41 @@ def merge_labels(
                 overwritten.update(name for name, value in old.values.items() if values.get(name) != value)
             yield new if values or owner else Deleted(old)
     columns = {column.name: column for column in snapshot.find(Column, cohort=cohort)}
+    other_level = snapshot.find(RECORDS["patient" if level == "slide" else "slide"], cohort=cohort) if names else []
+    records = (*stored.values(), *other_level)
+    texts = {name for record in records for name, value in record.values.items() if not _NUMBER.match(value)}
     for name in names:
         held = columns.get(name)
-        if held and (held.expression or held.level != level):
+        if held and (held.expression or held.level == "tile"):
             role = "derived" if held.expression else held.level
             raise ConflictError(
                 f"{name} is already a {role} label of {cohort}. Use another name, or remove that label."
             )
-        distinct = {record.values[name] for record in stored.values() if name in record.values}
-        if (column := Column(cohort, name, level, all(re.match(NUMBER, value) for value in distinct))) != held:
+        is_slides = name in of_slides or (held and held.level == "slide")
+        if (column := Column(cohort, name, "slide" if is_slides else level, name not in texts)) != held:
+            if held and held.level != column.level:
+                _require_movable(held, columns.values())
             yield column
+
+
+def to_slide_level(snapshot: Snapshot, names: Collection[str], but_in: str) -> Iterator[Column]:
+    """Make these slide labels in the other cohorts too, since a name has one level in a store. No value changes."""
+    columns = snapshot.find(Column) if names else []
+    wanted = set(names)
+    for column in columns:
+        if column.name in wanted and column.cohort != but_in:
+            _require_movable(column, columns)
+            yield replace(column, level="slide")
+
+
+def _require_movable(column: Column, columns: Collection[Column]) -> None:
+    """A derived label of patients cannot read a label of slides."""
+    derived = (c for c in columns if c.expression and c.cohort == column.cohort and c.level == "patient")
+    if users := [c.name for c in derived if c == column or column.name in inputs(c)]:
+        raise ConflictError(
+            f"{column.name} is already a patient label of {column.cohort}, and the table gives it by slide. "
+            f"Use another name, or drop {listing(users)} with `tilebank derive` and derive it again afterwards."
+        )
 
 
 def _outdated(

@@ -70,8 +70,10 @@ class Merge:
         for old, new in self.cohorts.items():
             pulled = [slide for key, slide in slides.items() if key[0] == old]
             for level, kind in RECORDS.items():
-                chosen = [c.name for c in self.columns if (c.cohort, c.level) == (old, level) and not c.expression]
                 records = self._allowed(old, self.theirs.find(kind, cohort=old))
+                given = {name for record in records for name in record.values}  # a slide label may be given by patient
+                loaded = [c for c in self.columns if c.cohort == old and not c.expression]
+                chosen = [c.name for c in loaded if c.level == level or (c.level == "slide" and c.name in given)]
                 if self.own_copy:
                     names, rows = self._merged(old, kind, chosen, records)
                 else:

@@ -11,6 +11,7 @@ import polars as pl
 
 from tilebank.errors import InputError, count, listing
 from tilebank.evaluate.probes.splits import Rows
+from tilebank.ingest.rewritten_ids import restore_ids
 from tilebank.ingest.slide_table import slide_name
 from tilebank.ingest.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, read_table
 from tilebank.names import split_names
@@ -118,7 +119,10 @@ def gather(
 
     parts: list[str] = []
     if splits is not None:
-        given = fine.with_columns(pl.col(column).name.prefix("#")) if column else _join_table(fine, splits)
+        if column:
+            given = fine.with_columns(pl.col(column).name.prefix("#"))
+        else:
+            given = _join_table(fine, splits, cohort.catalog.all_slides)
         parts = [name for name in given.columns if name.startswith("#") and name != "#"]
         frame = frame.join(_one_each(given, unit, parts, "split"), on=unit, how="left", maintain_order="left")
     usable = frame.drop_nulls(labels)
@@ -145,7 +149,7 @@ def _one_each(frame: pl.DataFrame, unit: list[str], columns: Sequence[str], what
     return frame.group_by(unit).agg(pl.col(name).drop_nulls().first() for name in values)
 
 
-def _join_table(frame: pl.DataFrame, source: Any) -> pl.DataFrame:
+def _join_table(frame: pl.DataFrame, source: Any, everyone: pl.DataFrame) -> pl.DataFrame:
     """The rows that a table of splits lists, with its split columns under names that start with `#`."""
     table = read_table(source)
     lists = [name for name in map(table.find, ("train", "val", "test")) if name]
@@ -160,6 +164,8 @@ def _join_table(frame: pl.DataFrame, source: Any) -> pl.DataFrame:
     if key == "slide_id":
         known = set(frame[key])
         ids = pl.Series([name if name is None or name in known else slide_name(name) for name in ids])
+    if key != "patch":
+        ids = ids.replace(restore_ids(ids.to_list(), everyone[key].to_list(), table.name))
     on = {key: ids} | ({"cohort": table.frame[name]} if (name := table.find("cohort")) else {})
     listed = pl.DataFrame(on | {f"#{name}": table.values(name) for name in columns})
     if (joined := frame.join(listed.unique(), on=list(on))).is_empty():

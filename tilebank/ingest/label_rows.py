@@ -1,0 +1,87 @@
+"""Which rows of a clinical table count: those with an id, and in an export of the GDC those of the primary disease."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+import polars as pl
+
+from tilebank.errors import InputError, count, listing
+from tilebank.ingest.label_keys import Ids
+from tilebank.ingest.tables import Table
+from tilebank.names import identifier, tcga_patient
+from tilebank.progress import log
+from tilebank.store.snapshot import Snapshot
+
+_IS_PRIMARY = ("diagnoses.diagnosis_is_primary_disease", "diagnosis_is_primary_disease")
+_CLASSIFICATION = ("diagnoses.classification_of_tumor", "classification_of_tumor")
+_OF_A_DIAGNOSIS = ("diagnoses", "treatments", "ajcc_", "age_at_diagnosis", "primary_diagnosis", "tumor_")
+_OTHER, _UNMARKED, _PRIMARY = range(3)
+_FLAGS = dict.fromkeys(("true", "yes", "1"), _PRIMARY) | dict.fromkeys(("false", "no", "0"), _OTHER)
+
+
+def only(table: Table, kept: pl.Series) -> Table:
+    """The table with the rows where `kept` is true."""
+    if kept.all():
+        return table
+    return replace(table, frame=table.frame.filter(kept), rows=pl.Series(table.rows).filter(kept).to_list())
+
+
+def stack_splits(table: Table) -> Table:
+    """CLAM saves a split as three lists of slides side by side. That is one label, `split`."""
+    lists = [column for column in table.frame.columns if column != "column_1"]
+    if sorted(lists) != ["test", "train", "val"] or table.frame["train"].is_in(["True", "False"]).all():
+        return table
+    stacked = table.frame.with_columns(row=pl.Series(table.rows)).unpivot(lists, index="row").drop_nulls()
+    return Table(table.name, stacked.select(slide_id="value", split="variable"), stacked["row"].to_list())
+
+
+def usable_rows(table: Table, keyed_by: Mapping[str, str], ids: Ids, snapshot: Snapshot, cohort: str) -> Table:
+    """Without the rows that have no id, and those of forgotten patients."""
+    usable = table.frame.select(pl.any_horizontal(table.frame[c].is_not_null() for c in keyed_by.values())).to_series()
+    if blank := [row for row, ok in zip(table.rows, usable, strict=True) if not ok]:
+        log.warning(f"Left out for an empty {' and '.join(keyed_by.values())}: row {listing(blank, 10)}.")
+
+    def is_forgotten(level: str, key: str) -> bool:
+        patient, slide = (key, None) if level == "patient" else (tcga_patient(key), key)
+        return snapshot.is_forgotten(cohort, patient_id=patient, slide_id=slide)
+
+    for level, column in keyed_by.items() if snapshot.forgotten else ():
+        rows = ids.keys(table.frame[column], level)
+        meant = ([name for key in row for name in ids.spellings(key, level)] for row in rows)
+        usable &= pl.Series([not any(is_forgotten(level, name) for name in names) for names in meant])
+    if gone := len(usable) - len(blank) - int(usable.sum()):
+        log.warning(f"Skipped {count(gone, 'row')} of forgotten patients.")
+    if not usable.any():
+        raise InputError(f"{table.name} has no row left to load. Check its {listing(keyed_by.values())}.")
+    return only(table, usable)
+
+
+def primary_disease(table: Table, ids: Sequence[str], asked: Collection[str]) -> Table:
+    """Without the rows that the GDC adds for a patient's earlier cancers, recurrences and metastases.
+
+    A patient with no row marked as primary keeps the unmarked ones. One who has only rows of other tumours keeps what
+    these say of the patient. Nothing is left out if the user's own condition reads the marks: `asked` has its words.
+    """
+    flag, kind = table.find(*_IS_PRIMARY), table.find(*_CLASSIFICATION)
+    marks = [column for column in (flag, kind) if column]
+    if not marks or any(identifier(column) in asked for column in marks):
+        return table
+    flags, kinds = (table.text(c).str.to_lowercase().to_list() if c else [None] * len(table.rows) for c in (flag, kind))
+    rank = [_FLAGS.get(f or "", _PRIMARY if k == "primary" else _UNMARKED) for f, k in zip(flags, kinds, strict=True)]
+    patient = table.frame[ids[0]]
+    ranks = pl.DataFrame({"id": patient, "rank": rank}).with_columns(best=pl.max("rank").over("id"))
+    kept, others = ranks["rank"] == ranks["best"], ranks["best"] == _OTHER
+    if left := len(kept) - int(kept.sum()):
+        log.info(
+            f"Reading the primary disease, as {marks[0]} marks it: {count(left, 'row')} of other tumours left out. "
+            f"To choose other rows, name {identifier(marks[0])} in --where."
+        )
+    if others.any():
+        named = patient.filter(others).unique(maintain_order=True)
+        log.warning(
+            f"No primary disease is listed for {count(len(named), 'patient')} ({listing(named)}). "
+            "They are loaded without the diagnoses of their other tumours."
+        )
+        columns = [c for c in table.frame.columns if c.lower().startswith(_OF_A_DIAGNOSIS) and c not in {*marks, *ids}]
+        table = replace(table, frame=table.frame.with_columns(table.frame[c].set(others, None) for c in columns))
+    return only(table, kept)
