@@ -31,7 +31,13 @@ class _Positive(click.FloatRange):
         return number
 
 
+class _PositiveOrNative(_Positive):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return "native" if str(value).lower() == "native" else super().convert(value, param, ctx)
+
+
 TEXT = _Text()
+TILE_UM = _PositiveOrNative(min=0, min_open=True)
 
 
 def argument(name: str, metavar: str, **settings: Any) -> Any:

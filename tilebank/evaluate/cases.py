@@ -14,6 +14,7 @@ from tilebank.query import normal_tissue, pairing
 from tilebank.query.bags import Bags
 from tilebank.query.catalog import IDS, PATIENT, SLIDE
 from tilebank.query.cohort import Cohort, Strata, select
+from tilebank.store import tilings
 from tilebank.store.records import Outcome, Slide, Vectors
 from tilebank.store.snapshot import Snapshot
 
@@ -141,7 +142,8 @@ class Cases:
     def files(self) -> pl.DataFrame:
         """A row per slide and model, with hashes of the slide's file and of its vectors."""
         snapshot = self.everyone.snapshot
-        files = snapshot.table(Vectors).filter(pl.col("model").is_in(self.models), tiling=self.tiling)
+        files = snapshot.table(Vectors).filter(pl.col("model").is_in(self.models))
+        files = files.filter(pl.col("tiling").is_in(tilings.names_in(self.tiling or "")))
         files = files.join(self.slides.select(IDS), on=SLIDE).select(*IDS, "model", "content")
         return files.join(snapshot.table(Slide).select(*SLIDE, "fingerprint"), on=SLIDE).sort(*IDS, "model")
 

@@ -26,6 +26,7 @@ from tilebank.ingest.readers.qupath import QuPathFrame, may_be_cropped
 from tilebank.names import file_name
 from tilebank.outfiles import write_file
 from tilebank.progress import log, progress
+from tilebank.store import tilings
 from tilebank.store.bank import Bank
 from tilebank.store.editing import require_cohort
 from tilebank.store.records import Grid, Outcome, Slide
@@ -130,7 +131,8 @@ def map_slide(snapshot: Snapshot, run: Run, name: str, slide: Slide, device: str
         raise InputError(f"Every fold of {run.path} trained on patient {slide.patient_id}. Choose a test slide.")
     alone = replace(cases, slides=own.filter(slide_id=slide.slide_id), dropped=cases.dropped.clear())
     bags = with_features(run, alone, **features).bags
-    bag, grid = bags[0], snapshot.get(Grid, slide.cohort, slide.slide_id, bags.tiling, bags.pieces[0][0].grid)
+    keys = {"cohort": slide.cohort, "slide_id": slide.slide_id, "grid": bags.pieces[0][0].grid}
+    bag, grid = bags[0], next(iter(snapshot.find(Grid, **keys, tiling=tilings.names_in(bags.tiling))), None)
     if grid is None or grid.layout != "tiles":
         raise QueryError(f"The vectors of {slide.slide_id} have no positions to map. Use a model of placed tiles.")
     # Without a stated size, neighbours are taken to touch.

@@ -24,7 +24,8 @@ from tilebank.store import search
 from tilebank.store.bank import Bank
 from tilebank.store.editing import require_cohort
 from tilebank.store.entries import as_json
-from tilebank.store.records import Model, Slide, TilingRule
+from tilebank.store.records import Model, Reference, Slide, TilingRule
+from tilebank.store.references import reference_of, require_repeated
 from tilebank.store.search import Searcher
 
 MOST_RESULTS = 100_000
@@ -74,7 +75,14 @@ def similar(
     grids = _one_tiling(grids, tiling, "the slides to search")
     if image is not None:
         image = _picture(image)
-        vector = _encode(image, stored, model, encoder, snapshot.get(TilingRule, grids["tiling"][0]))
+        vector = _encode(
+            image,
+            stored,
+            snapshot.get(Reference, stored.model),
+            model,
+            encoder,
+            snapshot.get(TilingRule, grids["tiling"][0]),
+        )
     vector = np.asarray(vector, np.float64).ravel()
     if len(vector) != stored.dim or not 0 < np.linalg.norm(vector) < np.inf:
         raise QueryError(f"The query must be {stored.dim} finite numbers, not all zero, to have a cosine distance.")
@@ -186,7 +194,9 @@ def _picture(image: Any) -> Any:
     return ImageOps.fit(picture, (min(picture.size),) * 2)
 
 
-def _encode(picture: Any, model: Model, typed: str, encoder: Any, tiling: TilingRule | None) -> np.ndarray:
+def _encode(
+    picture: Any, model: Model, held: Reference | None, typed: str, encoder: Any, tiling: TilingRule | None
+) -> np.ndarray:
     from tilebank.models.catalogue import resolve_all
     from tilebank.models.encoder import MEAN_TOKEN
     from tilebank.models.runner import Runner
@@ -205,6 +215,8 @@ def _encode(picture: Any, model: Model, typed: str, encoder: Any, tiling: Tiling
         raise QueryError(f"This encoder's recipe or width is not that of {model.model}. {advice}")
     edge = tiling.rule.get("tile_px", 224) if tiling else 224
     name = fitting[0].name
+    if held and (given := reference_of(model.model, runner.reference(name))):
+        require_repeated(held, given)
     return runner.encode([np.asarray(picture.resize((edge, edge)))[None]], [name])[name].vectors[0]
 
 

@@ -16,9 +16,10 @@ from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.runs import Run
 from tilebank.evaluate.trainer import predict_outputs
 from tilebank.evaluate.training import score
-from tilebank.names import split_names
+from tilebank.names import model_name, split_names
 from tilebank.progress import log
 from tilebank.query.catalog import PATIENT
+from tilebank.store import tilings
 from tilebank.store.bank import Bank
 from tilebank.store.records import Slide, Vectors
 from tilebank.store.snapshot import Snapshot
@@ -33,6 +34,9 @@ def with_features(run: Run, cases: Cases, model: Any = None, trust_model: bool =
         )
     snapshot, trained, tiling = cases.everyone.snapshot, run.record["models"], run.record["tiling"]
     models = split_names(model or trained)
+    if own := tilings.by_model(tiling["name"]):  # this store may call the models otherwise
+        named = {model_name(new): own[old] for old, new in zip(trained, models, strict=False)}
+        tiling = tiling | {"name": tilings.joint_name(named)}
     held = runs.features(snapshot, models, tiling["name"])
     if len(held["models"]) != len(trained):
         raise InputError(f"The run was trained on {'+'.join(trained)}. Give --model as many models, in that order.")

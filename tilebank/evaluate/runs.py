@@ -20,8 +20,8 @@ from tilebank.evaluate.objectives import Classes, Objective, Regression, Surviva
 from tilebank.outfiles import write_file
 from tilebank.progress import log
 from tilebank.spreadsheets import escape_formulas, unescape_formulas
+from tilebank.store import tilings
 from tilebank.store.draft import without_paths
-from tilebank.store.records import TilingRule
 from tilebank.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -74,10 +74,10 @@ def scores(predictions: pl.DataFrame, objective: Objective) -> NDArray:
 
 def features(snapshot: Snapshot, models: Iterable[str], tiling: str) -> dict[str, Any]:
     """What a trained network is pinned to."""
-    rule, terms = snapshot.get(TilingRule, tiling), ("dim", "dtype", "recipe", "origin")
+    terms = ("dim", "dtype", "recipe", "origin")
     return {
         "models": {m.model: {t: without_paths(getattr(m, t)) for t in terms} for m in map(snapshot.model, models)},
-        "tiling": {"name": tiling, "rule": rule.rule if rule else {}},
+        "tiling": {"name": tiling, "rule": tilings.rule_of(snapshot, tiling)},
     }
 
 

@@ -15,6 +15,7 @@ from tilebank.store.bank import Bank
 from tilebank.store.editing import require_cohort
 from tilebank.store.records import Attachment, Grid, Outcome, Side, Slide
 from tilebank.store.snapshot import Snapshot
+from tilebank.store.tilings import first_twins
 
 UNUSUAL = 3.5  # robust standard deviations from the cohort's median
 # For each measure: the least spread that counts, so that a uniform cohort has no outliers, and what low and high mean.
@@ -61,7 +62,9 @@ def preview(
         raise InputError(
             f"Cohort {cohort} has no previews. They are made when slides are ingested, and are not shared."
         )
-    if (tiling := tiling or (tilings[0] if len(tilings) == 1 else "")) not in tilings:
+    first = first_twins(snapshot)
+    distinct = [name for name in tilings if first.get(name, name) == name or first[name] not in tilings]
+    if (tiling := tiling or (distinct[0] if len(distinct) == 1 else "")) not in tilings:
         raise InputError(f"Cohort {cohort} has previews under {listing(tilings, 20)}. Choose one with --tiling.")
     problems = {outcome.slide_id: _problem(outcome) for outcome in outcomes if outcome.tiling == tiling}
     stored = _stored(snapshot, cohort, tiling, {p.slide_id: p for p in previews if p.tiling == tiling})

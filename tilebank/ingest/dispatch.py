@@ -7,10 +7,9 @@ from typing import Any
 
 from tilebank.ingest.extraction import Extractor
 from tilebank.ingest.meter import Meter
-from tilebank.ingest.planning import Job
+from tilebank.ingest.planning import Pass
 from tilebank.ingest.results import FAILED, Result, record
 from tilebank.ingest.supply import Readers
-from tilebank.ingest.tiling import Tiling
 from tilebank.models.encoder import Encoder
 from tilebank.models.runner import Runner
 from tilebank.store.bank import Bank
@@ -28,7 +27,6 @@ class Setup:
     run: tuple[str, str]
     encoders: Sequence[Encoder]
     options: dict[str, Any]  # the Runner's
-    tiling: Tiling
     readers: int | None
     timeout: float
     workers: int | None
@@ -40,50 +38,53 @@ class Setup:
         return Team(self._start, workers=self.workers, gpus=gpus, most=most, ray=self.ray)
 
     def _start(self) -> Any:
-        runner, readers = Runner(self.encoders, **self.options), Readers(self.tiling, self.readers, self.timeout)
+        runner, readers = Runner(self.encoders, **self.options), Readers(self.readers, self.timeout)
         return partial(self._work, Extractor(self.bank, runner, readers, lambda positions, tiles: None))
 
-    def _work(self, extractor: Extractor, work: tuple[Sequence[Job], int]) -> Iterator[Any]:
+    def _work(self, extractor: Extractor, work: tuple[Sequence[Pass], int]) -> Iterator[Any]:
         with self.bank.run(*self.run):
             yield from extractor(*work)
 
 
 def dispatch(
-    setup: Setup, team: Team, jobs: list[Job], runner: Runner, readers: Readers, meter: Meter
+    setup: Setup, team: Team, passes: list[Pass], runner: Runner, readers: Readers, meter: Meter
 ) -> Iterator[Result]:
     """Each job's Result, once. `runner` and `readers` serve where the only worker is this process."""
-    tiles = sum(job.most_tiles(setup.tiling) for job in jobs) // 3 // team.size  # most of a slide is glass
+    # Most of a slide is glass.
+    tiles = sum(max(job.most_tiles for job in jobs) for jobs in passes) // 3 // team.size
     here = Extractor(setup.bank, runner, readers, meter.advance)
-    left = {job.slide.slide_id: job for job in jobs}
-    for item in here(jobs, tiles) if team.in_process else _elsewhere(setup, team, jobs, tiles):
+    left = {jobs[0].slide.slide_id: {job.cut.tiling.name: job for job in jobs} for jobs in passes}
+    for item in here(passes, tiles) if team.in_process else _elsewhere(setup, team, passes, tiles):
         if not isinstance(item, Result):
             meter.seconds.update(item)
-        elif job := left.pop(item.slide.slide_id, None):
-            meter.advance(*((0, 0) if team.in_process else (job.positions, item.tiles or 0)), slides=1)
+        elif job := left[item.slide.slide_id].pop(item.tiling, None):
+            done = not left[item.slide.slide_id]
+            meter.advance(*((0, 0) if team.in_process else (job.positions, item.tiles or 0)), slides=int(done))
             if item.cause:
                 meter.warn(str(item))
             yield item
 
 
-def _elsewhere(setup: Setup, team: Team, jobs: list[Job], tiles: int) -> Iterator[Any]:
-    chunks = list(_chunks(jobs, team.size))
+def _elsewhere(setup: Setup, team: Team, passes: list[Pass], tiles: int) -> Iterator[Any]:
+    chunks = list(_chunks(passes, team.size))
     while chunks:
         work, chunks = [(chunk, tiles) for chunk in chunks], []
         for (chunk, _), item in team.run(work):
             if not isinstance(item, WorkerLost):
                 yield item
             elif len(chunk) > 1:  # find the slide that is to blame
-                chunks += [[job] for job in chunk]
+                chunks += [[jobs] for jobs in chunk]
             else:
                 cause = f"Each worker that took it {item}. Check the workers' memory, and run it again."
-                record(setup.bank, setup.tiling.name, [result := Result(chunk[0].slide, FAILED, cause=cause)])
-                yield result
+                results = [Result(job.slide, FAILED, cause=cause, tiling=job.cut.tiling.name) for job in chunk[0]]
+                record(setup.bank, results)
+                yield from results
 
 
-def _chunks(jobs: list[Job], workers: int) -> Iterator[list[Job]]:
+def _chunks(passes: list[Pass], workers: int) -> Iterator[list[Pass]]:
     """Several slides at a time let a worker read ahead. Ever fewer, and ever smaller ones, let all finish together."""
-    jobs, first = sorted(jobs, key=lambda job: -job.positions), 0
-    while first < len(jobs):
-        size = max(1, min(MOST_IN_A_CHUNK, (len(jobs) - first) // (3 * workers)))
-        yield jobs[first : first + size]
+    passes, first = sorted(passes, key=lambda jobs: -sum(job.positions for job in jobs)), 0
+    while first < len(passes):
+        size = max(1, min(MOST_IN_A_CHUNK, (len(passes) - first) // (3 * workers)))
+        yield passes[first : first + size]
         first += size

@@ -18,11 +18,15 @@ FLAT = 8
 PROBES = 3
 
 
-def survey(slide: Slide, tiling: Tiling) -> Pixels:
-    """A thumbnail fine enough to show a small fragment. Refuses a slide that is not brightfield."""
-    thumbnail = slide.thumbnail(
-        min(math.ceil(max(slide.size_um) / min(THUMBNAIL_MPP, tiling.tile_um / 4)), THUMBNAIL_EDGE)
-    )
+def survey(slide: Slide, tiling: Tiling, earlier: Pixels | None = None) -> Pixels:
+    """A thumbnail fine enough to show a small fragment. Refuses a slide that is not brightfield.
+
+    The `earlier` survey, for another tiling, serves again if it has the right size.
+    """
+    longest = min(math.ceil(max(slide.size_um) / min(THUMBNAIL_MPP, tiling.tile_um / 4)), THUMBNAIL_EDGE)
+    if earlier is not None and max(earlier.shape[:2]) == longest:
+        return earlier
+    thumbnail = slide.thumbnail(longest)
     # Glass lets all colours through, so even a slide full of tissue is nowhere near black.
     sample = thumbnail[::4, ::4]
     if not np.ptp(sample[::2, ::2], axis=2).any() and is_mask(slide.path):

@@ -28,6 +28,7 @@ class Meter:
         self.slides, self.positions = slides, positions
         self.slides_done, self.positions_done, self.tiles = 0, 0.0, 0
         self.seconds: Counter[str] = Counter()
+        self._warned = ""
         self._began = self._logged = time.monotonic()
         self._bar = progress(unit="", total=max(positions, 1), bar_format="{percentage:3.0f}%|{bar}| {desc}")
 
@@ -45,8 +46,11 @@ class Meter:
             log.info(line)
 
     def warn(self, message: str) -> None:
-        self._bar.clear()
-        log.warning(message)
+        """Say it once, though each of a slide's tilings may have it to say."""
+        if message != self._warned:
+            self._warned = message
+            self._bar.clear()
+            log.warning(message)
 
     def close(self) -> None:
         self._bar.close()

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from tilebank.errors import ConflictError
 from tilebank.models.encoder import Output
-from tilebank.models.runner import Encoded
+from tilebank.models.runner import Encoded, Runner
 from tilebank.store.draft import require_same
 from tilebank.store.entries import Embedding, as_json
 from tilebank.store.records import Column, Model
+from tilebank.store.references import reference_of
 from tilebank.store.snapshot import Snapshot
 
 
@@ -21,10 +22,12 @@ def require_recipes(snapshot: Snapshot, outputs: Mapping[str, Output]) -> None:
         require_same(snapshot.models[name], Model(name, outputs[name].dim, "float16", as_json(outputs[name].recipe)))
 
 
-def embeddings(
-    outputs: Mapping[str, Output], encoded: Mapping[str, Encoded], rows: slice = slice(None)
-) -> list[Embedding]:
-    return [
-        Embedding(name, item.vectors[rows], outputs[name].recipe, outputs[name].licence, item.provenance)
-        for name, item in encoded.items()
-    ]
+def embeddings(runner: Runner, encoded: Mapping[str, Encoded], rows: slice = slice(None)) -> list[Embedding]:
+    """Each carries its encoder's reference vectors, so that the commit refuses a worker whose code differs."""
+    items = []
+    for name, item in encoded.items():
+        output, reference = runner.outputs[name], reference_of(name, runner.reference(name))
+        items.append(
+            Embedding(name, item.vectors[rows], output.recipe, output.licence, item.provenance, reference=reference)
+        )
+    return items

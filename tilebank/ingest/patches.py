@@ -13,9 +13,11 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import ConflictError, InputError, UsageError, count, listing
+from tilebank.ingest.cuts import TileOptions
 from tilebank.ingest.outputs import embeddings, require_recipes
 from tilebank.ingest.patch_labels import describe
 from tilebank.ingest.patch_sources import UNREADABLE, Patch, find_patches, fingerprint
+from tilebank.ingest.repeating import require_repeatable
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.catalogue import resolve_all
 from tilebank.models.runner import Runner, check_device
@@ -52,7 +54,7 @@ def ingest_patches(
     models: Any,
     tile_table: Any = None,
     pattern: str | None = None,
-    tile_px: int = 224,
+    tile_px: int | None = None,
     mpp: float | None = None,
     **runner_options: Any,
 ) -> pl.DataFrame:
@@ -62,22 +64,27 @@ def ingest_patches(
     `split`, and labels) or the named groups of the regular expression `pattern` say otherwise. Running it again encodes
     only what is new, and takes over corrected labels. Other options, such as `mean_token`, are the encoder runner's.
     """
-    tiling = patch_tiling(tile_px)
+    tiles = TileOptions.take({"tile_px": tile_px})
     with ExitStack() as stack:
         found = find_patches(paths, stack)
         frame, absent = describe(found, tile_table, pattern)
         runner = tile_runner(bank, cohort, models, runner_options)
+        cuts = tiles.cuts(runner, runner.encoders)
+        tiles.require_choice(bank.snapshot, cuts, lambda tiling: patch_tiling(tiling.tile_px).tiling)
         if unknown := frame["patient_id"].null_count():
             log.warning(
                 f"{unknown:,} of {len(frame):,} patches have no patient, so a probe's folds cannot keep their patients "
                 "apart. If the patients are known, give them with --pattern or --tile-table."
             )
         patches = {patch.name: patch for patch in found}
-        jobs = _plan(bank.snapshot, frame, patches, cohort, tiling.tiling, list(runner.outputs))
-        waiting = [replace(job, slide=replace(job.slide, mpp=mpp or job.slide.mpp)) for job in jobs]
-        failed = dict.fromkeys(absent, "not found")
+        failed, encoded = dict.fromkeys(absent, "not found"), 0
         with bank.run(f"ingest patches into {cohort}"):
-            encoded = _run(bank, runner, waiting, patches, tiling, failed)
+            for cut in cuts:
+                tiling = patch_tiling(cut.tiling.tile_px)
+                jobs = list(_plan(bank.snapshot, frame, patches, cohort, tiling.tiling, cut.models))
+                require_repeatable(bank.snapshot, runner, {model for job in jobs for model in job.missing})
+                waiting = [replace(job, slide=replace(job.slide, mpp=mpp or job.slide.mpp)) for job in jobs]
+                encoded = max(encoded, _run(bank, runner, waiting, patches, tiling, failed))
             publish(bank)
     if failed:
         causes = listing((f"{name} ({cause})" for name, cause in sorted(failed.items())), 3)
@@ -127,7 +134,7 @@ def read_ahead(patches: Sequence[Patch], edge: int, fail: Callable[[Patch, str],
 
 
 def _plan(
-    snapshot: Snapshot, frame: pl.DataFrame, patches: dict[str, Patch], cohort: str, tiling: str, models: list[str]
+    snapshot: Snapshot, frame: pl.DataFrame, patches: dict[str, Patch], cohort: str, tiling: str, models: Sequence[str]
 ) -> Iterator[_Job]:
     """Stored patches stay in their pseudo-slides, and new ones form new pseudo-slides."""
     slides = {slide.slide_id: slide for slide in snapshot.find(Slide, cohort=cohort)}
@@ -135,7 +142,10 @@ def _plan(
     held = {(vectors.slide_id, vectors.model) for vectors in written if vectors.file not in snapshot.damaged}
     row_of = {name: row for row, name in enumerate(frame["patch"])}
     new = np.ones(len(frame), bool)
-    for side in snapshot.find(Side, cohort=cohort, tiling=tiling, name="labels"):
+    # Another size of the same patches has the same pseudo-slides.
+    sizes = [rule.tiling for rule in snapshot.find(TilingRule) if rule.rule.get("patches")]
+    sides = sorted(snapshot.find(Side, cohort=cohort, tiling=sizes, name="labels"), key=lambda s: s.tiling == tiling)
+    for side in {side.slide_id: side for side in sides}.values():
         if "patch" not in side.columns or side.file in snapshot.damaged:
             slides.pop(side.slide_id)  # its name is free again, so that the same patches mend it
             continue
@@ -203,7 +213,7 @@ def _run(
                 rows, first = slice(first, first + len(names)), first + len(names)
                 if slide := _storable(bank.snapshot, job, [patches[name] for name in names]):
                     labels = job.labels.filter(pl.col("patch").is_in(names)).to_dict()
-                    items = embeddings(runner.outputs, encoded, rows)
+                    items = embeddings(runner, encoded, rows)
                     entries.append(Entry(slide, tiling, items, row_names=names, sides={"labels": labels}))
             with Batch(bank) as batch:
                 list(writers.map(batch.add, entries))

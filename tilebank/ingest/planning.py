@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from tilebank.errors import SlideError, count, listing
+from tilebank.ingest.cuts import Cut
+from tilebank.ingest.misread import CAUSE, LEVELS_CHECKED, find_misread
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.results import DONE, FAILED, FORGOTTEN, NO_TISSUE, Result
 from tilebank.ingest.slide_table import SlideTable
 from tilebank.ingest.supply import Header, Readers
-from tilebank.ingest.tiling import Tiling
 from tilebank.progress import log, progress
 from tilebank.store.draft import Draft
 from tilebank.store.records import Attachment, Event, Grid, Outcome, Side, Slide, Vectors
@@ -25,19 +26,25 @@ SAME_SCALE = 0.01
 
 @dataclass(frozen=True)
 class Job:
+    """A slide's work under one tiling."""
+
     slide: Slide
     file: SlideFile
     header: Header
-    models: tuple[str, ...]
-    grid: Grid | None = None  # to reuse
+    cut: Cut  # with the models that it lacks
+    grid: Grid | None = None  # to reuse: the tiling's own, or its guide's
     mode: str = "add"  # or "repair" or "replace", which go ahead though the vectors are there
 
     @property
     def positions(self) -> int:
         return self.grid.rows if self.grid else self.header.positions
 
-    def most_tiles(self, tiling: Tiling) -> int:
-        return min(self.positions, tiling.max_tiles or self.positions)
+    @property
+    def most_tiles(self) -> int:
+        return min(self.positions, self.cut.tiling.max_tiles or self.positions)
+
+
+Pass = tuple[Job, ...]  # the jobs of one slide, which is read once for them all
 
 
 @dataclass
@@ -46,15 +53,25 @@ class Plan:
     results: list[Result] = field(default_factory=list)  # of slides that need no reading
     patients: dict[str, str] = field(default_factory=dict)  # that the table gives to stored slides
     found: list[Slide] = field(default_factory=list)  # stored slides whose file was unknown, or has moved
+    checked: list[Slide] = field(default_factory=list)  # stored slides whose pyramid turned out to be sound
+    misread: list[Vectors] = field(default_factory=list)  # to drop
+
+    @property
+    def passes(self) -> list[Pass]:
+        slides = defaultdict(list)
+        for job in self.jobs:
+            slides[job.slide.slide_id].append(job)
+        return [tuple(jobs) for jobs in slides.values()]
 
 
 @dataclass
 class _Held:
-    """What the store has of one slide under the tiling."""
+    """What the store has of one slide under one tiling."""
 
     slide: Slide | None = None
     outcome: Outcome | None = None
     grid: Grid | None = None
+    guide_grid: Grid | None = None
     models: set[str] = field(default_factory=set)
     damaged: bool = False  # in something other than vectors
 
@@ -72,7 +89,7 @@ class Planner:
     """Reads headers only, and those only of slides that need work."""
 
     cohort: str
-    models: Sequence[str]
+    cuts: Sequence[Cut]
     readers: Readers
     table: SlideTable
     mpp: float | None
@@ -80,31 +97,23 @@ class Planner:
     overrule: bool  # whether the table may change a patient that was not guessed
 
     def plan(self, snapshot: Snapshot, files: Sequence[SlideFile]) -> Plan:
+        """What to do. A slide may have a job or a result for each tiling."""
         plan = Plan()
         files = list(self._nameable(self._as_first_named(snapshot, files), plan))
-        held = self._held(snapshot, {file.slide_id for file in files})
-        slides = list(self._one_per_name(list(self._identified(snapshot, files, held, plan)), held, plan))
+        names = {file.slide_id for file in files}
+        first, *others = (self._held(snapshot, cut, names) for cut in self.cuts)
+        slides = list(self._one_per_name(list(self._identified(snapshot, files, first, plan)), first, plan))
         self._note_copies(snapshot, [slide for _, slide in slides])
-        scales = self._given_scales([slide.slide_id for _, slide in slides], held)
-        pending = []
-        for file, slide in slides:
-            verdict = self._judge(slide, held[slide.slide_id], scales[slide.slide_id], plan)
-            if isinstance(verdict, Result):
-                plan.results.append(verdict)
-            else:
-                pending.append((file, slide, verdict))
-        headers = self.readers.headers(
-            [
-                (file, scales[file.slide_id], None if anew else _stored_scale(held[file.slide_id]))
-                for file, _, anew in pending
+        slides = self._rightly_read(snapshot, slides, first, plan)
+        plan.results = [result.under(cut.tiling.name) for result in plan.results for cut in self.cuts]
+        scales = self._given_scales([slide.slide_id for _, slide in slides], first)
+        for cut, held in zip(self.cuts, (first, *others), strict=True):
+            for vectors in plan.misread:
+                held[vectors.slide_id] = _Held(held[vectors.slide_id].slide)
+            plan.results += [
+                result.under(cut.tiling.name) for result in self._plan_cut(cut, slides, held, scales, plan)
             ]
-        )
-        for (file, slide, anew), header in zip(progress(pending, unit="header"), headers, strict=True):
-            if isinstance(header, SlideError):
-                plan.results.append(Result.of(slide, header))
-            else:
-                self._assign(file, slide, header, _Held() if anew else held[slide.slide_id], anew, plan)
-        if overridden := [job.slide.slide_id for job in plan.jobs if _differ(job.header.mpp, job.header.stated_mpp)]:
+        if overridden := {job.slide.slide_id: 0 for job in plan.jobs if _differ(job.header.mpp, job.header.stated_mpp)}:
             log.warning(
                 f"The given mpp overrides the header of {count(len(overridden), 'slide')}: {listing(overridden)}."
             )
@@ -112,18 +121,74 @@ class Planner:
 
     def corrections(self, snapshot: Snapshot, plan: Plan) -> list[Event]:
         """New patients and paths of stored slides, and the end of failures that no longer hold."""
-        done = {result.slide.slide_id for result in plan.results if result.state == DONE}
-        done -= {result.slide.slide_id for result in plan.results if result.state != DONE}
-        outcomes = snapshot.find(Outcome, cohort=self.cohort, slide_id=done, tiling=self.readers.tiling.name)
-        stale = [outcome for outcome in outcomes if set(outcome.details.get("models", ())) <= set(self.models)]
-        draft = Draft(snapshot, {*plan.patients, *(item.key[1] for item in [*plan.found, *stale])})
+        stale = []
+        for cut in self.cuts:
+            results = [result for result in plan.results if result.tiling == cut.tiling.name]
+            done = {result.slide.slide_id for result in results if result.state == DONE}
+            done -= {result.slide.slide_id for result in results if result.state != DONE}
+            outcomes = snapshot.find(Outcome, cohort=self.cohort, slide_id=done, tiling=cut.tiling.name)
+            stale += [outcome for outcome in outcomes if set(outcome.details.get("models", ())) <= set(cut.models)]
+        touched = [*plan.found, *plan.checked, *plan.misread, *stale]
+        draft = Draft(snapshot, {*plan.patients, *(item.key[1] for item in touched)})
         for slide in plan.found:
             merge_slide(draft, replace(slide, patient_guessed=True), "keep")
+        for slide in plan.checked:
+            if held := draft.get(Slide, *slide.key):
+                draft.put(replace(held, details=held.details | {LEVELS_CHECKED: True}))
         for name, patient in plan.patients.items():
             if held := draft.get(Slide, self.cohort, name):
                 draft.put(replace(held, patient_id=patient, patient_guessed=False))
-        draft.delete(*stale)
+        draft.delete(*stale, *plan.misread)
         return draft.events()
+
+    def _plan_cut(
+        self,
+        cut: Cut,
+        slides: list[tuple[SlideFile, Slide]],
+        held: dict[str, _Held],
+        scales: dict[str, float | None],
+        plan: Plan,
+    ) -> Iterator[Result]:
+        """Add one tiling's jobs to the plan, and yield the results of the slides that need none."""
+        pending = []
+        for file, slide in slides:
+            verdict = self._judge(cut, slide, held[slide.slide_id], scales[slide.slide_id], plan)
+            if isinstance(verdict, Result):
+                yield verdict
+            else:
+                pending.append((file, slide, verdict))
+        asked = [
+            (file, scales[file.slide_id], None if anew else _stored_scale(held[file.slide_id]))
+            for file, _, anew in pending
+        ]
+        headers = self.readers.headers(cut.tiling, asked)
+        for (file, slide, anew), header in zip(progress(pending, unit="header"), headers, strict=True):
+            if isinstance(header, SlideError):
+                yield Result.of(slide, header)
+            elif result := self._assign(
+                cut, file, slide, header, _Held() if anew else held[slide.slide_id], anew, plan
+            ):
+                yield result
+
+    def _rightly_read(
+        self, snapshot: Snapshot, slides: list[tuple[SlideFile, Slide]], held: dict[str, _Held], plan: Plan
+    ) -> list[tuple[SlideFile, Slide]]:
+        """The slides, less those that are stored from the wrong places and may not be replaced."""
+        stored = [
+            (file, kept)
+            for file, slide in slides
+            if (kept := held[slide.slide_id].slide) and kept.fingerprint == slide.fingerprint
+        ]
+        refused = set()
+        for slide, wrong in find_misread(snapshot, self.readers, stored):
+            if not wrong:
+                plan.checked.append(slide)
+            elif self.replace:
+                plan.misread += wrong
+            else:
+                plan.results.append(Result(slide, FAILED, cause=CAUSE))
+                refused.add(slide.slide_id)
+        return [(file, slide) for file, slide in slides if slide.slide_id not in refused]
 
     def _as_first_named(self, snapshot: Snapshot, files: Sequence[SlideFile]) -> list[SlideFile]:
         """A series is named after its folder only while it is alone there. Once stored, it keeps its name."""
@@ -143,15 +208,19 @@ class Planner:
                     Result(slide, FAILED, cause=f"The name of {path} is blank or not UTF-8. Rename it.")
                 )
 
-    def _held(self, snapshot: Snapshot, slide_ids: Collection[str]) -> dict[str, _Held]:
+    def _held(self, snapshot: Snapshot, cut: Cut, slide_ids: Collection[str]) -> dict[str, _Held]:
         held = {slide_id: _Held() for slide_id in slide_ids}
         keys: dict[str, Any] = {"cohort": self.cohort, "slide_id": slide_ids}
         for slide in snapshot.find(Slide, **keys):
             held[slide.slide_id].slide = slide
-        keys["tiling"] = self.readers.tiling.name
+        if cut.guide:
+            for grid in snapshot.find(Grid, **keys, tiling=cut.guide.name):
+                if grid.layout == "tiles" and grid.file not in snapshot.damaged:
+                    held[grid.slide_id].guide_grid = grid
+        keys["tiling"] = cut.tiling.name
         for outcome in snapshot.find(Outcome, **keys):
             held[outcome.slide_id].outcome = outcome
-        for vectors in snapshot.find(Vectors, **keys, model=self.models):
+        for vectors in snapshot.find(Vectors, **keys, model=cut.models):
             if vectors.file not in snapshot.damaged:
                 held[vectors.slide_id].models.add(vectors.model)
         parts: list[Grid | Side | Attachment] = [g for g in snapshot.find(Grid, **keys) if g.layout == "tiles"]
@@ -159,7 +228,7 @@ class Planner:
             parts += [*snapshot.find(Side, **keys, name="quality"), *snapshot.find(Attachment, **keys, name="preview")]
         for part in parts:
             held[part.slide_id].damaged |= part.file in snapshot.damaged
-            if isinstance(part, Grid):
+            if isinstance(part, Grid) and part.file not in snapshot.damaged:
                 held[part.slide_id].grid = part
         return held
 
@@ -239,7 +308,7 @@ class Planner:
             log.warning(f"These stay at their header's mpp, as they were stored, unless you add --replace: {names}.")
         return {name: self.table.mpp(name) or (None if name in spared else self.mpp) for name in slide_ids}
 
-    def _judge(self, slide: Slide, held: _Held, mpp: float | None, plan: Plan) -> Result | bool:
+    def _judge(self, cut: Cut, slide: Slide, held: _Held, mpp: float | None, plan: Plan) -> Result | bool:
         """A result, if the slide need not be opened. Otherwise, whether it takes the place of a stored one."""
         stored, outcome = held.slide, held.outcome
         if stored:
@@ -251,10 +320,12 @@ class Planner:
                 plan.patients[slide.slide_id] = slide.patient_id
             other_file = stored.fingerprint not in (None, slide.fingerprint)
             if other_file or _differ(mpp, stored.mpp):
-                how = "from a file with other content" if other_file else f"at {stored.mpp:g} mpp, not {mpp:g}"
+                source = stored.path if stored.path and stored.path != slide.path else "an earlier file"
+                other = f"from {source}, and {slide.path} has other content"
+                how = other if other_file else f"at {stored.mpp:g} mpp, not {mpp:g}"
                 cause = f"{slide.slide_id} is already stored, {how}. Add --replace to store it anew, or rename it."
                 return self.replace or Result(slide, FAILED, cause=cause)
-            if held.models.issuperset(self.models) and stored.fingerprint and not held.damaged:
+            if held.models.issuperset(cut.models) and stored.fingerprint and not held.damaged:
                 if stored.path != slide.path and not Path(stored.path or "").is_file():
                     plan.found.append(slide)
                 return Result(slide, DONE, held.tiles)
@@ -263,22 +334,29 @@ class Planner:
             return same_scale and Result(slide, NO_TISSUE, 0, outcome.cause, outcome.details)
         return False
 
-    def _assign(self, file: SlideFile, slide: Slide, header: Header, held: _Held, anew: bool, plan: Plan) -> None:
+    def _assign(
+        self, cut: Cut, file: SlideFile, slide: Slide, header: Header, held: _Held, anew: bool, plan: Plan
+    ) -> Result | None:
+        """Add a job to the plan, or return why there is none."""
         details = slide.details | {"mpp_source": "user" if header.given_mpp else "header", "reader": header.reader}
         slide = replace(slide, mpp=header.mpp, width=header.width, height=header.height, details=details)
-        missing = tuple(model for model in self.models if model not in held.models)
+        missing = tuple(model for model in cut.models if model not in held.models)
         # A slide that was pulled or imported has no fingerprint, so its measures have to vouch for the file.
         if (stored := held.slide) and any(_differ(getattr(stored, n), getattr(slide, n)) for n in _MEASURES):
             was, now = (", ".join(f"{n} {v:g}" for n in _MEASURES if (v := getattr(s, n))) for s in (stored, slide))
             cause = f"{slide.slide_id} is stored with {was}, but this file has {now}. Rename it, or remove that slide."
-            plan.results.append(Result(slide, FAILED, cause=cause))
-        elif held.damaged:
-            plan.jobs.append(Job(slide, file, header, missing or (self.models[0],), mode="repair"))
+            return Result(slide, FAILED, cause=cause)
+        if held.damaged:
+            # Without its grid the slide is tiled anew, perhaps otherwise, so no model can be spared.
+            models = (missing or cut.models[:1]) if held.grid else cut.models
+            plan.jobs.append(Job(slide, file, header, replace(cut, models=models), held.grid, "repair"))
         elif missing:
-            plan.jobs.append(Job(slide, file, header, missing, held.grid, "replace" if anew else "add"))
+            grid, mode = held.grid or held.guide_grid, "replace" if anew else "add"
+            plan.jobs.append(Job(slide, file, header, replace(cut, models=missing), grid, mode))
         else:
             plan.found.append(slide)
-            plan.results.append(Result(slide, DONE, held.tiles))
+            return Result(slide, DONE, held.tiles)
+        return None
 
 
 _MEASURES = ("width", "height", "mpp")

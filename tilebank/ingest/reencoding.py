@@ -5,11 +5,10 @@ from contextlib import closing
 import numpy as np
 from numpy.typing import NDArray
 
-from tilebank.errors import SlideError
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.readers.scan import Pixels
-from tilebank.ingest.supply import Order, Readers
-from tilebank.ingest.tiles import Positions, TileBatch
+from tilebank.ingest.supply import Readers
+from tilebank.ingest.tiles import Positions
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.runner import Runner
 
@@ -24,12 +23,8 @@ def spread_rows(rows: int, most: int) -> NDArray[np.intp]:
 
 def tiles_at(file: SlideFile, mpp: float | None, tiling: Tiling, xy: Positions) -> Pixels:
     """The tiles with these corners, in µm, read by a child process. `mpp` is the scale that they were placed by."""
-    with closing(Readers(tiling, 1, TIMEOUT_S)) as readers:
-        (header,) = readers.headers([(file, None, mpp)])
-        if isinstance(header, SlideError):
-            raise header
-        batches = [item for items in readers.read([Order(file, header, xy)]) for item in items]
-    return np.concatenate([batch.tiles for batch in batches if isinstance(batch, TileBatch)])
+    with closing(Readers(1, TIMEOUT_S)) as readers:
+        return readers.tiles_at(file, mpp, tiling, xy)
 
 
 def encode_again(runner: Runner, model: str, tiles: Pixels) -> NDArray[np.float32]:

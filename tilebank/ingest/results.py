@@ -1,8 +1,8 @@
 """The state in which an ingest leaves each slide, for the user and for the store."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import polars as pl
@@ -16,6 +16,7 @@ from tilebank.store.snapshot import Snapshot
 
 STORED, DONE, NO_TISSUE, FAILED, UNSUPPORTED = "stored", "already stored", "no tissue", "failed", "unsupported"
 FORGOTTEN, TO_DO = "forgotten", "to do"
+WEIGHTIEST = (FORGOTTEN, FAILED, UNSUPPORTED, STORED, TO_DO, DONE, NO_TISSUE)
 COLUMNS = {"slide_id": pl.String, "patient_id": pl.String, "state": pl.String, "tiles": pl.Int64, "cause": pl.String}
 
 
@@ -28,6 +29,7 @@ class Result:
     tiles: int | None = None
     cause: str = ""
     details: dict[str, Any] = field(default_factory=dict)
+    tiling: str = ""  # under which `record` notes it
 
     @classmethod
     def of(cls, slide: Slide, error: Exception, **details: Any) -> "Result":
@@ -37,12 +39,15 @@ class Result:
     def __str__(self) -> str:
         return f"{self.slide.slide_id}: {self.state}. {self.cause}"
 
-    def outcome(self, tiling: str) -> Outcome:
+    def under(self, tiling: str) -> "Result":
+        return replace(self, tiling=tiling)
+
+    def outcome(self) -> Outcome:
         slide, details = self.slide, {"stamp": self.slide.details.get("stamp")} | self.details
         return Outcome(
             slide.cohort,
             slide.slide_id,
-            tiling,
+            self.tiling,
             slide.patient_id,
             self.state,
             self.cause,
@@ -50,6 +55,14 @@ class Result:
             slide.fingerprint,
             details,
         )
+
+
+def by_file(results: Iterable[Result]) -> list[Result]:
+    """One result for each file, from one for each of its tilings: the one that matters most, with the most tiles."""
+    files = defaultdict(list)
+    for result in results:
+        files[result.slide.slide_id, result.slide.path].append(result)
+    return [min(own, key=lambda r: (WEIGHTIEST.index(r.state), -(r.tiles or 0))) for own in files.values()]
 
 
 def tally(results: Sequence[Result]) -> str:
@@ -62,9 +75,9 @@ def as_frame(results: Iterable[Result]) -> pl.DataFrame:
     return pl.DataFrame(rows, COLUMNS, orient="row").sort("slide_id", maintain_order=True)
 
 
-def record(bank: Bank, tiling: str, results: Iterable[Result], gone: Sequence[Slide] = ()) -> None:
+def record(bank: Bank, results: Iterable[Result], gone: Sequence[Slide] = ()) -> None:
     """Commit why slides were not stored. `gone` are stored slides that a file without tissue replaces."""
-    outcomes = [result.outcome(tiling) for result in results if result.state in (NO_TISSUE, FAILED, UNSUPPORTED)]
+    outcomes = [result.outcome() for result in results if result.state in (NO_TISSUE, FAILED, UNSUPPORTED)]
 
     def change(snapshot: Snapshot) -> list[Event]:
         draft = Draft(snapshot, {outcome.slide_id for outcome in outcomes})

@@ -2,20 +2,19 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-import polars as pl
 
 from tilebank.errors import InputError
 from tilebank.ingest.dispatch import Setup, dispatch
 from tilebank.ingest.inbox import Inbox
 from tilebank.ingest.meter import Meter
-from tilebank.ingest.planning import Job, Planner
+from tilebank.ingest.planning import Plan, Planner
 from tilebank.ingest.readers import SlideFile
-from tilebank.ingest.results import DONE, FAILED, NO_TISSUE, STORED, Result, record, tally
+from tilebank.ingest.repeating import require_repeatable
+from tilebank.ingest.results import DONE, FAILED, NO_TISSUE, STORED, Result, by_file, record, tally
 from tilebank.ingest.slide_encoding import encode_slides
 from tilebank.models.encoder import SlideEncoder
 from tilebank.models.runner import Runner
@@ -35,19 +34,23 @@ class Run:
     runner: Runner
     setup: Setup
     slide_encoders: Sequence[SlideEncoder]
-    slide_tiling: str | None  # None: slide encoders take any tiling that has their inputs
+    slide_tilings: Mapping[str, str | None]  # by slide encoder; with None it takes any tiling that has its inputs
     stack: ExitStack  # holds the team, which is hired when the first slide needs it
     team: Team | None = None
     publish_at: float = math.inf
+    repeated: set[str] = field(default_factory=set)  # the models whose encoders have been checked
 
     def process(self, files: Sequence[SlideFile]) -> list[Result]:
         plan = self.planner.plan(self.bank.refresh(), files)
-        for result in plan.results:
+        models = {model for job in plan.jobs for model in job.cut.models} - self.repeated
+        require_repeatable(self.bank.snapshot, self.runner, models, files)
+        self.repeated |= models
+        for result in by_file(plan.results):
             if result.cause and result.state != NO_TISSUE:
                 log.warning(str(result))
         self.bank.commit(lambda snapshot: self.planner.corrections(snapshot, plan), "ingest")
-        record(self.bank, self.setup.tiling.name, plan.results)
-        results = [*plan.results, *self._extract(plan.jobs)] if plan.jobs else plan.results
+        record(self.bank, plan.results)
+        results = by_file([*plan.results, *self._extract(plan)] if plan.jobs else plan.results)
         if not self.slide_encoders:
             return results
         stored = [result.slide.slide_id for result in results if result.state in (STORED, DONE)]
@@ -63,9 +66,12 @@ class Run:
         if not slide_ids and cohort not in self.bank.snapshot.origins and not self.setup.encoders:
             raise InputError(f"The store has no cohort {cohort!r}. Ingest its slides with a tile encoder first.")
         before = self.bank.refresh()
-        causes = encode_slides(
-            self.bank, self.slide_encoders, cohort=cohort, tiling=self.slide_tiling, slide_ids=slide_ids, device=device
-        )
+        causes: dict[str, str] = {}
+        for tiling in dict.fromkeys(self.slide_tilings.values()):
+            encoders = [encoder for encoder in self.slide_encoders if self.slide_tilings[encoder.name] == tiling]
+            causes |= encode_slides(
+                self.bank, encoders, cohort=cohort, tiling=tiling, slide_ids=slide_ids, device=device
+            )
         keys: dict[str, Any] = {"cohort": cohort, "slide_id": slide_ids}
         slides = {slide.slide_id: slide for slide in before.find(Slide, **keys)}
         keys["model"] = [encoder.name for encoder in self.slide_encoders]
@@ -106,23 +112,26 @@ class Run:
     def all_settled(self, slide_ids: Sequence[str]) -> bool:
         """Whether every shard has been through its slides."""
         snapshot, cohort = self.bank.refresh(), self.planner.cohort
-        models = [*self.planner.models, *(encoder.name for encoder in self.slide_encoders)]
-        here = {"cohort": cohort} | ({"tiling": self.slide_tiling} if self.slide_tiling else {})
-        vectors = snapshot.table(Vectors).filter(pl.col("model").is_in(models), **here)["slide_id"].value_counts()
-        done = {
-            *vectors.filter(pl.col("count") >= len(models))["slide_id"],
-            *snapshot.table(Outcome).filter(**here)["slide_id"],
-        }
+        wanted: list[tuple[str, str | None]] = [(m, cut.tiling.name) for cut in self.planner.cuts for m in cut.models]
+        done = set(slide_ids)
+        for model, tiling in [*wanted, *self.slide_tilings.items()]:
+            here = {"cohort": cohort} | ({"tiling": tiling} if tiling else {})
+            stored, left_out = (
+                snapshot.table(Vectors).filter(model=model, **here),
+                snapshot.table(Outcome).filter(**here),
+            )
+            done &= {*stored["slide_id"], *left_out["slide_id"]}
         return all(
             snapshot.is_forgotten(cohort, slide_id=name, patient_id=self.planner.table.patient(name))
             for name in set(slide_ids) - done
         )
 
-    def _extract(self, jobs: list[Job]) -> list[Result]:
-        most = len(jobs) if self.publish_at == math.inf else MOST_WORKERS  # a watcher gets more to do later
+    def _extract(self, plan: Plan) -> list[Result]:
+        passes = plan.passes
+        most = len(passes) if self.publish_at == math.inf else MOST_WORKERS  # a watcher gets more to do later
         self.team, results = self.team or self.stack.enter_context(self.setup.hire(most)), []
-        with closing(Meter(len(jobs), sum(job.positions for job in jobs))) as meter:
-            for result in dispatch(self.setup, self.team, jobs, self.runner, self.planner.readers, meter):
+        with closing(Meter(len(passes), sum(job.positions for job in plan.jobs))) as meter:
+            for result in dispatch(self.setup, self.team, passes, self.runner, self.planner.readers, meter):
                 results.append(result)
                 self._publish_if_due()
         if meter.tiles:

@@ -7,20 +7,21 @@ from typing import Any
 import polars as pl
 
 from tilebank.errors import InputError, UsageError, count, listing
+from tilebank.ingest.cuts import TileOptions
 from tilebank.ingest.dispatch import Setup
-from tilebank.ingest.estimate import estimate
+from tilebank.ingest.estimate import describe_tiles, estimate
 from tilebank.ingest.inbox import Inbox
 from tilebank.ingest.outputs import require_recipes
 from tilebank.ingest.planning import Plan, Planner
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.readers.slide import GIVEN_MPP
-from tilebank.ingest.results import FAILED, TO_DO, UNSUPPORTED, Result, as_frame, tally
+from tilebank.ingest.repeating import require_repeatable
+from tilebank.ingest.results import FAILED, TO_DO, UNSUPPORTED, Result, as_frame, by_file, tally
 from tilebank.ingest.running import Run
 from tilebank.ingest.shards import Shard
 from tilebank.ingest.slide_encoding import check_inputs
 from tilebank.ingest.slide_table import read_slide_table
 from tilebank.ingest.supply import Readers
-from tilebank.ingest.tiling import Tiling
 from tilebank.models import weights
 from tilebank.models.catalogue import resolve_all
 from tilebank.models.runner import Runner, check_device
@@ -70,11 +71,11 @@ def ingest(
     """Cut slides into tiles, and store each model's vectors. Running it again does only what is left.
 
     Returns a row for each slide, with its state. If any failed, the others are stored and IngestError is raised.
-    Other options are the tiling's (`tile_um`, `tile_px`, `background`, `overlap`, `max_tiles`, `seed`, `colour`) and
-    the encoders' (`mean_token`, `device`, `precision`, `batch_size`, `compile`). docs/ingest.md explains them all.
+    Other options are the tiling's (`tile_um`, which may be "native", `tile_px`, `background`, `overlap`, `max_tiles`,
+    `seed`, `colour`) and the encoders' (`mean_token`, `device`, `precision`, `batch_size`, `compile`). docs/ingest.md
+    explains them all.
     """
-    cutting = {name: options.pop(name) for name in Tiling().rule if name in options}
-    tiling, paths, part = Tiling(**cutting), as_paths(paths), Shard.parse(shard)
+    tiles, paths, part = TileOptions.take(options), as_paths(paths), Shard.parse(shard)
     _check_numbers(mpp=mpp, timeout=timeout, settle=settle, readers=readers, workers=workers)
     check_cohort_name(cohort)
     encoders, slide_encoders = resolve_all(models)
@@ -86,7 +87,7 @@ def ingest(
         return [file for file in files if file.slide_id in part]
 
     with ExitStack() as stack:
-        pool = stack.enter_context(closing(Readers(tiling, readers, timeout)))
+        pool = stack.enter_context(closing(Readers(readers, timeout)))
         files = pool.find(paths)
         if not watch:
             if not files and (encoders or paths):
@@ -97,21 +98,28 @@ def ingest(
         absent = [encoder for encoder in encoders if dry_run and encoder.weights and not weights.locate(encoder)]
         runner = Runner([encoder for encoder in encoders if encoder not in absent], **options)
         require_recipes(snapshot := bank.refresh(), runner.outputs)
-        if held := snapshot.get(TilingRule, tiling.name):
-            require_same(held, TilingRule(tiling.name, tiling.rule))
+        chosen = tiles.choose(encoders, slide_encoders)
+        cuts = tiles.cuts(runner, encoders, slide_encoders)
+        tiles.require_choice(snapshot, cuts)
+        for cut in cuts:
+            if held := snapshot.get(TilingRule, cut.tiling.name):
+                require_same(held, TilingRule(cut.tiling.name, cut.tiling.rule))
         check_inputs(snapshot, [] if absent else slide_encoders, runner.outputs)
-        names = [*runner.outputs, *(encoder.name for encoder in absent)]
-        planner = Planner(cohort, names, pool, table, mpp, replace, overrule=replace)
+        planner = Planner(cohort, cuts, pool, table, mpp, replace, overrule=replace)
         if dry_run:
             plan = planner.plan(snapshot, ours(files)) if encoders else Plan()
-            log.info(estimate(plan.jobs, tiling, runner, absent, pool.most))
-            to_do = [Result(job.slide, TO_DO, job.most_tiles(tiling)) for job in plan.jobs]
-            return _report([*plan.results, *to_do], "Nothing was written.")
+            models = {model for job in plan.jobs for model in job.cut.models} & runner.outputs.keys()
+            require_repeatable(snapshot, runner, models, files)
+            log.info(describe_tiles([*encoders, *slide_encoders], chosen))
+            log.info(estimate(plan.jobs, runner, absent, pool.most))
+            to_do = [Result(job.slide, TO_DO, job.most_tiles) for job in plan.jobs]
+            return _report(by_file([*plan.results, *to_do]), "Nothing was written.")
 
         action = f"ingest {', '.join(encoder.name for encoder in [*encoders, *slide_encoders])} into {cohort}"
         entry = stack.enter_context(bank.run(action))
-        setup = Setup(bank, entry, encoders, options, tiling, readers, timeout, workers, ray)
-        run = Run(bank, planner, runner, setup, slide_encoders, tiling.name if encoders or cutting else None, stack)
+        setup = Setup(bank, entry, encoders, options, readers, timeout, workers, ray)
+        slide_tilings = {e.name: chosen[e.name][0].name if chosen[e.name] else None for e in slide_encoders}
+        run = Run(bank, planner, runner, setup, slide_encoders, slide_tilings, stack)
         if watch:
             log.info(f"Watching {listing(paths)}. Stop with Ctrl-C.")
             return as_frame(run.watch(Inbox(lambda: ours(pool.find(paths)), slide_table, table, settle)))

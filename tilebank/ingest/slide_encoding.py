@@ -3,21 +3,25 @@
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xxhash
 
 from tilebank.errors import EncoderError, MissingDataError, SlideError, count
+from tilebank.ingest.repeating import not_repeated, repeats
 from tilebank.ingest.results import FAILED, Result
 from tilebank.models.encoder import Output, SlideEncoder
+from tilebank.models.runner import Encoded
 from tilebank.models.slide_runner import Input, SlideRunner, require_inputs
 from tilebank.progress import log, progress
 from tilebank.store.bank import Bank
 from tilebank.store.draft import Draft, require_same
 from tilebank.store.entries import Embedding, Entry
-from tilebank.store.records import Event, Grid, Model, Outcome, Slide, TilingRule, Vectors
+from tilebank.store.records import Event, Grid, Model, Outcome, Reference, Slide, TilingRule, Vectors
+from tilebank.store.references import reference_of, require_repeated
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.writing import Batch
 
@@ -69,7 +73,7 @@ def _note_failures(
         slide = draft.get(Slide, keys["cohort"], slide_id)
         # Under a tiling that the slide lacks, a typo perhaps, no later run would clear the failure.
         if slide and (slide_id, tiling) in tiled and not draft.get(Outcome, *slide.key, tiling):
-            draft.put(Result(slide, FAILED, cause=cause, details={"models": names}).outcome(tiling))
+            draft.put(Result(slide, FAILED, cause=cause, details={"models": names}, tiling=tiling).outcome())
     return draft.events()
 
 
@@ -98,7 +102,9 @@ def _encode(
     todo = {place: models for place, models in sorted(ready.items()) if not _is_done(models, names, encoder.reads)}
     grids = {grid.key: grid for grid in snapshot.find(Grid, **keys)} if todo else {}
     rules = {rule.tiling: rule for rule in snapshot.find(TilingRule)}
-    sizes: list[float | None] = []  # of the encoded slides' tiles
+    if todo:
+        _require_repeatable(snapshot, runner)
+    sizes: list[tuple[float | None, int | None]] = []  # of the encoded slides' tiles, in µm and in pixels
     committed = time.monotonic()
     with Batch(bank, f"encode slides with {encoder.name}") as batch:
         for (slide_id, name), models in progress(todo.items(), unit="slide", desc=encoder.name):
@@ -107,7 +113,7 @@ def _encode(
             try:
                 for entry in _entries(snapshot, runner, by_id[slide_id], rules[name], grid, inputs):
                     batch.add(entry, "replace")
-                sizes.append(grid.tile_um)
+                sizes.append((grid.tile_um, rules[name].rule.get("tile_px")))
             except (SlideError, MissingDataError) as error:
                 failures[slide_id, name] = str(error)
             if time.monotonic() - committed > COMMIT_EVERY_S:
@@ -115,9 +121,36 @@ def _encode(
                 committed = time.monotonic()
     if sizes:
         log.info(f"{encoder.name}: encoded {count(len(sizes), 'slide')} from stored tiles.")
-    if encoder.tile_um and (others := {size for size in sizes if size and size != encoder.tile_um}):
+    if encoder.tile_um and (others := {um for um, _ in sizes if um and um != encoder.tile_um}):
         log.info(f"{encoder.name} was trained on tiles of {encoder.tile_um:g} µm; these cover {min(others):g} µm.")
+    elif encoder.tile_px and (fewer := {px for _, px in sizes if px and px < encoder.tile_px}):
+        log.info(f"{encoder.name} was trained on tiles of {encoder.tile_px} px; these have {min(fewer)} px.")
     return failures
+
+
+def _require_repeatable(snapshot: Snapshot, runner: SlideRunner) -> None:
+    """Check a stored slide encoder by its drawn bag or, if it has none, by the smallest slide that it has encoded."""
+    name, reads = runner.outputs[0].name, runner.encoder.reads
+    if name not in snapshot.models or not (given := reference_of(name, runner.references[0])):
+        return
+    if held := snapshot.get(Reference, name):
+        return require_repeated(held, given)
+    stored: dict[tuple[str, ...], dict[str, Vectors]] = defaultdict(dict)
+    for record in snapshot.find(Vectors, model=[*reads, name]):
+        stored[record.key[:3]][record.model] = record
+    done = [models for models in stored.values() if models.keys() >= {*reads} and _is_done(models, [name], reads)]
+    if models := min(done, key=lambda models: models[reads[0]].rows, default=None):
+        inputs = [models[model] for model in reads]
+        with suppress(SlideError, MissingDataError):
+            grid = cast(Grid, snapshot.get(Grid, *inputs[0].key[:3], inputs[0].grid))
+            stored_vector, again = snapshot.read(models[name]), _run(snapshot, runner, grid, inputs)[0].vectors
+            if not repeats(stored_vector, again, models[name]):
+                raise not_repeated(name, grid.slide_id, stored_vector, again)
+
+
+def _run(snapshot: Snapshot, runner: SlideRunner, grid: Grid, inputs: list[Vectors]) -> list[Encoded]:
+    vectors = np.concatenate([snapshot.read(record) for record in inputs], axis=1)
+    return runner.encode(vectors, snapshot.read(grid) / (grid.tile_um or 1) + 1e-6)  # so that 2.9999999 is tile 3
 
 
 def _is_done(models: Mapping[str, Vectors], names: Sequence[str], reads: Sequence[str]) -> bool:
@@ -138,15 +171,21 @@ def _entries(
         raise SlideError(f"Its {' and '.join(encoder.reads)} tiles lie at different places. Ingest them together.")
     if encoder.loader in POSITIONAL and not (placed and grid.tile_um):
         raise SlideError(f"{encoder.name} needs the tiles' positions and size. Store the vectors with both.")
-    xy, vectors = snapshot.read(grid), np.concatenate([snapshot.read(record) for record in inputs], axis=1)
-    results = runner.encode(vectors, xy / (grid.tile_um or 1) + 1e-6)  # so that 2.9999999 is tile 3
+    results = _run(snapshot, runner, grid, inputs)
     noted = {"tile_um": grid.tile_um, "recommended_tile_um": encoder.tile_um, "source": _source(inputs)}
     whole, *tiles = (
-        Embedding(output.name, result.vectors, output.recipe, output.licence, result.provenance | noted)
-        for output, result in zip(runner.outputs, results, strict=True)
+        Embedding(
+            output.name,
+            result.vectors,
+            output.recipe,
+            output.licence,
+            result.provenance | noted,
+            reference=reference_of(output.name, drawn),
+        )
+        for output, result, drawn in zip(runner.outputs, results, runner.references, strict=True)
     )
     yield Entry(slide, rule, [whole], layout="slide")
     if tiles and runner.has_latents:
         yield Entry(slide, rule, tiles)
     elif tiles:
-        yield Entry(slide, rule, tiles, xy if placed else None, grid.tile_um, grid=grid.grid)
+        yield Entry(slide, rule, tiles, snapshot.read(grid) if placed else None, grid.tile_um, grid=grid.grid)

@@ -11,11 +11,13 @@ import polars as pl
 import xxhash
 
 from tilebank.errors import ConflictError, InputError, SlideError, count, listing
+from tilebank.ingest.cuts import Cut, TileOptions
 from tilebank.ingest.expression import read_counts, read_genes, read_spots
 from tilebank.ingest.outputs import embeddings
 from tilebank.ingest.patch_sources import ARRAYS, UNREADABLE, Patch, array_patches
 from tilebank.ingest.patches import patch_tiling, read_ahead, tile_runner
 from tilebank.ingest.readers import open_slide
+from tilebank.ingest.repeating import require_repeatable
 from tilebank.ingest.sections import Section, find_sections
 from tilebank.ingest.slide_table import SlideTable, read_slide_table
 from tilebank.ingest.tiles import cut_tiles
@@ -41,8 +43,8 @@ def ingest_spots(
     genes: Any = None,
     slide_table: Any = None,
     mpp: float | None = None,
-    tile_um: float = 112,
-    tile_px: int = 224,
+    tile_um: float | str = 112,
+    tile_px: int | None = None,
     **runner_options: Any,
 ) -> pl.DataFrame:
     """Encode a tile around each spot of some slides or large images, or HEST's ready patches. Returns a row a section.
@@ -51,16 +53,22 @@ def ingest_spots(
     folder of files named like the images. Counts default to the `.h5ad` in `spots`, or the file beside it (`B4.tsv.gz`
     for `B4_selection.tsv`). `genes` stores only those. Other options, such as `mean_token`, are the encoder runner's.
     """
-    tiling, patients = Tiling(tile_um, tile_px, background="none"), read_slide_table(slide_table)
+    tiles = TileOptions.take({"tile_um": tile_um, "tile_px": tile_px, "background": "none"})
+    patients = read_slide_table(slide_table)
     sections = find_sections(paths, spots, counts)
     patients.check(section.image.slide_id for section in sections)
     wanted = None if genes is None else read_genes(genes)
-    run = _Run(bank, tile_runner(bank, cohort, models, runner_options), cohort, tiling, patients, wanted, mpp)
+    runner = tile_runner(bank, cohort, models, runner_options)
+    cuts = tiles.cuts(runner, runner.encoders)
+    tiles.require_choice(bank.snapshot, cuts, _spot_tiling)
+    tiles.require_choice(bank.snapshot, cuts, lambda tiling: patch_tiling(tiling.tile_px).tiling)
+    require_repeatable(bank.snapshot, runner, runner.outputs)
+    run = _Run(bank, runner, cohort, patients, wanted, mpp)
     rows, failures = [], []
     for section in progress(sections, unit="section"):
         try:
             with ExitStack() as stack:
-                rows += run.ingest(section, stack)
+                rows += [run.ingest(section, cut, stack) for cut in cuts][-1]
         except (InputError, ConflictError) as error:
             failures.append(f"{section.image.slide_id}: {error}")
     if bank.started:
@@ -75,15 +83,14 @@ class _Run:
     bank: Bank
     runner: Runner
     cohort: str
-    tiling: Tiling
     patients: SlideTable
     genes: list[str] | None
     mpp: float | None
     name: str = field(default_factory=lambda: uuid.uuid4().hex)  # makes its commits one line of `log`
 
-    def ingest(self, section: Section, stack: ExitStack) -> list[dict[str, Any]]:
+    def ingest(self, section: Section, cut: Cut, stack: ExitStack) -> list[dict[str, Any]]:
         """The section's row of the result, or none if its patient is forgotten."""
-        (file, table, matrix), tiling = section, self.tiling
+        (file, table, matrix), tiling = section, cut.tiling
         facts: dict[str, Any] = {"path": str(file.path), "fingerprint": file.fingerprint()}
         if ready := file.path.name.lower().endswith(ARRAYS):
             try:
@@ -110,11 +117,11 @@ class _Run:
             tiles = read_ahead([patches[name] for name in frame["spot"]], tiling.tile_px, _unreadable)
         else:
             xy = frame.select("x", "y").to_numpy() * image.mpp_xy - tiling.tile_um / 2
-            rule = TilingRule(f"spots-{tiling.name.removesuffix('-all')}", tiling.rule)
+            rule = TilingRule(_spot_tiling(tiling), tiling.rule)
             place |= {"xy": xy, "tile_um": tiling.tile_um}
             tiles = (batch.tiles for batch in cut_tiles(image, tiling, xy))
-        if missing := self._missing(Entry(slide, rule, [], **place)):
-            items += embeddings(self.runner.outputs, self.runner.encode(tiles, missing))
+        if missing := self._missing(Entry(slide, rule, [], **place), cut):
+            items += embeddings(self.runner, self.runner.encode(tiles, missing))
         with self.bank.run(f"ingest spots into {self.cohort}", self.name):
             write(self.bank, Entry(slide, rule, items, **place))
         measured = 0 if matrix is None else items[0].vectors.shape[1]
@@ -128,7 +135,7 @@ class _Run:
             raise InputError(f"The spots of one image belong to the patients {listing(named)}. Give it one patient.")
         return self.patients.listed_patient(slide_id) or next(iter(named), None)
 
-    def _missing(self, entry: Entry) -> list[str]:
+    def _missing(self, entry: Entry, cut: Cut) -> list[str]:
         """The models that the store lacks for these spots."""
         snapshot, grid = self.bank.snapshot, grid_id(normalised(entry))
         held = snapshot.find(Vectors, cohort=self.cohort, slide_id=entry.slide.slide_id, tiling=entry.tiling.tiling)
@@ -137,7 +144,11 @@ class _Run:
                 "It is stored with other spots or another mpp. Use a new cohort, or `tilebank remove` it."
             )
         stored = {vectors.model for vectors in held if vectors.file not in snapshot.damaged}
-        return [name for name in self.runner.outputs if name not in stored]
+        return [name for name in cut.models if name not in stored]
+
+
+def _spot_tiling(tiling: Tiling) -> str:
+    return f"spots-{tiling.name.removesuffix('-all')}"
 
 
 def _require_inside(spots: pl.DataFrame, width: int, height: int) -> None:

@@ -6,7 +6,7 @@ A slide that hangs or crashes native code costs one child, and raises a SlideErr
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -24,14 +24,14 @@ from tilebank.ingest.readers.files import MaskFilter, Member, dicom_member
 from tilebank.ingest.readers.masks import is_mask
 from tilebank.ingest.readers.scan import Pixels
 from tilebank.ingest.readers.slide import CREDIBLE_MPP
-from tilebank.ingest.tiles import Positions, TileBatch, TilePlan, cut_tiles, grid_shape, plan_tiles
+from tilebank.ingest.tiles import Positions, TileBatch, TilePlan, cut_together, grid_shape, plan_tiles
 from tilebank.ingest.tiling import Tiling
 from tilebank.workers import WAKE_SECONDS, Pool, Process, Task, WorkerLost, cpus
 
 MOST_READERS = 16
 BATCH_BYTES, BATCHES_AHEAD = 5 << 20, 6
-# A slide is shared between readers only in parts this large, since each decodes the blocks along its cut again.
-PART = 512
+# A slide is shared between readers only in bands of this many tiles, since the blocks on their edges decode twice.
+BAND = 512
 LEAST_THUMBNAIL_PX, THUMBNAIL_PX = 320, 640
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
 
@@ -57,19 +57,38 @@ class Overview:
 
 
 @dataclass(frozen=True)
+class Part:
+    """What is wanted of a slide under one tiling: its tissue, or with `xy` exactly those tiles."""
+
+    tiling: Tiling
+    positions: int  # how many tiles that is at most
+    xy: Positions | None = None
+    guide: Tiling | None = None  # the tiling whose tiles tell what is tissue, if it is another
+    overview: bool = False  # wanted even though `xy` is given
+
+
+@dataclass(frozen=True)
 class Order:
-    """The tissue of a slide, or with `xy` exactly those tiles."""
+    """One pass over a slide."""
 
     file: SlideFile
     header: Header
-    xy: Positions | None = None
+    parts: Sequence[Part]
+
+    @property
+    def positions(self) -> int:
+        return sum(part.positions for part in self.parts)
+
+
+Item = tuple[int, Overview | TileBatch]  # with the number of the order's part that it belongs to
+Shared = tuple[list[Item], list[Task]]  # an order's overviews, if they were made apart, and the readers of its bands
 
 
 class Readers:
     """Processes start as the work calls for them, so a small job waits for one only."""
 
-    def __init__(self, tiling: Tiling, most: int | None, timeout: float) -> None:
-        self.tiling, self.most, self.timeout = tiling, most or min(cpus(), MOST_READERS), timeout
+    def __init__(self, most: int | None, timeout: float) -> None:
+        self.most, self.timeout = most or min(cpus(), MOST_READERS), timeout
         self._pool = Pool()
         # A watcher asks about the same files each time: their stamps, until when the answer holds, and the answer.
         self._members: dict[Path, tuple[list[int] | None, float, Member | None]] = {}
@@ -85,21 +104,36 @@ class Readers:
     def fingerprints(self, files: list[SlideFile]) -> Iterator[str | SlideError]:
         return self._each([(file.path, file.fingerprint) for file in files])
 
-    def headers(self, slides: list[tuple[SlideFile, float | None, float | None]]) -> Iterator[Header | SlideError]:
+    def headers(
+        self, tiling: Tiling, slides: list[tuple[SlideFile, float | None, float | None]]
+    ) -> Iterator[Header | SlideError]:
         """For each (file, the user's mpp, the mpp at which it is already stored)."""
-        return self._each([(slide[0].path, partial(_header, self.tiling, *slide)) for slide in slides])
+        return self._each([(slide[0].path, partial(_header, tiling, *slide)) for slide in slides])
 
-    def read(self, orders: Iterable[Order]) -> Iterator[Iterator[Overview | TileBatch]]:
-        """For each order in turn its Overview, unless it has `xy`, then its batches. Orders are taken as needed."""
-        waiting: deque[tuple[Order, Future[tuple[list[Overview], list[Task]]]]] = deque()
+    def levels_corrected(self, slides: list[tuple[SlideFile, float | None]]) -> Iterator[bool | SlideError]:
+        """`Slide.levels_corrected` for each (file, mpp)."""
+        return self._each([(slide[0].path, partial(_levels_corrected, *slide)) for slide in slides])
+
+    def tiles_at(self, file: SlideFile, mpp: float | None, tiling: Tiling, xy: Positions) -> Pixels:
+        """The tiles with these corners. `mpp` is the scale by which they were placed."""
+        (header,) = self.headers(tiling, [(file, None, mpp)])
+        if isinstance(header, SlideError):
+            raise header
+        order = Order(file, header, [Part(tiling, 0, xy)])  # with no positions it is one band, and keeps its order
+        batches = [item for items in self.read([order]) for _, item in items]
+        return np.concatenate([batch.tiles for batch in batches if isinstance(batch, TileBatch)])
+
+    def read(self, orders: Iterable[Order]) -> Iterator[Iterator[Item]]:
+        """For each order in turn its parts' overviews, then their batches. Orders are taken as needed."""
+        waiting: deque[tuple[Order, Future[Shared]]] = deque()
         orders, positions = iter(orders), 0
-        # Parts must reach the readers in the order in which they are consumed, so one thread submits them all.
+        # Bands must reach the readers in the order in which they are consumed, so one thread submits them all.
         feeder = ThreadPoolExecutor(1)
         try:
             while True:
                 for order in islice(orders, self.most + 2 - len(waiting)):
-                    positions += order.header.positions + PART // 16
-                    self._grow(1 + positions // PART)
+                    positions += order.positions + BAND // 16
+                    self._grow(1 + positions // BAND)
                     waiting.append((order, feeder.submit(self._share_out, order, *self._plan(order))))
                 if not waiting:
                     return
@@ -107,8 +141,8 @@ class Readers:
                     yield items
                 waiting.popleft()[1].add_done_callback(_cancel)
         finally:
-            for _, parts in waiting:
-                parts.add_done_callback(_cancel)
+            for _, shared in waiting:
+                shared.add_done_callback(_cancel)
             feeder.shutdown(wait=False, cancel_futures=True)
 
     def _grow(self, wanted: int) -> None:
@@ -143,26 +177,28 @@ class Readers:
     def _plan(self, order: Order) -> tuple[int, Task | None]:
         """How many readers may share a slide, and if several, the search for its tissue."""
         whole = order.header.reader == "picture"  # each reader would decode all of it
-        parts = 1 if whole else max(1, min(len(self._pool.workers), order.header.positions // PART))
-        if parts == 1 or order.xy is not None:
-            return parts, None
-        return parts, self._pool.submit(partial(_overview, order, self.tiling))
+        bands = 1 if whole else max(1, min(len(self._pool.workers), order.positions // BAND))
+        if bands == 1 or not any(map(_needs_overview, order.parts)):
+            return bands, None
+        return bands, self._pool.submit(partial(_overviews, order))
 
-    def _share_out(self, order: Order, parts: int, search: Task | None) -> tuple[list[Overview], list[Task]]:
-        overviews = [search.result()] if search else []
-        plan = overviews[0].plan if overviews else None if order.xy is None else TilePlan(order.xy)
-        bands: list[Any] = [None]
-        if plan is not None:
-            bands = [TilePlan(xy, plan.screen) for xy in np.array_split(plan.xy, min(parts, len(plan.xy) // PART) or 1)]
-        calls = [partial(_tiles, replace(order, xy=None), self.tiling, band) for band in bands]
-        return overviews, [self._pool.submit(call, ahead=BATCHES_AHEAD) for call in calls]
+    def _share_out(self, order: Order, bands: int, search: Task | None) -> Shared:
+        if bands == 1:
+            return [], [self._pool.submit(partial(_tiles, order, None), ahead=BATCHES_AHEAD)]
+        overviews = search.result() if search else {}
+        plans = _plans(order, overviews)
+        bands = min(bands, sum(len(plan.xy) for plan in plans) // BAND) or 1
+        pieces = [[replace(plan, xy=xy, dropped={}) for xy in np.array_split(plan.xy, bands)] for plan in plans]
+        bare = replace(order, parts=[replace(part, xy=None) for part in order.parts])
+        calls = [partial(_tiles, bare, band) for band in zip(*pieces, strict=True)]
+        return list(overviews.items()), [self._pool.submit(call, ahead=BATCHES_AHEAD) for call in calls]
 
-    def _gather(self, order: Order, parts: Future[tuple[list[Overview], list[Task]]]) -> Any:
-        """A batch from each part in turn, so that the order does not depend on timing."""
+    def _gather(self, order: Order, shared: Future[Shared]) -> Any:
+        """A batch from each band in turn, so that the order does not depend on timing."""
         with _blamed_on(order.file.path):
-            while not parts.done():
-                wait([parts], WAKE_SECONDS)
-            overviews, tasks = parts.result()
+            while not shared.done():
+                wait([shared], WAKE_SECONDS)
+            overviews, tasks = shared.result()
             yield from overviews
             streams = deque(map(iter, tasks))
             while streams:
@@ -171,10 +207,19 @@ class Readers:
                     yield item
 
 
-def _cancel(parts: Future[tuple[list[Overview], list[Task]]]) -> None:
-    if not parts.cancelled() and not parts.exception():
-        for task in parts.result()[1]:
+def _cancel(shared: Future[Shared]) -> None:
+    if not shared.cancelled() and not shared.exception():
+        for task in shared.result()[1]:
             task.cancel()
+
+
+def _needs_overview(part: Part) -> bool:
+    return part.xy is None or part.overview
+
+
+def _plans(order: Order, overviews: dict[int, Overview]) -> list[TilePlan]:
+    parts = enumerate(order.parts)
+    return [overviews[number].plan if part.xy is None else TilePlan(part.xy) for number, part in parts]
 
 
 @contextmanager
@@ -204,25 +249,43 @@ def _header(tiling: Tiling, file: SlideFile, mpp: float | None, stored_mpp: floa
         return Header(slide.width, slide.height, slide.mpp, given, stated, slide.reader, positions)
 
 
-def _overview(order: Order, tiling: Tiling) -> Overview:
+def _levels_corrected(file: SlideFile, mpp: float | None) -> bool:
+    with open_slide(file, mpp) as slide:
+        return slide.levels_corrected
+
+
+def _overviews(order: Order) -> dict[int, Overview]:
     with open_slide(order.file, order.header.given_mpp) as slide:
-        return _survey(slide, tiling)
+        return _survey(slide, order.parts)
 
 
-def _survey(slide: Slide, tiling: Tiling) -> Overview:
-    plan = plan_tiles(slide, tiling)
-    pixels = plan.thumbnail
+def _survey(slide: Slide, parts: Sequence[Part]) -> dict[int, Overview]:
+    """The overview of each part that needs one. They share a thumbnail, and a guide's plan."""
+    plans: dict[Tiling, TilePlan] = {}
+    pixels = None
+    for tiling in dict.fromkeys(part.guide or part.tiling for part in parts if part.xy is None):
+        plans[tiling] = plan_tiles(slide, tiling, earlier=pixels)
+        pixels = plans[tiling].thumbnail
+    if not (wanted := {number: part for number, part in enumerate(parts) if _needs_overview(part)}):
+        return {}
     if pixels is None or max(pixels.shape) < LEAST_THUMBNAIL_PX:
-        edge = math.ceil(max(slide.size_um) / tiling.tile_um * 16)
+        edge = math.ceil(max(slide.size_um) / min(part.tiling.tile_um for part in parts) * 16)
         pixels = slide.thumbnail(min(max(edge, LEAST_THUMBNAIL_PX), THUMBNAIL_PX))
     picture = Image.fromarray(pixels)
     picture.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
-    return Overview(replace(plan, thumbnail=None), np.asarray(picture), max(slide.size_um) / max(picture.size))
+    overviews = {}
+    for number, part in wanted.items():
+        plan = plans[part.guide or part.tiling] if part.xy is None else TilePlan(part.xy)
+        plan = replace(plan, thumbnail=None, guide=part.guide)
+        overviews[number] = Overview(plan, np.asarray(picture), max(slide.size_um) / max(picture.size))
+    return overviews
 
 
-def _tiles(order: Order, tiling: Tiling, plan: TilePlan | None) -> Iterator[Overview | TileBatch]:
+def _tiles(order: Order, plans: Sequence[TilePlan] | None) -> Iterator[Item]:
     with open_slide(order.file, order.header.given_mpp) as slide:
-        if plan is None:
-            yield (overview := _survey(slide, tiling))
-            plan = overview.plan
-        yield from cut_tiles(slide, tiling, plan, batch_size=max(1, BATCH_BYTES // (3 * tiling.tile_px**2)))
+        if plans is None:
+            overviews = _survey(slide, order.parts)
+            yield from overviews.items()
+            plans = _plans(order, overviews)
+        tilings = [part.tiling for part in order.parts]
+        yield from cut_together(slide, list(zip(tilings, plans, strict=True)), BATCH_BYTES)

@@ -2,8 +2,8 @@
 
 import io
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,8 @@ class TilePlan:
     dropped: dict[str, Positions] = field(default_factory=dict)
     # The `Slide.thumbnail` that planning read, if any, which spares a preview a second pass.
     thumbnail: Pixels | None = None
+    # The tiling whose tiles the background rule judges, if it is not the one that is cut.
+    guide: Tiling | None = None
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,11 @@ def grid_shape(slide: Slide, tiling: Tiling) -> tuple[int, int]:
     return columns, rows
 
 
-def plan_tiles(slide: Slide, tiling: Tiling) -> TilePlan:
-    """The positions that may hold tissue, sorted by (y, x). Tiles that would overhang the slide are left out."""
+def plan_tiles(slide: Slide, tiling: Tiling, *, earlier: Pixels | None = None) -> TilePlan:
+    """The positions that may hold tissue, sorted by (y, x). Tiles that would overhang the slide are left out.
+
+    `earlier` is the thumbnail of another plan of this slide, which may spare reading one.
+    """
     columns, rows = grid_shape(slide, tiling)
     xy: Positions = np.indices((rows, columns), np.float64)[::-1].reshape(2, -1).T * tiling.stride_um
     if not len(xy):
@@ -78,7 +83,7 @@ def plan_tiles(slide: Slide, tiling: Tiling) -> TilePlan:
 
     glass, thumbnail = np.zeros(len(xy), bool), None
     if tiling.background == "tissue":
-        thumbnail = survey(slide, tiling)
+        thumbnail = survey(slide, tiling, earlier)
         glass = find_glass(slide, thumbnail, tiling, (columns, rows), lambda at: fate(at) == "few_edges")
     if tiling.max_tiles is None:
         return TilePlan(xy[~glass], True, {"glass": xy[glass]}, thumbnail)
@@ -103,17 +108,55 @@ def cut_tiles(
     if xy is None:
         xy = plan_tiles(slide, tiling)
     plan = xy if isinstance(xy, TilePlan) else TilePlan(np.asarray(xy, np.float64).reshape(-1, 2))
-    read = _tile_reader(slide, tiling)
+    cut = _cutter(slide, tiling, plan)
     for first in range(0, len(plan.xy), batch_size):
-        corners = plan.xy[first : first + batch_size]
+        yield cut(plan.xy[first : first + batch_size])
+
+
+def cut_together(
+    slide: Slide, plans: Sequence[tuple[Tiling, TilePlan]], batch_bytes: int
+) -> Iterator[tuple[int, TileBatch]]:
+    """Yield the batches of several tilings, each with its tiling's number, in one pass from top to bottom.
+
+    They advance a row at a time, so a block that two of them need at one scale is decoded once.
+    """
+    in_step = len(plans) > 1 or any(plan.guide for _, plan in plans)
+    batches = []
+    for number, (tiling, plan) in enumerate(plans):
+        size = max(1, batch_bytes // (3 * tiling.tile_px**2))
+        for run in np.split(plan.xy, np.flatnonzero(np.diff(plan.xy[:, 1])) + 1) if in_step else [plan.xy]:
+            batches += [(number, run[first : first + size]) for first in range(0, len(run), size)]
+    if in_step:
+        batches.sort(key=lambda batch: batch[1][0, 1])
+    cutters = [_cutter(slide, tiling, plan) for tiling, plan in plans]
+    for number, corners in batches:
+        yield number, cutters[number](corners)
+
+
+def _cutter(slide: Slide, tiling: Tiling, plan: TilePlan) -> Callable[[Positions], TileBatch]:
+    """A function that reads and judges the tiles at some of a plan's positions."""
+    read, background = _tile_reader(slide, tiling), tiling.background if plan.screen and not plan.guide else "none"
+
+    def cut(corners: Positions) -> TileBatch:
         tiles = read(corners)
-        verdicts, values = zip(*judge(tiles, tiling, tiling.background if plan.screen else "none"), strict=True)
-        fates = np.array(verdicts)
+        judged = list(judge(tiles, tiling, background))
+        fates = np.array([fate for fate, _ in judged], str)
         kept = np.flatnonzero(fates == "kept")
         for to, at in enumerate(kept):  # in place, so that only the tiles after a dropped one are copied
             tiles[to] = tiles[at]
-        quality = dict(zip(QUALITY, np.array(values, np.float32)[kept].T.copy(), strict=True))
-        yield TileBatch(corners[kept], tiles[: len(kept)], quality, _dropped(corners, fates))
+        values = np.array([values for _, values in judged], np.float32).reshape(-1, len(QUALITY))
+        quality = dict(zip(QUALITY, values[kept].T.copy(), strict=True))
+        return TileBatch(corners[kept], tiles[: len(kept)], quality, _dropped(corners, fates))
+
+    if not (plan.guide and plan.screen):
+        return cut
+    screen = _cutter(slide, plan.guide, replace(plan, guide=None))
+
+    def cut_screened(corners: Positions) -> TileBatch:
+        screened = screen(corners)
+        return replace(cut(screened.xy), dropped=screened.dropped)
+
+    return cut_screened
 
 
 def _dropped(xy: Positions, fates: NDArray) -> dict[str, Positions]:

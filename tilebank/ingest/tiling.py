@@ -42,6 +42,14 @@ class Tiling:
         object.__setattr__(self, "overlap", float(self.overlap))
         object.__setattr__(self, "seed", self.seed if self.max_tiles else 0)
 
+    @classmethod
+    def from_rule(cls, rule: dict[str, Any]) -> "Tiling | None":
+        """The tiling of a stored rule, or None for that of patches or of another tool."""
+        try:
+            return cls(**rule) if rule.keys() == cls().rule.keys() else None
+        except (TypeError, UsageError):
+            return None
+
     @property
     def name(self) -> str:
         """`256um-224px`, then whatever differs from the default: `256um-224px-stamp`, `128um-224px-overlap0.5`."""

@@ -71,6 +71,11 @@ class Encoder(Record):
             raise EncoderError(f"Correct the encoder {self.name}: {'; '.join(broken)}.")
 
     @property
+    def least_px(self) -> int:
+        """The edge of the smallest tile that it does not enlarge."""
+        return self.resize_px or self.input_px or 0
+
+    @property
     def preprocessing(self) -> dict[str, Any]:
         return {
             "mean": [float(value) for value in self.mean],

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilebank.errors import EncoderError, InputError, SlideError, UsageError, count
 from tilebank.models import recipes, weights
+from tilebank.models.drawn import drawn_tiles
 from tilebank.models.encoder import PRECISIONS, Encoder, Output
 from tilebank.progress import log
 
@@ -24,6 +25,15 @@ class Encoded:
 
     vectors: np.ndarray
     provenance: dict[str, Any]
+
+    @classmethod
+    def joined(cls, parts: "Sequence[Encoded]") -> "Encoded":
+        """The rows of several calls, in order."""
+        if len(parts) == 1:
+            return parts[0]
+        precisions = dict.fromkeys(name for part in parts for name in part.provenance["precision"].split("+") if name)
+        provenance = parts[0].provenance | {"precision": "+".join(precisions)}
+        return cls(np.concatenate([part.vectors for part in parts]), provenance)
 
 
 class Runner:
@@ -47,12 +57,13 @@ class Runner:
         if batch_size is not None and not 1 <= batch_size <= 4096:
             raise UsageError(f"A batch cannot hold {batch_size} tiles. Choose from 1 to 4096.")
         weights.check(encoders)
-        self.expected_tiles = 0
+        self.encoders, self.expected_tiles = encoders, 0
         self.outputs: dict[str, Output] = {}
         self._mean_token, self._device, self._options = mean_token, device, (precision, batch_size, compile)
         self._columns: dict[str, tuple[Encoder, slice]] = {}
         self._networks: dict[str, tuple[TileNetwork, str]] = {}
         self._engines: dict[str, Engine] = {}
+        self._drawn: dict[str, np.ndarray] = {}
         for encoder in encoders:
             self._describe(encoder)
 
@@ -85,6 +96,38 @@ class Runner:
             encoded[name] = Encoded(vectors, provenance)
         return encoded
 
+    def names(self, encoder: Encoder) -> list[str]:
+        """The outputs that one of the encoders gives."""
+        return [name for name, (source, _) in self._columns.items() if source.name == encoder.name]
+
+    def reference(self, name: str) -> np.ndarray | None:
+        """An output's vectors for the drawn tiles, or None if it has no network."""
+        encoder, columns = self._columns[name]
+        if _is_mean_rgb(encoder):
+            return None
+        if encoder.name not in self._drawn:
+            # Larger than the input, so that resizing is part of what must repeat.
+            edge = encoder.input_px * 5 // 4 if encoder.input_px else 224
+            self._drawn[encoder.name] = self._plain(encoder, drawn_tiles(edge))
+        return self._drawn[encoder.name][:, columns]
+
+    def plain_vectors(self, name: str, tiles: np.ndarray) -> np.ndarray:
+        """An output's vectors for a few tiles by no fast path: in float32 on the CPU, on which all machines agree."""
+        encoder, columns = self._columns[name]
+        if _is_mean_rgb(encoder):
+            return self.encode([tiles], [name])[name].vectors
+        return self._plain(encoder, tiles)[:, columns]
+
+    def _plain(self, encoder: Encoder, tiles: np.ndarray) -> np.ndarray:
+        import torch
+
+        network = self._ready(encoder)
+        try:
+            with torch.no_grad():
+                return torch.cat([network(tile) for tile in torch.tensor(tiles).split(1)]).numpy()
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise EncoderError(f"{encoder.name} cannot encode a tile: {error!r}. Check its record.") from error
+
     def _describe(self, encoder: Encoder) -> None:
         digest, outputs = recipes.facts(encoder, partial(self._measure, encoder))
         recipes.require_dim(encoder, outputs[0][1])
@@ -115,15 +158,20 @@ class Runner:
             self._networks[encoder.name] = load(encoder)
         return self._networks[encoder.name]
 
+    def _ready(self, encoder: Encoder) -> "TileNetwork":
+        """The network, set to give the outputs that were described."""
+        network, digest = self._network(encoder)
+        if digest != self.outputs[encoder.name].recipe["weights"]:
+            raise EncoderError(f"The weights of {encoder.name} changed during the run. Run it again.")
+        network.mean_token = self._mean_token
+        return network
+
     def _engine(self, encoder: Encoder) -> "Engine":
         from tilebank.models.engine import Engine
 
         if encoder.name not in self._engines:
-            device, (network, digest) = self._pipeline.device, self._network(encoder)
-            if digest != self.outputs[encoder.name].recipe["weights"]:
-                raise EncoderError(f"The weights of {encoder.name} changed during the run. Run it again.")
-            network.mean_token = self._mean_token
-            self._engines[encoder.name] = Engine(network, device, *self._options)
+            device = self._pipeline.device
+            self._engines[encoder.name] = Engine(self._ready(encoder), device, *self._options)
         return self._engines[encoder.name]
 
     @cached_property

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilebank.errors import EncoderError, SlideError
 from tilebank.models import catalogue, recipes, weights
+from tilebank.models.drawn import drawn_bag
 from tilebank.models.encoder import MEAN_TOKEN, Encoder, Output, SlideEncoder
 from tilebank.models.runner import Encoded, Runner
 
@@ -134,6 +135,13 @@ class SlideRunner:
         return [Encoded(array.astype(np.float16), {"device": device, "precision": "float32"}) for array in arrays]
 
     @cached_property
+    def references(self) -> list[np.ndarray | None]:
+        """For each output, its first vectors for the drawn bag, or None if there is no network."""
+        if self.encoder.loader == "mean":
+            return [None]
+        return [array[:2] for array in self._run(*drawn_bag(self._width), device_name="cpu")[1]]
+
+    @cached_property
     def _loaded(self) -> tuple[Any, str]:
         from tilebank.models.loaders import load_module
         from tilebank.models.slide_networks import LOADERS
@@ -147,12 +155,12 @@ class SlideRunner:
         more = [("encoded tiles" if len(tiles) == 3 else LATENTS, tiles.shape[1]) for tiles in rows]
         return self._loaded[1], [("slide", vector.shape[1]), *more]
 
-    def _run(self, *arrays: np.ndarray) -> tuple[str, list[np.ndarray]]:
+    def _run(self, *arrays: np.ndarray, device_name: str | None = None) -> tuple[str, list[np.ndarray]]:
         import torch
 
         from tilebank.models.devices import choose_device, is_out_of_memory
 
-        for device in dict.fromkeys([choose_device(self._device), torch.device("cpu")]):
+        for device in dict.fromkeys([choose_device(device_name or self._device), torch.device("cpu")]):
             try:
                 network = self._loaded[0].to(device)
                 with torch.no_grad():

@@ -19,8 +19,9 @@ from tilebank.query.catalog import IDS, PATIENT, SLIDE
 from tilebank.query.cohort import Cohort, select
 from tilebank.query.export_formats import FORMATS, Item
 from tilebank.spreadsheets import escape_formulas
+from tilebank.store import tilings
 from tilebank.store.bank import Bank
-from tilebank.store.records import Slide, TilingRule
+from tilebank.store.records import Slide
 
 
 def export(
@@ -70,7 +71,7 @@ def export(
     )
     _require_geometry(slides, format)
     levels = _labels_named(chosen, labels, format)
-    rule = snapshot.get(TilingRule, choice.tiling)
+    rule = tilings.rule_of(snapshot, choice.tiling)
     dim = sum(snapshot.models[name].dim for name in choice.models)
     dtype = np.result_type(*(snapshot.models[name].dtype for name in choice.models))
 
@@ -80,7 +81,7 @@ def export(
             vectors = np.empty((piece.tiles, dim), dtype)
             piece.read_into(vectors, None)
             tiles = read_labels(piece, levels["tile"])
-            own = {"tiling": choice.tiling, "rule": rule.rule if rule else {}, "tile_um": slide["tile_um"]}
+            own = {"tiling": choice.tiling, "rule": rule, "tile_um": slide["tile_um"]}
             own |= {"mpp": slide["mpp"], "name": slide["name"] if slide["name"] != slide["file_name"] else None}
             tiles = tiles.select(*(pl.lit(slide[name]).alias(name) for name in IDS), pl.all())
             size = (slide["width"], slide["height"])

@@ -1,8 +1,8 @@
-"""Which rows of which files make up each slide's tiles: one tiling, every model, paired by position."""
+"""Which rows of which files make up each slide's tiles: one tiling or its twins, every model, paired by position."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice, product
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from tilebank.query.engine import Engine
 from tilebank.query.pages import Page, Piece
 from tilebank.query.sql_text import words
 from tilebank.query.tile_labels import TileLabels
+from tilebank.store import tilings
 from tilebank.store.flat import LOCATION
 from tilebank.store.records import Grid, Vectors
 from tilebank.store.snapshot import Snapshot
@@ -29,7 +30,7 @@ LabelReader = Callable[[Piece, list[str]], pl.DataFrame]
 
 @dataclass(frozen=True)
 class Choice:
-    """The models and the one tiling that a query reads."""
+    """The models that a query reads, and their one tiling or the joint name of their twin tilings."""
 
     models: tuple[str, ...]
     tiling: str
@@ -55,10 +56,17 @@ def choose(snapshot: Snapshot, slides: pl.DataFrame, models: str | Iterable[str]
     if not options:
         return _under(tiling or "", names, files, stand_ins, slides)
     if tiling is not None:
+        if set(own := tilings.by_model(tiling)) >= set(names) and tiling not in options:
+            _require_twins(snapshot, own)
+            return _under(tiling, names, files, stand_ins, slides)
         if tiling not in options:
             raise QueryError(f"These slides have no {'+'.join(names)} vectors of the tiling {tiling!r}: {described}.")
         return options[tiling]
     shared = [name for name in options if all(name in tilings for _, tilings in held)]
+    if not any(options[name].lacking.is_empty() for name in shared):
+        joint = _joint_names(snapshot, dict(held))
+        options |= {name: _under(name, names, files, stand_ins, slides) for name in joint}
+        shared += [name for name in joint if not shared or options[name].lacking.is_empty()]
     fitting = [name for name in shared if options[name].lacking.is_empty()] or shared
     if not fitting:
         raise QueryError(f"Models of different tilings cannot be concatenated: {described}. Ingest them with one.")
@@ -71,10 +79,29 @@ def choose(snapshot: Snapshot, slides: pl.DataFrame, models: str | Iterable[str]
     return options[fitting[0]]
 
 
+def _joint_names(snapshot: Snapshot, held: dict[str, list[str]]) -> list[str]:
+    """Every way to take each model from one of its tilings, such that these are twins and not all one."""
+    first = tilings.first_twins(snapshot)
+    found = []
+    for family in sorted({first[name] for names in held.values() for name in names}):
+        ways = product(*([name for name in names if first[name] == family] for names in held.values()))
+        found += [tilings.joint_name(dict(zip(held, way, strict=True))) for way in islice(ways, 20) if len({*way}) > 1]
+    return found
+
+
+def _require_twins(snapshot: Snapshot, own: dict[str, str]) -> None:
+    first = tilings.first_twins(snapshot)
+    if len({first[name] for name in own.values() if name in first}) > 1:
+        raise QueryError(f"{listing(sorted({*own.values()}))} differ in more than pixels, so they are never mixed.")
+
+
 def _under(
     tiling: str, models: tuple[str, ...], files: pl.DataFrame, stand_ins: pl.DataFrame, slides: pl.DataFrame
 ) -> Choice:
-    files = files.filter(tiling=tiling)
+    own = tilings.by_model(tiling) if tiling not in files["tiling"] else {}
+    files = files.filter(
+        pl.col("tiling") == pl.col("model").replace_strict(own, default=tiling, return_dtype=pl.String)
+    )
     by_patient = len(files) > 0 and (files["layout"] == "patient").all()
     stand_ins = stand_ins.join(files, on=SLIDE, how="anti")
     needed = slides if by_patient else slides.join(stand_ins.join(files, on=PATIENT, how="semi"), on=SLIDE, how="anti")
@@ -106,13 +133,14 @@ def pair(
             f'or --where "{condition}".'
         )
     labels, pieces, dropped = TileLabels(catalog), [], 0
+    tiling = tilings.names_in(choice.tiling)[0]  # twins share their tile labels
     rows = choice.files.sort(*IDS, "model").iter_rows(named=True)
     for ids, group in groupby(rows, lambda row: (row["cohort"], row["patient_id"], row["slide_id"])):
         files = {row["model"]: row for row in group}
         grids = {row["grid"]: row for row in files.values()}
         # The first grid gives the order and the labels, however the models were named.
         order = (
-            sorted(grids, key=lambda grid: not labels.has((ids[0], ids[2], choice.tiling, grid)))
+            sorted(grids, key=lambda grid: not labels.has((ids[0], ids[2], tiling, grid)))
             if len(grids) > 1
             else list(grids)
         )
@@ -126,9 +154,7 @@ def pair(
         log.info(f"Left out at least {count(dropped, 'tile')} that not every model has.")
 
     def read(piece: Piece, names: list[str]) -> pl.DataFrame:
-        frame = labels.read(
-            (piece.cohort, piece.slide_id, choice.tiling, piece.grid), piece.xy.flat, ["x", "y", *names]
-        )
+        frame = labels.read((piece.cohort, piece.slide_id, tiling, piece.grid), piece.xy.flat, ["x", "y", *names])
         return frame if piece.xy.rows is None else frame[piece.xy.rows]
 
     if where is not None:

@@ -9,6 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from tilebank.query.catalog import Catalog
+from tilebank.store import tilings
 from tilebank.store.flat import Flat
 from tilebank.store.records import Side
 
@@ -29,9 +30,14 @@ class TileLabels:
 
     @cached_property
     def _sides(self) -> dict[GridKey, list[Side]]:
-        sides = defaultdict(list)
+        """Each grid's own, after those of the same grid under a twin tiling, which they overrule."""
+        first = tilings.first_twins(self.snapshot)
+        twins = {name: [other for other in first if first[other] == first[name]] for name in first}
+        sides: dict[GridKey, list[Side]] = defaultdict(list)
         for side in self.snapshot.find(Side):
-            sides[side.cohort, side.slide_id, side.tiling, side.grid].append(side)
+            for tiling in twins.get(side.tiling, [side.tiling]):
+                held = sides[side.cohort, side.slide_id, tiling, side.grid]
+                held.insert(len(held) if tiling == side.tiling else 0, side)
         return sides
 
     def has(self, grid: GridKey) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 
 from tilebank.errors import InputError
 from tilebank.names import identifier
+from tilebank.store import tilings
 from tilebank.store.entries import Embedding, Entry, coordinates
 from tilebank.store.records import Slide, TilingRule
 from tilebank.store.writing import Batch
@@ -45,6 +46,7 @@ def _tiling_of(batch: Batch, slide: Slide, xy: Any, tile_um: float | None) -> st
     if all(grid.tiling != own for grid in grids):
         places = xy.view(np.complex128)
         names = {g.tiling for g in grids if np.isin(places, batch.bank.snapshot.read(g).view(np.complex128)).all()}
-        if len(names) == 1:
-            return names.pop()
+        first = tilings.first_twins(batch.bank.snapshot) if len(names) > 1 else {}
+        if len(families := {first.get(name, name) for name in names}) == 1:
+            return min(families & names or names)
     return own

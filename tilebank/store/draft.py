@@ -20,17 +20,19 @@ from tilebank.store.records import (
     Model,
     R,
     Record,
+    Reference,
     Side,
     Slide,
     TilingRule,
     Vectors,
 )
+from tilebank.store.references import require_repeated
 from tilebank.store.snapshot import Snapshot
 
 # An absolute or dotted path, two folders deep, a URL or a Windows path, anywhere in a text. Not a hub's `owner/name`.
 PATH = re.compile(r"(?<![\w)\]])(~\w*|\.{0,2})/[^\s/]|[^\s/]/[^\s/]+/|\\")
 
-Definition = Model | TilingRule | CohortOrigin
+Definition = Model | Reference | TilingRule | CohortOrigin
 Key = tuple[type[Record], tuple[str, ...]]
 
 
@@ -66,9 +68,11 @@ class Draft:
         if isinstance(record, Model) and not (record.recipe or record.origin):
             ours = held.origin if isinstance(held, Model) and self.snapshot.is_home(held.origin) else None
             record = replace(record, origin=ours or self.snapshot.new_origin())
+        if held is None and isinstance(record, Model):
+            self.delete(self.get(Reference, record.model))  # release 0.2.0 leaves it when it takes a model away
         if held is None:
             self.put(record)
-        else:
+        elif held != record:
             require_same(held, record)
 
     def events(self) -> list[Event]:
@@ -107,6 +111,8 @@ class Draft:
 
 def require_same(held: Definition, given: Definition) -> None:
     """Refuse another recipe, rule or origin under a name that is taken, with the differences."""
+    if isinstance(held, Reference) and isinstance(given, Reference):
+        return require_repeated(held, given)
     old, new = _terms(held), _terms(given)
     if names := [
         n for n in old | new if n not in old or n not in new or without_paths(old[n]) != without_paths(new[n])
@@ -132,7 +138,7 @@ def _terms(record: Definition) -> dict[str, Any]:
     if isinstance(record, Model):
         fixed = {"width": record.dim, "stored dtype": record.dtype, "origin (no recipe is known)": record.origin}
         return {f"recipe {name}" if name in fixed else name: value for name, value in record.recipe.items()} | fixed
-    return record.rule if isinstance(record, TilingRule) else {"origin": record.origin}
+    return record.rule if isinstance(record, TilingRule) else {"origin": cast(CohortOrigin, record).origin}
 
 
 def other_patient(slide: Slide, patient_id: str) -> ConflictError:

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from tilebank.errors import InputError
 from tilebank.names import identifier, model_name
 from tilebank.store.guards import check_cohort_name
-from tilebank.store.records import Slide, TilingRule
+from tilebank.store.records import Reference, Slide, TilingRule
 
 MOST_BYTES = 1 << 34  # of one model's vectors for one slide
 MOST_DIMENSIONS = 1 << 18
@@ -28,6 +28,7 @@ class Embedding:
     provenance: Mapping[str, Any] = field(default_factory=dict)  # such as device and precision: no ids or paths
     origin: str | None = None  # of a model without a recipe that was made in another store
     file: Any = None  # the bytes of another store's file of these vectors
+    reference: Reference | None = None  # what their encoder gives for the drawn inputs
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,16 @@ class Model(Record):
 
 
 @dataclass(frozen=True)
+class Reference(Record):
+    """What a model's encoder gave for fixed, drawn inputs. Imported models have none."""
+
+    KIND, KEY = "reference", ("model",)
+    model: str
+    vectors: list[str]  # each is float16, in base64
+    libraries: dict[str, str]  # the versions that computed them
+
+
+@dataclass(frozen=True)
 class TilingRule(Record):
     KIND, KEY = "tiling", ("tiling",)
     tiling: str
@@ -311,7 +321,8 @@ class Withdrawal(Record):
 
 FILE_KINDS: tuple[type[StoredFile], ...] = (Grid, Vectors, Side, Attachment)
 SLIDE_KINDS: tuple[type[Record], ...] = (Slide, *FILE_KINDS, Outcome, SlideLabels)
-CONTENT_KINDS: tuple[type[Record], ...] = (CohortOrigin, Model, TilingRule, Column, PatientLabels, *SLIDE_KINDS)
+_DEFINITION_KINDS = (CohortOrigin, Model, Reference, TilingRule, Column)
+CONTENT_KINDS: tuple[type[Record], ...] = (*_DEFINITION_KINDS, PatientLabels, *SLIDE_KINDS)
 _ERASURE_KINDS = (Forgotten, Withdrawal, Lifted, Inherited, SourceKeys)
 UNVERSIONED_KINDS: tuple[type[Record], ...] = (Setting, Tag, Condemned, Damaged, Lost, Selection, *_ERASURE_KINDS)
 

@@ -27,6 +27,7 @@ from tilebank.store.records import (
     Event,
     Forgotten,
     Model,
+    Reference,
     Setting,
     Side,
     Slide,
@@ -171,7 +172,8 @@ def _purge(snapshot: Snapshot, cargo: Cargo, key_id: str | None, settings: Mappi
 
     # A name that now means something else takes its slides with it.
     wanted = {*map(repr, cargo.definitions.values()), *(repr(CohortOrigin(*item)) for item in cargo.origins.items())}
-    stale = [r for kind in (Model, TilingRule, CohortOrigin) for r in snapshot.find(kind) if repr(r) not in wanted]
+    kinds = (Model, Reference, TilingRule, CohortOrigin)
+    stale = [r for kind in kinds for r in snapshot.find(kind) if repr(r) not in wanted]
     gone = {(record.KIND, record.key[0]) for record in stale}
     slides = {slide.key: slide for slide in cargo.slides.values()}
     vectors = {cargo.place(record).key for record in cargo.vectors}

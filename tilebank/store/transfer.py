@@ -21,7 +21,18 @@ from tilebank.store.draft import Definition, Draft, without_paths
 from tilebank.store.entries import Embedding, Entry
 from tilebank.store.files import read_checked
 from tilebank.store.labels import merge_labels
-from tilebank.store.records import CohortOrigin, Column, Event, Grid, Side, Slide, StoredFile, TilingRule, Vectors
+from tilebank.store.records import (
+    CohortOrigin,
+    Column,
+    Event,
+    Grid,
+    Reference,
+    Side,
+    Slide,
+    StoredFile,
+    TilingRule,
+    Vectors,
+)
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.writing import REWRITABLE_BYTES, Batch, Existing, merge_slide, same_content
 
@@ -72,6 +83,8 @@ class Cargo:
         for name in {vectors.model for vectors in self.vectors}:
             model = self.source.models[name]
             found["model", name] = replace(model, model=self.models[name], recipe=without_paths(model.recipe))
+            if reference := self.source.get(Reference, name):
+                found["reference", name] = replace(reference, model=self.models[name])
         for rule in self.source.find(TilingRule, tiling={vectors.tiling for vectors in self.vectors}):
             found["tiling", rule.tiling] = TilingRule(self.tilings.get(rule.tiling, rule.tiling), rule.rule)
         return found
@@ -216,7 +229,8 @@ class Transfer:
                 model = cargo.definitions["model", record.model]
                 file = read_checked(source.folder, record)
                 about = (model.recipe, model.licence, record.provenance, model.origin)
-                item = Embedding(model.model, source.array_in(file, record), *about, file)
+                reference = cargo.definitions.get(("reference", record.model))
+                item = Embedding(model.model, source.array_in(file, record), *about, file, reference)
                 batch.add(replace(entry, embeddings=[item]), self.existing)
             else:
                 table = self._side_table(record, self.bank.snapshot.get(Side, *cargo.place(record).key))

@@ -87,6 +87,8 @@ class Batch:
         for item in entry.embeddings:
             dim, dtype = item.vectors.shape[1], item.vectors.dtype.name
             definitions.append(Model(item.model, dim, dtype, dict(item.recipe), item.origin, item.licence))
+            if item.reference:
+                definitions.append(replace(item.reference, model=item.model))
             written = self._write(partial(files.write_vectors, folder, item.vectors, item.file), item.vectors.nbytes)
             parts.append(Vectors(*place, item.model, grid.grid, rows, provenance=dict(item.provenance), **written))
         for name, values in entry.sides.items():
@@ -214,7 +216,7 @@ def merge_slide(draft: Draft, slide: Slide, existing: Existing) -> None:
 
 def merge_file(draft: Draft, record: Grid | Vectors | Side | Attachment, existing: Existing) -> None:
     held: Any = draft.get(type(record), *record.key)
-    if held is not None and held.file not in draft.snapshot.damaged:
+    if held is not None and not _is_lost(draft, held, record):
         if isinstance(record, Grid) or same_content(held, record):
             return
         if isinstance(record, Vectors) and existing == "refuse":
@@ -229,6 +231,15 @@ def merge_file(draft: Draft, record: Grid | Vectors | Side | Attachment, existin
         if twice := {column for side in others for column in side.columns}.intersection(record.columns):
             raise ConflictError(f"Slide {record.slide_id} already has a tile column {twice.pop()!r}. Rename this one.")
     draft.put(record)
+
+
+def _is_lost(draft: Draft, held: StoredFile, given: StoredFile) -> bool:
+    """Whether a stored file is damaged, or holds vectors whose places are, and which `given` does not share."""
+    damaged = draft.snapshot.damaged
+    if damaged and isinstance(held, Vectors) and isinstance(given, Vectors) and held.grid != given.grid:
+        grid = draft.get(Grid, *held.key[:3], held.grid)
+        return held.file in damaged or (grid is not None and grid.file in damaged)
+    return held.file in damaged
 
 
 def same_content(held: StoredFile, given: StoredFile) -> bool:

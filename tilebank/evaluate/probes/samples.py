@@ -22,7 +22,8 @@ from tilebank.query.catalog import IDS, PATIENT, SLIDE
 from tilebank.query.cohort import Cohort
 from tilebank.query.matrices import TileMatrix
 from tilebank.query.sql_text import words
-from tilebank.store.records import Slide, TilingRule, Vectors
+from tilebank.store import tilings
+from tilebank.store.records import Slide, Vectors
 
 EXPRESSION = "expression"
 
@@ -60,7 +61,7 @@ class Samples:
         assert isinstance(self.source, TileMatrix)
         snapshot, pieces = self.cohort.snapshot, self.source.pieces
         panels = {name: model.recipe["genes"] for name, model in snapshot.models.items() if "genes" in model.recipe}
-        stored = snapshot.find(Vectors, tiling=self.source.tiling, model=list(panels))
+        stored = snapshot.find(Vectors, tiling=tilings.names_in(self.source.tiling), model=list(panels))
         widest = {(*v.key[:2], v.grid): v for v in sorted(stored, key=lambda v: len(panels[v.model]))}
         if lacking := [p.slide_id for p in pieces if (p.cohort, p.slide_id, p.grid) not in widest]:
             raise InputError(f"There is no expression for {listing(lacking)}. Ingest it with --spots and --counts.")
@@ -176,9 +177,8 @@ def _join_table(frame: pl.DataFrame, source: Any, everyone: pl.DataFrame) -> pl.
 def _groups(cohort: Cohort, frame: pl.DataFrame, tiling: str) -> tuple[Rows, Rows]:
     """A number that is equal for one patient's samples, and for copies. A patch without a patient has its own."""
     groups = frame.select(PATIENT).join(cohort.groups(), on=PATIENT, maintain_order="left")["group"].to_numpy()
-    rule = cohort.snapshot.get(TilingRule, tiling)
     anonymous = np.zeros(len(frame), bool)
-    if "patch" in frame and rule and rule.rule.get("patches"):
+    if "patch" in frame and tilings.rule_of(cohort.snapshot, tiling).get("patches"):
         slides = cohort.snapshot.table(Slide).select(*SLIDE, "patient_guessed")
         anonymous = frame.select(SLIDE).join(slides, on=SLIDE, maintain_order="left")["patient_guessed"].to_numpy()
     place = frame.select(pl.int_range(pl.len()).over(SLIDE)).to_series().to_numpy() if anonymous.any() else 0

@@ -22,6 +22,7 @@ from tilebank.progress import log
 from tilebank.query.catalog import SLIDE
 from tilebank.query.cohort import Cohort, select
 from tilebank.query.sql_text import words
+from tilebank.store import tilings
 from tilebank.store.bank import Bank
 from tilebank.store.records import Side, Vectors
 
@@ -138,11 +139,13 @@ def _probed_data(task: Task, cohort: Cohort, model: str) -> tuple[list[Any], int
     bags = cohort.bags(model, per="slide", tiling=task.tiling or None)
     models = [*bags.models, *(name for name, each in snapshot.models.items() if "genes" in each.recipe)]
     data: list[Any] = [runs.features(snapshot, bags.models, bags.tiling), labels.write_csv()]
+    own, first = tilings.names_in(bags.tiling), tilings.first_twins(snapshot)
+    twins = [name for name in first if first[name] == first[own[0]]]
     for kind, wanted, column in (
-        (Vectors, pl.col("model").is_in(models), "content"),
-        (Side, pl.col("name") == "labels", "checksum"),
+        (Vectors, pl.col("model").is_in(models) & pl.col("tiling").is_in(own), "content"),
+        (Side, (pl.col("name") == "labels") & pl.col("tiling").is_in(twins), "checksum"),
     ):
-        files = snapshot.table(kind).filter(wanted, tiling=bags.tiling).join(cohort.ids, on=SLIDE, how="semi")
+        files = snapshot.table(kind).filter(wanted).join(cohort.ids, on=SLIDE, how="semi")
         data.append(files[*SLIDE, column].sort(pl.all()).write_csv())
     data += [xxhash.xxh3_64_hexdigest(Path(path).read_bytes()) for path in task.files.values()]
     return data, bags.dim * (len(bags) if per_bag and task.probe.get("per") != "tile" else int(sum(bags.sizes)))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from PIL import Image
@@ -16,6 +17,10 @@ from tilebank.ingest.readers.scan import WHITE, Level, Pixels
 SLACK = 1.02
 # Large pictures are put together from squares of this many source pixels, to bound memory.
 PIECE = 512
+
+
+# The decoded blocks that any of a slide's samplers still holds, by level, reduction, column and row.
+Blocks = WeakValueDictionary[tuple[int, int, int, int], Pixels]
 
 
 class Span(NamedTuple):
@@ -36,11 +41,19 @@ class Sampler:
     A picture depends only on its position and size, never on what was read before it.
     """
 
-    def __init__(self, name: str, levels: Sequence[Level], slide_mpp: tuple[float, float], mpp: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        levels: Sequence[Level],
+        slide_mpp: tuple[float, float],
+        mpp: float,
+        shared: Blocks | None = None,
+    ) -> None:
         def headroom(level: Level) -> float:
             return min(mpp * SLACK / (pixel * step) for pixel, step in zip(slide_mpp, level.downsample, strict=True))
 
         self.name, self.mpp = name, mpp
+        self.shared = Blocks() if shared is None else shared
         *finer, level = [levels[0], *(level for level in levels[1:] if headroom(level) >= 1)]
         # Compression leaves its marks at the scale of a level's pixels. Halving a finer level hides them, cheaply.
         if finer and finer[-1].max_reduction > 1 and headroom(level) < 2 <= headroom(finer[-1]) < 2.1 * headroom(level):
@@ -115,9 +128,15 @@ class Sampler:
             blocks = self.rows[row]
             for column, columns_from, columns_to in across.parts:
                 if column not in blocks:
-                    blocks[column] = self._decode(column, row)
+                    blocks[column] = self._block(column, row)
                 out[rows_to, columns_to] = blocks[column][rows_from, columns_from]
         return out
+
+    def _block(self, column: int, row: int) -> Pixels:
+        key = (id(self.level), self.reduction, column, row)
+        if (block := self.shared.get(key)) is None:
+            block = self.shared[key] = self._decode(column, row)
+        return block
 
     def _decode(self, column: int, row: int) -> Pixels:
         (width, height), rest = self.block, self.reduction // self.by_codec

@@ -1,6 +1,6 @@
 """An open slide, measured in micrometres."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -9,7 +9,7 @@ import numpy as np
 
 from tilebank.errors import SlideError
 from tilebank.ingest.readers.pyramid import verified
-from tilebank.ingest.readers.sampler import Sampler
+from tilebank.ingest.readers.sampler import Blocks, Sampler
 from tilebank.ingest.readers.scan import Level, Pixels, Scan
 
 # From a 200x objective to a 1x one. Headers outside it hold a placeholder, such as 72 dpi, or the wrong unit.
@@ -26,6 +26,7 @@ class Slide:
     path: Path
     scan: Scan
     mpp_xy: tuple[float, float]
+    _blocks: Blocks = field(default_factory=Blocks, repr=False, compare=False)
 
     @classmethod
     def of(cls, path: Path, scan: Scan, mpp: float | tuple[float, float] | None) -> Self:
@@ -85,7 +86,8 @@ class Slide:
 
     def sampler(self, mpp: float, *, pyramid: bool = True) -> Sampler:
         """A reader of pixels at the given scale, fastest when asked for them from top to bottom."""
-        return Sampler(self.path.name, self.levels if pyramid else self.scan.levels[:1], self.mpp_xy, mpp)
+        levels = self.levels if pyramid else self.scan.levels[:1]
+        return Sampler(self.path.name, levels, self.mpp_xy, mpp, self._blocks)
 
     def tile(self, x: float, y: float, tile_um: float = 256, tile_px: int = 224) -> Pixels:
         """The RGB tile whose top left corner is at (x, y) µm. Beyond the slide's edge it is white."""
