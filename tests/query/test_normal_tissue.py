@@ -143,6 +143,11 @@ def test_a_label_may_be_derived_from_the_kind(store):
     assert slides_of(store.cohort("x").where("sample_type = 'NORMAL'").bags("a", label="msi")) == NORMALS
 
 
+def test_a_derived_label_may_take_the_name(store):
+    fill(store, TUMORS | NORMALS).derive_label("sample_kind", "lower(msi)", cohort="x")
+    assert set(store.cohort("x").patients["sample_kind"]) == {"msi", "mss"}
+
+
 def test_training_is_that_of_a_store_without_them(tcga, store, tmp_path):
     run = tcga.train(**TRAIN, out=tmp_path / "a")
     clean = fill(store, TUMORS).train(**TRAIN, out=tmp_path / "b")
@@ -194,7 +199,8 @@ def test_an_export_with_a_patients_label(tcga, tmp_path, labels, expected):
 
 
 def test_the_kind_travels_under_pseudonyms(tcga, tmp_path):
-    tcga.share(tmp_path / "share", cohort="x", labels=["msi", "sample_kind"], pseudonym_key=tmp_path / "key")
+    shared = tcga.share(tmp_path / "share", cohort="x", labels="msi", pseudonym_key=tmp_path / "key")
+    assert shared.labels == tcga.share(tmp_path / "share").labels == ["msi", "sample_kind"]
     partner = tilebank.open(tmp_path / "share").cohort("x")
     assert len(partner.ids) == 19 and len(slides_of(partner.bags("a", label="msi"))) == 12
 

@@ -7,6 +7,7 @@ from tilebank.names import identifier
 from tilebank.progress import log
 from tilebank.query.catalog import KEYS, MINDS_MISSING, Catalog
 from tilebank.query.cohort import Cohort, select
+from tilebank.query.sample_kinds import BuiltIn
 from tilebank.query.sql_size import measure
 from tilebank.query.sql_text import words
 from tilebank.store.bank import Bank
@@ -53,7 +54,7 @@ def define(catalog: Catalog, name: str, expression: str | None) -> list[Event]:
     """The events that define or drop a label in the catalog's one cohort, after trying it."""
     [cohort] = catalog.cohorts
     own = {column.name: column for column in catalog.columns if column.cohort == cohort}
-    held = own.get(name)
+    held = None if isinstance(own.get(name), BuiltIn) else own.get(name)
     users = [column.name for column in own.values() if name in words(column.expression or "")]
     if held and not held.expression:
         raise QueryError(f"{name} is a label of cohort {cohort} that was loaded, not derived. Choose another name.")

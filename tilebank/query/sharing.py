@@ -17,6 +17,8 @@ from tilebank.progress import log, size, text_table
 from tilebank.query.catalog import SLIDE
 from tilebank.query.cohort import Cohort, select
 from tilebank.query.identifiers import refuse_identifiers
+from tilebank.query.normal_tissue import normal_slides
+from tilebank.query.sample_kinds import SAMPLE_KIND, BuiltIn
 from tilebank.query.selections import Request
 from tilebank.store.bank import Bank
 from tilebank.store.folder import Folder
@@ -126,6 +128,7 @@ def share(
     """Write a self-contained store of a selection, or bring an earlier share at `destination` up to date.
 
     Only the `labels` named go with it. `pseudonym_key` is a file, made if missing, whose key replaces the ids.
+    As that hides a barcode, `sample_kind` then goes too if some slide is normal tissue.
     In an update, an argument that is left out keeps its earlier value, and `confirm` must agree to a wider selection.
     """
     snapshot, target = bank.refresh(), share_folder(bank.folder, destination)
@@ -148,6 +151,8 @@ def share(
 
     known = {name for level in ("patient", "slide", "tile") for name in chosen.catalog.names(level)}
     levels = {name: chosen.catalog.levels[name] for name in wanted.labels if name in known}
+    if key and _hides_normal_tissue(chosen):
+        levels[SAMPLE_KIND] = "slide"
     # Under pseudonyms it is another cohort: pulling it beside the plain one must not merge the two.
     suffix = f"#{key_id}" if key_id else ""
     cargo = Cargo(
@@ -177,6 +182,13 @@ def share(
     log.info(f"This leaves the store:\n{shared.plan}")
     moved = write_share(cargo, target, shared.card, key_id, request.remember(wanted, vectors))
     return replace(shared, moved=replace(moved, purged=moved.purged + removed))
+
+
+def _hides_normal_tissue(chosen: Cohort) -> bool:
+    """Whether a partner needs the built-in `sample_kind`. A user's own label of that name goes only if it is named."""
+    built_in = {column.cohort for column in chosen.catalog.columns if isinstance(column, BuiltIn)}
+    normal = chosen.ids.join(normal_slides(chosen.catalog), on=SLIDE, how="semi")
+    return len(normal) > 0 and set(chosen.ids["cohort"]) <= built_in
 
 
 def _with_vectors(chosen: Cohort, models: list[str]) -> tuple[Cohort, pl.DataFrame]:

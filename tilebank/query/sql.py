@@ -27,6 +27,7 @@ from tilebank.query.engine import (
 )
 from tilebank.query.isolation import Batches, is_isolated, planning
 from tilebank.query.pairing import describe_lacking
+from tilebank.query.sample_kinds import BuiltIn
 from tilebank.query.sql_text import code, elements_as_float, words
 from tilebank.query.tile_query import TileQuery
 from tilebank.query.tile_table import BATCH_ROWS, TileTable
@@ -136,7 +137,8 @@ def _engine(whole: Catalog, catalogs: Mapping[str, Catalog], query: str, memory_
 
 def _queried(whole: Catalog, query: str, params: Any) -> dict[str, Catalog]:
     """For each table with labels, the cohorts that the query's filters leave, since those decide the labels' types."""
-    if len(whole.cohorts) > 1 and whole.columns and re.search(r"(?s)\b(where|on|having)\b.*\bcohort\b", code(query)):
+    labelled = not all(isinstance(column, BuiltIn) for column in whole.columns)
+    if len(whole.cohorts) > 1 and labelled and re.search(r"(?s)\b(where|on|having)\b.*\bcohort\b", code(query)):
         cohorts = pl.DataFrame({"cohort": whole.cohorts})
         # The filters show in any plan, but a plan needs types. Those of all cohorts, or of one, may do.
         for guess in (whole.cohorts, *([name] for name in whole.cohorts)):
