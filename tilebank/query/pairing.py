@@ -52,17 +52,18 @@ def choose(snapshot: Snapshot, slides: pl.DataFrame, models: str | Iterable[str]
         stand_ins = stand_ins.join(vectors.join(own_vectors, on=Grid.KEY, how="anti"), on=SLIDE, how="anti")
     options = {name: _under(name, names, files, stand_ins, slides) for name in sorted(set(files["tiling"]))}
     held = files.group_by("model").agg(pl.col("tiling").unique().sort()).sort("model").rows()
-    described = "; ".join(f"{model} has {listing(tilings)}" for model, tilings in held)
+    described = "; ".join(f"{model} has {listing(stored)}" for model, stored in held)
     if not options:
         return _under(tiling or "", names, files, stand_ins, slides)
     if tiling is not None:
-        if set(own := tilings.by_model(tiling)) >= set(names) and tiling not in options:
+        own = tilings.by_model(tiling)
+        if tiling not in options and own and all(own.get(model) in stored for model, stored in held):
             _require_twins(snapshot, own)
             return _under(tiling, names, files, stand_ins, slides)
         if tiling not in options:
             raise QueryError(f"These slides have no {'+'.join(names)} vectors of the tiling {tiling!r}: {described}.")
         return options[tiling]
-    shared = [name for name in options if all(name in tilings for _, tilings in held)]
+    shared = [name for name in options if all(name in stored for _, stored in held)]
     if not any(options[name].lacking.is_empty() for name in shared):
         joint = _joint_names(snapshot, dict(held))
         options |= {name: _under(name, names, files, stand_ins, slides) for name in joint}
