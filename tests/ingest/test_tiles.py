@@ -139,7 +139,8 @@ def test_the_stamp_tiling_keeps_what_the_papers_rule_keeps(data):
 def test_real_tissue_is_not_taken_for_glass_or_ink(data, name, mpp):
     tiling = Tiling(128 if mpp < 0.5 else 320)
     batch = cut(data / name, tiling, mpp)
-    assert positions(batch) == positions(cut(data / name, Tiling(tiling.tile_um, background="stamp"), mpp))
+    with_edges = positions(cut(data / name, Tiling(tiling.tile_um, background="stamp"), mpp))
+    assert with_edges <= positions(batch) and len(batch.xy) < 1.1 * len(with_edges)
     assert batch.dropped["glass"] and batch.quality["ink_share"].max() < 0.1
 
 

@@ -15,7 +15,7 @@ from tilebank.ingest.tiling import Tiling
 THUMBNAIL_MPP, THUMBNAIL_EDGE = 16.5, 6000
 # The most by which a channel varies over a tile of glass, in the thumbnail.
 FLAT = 8
-PROBES = 3
+PROBES, PINKER = 3, 2
 
 
 def survey(slide: Slide, tiling: Tiling, earlier: Pixels | None = None) -> Pixels:
@@ -59,6 +59,10 @@ def find_glass(
         members = flat[groups == group]
         if len(members) > PROBES:
             probes = {spread[members].argmax(), brightest[members].sum(axis=1).argmin(), len(members) // 2}
+            # Membranes of pale fat may vary no more than dust does, but they are pink.
+            pink = darkest[members, 0].astype(int) - darkest[members, 1]
+            if pink.max() >= pink.mean() + PINKER:
+                probes.add(pink.argmax())
             glass[members] = all(is_bare(members[probe]) for probe in probes)
     return glass
 

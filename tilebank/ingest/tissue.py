@@ -25,8 +25,15 @@ STAINED = 170
 FAINT_TINT, FAINT_TEXTURE, MIN_FAINT = 8, 4, 0.5
 # Ink on bare glass: a tile with no more tissue than this away from the ink.
 STRAY_TISSUE = 0.03
+# Sparse tissue is darker than its SURROUNDINGS by a depth, in grey levels, and has more red or blue than green.
+NUCLEUS_DEPTH, NUCLEUS_TINT, CYTOPLASM_DEPTH, DARK_INK = 30, 15, 12, 130
+# A nucleus's depths add up to the first. Cytoplasm covers the second, in cells, and without it a tile needs the third.
+NUCLEUS_MASS, LEAST_CYTOPLASM, BARE_NUCLEI = 60, 8, 3
+# Fat: membranes over this share of most parts of a tile, with a tint of this share of their depth.
+MEMBRANE_DEPTH, ABOVE_NOISE, MIN_MEMBRANE, MEMBRANE_TINT = 4, 3, 0.03, 0.1
+PART_CELLS = 14
 DULL, VIVID = 1, 2
-NEIGHBOURS = np.ones((3, 3), np.uint8)
+NEIGHBOURS, SURROUNDINGS = np.ones((3, 3), np.uint8), np.ones((5, 5), np.uint8)
 # Tiles that are measured in one go: enough to share the cost of each call, and few enough to stay in the cache.
 GROUP = 8
 
@@ -45,10 +52,13 @@ def judge(tiles: Pixels, tiling: Tiling, background: str) -> Iterator[tuple[str,
             fate = "kept"
             if background == "stamp" and not edges:
                 fate = "few_edges"
-            elif (not edges or tissue < MIN_FAINT) and (faint := _faint_share(tile, tiling)) >= MIN_FAINT:
-                tissue = max(tissue, faint)
-            elif background == "tissue" and (ink_alone or not edges):
-                fate = "ink" if ink_alone else "few_edges"
+            elif not edges or tissue < MIN_FAINT:
+                # Sensor noise averages out within a cell.
+                cells = cv2.resize(tile, (_cells_across(tiling),) * 2, interpolation=cv2.INTER_AREA)
+                if (faint := _faint_share(cells)) >= MIN_FAINT:
+                    tissue = max(tissue, faint)
+                elif background == "tissue" and (ink_alone or not edges) and not _is_sparse_tissue(cells):
+                    fate = "ink" if ink_alone else "few_edges"
             sharpness = cv2.norm(cv2.Laplacian(grey, cv2.CV_16S), cv2.NORM_L2SQR) / grey.size if fate == "kept" else 0
             yield fate, (tissue, sharpness, ink)
 
@@ -118,15 +128,61 @@ def _grey(tiles: Pixels) -> NDArray:
     return cv2.cvtColor(tiles.reshape(-1, *tiles.shape[2:]), cv2.COLOR_RGB2GRAY).reshape(tiles.shape[:3])
 
 
-def _faint_share(tile: Pixels, tiling: Tiling) -> float:
-    """The share that is stained and has some structure. Sensor noise averages out within a cell."""
-    cells = cv2.resize(tile, (_cells_across(tiling),) * 2, interpolation=cv2.INTER_AREA)
+def _faint_share(cells: Pixels) -> float:
+    """The share that is stained and has some structure."""
     grey, (red, green, blue) = cv2.cvtColor(cells, cv2.COLOR_RGB2GRAY), cv2.split(cells)
     tint = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
     textured = cv2.morphologyEx(grey, cv2.MORPH_GRADIENT, NEIGHBOURS) >= FAINT_TEXTURE
     # Heavy DAB or melanin leaves no contrast at all.
     dark_brown = (red > green) & (green > blue) & (tint >= 30) & (grey < 128)
     return np.count_nonzero((tint >= FAINT_TINT) & (textured | dark_brown) & (_pen(cells) == 0)) / grey.size
+
+
+def _is_sparse_tissue(cells: Pixels) -> bool:
+    """Whether it shows a few cells, or the membranes of fat. Dust, scratches and noise are not stained."""
+    red, green, blue = cv2.split(cells.astype(np.int16))
+    depth = cv2.morphologyEx((red + green + blue) // 3, cv2.MORPH_BLACKHAT, SURROUNDINGS)
+    deepest = depth.max()
+    if deepest < MEMBRANE_DEPTH:
+        return False
+    redder, bluer = red - green, blue - green
+    if deepest >= NUCLEUS_DEPTH and _has_cells(cells, depth, redder, bluer):
+        return True
+    thin = depth >= max(MEMBRANE_DEPTH, ABOVE_NOISE * _median(depth))
+    parts = max(2, round(len(cells) / PART_CELLS))
+    spread = cv2.resize(thin.astype(np.float32), (parts, parts), interpolation=cv2.INTER_AREA)
+    if np.count_nonzero(spread >= MIN_MEMBRANE) <= spread.size / 2:
+        return False
+    eosin = MEMBRANE_TINT * depth[thin].mean()
+    return bool(
+        redder[thin].mean() - redder[~thin].mean() >= 2 * eosin and bluer[thin].mean() - bluer[~thin].mean() >= eosin
+    )
+
+
+def _has_cells(cells: Pixels, depth: NDArray, redder: NDArray, bluer: NDArray) -> bool:
+    """Whether a nucleus in its cytoplasm, or several bare ones, lie in the tile.
+
+    A nucleus is a dark spot, from navy to pink. One bare spot may be a speck of stain.
+    """
+    spots = (depth >= NUCLEUS_DEPTH) & (bluer >= _median(bluer) + NUCLEUS_TINT) & (3 * redder >= -bluer)
+    if not spots.any():
+        return False
+    grey = cv2.cvtColor(cells, cv2.COLOR_RGB2GRAY)
+    ink = (grey < DARK_INK) & ((_pen(cells) == VIVID) | (depth < NUCLEUS_DEPTH))  # or too wide for a nucleus
+    bodies = spots | (grey < _median(grey) - CYTOPLASM_DEPTH)
+    count, body, boxes, _ = cv2.connectedComponentsWithStats(bodies.view(np.uint8))
+    corners, sizes, areas = boxes[:, :2], boxes[:, 2:4], boxes[:, 4]
+    within = ((corners > 0) & (corners + sizes < len(cells))).all(axis=1)
+    cores = spots & (2 * depth >= cv2.dilate(depth, SURROUNDINGS))
+    nuclear, inked = (np.bincount(body[mask], minlength=count) for mask in (cores, ink))
+    found = (inked == 0) & (np.bincount(body[spots], depth[spots], count) >= NUCLEUS_MASS)
+    # What the tile's edge cuts may be the rim of a section, which has more nuclei for its area.
+    least_area = LEAST_CYTOPLASM + nuclear * np.where(within, 2, 8)
+    return bool((found & within).sum() >= BARE_NUCLEI or (found & (areas >= least_area)).any())
+
+
+def _median(plane: NDArray) -> int:
+    return int(np.sort(plane[::3, ::3], axis=None)[plane[::3, ::3].size // 2])
 
 
 def _cells_across(tiling: Tiling) -> int:

@@ -66,9 +66,10 @@ def _volumes(series: tuple[Path, ...], stack: ExitStack) -> list[Frames]:
             raise UnsupportedSlideError(f"is a stack of {len(channels)} grey channels, as fluorescence is, not RGB")
     volumes = [each for each in volumes if any(map(is_brightfield, optical_paths(each.header)))] or volumes
     volumes.sort(key=lambda frames: (-matrix_size(frames.header)[0], _mpp(frames.header) or (math.inf,)))
+    far = min(matrix_size(volumes[0].header)) / 2
     for frames in volumes:
         stated = _stated(frames.header, volumes[0].header)
-        if stated and math.isclose(stated.step[0], 1, rel_tol=0.01) and math.hypot(*stated.origin) > frames.block[0]:
+        if stated and math.isclose(stated.step[0], 1, rel_tol=0.01) and math.hypot(*stated.origin) > far:
             raise UnsupportedSlideError("holds separate scans of several regions in one DICOM series")
     return volumes
 

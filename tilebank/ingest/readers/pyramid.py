@@ -23,9 +23,9 @@ Point = tuple[float, float]
 LEAST_PATCH, MOST_PATCH, SEARCH, ROUNDING = 16, 112, 4, 1
 PATCHES, SCATTERED, MOST_STEPS = 4, 24, 8
 # The standard deviation of grey below which a patch shows nothing, and how far two levels' mean colours may differ.
-FEATURELESS, COLOUR_DRIFT = 3, 24
-# Correlations: enough for one patch to confirm a consistent header, the least for any patch, and what counts as a tie.
-CLEAR_MATCH, LEAST_MATCH, TIE = 0.8, 0.4, 0.02
+FEATURELESS, BRIGHTNESS_DRIFT, HUE_DRIFT = 3, 32, 20
+# Correlations: enough for one patch to confirm a consistent header, the least for a lone patch, and what counts as a tie.
+CLEAR_MATCH, LEAST_MATCH, TIE = 0.8, 0.5, 0.02
 
 
 class Patch(NamedTuple):
@@ -58,12 +58,14 @@ def _place(level: Level, finer: Level, base: tuple[int, int]) -> Level | None:
     if consistent and whole and _match(level, [first]) >= CLEAR_MATCH:
         return level
     patches = [first, *islice(found, PATCHES - 1)]
-    options = [level]
+    scores, options = [_match(level, patches)], [level]
+    if consistent and scores[0] > 0:
+        return level
     for placement in _proposals(level, finer, stated, base):
         if _covers(level, placement, base) and not any(_same(placement, other.placement, base) for other in options):
             options.append(_moved(level, placement, base))
-    scores = [_match(option, patches) for option in options]
-    if max(scores) < LEAST_MATCH:
+            scores.append(_match(options[-1], patches))
+    if max(scores) <= 0:
         return None
     return level if whole and scores[0] >= max(scores) - TIE else options[int(np.argmax(scores))]
 
@@ -114,7 +116,7 @@ def _patches(finer: Level, step: float, base: tuple[int, int]) -> Iterator[Patch
     window = round(min(finer.block) * finer.downsample[0] / step)
     window = min(max(window, LEAST_PATCH + 2 * SEARCH), MOST_PATCH + 2 * SEARCH, *room)
     edge = window - 2 * SEARCH
-    if edge < LEAST_PATCH // 2:
+    if edge < LEAST_PATCH:
         return
     sampler, seen = Sampler("", [finer], (1, 1), step), set()
     for centre in _busy_places(finer) or _scattered_places(base):
@@ -153,6 +155,8 @@ def _scattered_places(base: tuple[int, int]) -> list[Point]:
 def _match(level: Level, patches: list[Patch]) -> float:
     """The mean correlation with the patches, or 0 if one of them is not where it should be."""
     sampler, scores = Sampler("", [level], (1, 1), patches[0].step), []
+    # A level of every nth pixel correlates weakly, but several patches do not all peak in their places by chance.
+    least = LEAST_MATCH / len(patches)
     for (x, y), step, pixels in patches:
         window = np.empty((len(pixels) + 2 * SEARCH,) * 2 + (3,), np.uint8)
         try:
@@ -162,11 +166,15 @@ def _match(level: Level, patches: list[Patch]) -> float:
         likeness = cv2.matchTemplate(_grey(window), _grey(pixels), cv2.TM_CCOEFF_NORMED)
         near = slice(SEARCH - ROUNDING, SEARCH + ROUNDING + 1)
         best = likeness[near, near].max()
-        colours = zip(cv2.mean(window[SEARCH:-SEARCH, SEARCH:-SEARCH]), cv2.mean(pixels), strict=True)
-        if best < max(LEAST_MATCH, likeness.max() - TIE) or any(abs(a - b) > COLOUR_DRIFT for a, b in colours):
+        if best < max(least, likeness.max() - TIE) or not _same_colour(window[SEARCH:-SEARCH, SEARCH:-SEARCH], pixels):
             return 0
         scores.append(float(best + likeness[SEARCH, SEARCH]) / 2)
     return sum(scores) / len(scores) if scores else 0
+
+
+def _same_colour(one: Pixels, other: Pixels) -> bool:
+    drifts = [a - b for a, b in zip(cv2.mean(one)[:3], cv2.mean(other)[:3], strict=True)]
+    return max(map(abs, drifts)) <= BRIGHTNESS_DRIFT and max(drifts) - min(drifts) <= HUE_DRIFT
 
 
 def _grey(pixels: Pixels) -> np.ndarray:
