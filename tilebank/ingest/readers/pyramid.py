@@ -24,7 +24,7 @@ LEAST_PATCH, MOST_PATCH, SEARCH, ROUNDING = 16, 112, 4, 1
 PATCHES, SCATTERED, MOST_STEPS = 4, 24, 8
 # The standard deviation of grey below which a patch shows nothing, and how far two levels' mean colours may differ.
 FEATURELESS, BRIGHTNESS_DRIFT, HUE_DRIFT = 3, 32, 20
-# Correlations: enough for one patch to confirm a consistent header, the least for a lone patch, and what counts as a tie.
+# Correlations: enough for one patch to confirm a consistent header, the least for a lone patch, and a tie.
 CLEAR_MATCH, LEAST_MATCH, TIE = 0.8, 0.5, 0.02
 
 
@@ -139,7 +139,7 @@ def _busy_places(level: Level) -> list[Point]:
         return []
     busy = np.flatnonzero(sizes >= (int(least) + int(most)) / 2)
     rows, columns = np.divmod(busy, math.ceil(level.size[0] / level.block[0]))
-    picks = [int(measure.argmax()) for measure in (rows + columns, sizes[busy], columns, rows, -rows - columns)]
+    picks = [int(measure.argmax()) for measure in (rows + columns, sizes[busy], -rows - columns, columns, rows)]
     (width, height), (step, origin) = level.block, level.placement
     return [
         (origin[0] + (int(columns[at]) + 0.5) * width * step[0], origin[1] + (int(rows[at]) + 0.5) * height * step[1])

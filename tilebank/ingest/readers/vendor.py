@@ -6,7 +6,16 @@ from pathlib import Path
 import numpy as np
 import openslide
 
-from tilebank.ingest.readers.scan import Level, Pixels, Placement, Scan, UnsupportedSlideError, downsample, flatten
+from tilebank.ingest.readers.scan import (
+    Level,
+    Pixels,
+    Placement,
+    Scan,
+    UnsupportedSlideError,
+    check_block,
+    downsample,
+    flatten,
+)
 
 BLOCK = 512
 # Formats that exporters and converters write too, so that a level need not be what the header says.
@@ -21,6 +30,8 @@ def read_openslide(path: Path) -> Scan:
             raise UnsupportedSlideError(f"is of a kind that OpenSlide does not read ({error})") from error
         raise
     properties = slide.properties
+    for level in range(slide.level_count):  # OpenSlide ends the process if it cannot allocate a tile
+        check_block(*(int(properties.get(f"openslide.level[{level}].tile-{edge}", 1)) for edge in ("width", "height")))
 
     def decode(level: int, column: int, row: int, reduction: int) -> Pixels:
         step = BLOCK * slide.level_downsamples[level]
