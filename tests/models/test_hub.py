@@ -33,8 +33,8 @@ def hub(tmp_path, monkeypatch, waits):
             answer = script.pop(0) if len(script) > 1 else script[0]
             if answer == DROP:
                 return
-            status, headers = SOUND if answer == CUT else answer
-            body = BODY if status == 200 else b""
+            status, headers, *reason = SOUND if answer == CUT else answer
+            body = BODY if status == 200 else b"".join(reason)
             self.send_response(status)
             for name, value in {"Content-Length": len(body), "ETag": "e", "X-Repo-Commit": COMMIT, **headers}.items():
                 self.send_header(name, str(value))
@@ -124,6 +124,22 @@ def test_a_refusal_carries_the_hubs_reason_at_once(ahead, status, headers, advic
     message = refusal()
     assert f"HTTP {status}: {headers['X-Error-Message'].rstrip('.')}" in message and advice in message
     assert ("gated" in message, waits) == (headers is GATED, [])
+
+
+@pytest.mark.parametrize(
+    ("second", "cause"),
+    [
+        ((403, {}, b"Not on this mirror's list.\n"), "(HTTP 403: Not on this mirror's list)"),
+        ((403, {}, b'{"error": "Not on the list"}'), "(HTTP 403: Not on the list)"),
+        ((403, {"Content-Type": "text/html"}, b"<html>No</html>"), "(HTTP 403)"),
+        ((403, {}, b"[1]"), "(HTTP 403)"),
+        (DROP, "(HTTP 403)"),
+        (SOUND, "(HTTP 403)"),
+    ],
+)
+def test_a_reason_that_a_mirror_gives_only_in_a_body_is_carried(second, cause, hub, waits):
+    hub.script = {"HEAD": [(403, {})], "GET": [second]}
+    assert cause in refusal() and not waits
 
 
 def test_a_hub_that_cannot_be_reached_fails_at_once(hub, waits):

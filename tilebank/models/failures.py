@@ -70,6 +70,22 @@ def hub_does_not_wait() -> Iterator[None]:
         hooks.remove(stop_if_busy)
 
 
+def with_reason(refusal: Any, timeout_s: float) -> Exception:
+    """The hub's refusal of a HEAD, or of the same request as a GET: mirrors give their reason only in a body."""
+    from huggingface_hub import errors, get_session
+    from huggingface_hub.utils import hf_raise_for_status
+
+    failure, request = diagnose(refusal), refusal.response.request
+    if not (failure.has_reason or failure.passing or failure.gated):
+        try:
+            with get_session().stream("GET", request.url, headers=request.headers, timeout=timeout_s) as response:
+                if response.status_code == failure.status:
+                    hf_raise_for_status(response)
+        except Exception as error:
+            return error if isinstance(error, errors.HfHubHTTPError) else refusal
+    return refusal
+
+
 def diagnose(error: BaseException) -> Failure:
     """What lies behind an error. HTTP clients wrap a server's answer, or a socket's error, in their own."""
     chain = [error]
@@ -118,7 +134,8 @@ def _printable(text: str) -> str:
     """One short line, without the user's token, which a server or a client may echo."""
     from huggingface_hub import get_token
 
-    if token := get_token():
-        text = text.replace(token, "***")
+    with suppress(Exception):  # getting a token may be what failed
+        if token := get_token():
+            text = text.replace(token, "***")
     text = re.sub(r"(?<=Bearer )\S+|\bhf_[A-Za-z0-9]{20,}", "***", text)
     return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", text).strip()[:300].rstrip(".")

@@ -18,7 +18,7 @@ import xxhash
 
 from tilebank.errors import EncoderError
 from tilebank.models.encoder import Record
-from tilebank.models.failures import Failure, diagnose, hub_does_not_wait, patiently
+from tilebank.models.failures import Failure, diagnose, hub_does_not_wait, patiently, with_reason
 from tilebank.outfiles import replacing
 from tilebank.progress import log
 
@@ -189,6 +189,8 @@ def _ask_hub(record: Record) -> str:
             return file
         except errors.EntryNotFoundError as error:
             missing = error
+        except errors.HfHubHTTPError as error:
+            raise with_reason(error, TIMEOUT_S) from None
     raise _refusal(record, diagnose(missing), f"it has no {' or '.join(record.files)}, so ")
 
 
