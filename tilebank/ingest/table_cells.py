@@ -130,12 +130,14 @@ def parquet_grid(file: TableFile) -> Grid:
         groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
         rows = sum(group.num_rows for group in groups)
         require_size(file.path, rows, footer.num_columns, rows * footer.num_columns)
-        chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
-        require_size(file.path, cells=sum(chunk.num_values for chunk in chunks))
-        within(file.path, sum(chunk.total_uncompressed_size for chunk in chunks), file.most)
+        within(file.path, sum(group.total_byte_size for group in groups), file.most)
         # As dictionaries, texts are held once, however often they recur.
-        paths = list({chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"})
-        table = parquet.ParquetFile(pa.BufferReader(file.data), read_dictionary=paths).read(use_threads=False)
+        texts = [n for n in range(footer.num_columns) if footer.schema.column(n).physical_type == "BYTE_ARRAY"]
+        reader = parquet.ParquetFile(pa.BufferReader(file.data), read_dictionary=texts)
+        reader.scan_contents()  # it raises on damage for which `group.column` would end the process
+        values = sum(group.column(n).num_values for group in groups for n in range(group.num_columns))
+        require_size(file.path, cells=values)  # those in lists count too
+        table = reader.read(use_threads=False)
         table.validate(full=True)
         within(file.path, sum(_spelt_out(part) for column in table.columns for part in column.chunks), file.most)
         return frame_grid(str(file.path), pl.DataFrame(table.replace_schema_metadata()))

@@ -217,6 +217,8 @@ def _assemble(name: str, grid: Grid, *, is_frame: bool = False) -> Table:
         raise too_large(name, f"{MOST_UNWRITTEN:,} cells that its rows leave out")
     columns: dict[str, pl.Series] = {}
     for position, (title, cells) in enumerate(zip(header, grid.columns(rows, range(len(header))), strict=True), 1):
+        if title.startswith("^") and title.endswith("$"):  # polars would take it for a pattern
+            title = title.lstrip("^")
         if title or cells.null_count() < len(cells):
             first = columns.setdefault(title or f"column_{position}", cells)
             if first is not cells and not first.equals(cells):
