@@ -32,13 +32,25 @@ JPEG2000 = (COMPRESSION.APERIO_JP2000_YCBC, COMPRESSION.APERIO_JP2000_RGB, COMPR
 MICRONS = {"nm": 1e-3, "µm": 1.0, "μm": 1.0, "um": 1.0, "micron": 1.0, "\\u00B5m": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
 MICRONS_PER_RESOLUTION_UNIT = {2: 25_400.0, 3: 1e4, 4: 1e3, 5: 1.0}
 STRIP_BLOCK = 128
+MAX_PAGES = 100_000
 
 # What tifffile logs about a bad file reaches the user as a SlideError.
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
-def read_tiff(path: Path) -> Scan:
+def _open(path: Path) -> tifffile.TiffFile:
+    """Open a TIFF whose chain of pages ends. tifffile would follow a circular one for ever."""
     tiff = tifffile.TiffFile(path)
+    try:
+        tiff.pages[MAX_PAGES]
+    except IndexError:
+        return tiff
+    tiff.close()
+    raise ValueError(f"its pages form a circle, or are more than {MAX_PAGES:,}")
+
+
+def read_tiff(path: Path) -> Scan:
+    tiff = _open(path)
     try:
         pyramid = _pyramid(tiff)
         base = pyramid[0][0].keyframe
