@@ -89,3 +89,24 @@ def test_a_damaged_header_gives_pixels_or_a_named_error(tmp_path):
         assert time.process_time() - began < MOST_SECONDS, (seed, name)
         path.unlink()
     assert read > 20
+
+
+def test_a_block_that_states_a_huge_size_is_refused(tmp_path):
+    path = write_tiff(tmp_path / "wavelet.tif", [SCENE], (1,), compression="jpeg2000")
+    data = bytearray(path.read_bytes())
+    height = data.index(b"\xff\x4f\xff\x51") + 12
+    data[height : height + 4] = b"\xff\xff\x7f\x80"
+    path.write_bytes(data)
+    with pytest.raises(TilebankError, match="past the limit"):
+        read_some(tmp_path)
+
+
+def test_pages_in_a_circle_are_refused(tmp_path):
+    path = write_tiff(tmp_path / "circle.tif", [SCENE], (1,))
+    with tifffile.TiffFile(path) as tiff:
+        first, link = tiff.pages.first.offset, tiff.pages.next_page_offset
+    data = bytearray(path.read_bytes())
+    data[link : link + 4] = first.to_bytes(4, "little")
+    path.write_bytes(data)
+    with pytest.raises(TilebankError, match="form a circle"):
+        read_some(tmp_path)

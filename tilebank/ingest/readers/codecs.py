@@ -1,13 +1,14 @@
 """Decoding one JPEG or JPEG 2000 block at a fraction of its size, which costs a fraction of the time."""
 
 import io
+import struct
 
 import imagecodecs
 import numpy as np
 import simplejpeg
 from PIL import Image, Jpeg2KImagePlugin
 
-from tilebank.ingest.readers.scan import Pixels
+from tilebank.ingest.readers.scan import Pixels, check_block
 
 JPEG_REDUCTION = 8
 START_OF_IMAGE = b"\xff\xd8"
@@ -42,6 +43,8 @@ def jpeg2000_reduction(data: bytes) -> int:
 
 def decode_jpeg2000(data: bytes, ycbcr: bool, reduction: int) -> Pixels:
     """Leaves out the finest wavelet levels. `ycbcr` is for a codestream that does not itself say so."""
+    right, bottom, left, top = struct.unpack_from(">4I", data, data.index(START_OF_CODESTREAM) + 8)
+    check_block(right - left, bottom - top)  # the decoder believes a damaged size, and fills the memory
     full_colour = data[46:48] == b"\x01\x01"  # the second channel is not subsampled
     # imagecodecs spends a quarter less time than Pillow, but neither reduces nor notices a block that ends in zeros.
     if reduction == 1 and full_colour and not ycbcr and data.endswith(END_OF_CODESTREAM):
