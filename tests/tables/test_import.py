@@ -74,7 +74,7 @@ def resnet():
         ("stamp1_fresh", "stamp1-256um-224px", 15, 0.96),
         ("stamp1_cached", "stamp1-256um-224px", 17, 0.90),
         ("trident", "trident-20x-256px", 58, 0.999),
-        ("clam_current", "clam-256px", 50, 0.999),
+        ("clam_current", "clam-256px-128um", 50, 0.999),
         ("slide2vec", "slide2vec-0.5mpp-224px", 73, 0.999),
         ("lazyslide", "lazyslide-0.5mpp-256px", 31, 0.999),
     ],

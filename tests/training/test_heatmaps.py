@@ -74,7 +74,7 @@ def test_the_hot_area_and_top_tiles_cover_a_planted_spot(store, scan, tmp_path, 
     run = store.train(cohort="a", label="spot", model="m", out=tmp_path / "run", **options)
 
     slide = heatmaps.find_slide(store.bank.snapshot, "s1", None)
-    with heatmaps.reopened(slide, scan) as reader:
+    with heatmaps.reopened(store.bank.snapshot, slide, scan) as reader:
         positive = heatmaps.sheet(slide, heatmaps.slide_maps(store.bank.snapshot, run, slide), reader, top=1)
     picture, pixel = raster(positive.panels[0], positive.box), WIDTH * MPP / RASTER_PX
     rows, columns = np.nonzero(picture > np.nanmax(picture) / 6)

@@ -30,7 +30,7 @@ def read_tiles(snapshot: Snapshot, tiles: Sequence[Mapping[str, Any]]) -> list[I
             placed[tile["cohort"], tile["slide_id"]].append((number, tile))
     for key, own in placed.items():
         if slide := snapshot.get(Slide, *key):
-            with suppress(SlideError), reopened(slide) as reader:
+            with suppress(SlideError), reopened(snapshot, slide) as reader:
                 for number, tile in own if reader else ():
                     pictures[number] = Image.fromarray(reader.tile(tile["x"], tile["y"], tile["tile_um"], EDGE))
     if lost := {tile["slide_id"] for tile, picture in zip(tiles, pictures, strict=True) if picture is None}:

@@ -205,7 +205,7 @@ def heatmap(
         raise InputError(f"{folder} is a file. Give a folder as --out.")
     record = find_slide(snapshot, slide, cohort)
     stem = f"{record.cohort}-{slide}" if len(snapshot.find(Slide, slide_id=slide)) > 1 else slide
-    with reopened(record, slide_file) as reader:
+    with reopened(snapshot, record, slide_file) as reader:
         if reader is None:
             log.info("Without the slide there is no thumbnail and there are no tile images. --slide-file gives it.")
         maps = slide_maps(snapshot, run, record, device, model=model, trust_model=trust_model)

@@ -26,6 +26,7 @@ from tilebank.store.editing import require_cohort
 from tilebank.store.entries import as_json
 from tilebank.store.records import Model, Reference, Slide, TilingRule
 from tilebank.store.references import reference_of, require_repeated
+from tilebank.store.scales import require_one_scale
 from tilebank.store.search import Searcher
 
 MOST_RESULTS = 100_000
@@ -73,6 +74,8 @@ def similar(
         tiling = source["tiling"]
         vector, source["x"], source["y"] = _slide_query(tiles, source, at)
     grids = _one_tiling(grids, tiling, "the slides to search")
+    compared = grids if source is None else pl.concat([grids, tiles.grids.filter(number=source["number"])])
+    require_one_scale(snapshot, compared, (stored.model,), grids["tiling"][0])
     if image is not None:
         image = _picture(image)
         vector = _encode(

@@ -19,6 +19,7 @@ from tilebank.query import splits
 from tilebank.query.catalog import PATIENT
 from tilebank.query.cohort import Cohort
 from tilebank.store.bank import Bank
+from tilebank.store.scales import require_one_scale
 
 PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 PARTS |= dict.fromkeys(["val", "valid", "validation"], "validation")
@@ -155,6 +156,7 @@ def external_cases(train: Cases, name: str, settings: Settings, objective: Objec
     seen = copies.join(copies.join(train.slides, on=PATIENT, how="semi"), on="link", how="semi")
     cases = cases.keep(cases.slides.join(seen, on=PATIENT, how="anti"), "has a copy of a training slide")
     cases = cases.having(train.models, train.tiling, train.per_slide).with_events()
+    require_one_scale(snapshot, pl.concat([train.cohort.ids, cases.cohort.ids]), train.models, train.bags.tiling)
     targets.encode(cases.table, objective)
     return cases
 

@@ -22,6 +22,7 @@ from tilebank.query.catalog import PATIENT
 from tilebank.store import tilings
 from tilebank.store.bank import Bank
 from tilebank.store.records import Slide, Vectors
+from tilebank.store.scales import require_one_scale
 from tilebank.store.snapshot import Snapshot
 
 
@@ -55,6 +56,9 @@ def with_features(run: Run, cases: Cases, model: Any = None, trust_model: bool =
     cases = cases.having(models, tiling["name"], per_slide)
     if changes := runs.differences(tiling, held["tiling"]):
         raise QueryError(f"The run is pinned to another tiling ({listing(changes)}). Ingest the slides with its rule.")
+    if run.record["store"]["uuid"] == snapshot.uuid:  # a tiling of release 0.2.0 may hold other scales than the run's
+        both = [slides.select(Slide.KEY) for slides in (run.table("slides.csv"), cases.cohort.ids)]
+        require_one_scale(snapshot, pl.concat(both), cases.models, tiling["name"])
     return cases
 
 

@@ -62,7 +62,7 @@ def export(
     chosen = chosen if patients is None else chosen.subsample(patients, stratify, seed)
     snapshot = chosen.snapshot
     choice = pairing.choose(snapshot, chosen.ids, model, tiling)
-    pieces, read_labels = pairing.pair(chosen.catalog, choice, None, None, shared_tiles)
+    pieces, read_labels = pairing.pair(chosen.catalog, choice, None, None, shared_tiles, any_scale=True)
     slides = _named(
         pl.DataFrame([piece[:3] for piece in pieces], dict.fromkeys(IDS, str), orient="row")
         .join(choice.files.unique(SLIDE).select(*SLIDE, "layout", "tile_um"), on=SLIDE, maintain_order="left")

@@ -20,6 +20,7 @@ from tilebank.query.tile_labels import TileLabels
 from tilebank.store import tilings
 from tilebank.store.flat import LOCATION
 from tilebank.store.records import Grid, Vectors
+from tilebank.store.scales import require_one_scale
 from tilebank.store.snapshot import Snapshot
 
 TOLERANCE = 0.01  # of a tile's edge
@@ -121,7 +122,7 @@ def describe_lacking(lacking: pl.DataFrame) -> str:
 
 
 def pair(
-    catalog: Catalog, choice: Choice, per: str | None, where: str | None, shared_tiles: bool
+    catalog: Catalog, choice: Choice, per: str | None, where: str | None, shared_tiles: bool, any_scale: bool = False
 ) -> tuple[list[Piece], LabelReader]:
     """Each slide's tiles, and a function that reads their labels. No patient or slide, as `per` says, may be empty."""
     snapshot = catalog.snapshot
@@ -133,6 +134,8 @@ def pair(
             f"Ingest what is missing, or select only the others with .having({'+'.join(choice.models)!r}) "
             f'or --where "{condition}".'
         )
+    if not any_scale:
+        require_one_scale(snapshot, choice.files, choice.models, choice.tiling)
     labels, pieces, dropped = TileLabels(catalog), [], 0
     tiling = tilings.names_in(choice.tiling)[0]  # twins share their tile labels
     rows = choice.files.sort(*IDS, "model").iter_rows(named=True)

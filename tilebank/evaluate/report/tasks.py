@@ -233,7 +233,7 @@ def _heatmap(snapshot: Snapshot, runs: dict[str, Run], case: dict[str, Any]) -> 
             causes.append(error)
     if not maps:
         raise causes[0]
-    with heatmaps.reopened(slide, None) as reader:
+    with heatmaps.reopened(snapshot, slide) as reader:
         sheet = heatmaps.sheet(slide, maps, reader, top=0)
         strips = list(maps[0].strips(reader, 6))[:1] if reader else []
     # Side by side, the models' evidence is enough.

@@ -7,10 +7,12 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from tilebank.errors import InputError
+
 _OWN: dict[str, Any] = {"name": str, "tiling": str, "rule": dict, "mpp": float, "tile_um": float}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Features:
     """One slide's (or patient's) features. Only `vectors()` reads much."""
 
@@ -28,12 +30,37 @@ class Features:
     tiling: str = ""
     rule: dict[str, Any] | None = None  # known only for our own exports
     tile_um: float | None = None
+    nominal_um: float | None = None  # the tile size that the tool aimed at, which `tiling` states
     edge_px: float | None = None  # at level 0
     edge_steps: int | None = None  # where no edge is stated: how many steps between rows have that length
     mpp: float | None = None
     magnification: float | None = None
     size: tuple[int, int] | None = None  # width and height at level 0
+    row: int | None = None  # its number, from 1, in a matrix of several slides
+    patient: str | None = None  # where the file names the slide's
+    shown: str = ""  # the user's name for a file that was unpacked
+    digest: str = ""  # of the content, where a file's size and date say nothing about it
+
+    @property
+    def label(self) -> str:
+        """Its name in messages."""
+        file = self.shown or str(self.path)
+        return file if self.row is None else f"{file}, row {self.row} ({self.name})"
 
     def told(self, own: dict[str, Any]) -> Self:
         """With what our own exports note, where their format has no place for it."""
         return replace(self, **{name: kind(own[name]) for name, kind in _OWN.items() if own.get(name) is not None})
+
+
+def plain_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """An array's shape without the axes of length one that a data loader adds: (1, N, D) gives (N, D)."""
+    if len(shape) in (1, 2):
+        return tuple(shape)
+    rows = [length for length in shape[:-1] if length != 1]
+    if not shape or len(rows) > 1:
+        raise InputError(f"It holds an array shaped {tuple(shape)}. Save one row for each tile or slide.")
+    return (rows[0] if rows else 1, shape[-1])
+
+
+def plain(array: np.ndarray) -> np.ndarray:
+    return array.reshape(plain_shape(array.shape))

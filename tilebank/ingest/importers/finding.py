@@ -1,13 +1,12 @@
 """Finding the feature files under some paths, and choosing one set of them."""
 
 import os
-import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from tilebank.errors import ConflictError, InputError, count, listing
+from tilebank.errors import InputError, count, listing
 from tilebank.ingest.importers import hdf5, lazyslide, parquet, tensors
+from tilebank.ingest.importers.failures import noting
 from tilebank.ingest.importers.features import Features
 from tilebank.names import model_name
 from tilebank.progress import log, progress
@@ -18,25 +17,12 @@ READERS: dict[str, Callable[[Path], list[Features]]] = {
     **dict.fromkeys((".zarr", ".zarr.zip"), lazyslide.describe),
     ".parquet": parquet.describe,
 }
-# What the libraries raise for a file that is cut short or holds something else.
-_UNREADABLE = (OSError, EOFError, LookupError, ValueError, TypeError, RuntimeError, zipfile.BadZipFile)
 
 
-@contextmanager
-def noting(failures: dict[Path, str], path: Path) -> Iterator[None]:
-    """One bad file fails alone. A store that cannot be written stops the run."""
-    try:
-        yield
-    except (InputError, ConflictError) as error:
-        failures[path] = str(error)
-    except _UNREADABLE as error:
-        failures[path] = f"It is damaged, or not a feature file ({type(error).__name__}: {error}). Copy it again."
-
-
-def find_features(paths: Iterable[Path], failures: dict[Path, str]) -> list[Features]:
+def find_features(paths: Iterable[Path], failures: dict[str, str]) -> list[Features]:
     found = []
     for path in progress(list({path.resolve(): path for top in paths for path in _walk(top)}.values()), unit="file"):
-        with noting(failures, path):
+        with noting(failures, str(path)):
             found += next(read for end, read in READERS.items() if path.name.lower().endswith(end))(path)
     return found
 

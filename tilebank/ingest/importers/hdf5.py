@@ -13,9 +13,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tilebank.errors import InputError
-from tilebank.ingest.importers.features import Features
+from tilebank.ingest.importers.features import Features, plain, plain_shape
+from tilebank.ingest.importers.placing import commonest_step
 from tilebank.store.entries import MOST_BYTES
 
+PLACES = ("coords", "coords_patching")
 STAMP1_STRIDE = 224
 MAPPED_FROM = 4 << 20  # bytes; a map holds its file open, and a commit may wait for hundreds of small ones
 
@@ -39,20 +41,25 @@ def _describe(path: Path, file: h5py.File, key: str, root: dict[str, Any]) -> Fe
     found = Features(path, path.stem, tool, partial(_read, path, key), encoder=encoder, dim=vectors.shape[-1])
     if not vectors.size:  # no tissue
         return replace(found, dim=0)
+    shape, places = plain_shape(vectors.shape), next((name for name in PLACES if name in file), None)
     if root.get("feat_type") == "patient":
         return replace(found, kind="patient")
-    if root.get("feat_type") == "slide" or vectors.ndim == 1 or ("encoder" in root and "coords" not in file):
-        return replace(found, kind="slide")
-    if "coords" not in file:
+    on_coords = {name: value for at in PLACES if at in file for name, value in _attributes(_array(file, at)).items()}
+    if root.get("feat_type") == "slide" or len(shape) == 1 or ("encoder" in root and not places):
+        return replace(found, kind="slide", nominal_um=_nominal_um(on_coords))
+    if not places:
         return found
-    coords = _array(file, "coords")
-    if coords.shape != (len(vectors), 2):
-        raise InputError(f"It has {len(vectors):,} vectors, but coordinates shaped {coords.shape}. Extract it again.")
-    found, on_coords = replace(found, corners=partial(_read, path, "coords")), _attributes(coords)
+    coords = _array(file, places)
+    if plain_shape(coords.shape) != (shape[0], 2):
+        raise InputError(f"It has {shape[0]:,} vectors, but coordinates shaped {coords.shape}. Extract it again.")
+    found = replace(found, corners=partial(_read, path, places))
     if "tile_size_um" in root or root.get("unit") == "um":
         return _stamp2(found, root)
     if "patch_size_level0" in on_coords or "target_magnification" in on_coords:
         return _trident(found, on_coords)
+    if "coords_patching" in file:
+        # The published UNI2-h features: 256 px of 20x scans and 512 px of 40x scans, which belong in one tiling.
+        return replace(found, tiling="clam", **commonest_step(_values(coords)))
     if key == "feats" and ("augmented" in file or encoder.startswith("STAMP-extract-") or _strided(coords)):
         return _stamp1(found, ~_values(_array(file, "augmented")).astype(bool) if "augmented" in file else None)
     return _clam(found, root | on_coords, coords)
@@ -78,12 +85,16 @@ def _read(path: Path, key: str) -> np.ndarray:
 
 
 def _values(array: h5py.Dataset) -> np.ndarray:
+    return plain(_stored_values(array))
+
+
+def _stored_values(array: h5py.Dataset) -> np.ndarray:
     """TRIDENT and CLAM write a chunk a row. HDF5 reads those four times slower than a gather from the file does."""
-    plain = array.id.get_type() == h5py.h5t.py_create(array.dtype) and array.dtype.kind in "fiu" and array.size
-    plain = plain and not array.file.userblock_size
-    if plain and array.nbytes > MAPPED_FROM and (offset := array.id.get_offset()):  # sorting copies the rows anyway
+    is_raw = array.id.get_type() == h5py.h5t.py_create(array.dtype) and array.dtype.kind in "fiu" and array.size
+    is_raw = is_raw and not array.file.userblock_size
+    if is_raw and array.nbytes > MAPPED_FROM and (offset := array.id.get_offset()):  # sorting copies the rows anyway
         return np.asarray(np.memmap(array.file.filename, array.dtype, "r", offset, array.shape))
-    if plain and array.chunks and array.chunks[1:] == array.shape[1:]:
+    if is_raw and array.chunks and array.chunks[1:] == array.shape[1:]:
         offsets: dict[int, int] = {}  # of each chunk, by its first row
         if not array.id.get_create_plist().get_nfilters():
             array.id.chunk_iter(lambda chunk: offsets.update({chunk.chunk_offset[0]: chunk.byte_offset}))
@@ -131,9 +142,14 @@ def _trident(found: Features, stated: dict[str, Any]) -> Features:
     rule = f"{target:g}x-{stated['patch_size']}px" if target and "patch_size" in stated else f"{edge:g}px"
     overlap = f"-overlap{stated['overlap']}" if stated.get("overlap") else ""
     size = (stated["level0_width"], stated["level0_height"]) if "level0_width" in stated else None
-    return replace(
-        found, tool="trident", tiling=f"trident-{rule}{overlap}", edge_px=edge, magnification=level0, size=size
-    )
+    found = replace(found, tool="trident", tiling=f"trident-{rule}{overlap}", nominal_um=_nominal_um(stated))
+    return replace(found, edge_px=edge, magnification=level0, size=size)
+
+
+def _nominal_um(stated: dict[str, Any]) -> float | None:
+    """The tile size that TRIDENT aims at, taking 10x for 1 µm/px."""
+    target = stated.get("target_magnification")
+    return float(10 * stated["patch_size"] / target) if target and "patch_size" in stated else None
 
 
 def _clam(found: Features, stated: dict[str, Any], coords: h5py.Dataset) -> Features:
@@ -145,9 +161,4 @@ def _clam(found: Features, stated: dict[str, Any], coords: h5py.Dataset) -> Feat
                     stated = _attributes(file["coords"])
     if "patch_size" in stated:
         return replace(found, edge_px=round(stated["patch_size"] * np.ravel(stated.get("downsample", 1))[0]))
-    xy = _values(coords).astype(np.float64)
-    moves = np.diff(xy[np.lexsort(xy.T)], axis=0)
-    steps, times = np.unique(moves[moves[:, 1] == 0, 0], return_counts=True)
-    if not steps.any():
-        return replace(found, edge_steps=0)
-    return replace(found, edge_px=float(steps[times.argmax()]), edge_steps=int(times.max()))
+    return replace(found, **commonest_step(_values(coords)))

@@ -34,6 +34,7 @@ def describe(path: Path) -> list[Features]:
                 encoder=name.removesuffix(f"_{tiles}"),
                 corners=partial(_corners, path, name, tiles),
                 tiling=f"lazyslide-{scale}{spec['width']}px{stride}",
+                nominal_um=spec["mpp"] * spec["width"] if spec.get("mpp") else None,
                 edge_px=int(spec["width"] * spec.get("base_downsample", 1)),
                 mpp=slide.get("mpp"),
                 size=tuple(slide["shape"][::-1]) if "shape" in slide else None,

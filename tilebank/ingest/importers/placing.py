@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -16,19 +18,45 @@ UNPLACED, POOLED = "unplaced", "pooled"
 SURE_STEPS = 10  # equal steps between tiles that settle a tile size
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Scale:
-    tiling: str
+    tiling: str  # the tool's settings; `Tilings` adds the tiles' size where these do not state it
     um_per_unit: float | None = None
     tile_um: float | None = None
     lacks: str = ""  # what would place the rows
+    size_um: float | None = None  # the tiles' size as well as it is known, also of rows without positions
+    round_um: float = 0  # that size on a scanner of a round resolution
+    names_its_size: bool = True
 
 
-def with_common_edge(found: list[Features]) -> list[Features]:
-    """A slide with too few tiles to show their size has that of the other slides."""
-    edges = Counter(f.edge_px for f in found if f.edge_px and f.edge_steps is not None)
-    common = max(edges, key=lambda edge: (edges[edge], -edge), default=None)
-    return [replace(f, edge_px=common) if f.edge_steps in range(SURE_STEPS) else f for f in found]
+def half_octaves(ratio: float) -> int:
+    """A ratio in steps of √2. Scanners of one magnification lie within a step, around 0.25 or 0.5 µm/px."""
+    return round(2 * math.log2(ratio))
+
+
+def with_common_edge(
+    found: list[Features], mpps: Mapping[str, float | None], stored_edge: Callable[[str], float | None]
+) -> list[Features]:
+    """A slide with too few tiles to show their size has that of the others, first of those scanned like it."""
+
+    def scanner(features: Features) -> int | None:
+        mpp = mpps[features.name]
+        return half_octaves(mpp) if mpp else None
+
+    def commonest(group: list[Features]) -> float | None:
+        edges = Counter(f.edge_px for f in group if f.edge_px)
+        return max(edges, key=lambda edge: (edges[edge], -edge), default=None)
+
+    measured = [f for f in found if f.edge_steps is not None]
+    sure = [f for f in measured if f.edge_steps not in range(SURE_STEPS)]
+    alike = {step: commonest([f for f in sure if scanner(f) == step]) for step in set(map(scanner, measured))}
+    common = commonest(measured)
+    return [
+        replace(f, edge_px=stored_edge(f.name) or alike[scanner(f)] or common)
+        if f.edge_steps in range(SURE_STEPS)
+        else f
+        for f in found
+    ]
 
 
 def check_mpp(features: Features, mpp: float) -> None:
@@ -41,26 +69,54 @@ def check_mpp(features: Features, mpp: float) -> None:
 
 
 def scale_of(features: Features, mpp: float | None, tile_um: float | None) -> Scale:
-    if features.kind != "tiles":
-        return Scale(POOLED)
-    if features.corners is None:
-        return Scale(UNPLACED, lacks="they hold no coordinates")
     edge = features.edge_px
+    for size in (edge, features.tile_um, features.nominal_um):
+        if size is not None and not 1e-3 < size < 1e9:
+            raise InputError(f"It states a tile size of {size:g}. Extract it again.")
     stated = features.tile_um or (edge * mpp if edge and mpp and features.edge_steps is None else None)
+    if features.kind != "tiles":
+        return _without_places(POOLED, stated or features.nominal_um or tile_um)
+    if features.corners is None:
+        return _without_places(UNPLACED, stated or features.nominal_um or tile_um, "they hold no coordinates")
     if stated and tile_um and not math.isclose(stated, tile_um, rel_tol=0.05):
         raise InputError(f"Its tiles are {stated:g} µm wide, not the {tile_um:g} of --tile-um. Leave that option out.")
     tile_um = stated or tile_um
     if features.unit == "um":
-        return Scale(features.tiling, 1, tile_um)
+        return Scale(features.tiling, 1, tile_um, size_um=tile_um, round_um=tile_um or 0)
     if features.unit == "tile":
         if tile_um is None:
             return Scale(UNPLACED, lacks="import again with --tile-um, the `microns` of the STAMP run, to place them")
-        return Scale(f"stamp1-{tile_um:g}um-224px", tile_um, tile_um)
+        return Scale(f"stamp1-{tile_um:g}um-224px", tile_um, tile_um, size_um=tile_um, round_um=tile_um)
     mpp = mpp or (tile_um / edge if tile_um and edge else None)
     if mpp is None:
-        return Scale(UNPLACED, lacks="import again with --slides DIR, or --mpp, to place them")
+        advice = "import again with --slides DIR, or --mpp, to place them"
+        return _without_places(UNPLACED, features.nominal_um or tile_um, advice)
     tiling = features.tiling or (f"{features.tool}-{edge:g}px" if edge else features.tool)
-    return Scale(tiling, mpp, tile_um or (edge * mpp if edge else None))
+    round_mpp = 2 ** (half_octaves(mpp) / 2)
+    if not (tile_um := tile_um or (edge * mpp if edge else None)):
+        return Scale(f"{tiling}-{round_mpp:.3g}mpp", mpp)
+    if nominal := features.nominal_um:
+        steps = half_octaves(tile_um / nominal)
+        round_um, is_named = nominal * 2 ** (steps / 2), steps == 0
+    else:
+        round_um, is_named = tile_um / mpp * round_mpp, False
+    return Scale(tiling, mpp, tile_um, "", tile_um, round_um, is_named or features.rule is not None)
+
+
+def _without_places(tiling: str, size_um: float | None, lacks: str = "") -> Scale:
+    return Scale(tiling, lacks=lacks, size_um=size_um, round_um=size_um or 0)
+
+
+def commonest_step(corners: np.ndarray) -> dict[str, Any]:
+    """`edge_px` and `edge_steps` for tiles of no stated size: the commonest step along a row."""
+    xy = corners.astype(np.float64)
+    if not np.isfinite(xy).all():
+        raise InputError("Its coordinates hold NaN or infinity. Extract it again.")
+    moves = np.diff(xy[np.lexsort(xy.T)], axis=0)
+    steps, times = np.unique(moves[(moves[:, 1] == 0) & (moves[:, 0] > 0), 0], return_counts=True)
+    if not len(steps):
+        return {"edge_steps": 0}
+    return {"edge_px": float(steps[times.argmax()]), "edge_steps": int(times.max())}
 
 
 def entry_of(features: Features, scale: Scale, slide: Slide, embedding: Embedding, tiling: TilingRule) -> Entry:

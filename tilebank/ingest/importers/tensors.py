@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from tilebank.errors import InputError
-from tilebank.ingest.importers.features import Features
+from tilebank.ingest.importers.features import Features, plain
 
 
 def describe(path: Path) -> list[Features]:
@@ -44,6 +44,7 @@ def describe(path: Path) -> list[Features]:
             found,
             corners=partial(_corners, path, positions),
             tiling=f"slide2vec-{tiling['requested_spacing_um']:g}mpp-{tiling['requested_tile_size_px']}px{overlap}",
+            nominal_um=tiling["requested_spacing_um"] * tiling["requested_tile_size_px"],
             edge_px=tiling["tile_size_lv0"],
             mpp=slide["base_spacing_um"],
             size=tuple(slide["dimensions"]),
@@ -63,7 +64,7 @@ def _corners(path: Path, positions: Path) -> np.ndarray:
 def _read(path: Path) -> np.ndarray:
     if path.suffix.lower() == ".npz":
         with np.load(path) as arrays:
-            return np.asarray(arrays["features"])
+            return plain(arrays["features"])
     import torch
 
     try:
@@ -72,4 +73,4 @@ def _read(path: Path) -> np.ndarray:
         raise InputError("It is not a plain tensor, and loading it could run code. Import the .h5 file.") from error
     if not isinstance(tensor, torch.Tensor):
         raise InputError(f"It holds a {type(tensor).__name__}, not a tensor. Save the features alone.")
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+    return plain((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy())

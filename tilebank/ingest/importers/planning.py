@@ -1,0 +1,188 @@
+"""What an import has left to do: each slide's record, scale and tiling, and whether it is stored already."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from tilebank.errors import ConflictError, InputError
+from tilebank.ingest.importers import placing
+from tilebank.ingest.importers.failures import noting
+from tilebank.ingest.importers.features import Features
+from tilebank.ingest.importers.placing import UNPLACED, Scale
+from tilebank.ingest.importers.tilings import Tilings, is_under
+from tilebank.ingest.slide_table import SlideTable
+from tilebank.names import model_name
+from tilebank.store.records import Grid, Slide, TilingRule, Vectors
+from tilebank.store.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from tilebank.ingest.importers.slide_files import Original
+
+
+@dataclass(frozen=True)
+class Request:
+    """The options of one import."""
+
+    cohort: str
+    model: str
+    table: SlideTable
+    mpp: float | None
+    tile_um: float | None
+    tiling: str | None
+    axes: str | None
+    replace: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    features: Features
+    slide: Slide
+    scale: Scale
+    tiling: TilingRule
+    provenance: dict[str, Any]
+    original: "Original | None"
+    outdated: Sequence[str]  # tilings whose vectors these replace
+    is_stored: bool
+
+
+@dataclass
+class Plan:
+    jobs: list[Job] = field(default_factory=list)
+    states: dict[str, str] = field(default_factory=dict)
+    patients: dict[str, str] = field(default_factory=dict)
+    forgotten: int = 0
+
+
+def plan_import(
+    snapshot: Snapshot,
+    request: Request,
+    found: list[Features],
+    originals: Mapping[str, "Original"],
+    failures: dict[str, str],
+) -> Plan:
+    plan, cohort = Plan(), request.cohort
+    stored = {slide.slide_id: slide for slide in snapshot.find(Slide, cohort=cohort)}
+    slides: dict[str, Slide] = {}
+    for features in found:
+        with noting(failures, features.label):
+            name = features.name
+            slide = _slide(features, request, originals.get(name), stored.get(name))
+            if snapshot.is_forgotten(cohort, patient_id=slide.patient_id, slide_id=name, fingerprint=slide.fingerprint):
+                plan.forgotten += 1
+                continue
+            if not slide.patient_guessed:
+                plan.patients[name] = slide.patient_id
+            if features.dim == 0:
+                plan.states[name] = "no tissue"
+            else:
+                slides[name] = slide
+
+    tilings = Tilings(snapshot, cohort, request.model, request.tiling, slides if request.replace else ())
+    mpps = {name: slide.mpp or stored.get(name, slide).mpp for name, slide in slides.items()}
+    found = placing.with_common_edge([f for f in found if f.name in slides], mpps, tilings.stored_edge)
+    scales: dict[str, Scale] = {}
+    for features in found:
+        with noting(failures, features.label):
+            scales[features.name] = placing.scale_of(features, mpps[features.name], request.tile_um)
+    tilings.require_one_scale(scales)
+
+    held = _sound_vectors(snapshot, request)
+    for features in (features for features in found if features.name in scales):
+        with noting(failures, features.label):
+            name, scale = features.name, scales[features.name]
+            if scale.tiling == UNPLACED and any(not is_under(v.tiling, UNPLACED) for v in held[name]):
+                plan.states[name] = "already placed"
+                continue
+            rule = tilings.rule_for(features, scale)
+            if (outdated := tilings.outdated(name, scale, rule.tiling)) and not request.replace:
+                raise ConflictError(
+                    f"Slide {name} is already stored at another scale, under {outdated[0]}. "
+                    "If this scale is the right one, ask to replace it."
+                )
+            slide = slides[name]
+            provenance = _provenance(features, slide, scale, request.axes)
+            if scale.um_per_unit and features.unit == "px" and not mpps[name]:
+                slide = replace(slide, details={"implied_mpp": scale.um_per_unit})
+            is_stored = any(
+                (vectors.tiling, vectors.provenance.get("source")) == (rule.tiling, provenance["source"])
+                for vectors in held[name]
+            )
+            features = replace(features, axes=request.axes)
+            plan.jobs.append(Job(features, slide, scale, rule, provenance, originals.get(name), outdated, is_stored))
+            plan.states[name] = "unchanged"
+    return plan
+
+
+def table_entry(features: Features, table: SlideTable) -> str:
+    """What the table calls a slide. An export's file name differs from an id that no file can be named after."""
+    return features.path.stem if features.row is None and table.names.naming(features.path.stem) else features.name
+
+
+def stated_encoder(features: Features) -> str | None:
+    """Only a plain name is kept: some tools write a path."""
+    return model_name(features.encoder) if re.fullmatch(r"\w*[^\W_][\w.+ -]{0,80}", features.encoder) else None
+
+
+def _sound_vectors(snapshot: Snapshot, request: Request) -> dict[str, list[Vectors]]:
+    """The model's undamaged vectors, by slide."""
+    grids = snapshot.find(Grid, cohort=request.cohort) if snapshot.damaged else []
+    torn, held = {grid.slide_id for grid in grids if grid.file in snapshot.damaged}, defaultdict(list)
+    for vectors in snapshot.find(Vectors, cohort=request.cohort, model=request.model):
+        if vectors.file not in snapshot.damaged and vectors.slide_id not in torn:
+            held[vectors.slide_id].append(vectors)
+    return held
+
+
+def _slide(features: Features, request: Request, original: "Original | None", stored: Slide | None) -> Slide:
+    """A slide's own resolution, from the table or its file, comes before the one given for all."""
+    slide, table = Slide(request.cohort, features.name, features.name), request.table
+    if features.kind == "patient":
+        return slide
+    name, size = table_entry(features, table), features.size or (None, None)
+    own = table.mpp(name)
+    if original:
+        slide = replace(slide, path=str(original.file.path), fingerprint=original.fingerprint)
+    if original and (header := original.header):
+        header.require_size(*size)
+        if stored and not request.replace:
+            header.require_size(stored.width, stored.height)
+        own, size = own or header.mpp, (header.width, header.height)
+    if request.mpp and not own:
+        placing.check_mpp(features, request.mpp)
+    if (mpp := own or features.mpp or request.mpp) is not None and not 0 < mpp < math.inf:
+        raise InputError(
+            f"Its resolution is given as {mpp} µm/px. Put the right one in an mpp column of --slide-table."
+        )
+    listed = table.listed_patient(name) or features.patient
+    return replace(
+        slide,
+        patient_id=listed or table.patient(features.name),
+        patient_guessed=not listed,
+        mpp=mpp,
+        width=size[0],
+        height=size[1],
+    )
+
+
+def _provenance(features: Features, slide: Slide, scale: Scale, axes: str | None) -> dict[str, Any]:
+    stamp: tuple[object, ...] = (features.digest,)
+    if not features.digest:
+        status = features.path.stat()
+        stamp = (status.st_size, status.st_mtime_ns)
+    seen = repr((*stamp, scale.um_per_unit, scale.tile_um, axes, slide.fingerprint))
+    provenance: dict[str, Any] = {
+        "imported_from": features.tool,
+        "encoder": stated_encoder(features),
+        "source": xxhash.xxh3_64_hexdigest(seen.encode()),
+    }
+    # Rows without positions have no grid to hold their tiles' size.
+    if scale.size_um and not scale.um_per_unit:
+        provenance["tile_um"] = scale.size_um
+    elif features.edge_px and not scale.um_per_unit:
+        provenance["edge_px"] = features.edge_px
+    return provenance
