@@ -10,7 +10,10 @@ from datetime import date, datetime, time
 ORDERS = ("dmy", "mdy", "ymd")
 ISO = re.compile(r"\d{4}-\d\d-\d\d(?!\d)")  # how an ISO date starts
 # How every date starts. It rules out numbers and most words at little cost, here and in polars.
-SHAPE = r"^(\d{1,4}[-/.] ?\d{1,2}[-/.] ?\d|\d{1,4}[-/. ]*[^\W\d]{3}|\d{1,2}(st|nd|rd|th) |[^\W\d]{3,9}[-/. ]+\d)"
+SHAPE = (
+    r"^(\d{1,4}[-/. 年년] ?\d{1,2}[-/. 月월] ?\d|\d{1,4}[-/. ]*[^\W\d]{3}|\d{1,2}(st|nd|rd|th|er| de) "
+    r"|([^\W\d]{3,9},? )?[^\W\d]{3,9}[-/., ]+\d|\d{1,2}[-/]\d{4}$)"
+)
 
 _MONTHS = (
     *("january januar", "february februar", "march märz mrz", "april", "may mai", "june juni", "july juli", "august"),
@@ -26,14 +29,22 @@ _TIME = (
     r"(?:(?:t|,? +|:)(?P<hour>\d{1,2}):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?"
     r" ?(?P<half>[ap]m)? ?(?:z|utc|[+-]\d\d(?::?\d\d)?)?)?"
 )
+_WEEKDAY = r"(?:(?:(?:mon|tues|wednes|thurs|fri|satur|sun)day|mon|tue|wed|thu|fri|sat|sun),? )?"
 _FORMS = [
-    re.compile(form + _TIME)
+    re.compile(_WEEKDAY + form + _TIME)
     for form in (
         r"(?P<a>\d{1,4})(?P<mark>[-/.]) ?(?P<b>\d{1,2})(?P=mark) ?(?P<c>\d{1,4})\.?",
         r"(?P<a>\d{1,4})(?:st|nd|rd|th)?[-/. ]*(?P<b>[^\W\d]{3,9})[-/., ]*(?P<c>\d{1,4})",
         r"(?P<b>[^\W\d]{3,9})[-/. ]+(?P<a>\d{1,2})(?:st|nd|rd|th)?[-/, ]+(?P<c>\d{2,4})",
+        r"(?P<a>\d{1,2})(?P<mark> )(?P<b>\d{1,2}) (?P<c>\d{4})",
+        r"(?P<a>\d{4})[年년] ?(?P<b>\d{1,2})[月월] ?(?P<c>\d{1,2})[日일]",
     )
 ]
+# Dates that are not read: those without a day, and those with a month's name in another language.
+_UNREAD = re.compile(
+    rf"(0?[1-9]|1[0-2])[-/](19|20)\d\d|({'|'.join(_MONTH)})[-/., ]+(19|20)?\d\d"
+    r"|([0-2]?\d|3[01])(er| de)?[-/. ]+[^\W\d]{3,10}( de)?[-/. ]+(19|20)\d\d"
+)
 _SHAPE = re.compile(SHAPE)
 
 
@@ -64,23 +75,30 @@ class Dates:
 
 
 def read_dates(values: Iterable[str], order: str | None = None) -> Dates | None:
-    """Read a column, unless fewer than half of its different values are dates.
+    """Read a column, unless fewer than half of its different values are dates."""
+    distinct = dict.fromkeys(values)
+    if 2 * sum(bool(_SHAPE.match(text)) for text in distinct) < len(distinct):
+        return None
+    dates = dates_among(distinct, order)
+    unread = sum(bool(_UNREAD.fullmatch(word.lower())) for word in dates.words)
+    return dates if 2 * (len(dates.words) - unread) < len(distinct) or len(dates.iso) >= len(dates.words) > 0 else None
+
+
+def dates_among(values: Iterable[str], order: str | None = None) -> Dates:
+    """Read those of a column's values that are dates, however few.
 
     A date such as 03/04/2019 takes the order that the others of its style show, or else `order`. A year of two digits
     always needs `order`.
     """
     distinct = dict.fromkeys(values)
-    shaped = list(filter(_SHAPE.match, distinct))
-    if 2 * len(shaped) < len(distinct):
-        return None
-    parsed = {text: written for text in shaped if (written := parse(text))}
+    parsed = {text: written for text in filter(_SHAPE.match, distinct) if (written := parse(text))}
     dates = Dates(words=[text for text in distinct if text not in parsed])
     styles: dict[tuple[str, bool], dict[str, Written]] = defaultdict(dict)
     for text, written in parsed.items():
         styles[written.style, written.short_year][text] = written
     for (_, short_year), alike in styles.items():
         _settle(alike, short_year, order, dates)
-    return dates if len(parsed) > len(dates.words) or len(dates.iso) >= len(dates.words) > 0 else None
+    return dates
 
 
 def _settle(alike: dict[str, Written], short_year: bool, order: str | None, dates: Dates) -> None:

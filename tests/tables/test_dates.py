@@ -16,6 +16,7 @@ DAYS = {"a": date(2019, 3, 24), "b": date(2020, 11, 3), "c": date(2018, 7, 21), 
 STYLES = [
     *("%d.%m.%Y", "%d/%m/%Y", "%-m/%-d/%Y", "%d-%b-%Y", "%Y/%-m/%-d", "%Y-%m-%d", "%B %-d, %Y", "%d%b%Y", "%Y-%-m-%-d"),
     *("%Y-%m-%d 00:00:00", "%Y-%m-%dT00:00:00Z", "%-m/%-d/%Y 12:00 AM", "%-d. %-m. %Y 0:00"),
+    *("%A, %B %-d, %Y", "%a, %d %b %Y", "%a %d/%m/%Y", "%d %m %Y", "%Y年%-m月%-d日", "%Y년 %-m월 %-d일"),
 ]
 
 
@@ -140,6 +141,42 @@ def test_a_word_among_dates_and_a_date_in_doubt_in_the_query_are_refused(store):
     assert who(store, "where seen <> 'pending' and seen >= '2020-01-01'") == "b"
     with pytest.raises(QueryError, match="Write it as YYYY-MM-DD"):
         who(store, "where died > '01.02.2020'")
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        *(written(style) for style in ("%m/%Y", "%b %Y", "%b-%y")),
+        ["24 mars 2019", "3 novembre 2020", "21 juil. 2018", "1er janvier 2020"],
+        ["24-mar-2019", "03-abr-2020", "21 de julio de 2018", "01-ene-2020"],
+    ],
+)
+def test_dates_that_are_not_read_are_never_compared_as_text(store, values):
+    loaded(store, seen=values)
+    for clause in "where seen >= '2020-01-01'", "order by seen":
+        with pytest.raises(QueryError, match="no date such as 2019-03-24"):
+            who(store, clause)
+    assert who(store, f"where seen = '{values[1]}'") == "b" and who(store, "where seen like '%18'") == "c"
+    assert store.sql("select seen, count(*) from patients group by seen").height == 4
+
+
+def test_any_label_that_is_held_against_a_date_is_read_as_dates(store):
+    loaded(store, seen=["24.03.2021", "pending", "lost", "n.d."], quarter=["Q1 2019", "Q4 2020", "Q3 2018", "Q1 2020"])
+    for clause in "seen >= '2020-01-01'", "'2020-01-01' < quarter", "quarter between '2020' and '2021-01-01'":
+        with pytest.raises(QueryError, match="no date such as 2019-03-24"):
+            who(store, f"where {clause}")
+    with pytest.raises(QueryError, match="no date such as 2019-03-24"):
+        who(store, "where quarter > $1", ["2020-01-01"])
+    assert who(store, "where try_cast(seen as date) >= '2020-01-01'") == "a"
+    assert who(store, "where quarter >= 'Q2' order by seen") == "cb"
+
+
+@pytest.mark.parametrize("bound", ["20200101", "01/2020", "Jan 2020"])
+def test_dates_are_not_compared_with_other_text(store, bound):
+    loaded(store, seen=written("%d.%m.%Y"))
+    with pytest.raises(QueryError, match="Write it as YYYY-MM-DD"):
+        who(store, f"where seen >= '{bound}'")
+    assert who(store, "where seen >= '2020'") == who(store, "where seen >= '2020-01'") == "bd"
 
 
 def test_a_pseudonymised_share_refuses_dates(store, tmp_path):

@@ -6,14 +6,14 @@ Such a label is text. A query that compares it gets ISO text, which sorts as dat
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from tilebank.dates import ISO, SHAPE, Dates, parse, read_dates
+from tilebank.dates import ISO, SHAPE, Dates, dates_among, parse, read_dates
 from tilebank.errors import QueryError, listing
 from tilebank.names import RESERVED
 from tilebank.query.sql_text import Edit, edited, qualified_start, tokens
@@ -36,6 +36,15 @@ _EQUALS = re.compile(rf" (?:!?= |(?:NOT )?IN \(\[){_LITERAL}")
 _MATCHES = re.compile(r" ((NOT )?(I?LIKE|SIMILAR TO) |!?~|\|\|)")
 _ITEM_ENDS = re.compile(r"(?: AS (?P<alias>\w+))?(,|\]|$)")
 _YEAR_OR_MONTH = re.compile(r"\d{4}(-\d\d)?")
+_BOUND = re.compile(r"(\d{4}(-.*)?)?")  # text that falls in its place among ISO dates
+_COLUMN = r"\b(?:\w+\.)?(?P<name>\w+)"
+_TEXT = r'Utf8(?:View)?\("(?P<text>[^"]*)"\)'
+_RANKED = [
+    re.compile(rf"{_COLUMN} (?:[<>]=?|(?:NOT )?BETWEEN) {_TEXT}"),
+    re.compile(rf"{_COLUMN} (?:NOT )?BETWEEN \S+ AND {_TEXT}"),
+    re.compile(rf"{_TEXT} [<>]=? {_COLUMN}"),
+]
+_CAST_AS_DATE = re.compile(rf"CAST\({_COLUMN} AS (?:Date|Timestamp)")
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,9 @@ class _Label:
 
 def with_dates(engine: "Engine", query: str, params: Any) -> tuple[str, Any]:
     """Give the engine's labels the form that this query needs, and return the query and parameters to run."""
-    labels = {label.name: label for label in _date_labels(engine.tables)}
+    literals = _literals(query, params)
+    asked = _taken_for_dates(engine, query, params, literals)
+    labels = {label.name: label for label in _date_labels(engine.tables, asked)}
     if not labels:
         return query, params
     dated, needs_type = edited(query, _arithmetic(query, labels)), False
@@ -82,7 +93,7 @@ def with_dates(engine: "Engine", query: str, params: Any) -> tuple[str, Any]:
         _register(engine, list(labels.values()), as_dates=True)
         plan, needs_type = engine.analyze(dated, params), True
     uses = _uses(plan, labels)
-    literals = _literals(query, params)
+    _require_date_bounds(plan, labels)
     changed = [label for label in labels.values() if _needs_iso(label, uses[label.name], literals, needs_type)]
     if changed or needs_type:
         _register(engine, changed, as_dates=needs_type)
@@ -93,18 +104,39 @@ def with_dates(engine: "Engine", query: str, params: Any) -> tuple[str, Any]:
     return _with_literals(dated, iso), _with_parameters(params, iso)
 
 
-def _date_labels(tables: Mapping[str, Any]) -> Iterator[_Label]:
+def _rankings(plan: str) -> list[tuple[str, str]]:
+    """Each column that a printed plan finds greater or less than a text, with that text."""
+    return [(found["name"], found["text"]) for form in _RANKED for found in form.finditer(plan)]
+
+
+def _taken_for_dates(engine: "Engine", query: str, params: Any, literals: set[str]) -> set[str]:
+    """The columns that a query holds against a date or casts to one, whatever they contain."""
+    dates = {text for text in literals if (written := parse(text)) and not written.short_year}
+    if not dates and not re.search(r"(?i)\b(date|timestamp)\b", query):
+        return set()
+    plan = engine.analyze(query, params)
+    return {name for name, text in _rankings(plan) if text in dates} | set(_CAST_AS_DATE.findall(plan))
+
+
+def _require_date_bounds(plan: str, labels: Mapping[str, _Label]) -> None:
+    for name, text in _rankings(plan):
+        if name in labels and not _BOUND.fullmatch(text) and not parse(text):
+            raise QueryError(f"{name} holds dates, and {text!r} cannot be compared with them. Write it as YYYY-MM-DD.")
+
+
+def _date_labels(tables: Mapping[str, Any], asked: Collection[str]) -> Iterator[_Label]:
+    """The labels that are mostly dates, and those in `asked`."""
     for table in (table for table in TABLES if isinstance(tables.get(table), pl.DataFrame)):
         frame = tables[table]
         for column in frame.iter_columns():
             if column.dtype != pl.String or column.name in RESERVED or "cohort" not in frame:
                 continue
-            if column.str.contains(SHAPE).any():
+            if column.name in asked or column.str.contains(SHAPE).any():
                 by_cohort = frame.select("cohort", column.name).drop_nulls().group_by("cohort", maintain_order=True)
                 values = dict(by_cohort.agg(pl.col(column.name).unique(maintain_order=True)).rows())
                 read = {cohort: read_dates(texts) for cohort, texts in values.items()}
-                if any(read.values()):
-                    yield _Label(table, column.name, {at: read[at] or Dates(words=values[at]) for at in read})
+                if column.name in asked or any(read.values()):
+                    yield _Label(table, column.name, {at: read[at] or dates_among(values[at]) for at in read})
 
 
 def _register(engine: "Engine", labels: list[_Label], as_dates: bool) -> None:
@@ -199,8 +231,8 @@ def _needs_iso(label: _Label, uses: set[str], literals: set[str], needs_type: bo
         words = [word for word in dates.words if needs_type or not (word in literals or _YEAR_OR_MONTH.fullmatch(word))]
         if words and AS_DATE in uses:
             raise QueryError(
-                f"{label.name} holds {listing(map(repr, words), 3)} in cohort {cohort}, which is no date. Correct the "
-                f"table, or write try_cast({label.name} as date), which gives NULL for it."
+                f"{label.name} holds {listing(map(repr, words), 3)} in cohort {cohort}, which is no date such as "
+                f"2019-03-24. Correct the table, or write try_cast({label.name} as date), which gives NULL for it."
             )
     if AS_TEXT in uses and not label.is_iso:
         raise QueryError(
