@@ -178,3 +178,20 @@ def test_many_columns_give_few_warnings(store, caplog):
     labels = {f"gene{n}": ["1", "2", "3", "4", "5", "high"] for n in range(300)}
     summary = store.add_labels(pl.DataFrame({"patient": list("aabcde")} | labels), cohort="c")
     assert Counter(summary["known"]) == {4: 300} and len(caplog.records) < 50 and "and 260 more" in caplog.text
+
+
+def test_lists_side_by_side_may_be_of_patients(store, data):
+    path = data / "tcga/survival_splits/luad/splits_0.csv"
+    lists = pl.read_csv(path)
+    summary = store.add_labels(path, cohort="tcga")
+    known = lists["train"].count() + lists["val"].count()
+    assert summary.select("label", "level", "known").rows() == [("split", "patient", known)]
+    fill(store, {"a": "007", "b": "012", "c": "013"})
+    store.add_labels(pl.DataFrame({"train": [7, 13], "test": [12, None]}), cohort="c")
+    assert column(store, "split") == {"007": "train", "012": "test", "013": "train"}
+
+
+def test_flags_named_for_the_parts_of_a_split_are_no_lists(store):
+    fill(store, {"a": "p", "b": "q"})
+    store.add_labels(pl.DataFrame({"mrn": ["p", "q"], "train": [1, 0], "test": [0, 1]}), cohort="c")
+    assert column(store, "train") == {"p": 1, "q": 0}

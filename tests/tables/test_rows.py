@@ -19,6 +19,8 @@ DESCRIBING = {
     "redcap": [["Record ID", "Age at diagnosis", "Gender", "Largest diameter (cm)"]],
     "qualtrics": [["Response ID", "How old are you?", "Gender", "Diameter"], ['{"ImportId":"QID1"}'] * 4],
     "german": [["Nummer des Falls", "Alter", "Geschlecht", "Durchmesser"]],
+    "one word each": [["Patienten-Nr", "Alter", "Geschlecht", "Größe"]],
+    "french": [["Identifiant", "Âge", "Sexe", "Taille"]],
     "units": [["", "years", "", "cm"]],
     "units and dashes": [["-", "(years)", "-", "[cm]"]],
     "types": [["string", "integer", "categorical", "float64"]],
@@ -51,6 +53,15 @@ def test_rows_that_describe_columns_are_passed_over_wherever_the_ids_stand(tmp_p
         assert table.frame.select(name, *NAMES).rows() == list(map(tuple, BODY))
         assert table.rows[0] == len(DESCRIBING[kind]) + 2
     assert "describes the columns: row 2" in caplog.text
+
+
+def test_words_over_three_columns_of_numbers_describe_them_in_any_language(tmp_path):
+    rows = [
+        ["patient", *NAMES, "nodes"],
+        ["患者", "年齢", "性別", "腫瘍径", "リンパ節"],
+        *([*row, "2"] for row in BODY),
+    ]
+    assert read(tmp_path, rows).numbers("age").to_list() == [61, 48, 70, 55]
 
 
 def test_a_workbook_and_a_frame_lose_them_too(tmp_path):

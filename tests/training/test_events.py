@@ -61,6 +61,27 @@ def test_what_a_name_says(meaning, names):
 
 
 @pytest.mark.parametrize(
+    ("name", "meaning"),
+    [
+        ("Censor (1=dead)", "event"),
+        ("censoring (0=censored, 1=event)", "event"),
+        ("censored=0, dead=1", "event"),
+        ("Status (1=alive, 0=dead)", "censored"),
+        ("Status (0=dead, 1=alive)", "censored"),
+        ("status alive=1 dead=0", "censored"),
+        ("death (1=censored)", "censored"),
+        ("censored (1=yes, 0=no)", "censored"),
+        ("year_1_death", "event"),
+        ("death_1_year", "event"),
+        ("survives", "censored"),
+        ("LTFU", "censored"),
+    ],
+)
+def test_a_legend_in_a_name_counts_before_its_words(name, meaning):
+    assert events.meaning_of_name(name) == meaning
+
+
+@pytest.mark.parametrize(
     "option, columns",
     [
         ("event", "dead answer vital_status os_status dfs_status dss_status outcome"),

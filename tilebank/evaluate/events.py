@@ -27,7 +27,8 @@ KEPT_SPELLINGS |= dict.fromkeys(["0", "no", "false", "alive", "living", "censore
 
 _CENSORING_NAME = re.compile(r"censor|censur|zens(ur|iert)|cnsr|cens(?![a-z])")
 _WELL_NAME = re.compile(
-    r"alive|living|surviv(ed|or|ing)|lost_?to_?f|(event|disease|progression|recurrence|relapse)_?free$"
+    r"alive|living|(?<![a-z])lebend|surviv(e|or|ing)|lost_?to_?f|ltfu"
+    r"|(event|disease|progression|recurrence|relapse)_?free$"
 )
 _EVENT_NAME = re.compile(r"dead|death|(?<!stu)died|deceased|(?<!pr)event|progress|relaps|(?<!p)recur|mortality|failure")
 _NEGATED_NAME = re.compile(r"(^|_)(un|no|not|non)_?(cens|alive|surviv|dead|death|event|progress|relaps|recur)")
@@ -36,12 +37,25 @@ _NEGATED_NAME = re.compile(r"(^|_)(un|no|not|non)_?(cens|alive|surviv|dead|death
 def meaning_of_name(column: str) -> str | None:
     """`censored` or `event`, where a column's name says what its 1 stands for."""
     name = identifier(column)
+    if (is_event := _legend(name)) is not None:
+        return "event" if is_event else "censored"
     well = _WELL_NAME.search(name)
     ill = _EVENT_NAME.search(_WELL_NAME.sub("", name))
     if not _CENSORING_NAME.search(name) and bool(well) == bool(ill):  # status, or dead_or_alive
         return None
     censored = bool(_CENSORING_NAME.search(name) or well)
     return "event" if censored == bool(_NEGATED_NAME.search(name)) else "censored"
+
+
+def _legend(name: str) -> bool | None:
+    """Whether 1 is the event, where a name spells that out, as `censor (1=dead)` and `status alive=1 dead=0` do."""
+    if found := re.search(r"([a-z]+)_+([01])_+([a-z]+)_+(?!\2)[01]_*$", name):
+        one = found[1] if found[2] == "1" else found[3]
+    elif found := re.search(r"(?<![^_])1_+([a-z]+)(_+0_+[a-z_]+|_*)$", name):
+        one = found[1]
+    else:
+        return None
+    return meaning_of_words(one)
 
 
 def meaning_of_words(value: str) -> bool | None:

@@ -7,7 +7,8 @@ import polars as pl
 
 from tilebank.errors import InputError, count, listing
 from tilebank.ingest.label_keys import Ids
-from tilebank.ingest.tables import Table
+from tilebank.ingest.rewritten_ids import NumberIds
+from tilebank.ingest.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, Table
 from tilebank.names import identifier, tcga_patient
 from tilebank.progress import log
 from tilebank.store.snapshot import Snapshot
@@ -26,13 +27,26 @@ def only(table: Table, kept: pl.Series) -> Table:
     return replace(table, frame=table.frame.filter(kept), rows=pl.Series(table.rows).filter(kept).to_list())
 
 
-def stack_splits(table: Table) -> Table:
-    """CLAM saves a split as three lists of slides side by side. That is one label, `split`."""
-    lists = [column for column in table.frame.columns if column != "column_1"]
-    if sorted(lists) != ["test", "train", "val"] or table.frame["train"].is_in(["True", "False"]).all():
+def stack_splits(table: Table, slides: Collection[str], patients: Collection[str]) -> Table:
+    """CLAM saves a split as lists of slides side by side, and MCAT as lists of patients. That is one label, `split`.
+
+    `slides` and `patients` are the stored ids, which tell whose lists they are.
+    """
+    lists = [name for name in map(table.find, ("train", "val", "test")) if name]
+    if len(lists) < 2 or table.find(*PATIENT_COLUMNS, *SLIDE_COLUMNS):
         return table
-    stacked = table.frame.with_columns(row=pl.Series(table.rows)).unpivot(lists, index="row").drop_nulls()
-    return Table(table.name, stacked.select(slide_id="value", split="variable"), stacked["row"].to_list())
+    stacked = table.frame.select(*lists, row=pl.Series(table.rows)).unpivot(lists, index="row").drop_nulls()
+    entries = set(stacked["value"])
+    if 2 * len(entries) <= len(stacked) or entries <= {"True", "False"}:  # flags or findings, not ids
+        return table
+
+    def hits(known: Collection[str]) -> int:
+        return len(entries.intersection(known)) + len(NumberIds(known).match(entries)[0])
+
+    are_barcodes = all(tcga_patient(entry) == entry for entry in entries)
+    key = "patient_id" if are_barcodes or hits(patients) > hits(slides) else "slide_id"
+    frame = stacked.select(pl.col("value").alias(key), split="variable")
+    return Table(table.name, frame, stacked["row"].to_list())
 
 
 def usable_rows(table: Table, keyed_by: Mapping[str, str], ids: Ids, snapshot: Snapshot, cohort: str) -> Table:

@@ -62,8 +62,9 @@ def add_labels(
     if dates not in (None, *ORDERS):
         raise UsageError(f"dates must be dmy, mdy or ymd, not {dates!r}.")
     snapshot = bank.refresh()
-    table = replace(stack_splits(read_table(table, sheet=sheet)), missing=_words(missing), keep=_words(keep))
     ids = Ids(snapshot.find(Slide, cohort=cohort))
+    table = stack_splits(read_table(table, sheet=sheet), ids.known["slide"], ids.known["patient"])
+    table = replace(table, missing=_words(missing), keep=_words(keep))
     keyed_by = id_columns(table, ids, id_column, level)
     if id_column and not level:
         level = next(level for level, column in keyed_by.items() if column == table.require(id_column))

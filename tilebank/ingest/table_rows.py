@@ -31,7 +31,10 @@ _MARK = re.compile(
     rf"#?[(\[<]?(in )?(({_TYPES})(8|16|32|64|\(\d+\))?|{_UNITS})[)\]>]?|CDE_ID:.*|\{{\"ImportId\".*|[-=:+]{{3,}}",
     re.IGNORECASE,
 )
-_ID_WORDS = re.compile(r"(?i:(\b|_)(ids?|identifier|barcode|uuid|mrn|pseudonym|number|name|code)\b)|[a-z]ID\b")
+_ID_WORDS = re.compile(
+    r"(?i:((\b|_)(ids?|identifi(er|ant)|barcode|uuid|mrn|pseudonym|number|n[uú]m[eé]ro|nr|name|code)|nummer)\b)"
+    r"|[a-z]ID\b"
+)
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|mean|median|average)\W*(\(?n ?= ?\d+\)?)?", re.IGNORECASE)
 _NOTE = re.compile(
     r"(notes?|sources?|abbreviations?|legend|key|comments?)\s*:|(exported|generated|printed|created|end of|page \d+)\b"
@@ -148,7 +151,8 @@ class _Judge:
                 return mostly
             spaced = column.singles_out(cell, lambda text: " " in text)
             plainly = len(others) > 1 and others <= telling
-            return column.is_no_id(cell) and (plainly or (spaced and len({cells[at] for at in words_over_numbers}) > 1))
+            different_words = len({cells[at] for at in words_over_numbers})
+            return column.is_no_id(cell) and (plainly or different_words >= (2 if spaced else 3))
 
         ids = [at for at in self.keys if at in cells]
         if not ids:

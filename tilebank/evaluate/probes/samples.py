@@ -11,6 +11,7 @@ import polars as pl
 
 from tilebank.errors import InputError, count, listing
 from tilebank.evaluate.probes.splits import Rows
+from tilebank.ingest.label_rows import stack_splits
 from tilebank.ingest.rewritten_ids import restore_ids
 from tilebank.ingest.slide_table import slide_name
 from tilebank.ingest.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, read_table
@@ -152,10 +153,7 @@ def _one_each(frame: pl.DataFrame, unit: list[str], columns: Sequence[str], what
 
 def _join_table(frame: pl.DataFrame, source: Any, everyone: pl.DataFrame) -> pl.DataFrame:
     """The rows that a table of splits lists, with its split columns under names that start with `#`."""
-    table = read_table(source)
-    lists = [name for name in map(table.find, ("train", "val", "test")) if name]
-    if len(lists) > 1:  # CLAM's lists of slides, side by side
-        table = read_table(table.frame.unpivot(lists, variable_name="split", value_name="slide_id").drop_nulls())
+    table = stack_splits(read_table(source), set(everyone["slide_id"]), set(everyone["patient_id"]))
     columns = [name for name in table.frame.columns if re.fullmatch(r"(?i)(split|fold)(_?\d+)?", name)]
     keys = {"patch": ("patch", "path"), "slide_id": (*SLIDE_COLUMNS, "sample_id"), "patient_id": PATIENT_COLUMNS}
     key = next((key for key, names in keys.items() if key in frame and table.find(*names)), None)
