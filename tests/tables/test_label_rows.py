@@ -195,3 +195,16 @@ def test_flags_named_for_the_parts_of_a_split_are_no_lists(store):
     fill(store, {"a": "p", "b": "q"})
     store.add_labels(pl.DataFrame({"mrn": ["p", "q"], "train": [1, 0], "test": [0, 1]}), cohort="c")
     assert column(store, "train") == {"p": 1, "q": 0}
+
+
+def test_another_cancer_gives_no_stage_where_only_its_classification_marks_it(store):
+    rows = [
+        ("a", "Dead", "Prior primary", "I"),
+        ("a", "Dead", "not reported", "III"),
+        ("b", "Alive", "Synchronous primary", "II"),
+        ("c", "Alive", "metastasis", "IV"),
+    ]
+    names = ["case_submitter_id", "vital_status", "classification_of_tumor", "figo_stage"]
+    fill(store, {"s": "a", "t": "b", "u": "c"}).add_labels(pl.DataFrame(rows, names, orient="row"), cohort="c")
+    assert column(store, "figo_stage") == {"a": "III", "b": None, "c": "IV"}
+    assert column(store, "vital_status") == {"a": "Dead", "b": "Alive", "c": "Alive"}

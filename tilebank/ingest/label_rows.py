@@ -15,9 +15,14 @@ from tilebank.store.snapshot import Snapshot
 
 _IS_PRIMARY = ("diagnoses.diagnosis_is_primary_disease", "diagnosis_is_primary_disease")
 _CLASSIFICATION = ("diagnoses.classification_of_tumor", "classification_of_tumor")
-_OF_A_DIAGNOSIS = ("diagnoses", "treatments", "ajcc_", "age_at_diagnosis", "primary_diagnosis", "tumor_")
+_OF_A_DIAGNOSIS = (
+    *("diagnoses", "treatment", "ajcc_", "figo_", "ann_arbor_", "gleason_", "tumor_", "age_at_diagnosis", "morphology"),
+    *("primary_diagnosis", "year_of_diagnosis", "days_to_diagnosis", "icd_10_", "site_of_resection", "tissue_or_organ"),
+)
 _OTHER, _UNMARKED, _PRIMARY = range(3)
 _FLAGS = dict.fromkeys(("true", "yes", "1"), _PRIMARY) | dict.fromkeys(("false", "no", "0"), _OTHER)
+# A metastasis or a recurrence stays unmarked: it may be the tumour that was studied.
+_KINDS = {"primary": _PRIMARY} | dict.fromkeys(("prior primary", "synchronous primary", "subsequent primary"), _OTHER)
 
 
 def only(table: Table, kept: pl.Series) -> Table:
@@ -81,7 +86,7 @@ def primary_disease(table: Table, ids: Sequence[str], asked: Collection[str]) ->
     if not marks or any(identifier(column) in asked for column in marks):
         return table
     flags, kinds = (table.text(c).str.to_lowercase().to_list() if c else [None] * len(table.rows) for c in (flag, kind))
-    rank = [_FLAGS.get(f or "", _PRIMARY if k == "primary" else _UNMARKED) for f, k in zip(flags, kinds, strict=True)]
+    rank = [_FLAGS.get(f or "", _KINDS.get(k or "", _UNMARKED)) for f, k in zip(flags, kinds, strict=True)]
     patient = table.frame[ids[0]]
     ranks = pl.DataFrame({"id": patient, "rank": rank}).with_columns(best=pl.max("rank").over("id"))
     kept, others = ranks["rank"] == ranks["best"], ranks["best"] == _OTHER
