@@ -133,6 +133,31 @@ def test_a_level_that_lacks_a_part_of_the_slide_is_not_used(tmp_path):
         assert len(slide.levels) == 1 and difference(slide.tile(0, 0, 256, 128), shrunk(image[:256, :256], 2)) < 5
 
 
+def biopsy(width, height, x, y):
+    """One small fragment, which places scattered over the slide miss."""
+    image = glass(width, height)
+    image[y : y + 120, x : x + 120] = TISSUE[:120, :120]
+    return image
+
+
+@pytest.mark.parametrize("options", [{"compression": None}, {"tile": None, "rowsperstrip": 32}])
+@pytest.mark.parametrize("fault", ["padded", "shifted", None])
+def test_a_small_biopsy_is_found_where_block_sizes_do_not_point_to_it(tmp_path, options, fault):
+    image = biopsy(2048, 2048, 1850, 60)
+    level = {"padded": padded(shrunk(image, 3), 512, 243), "shifted": np.roll(shrunk(image, 2), 16, axis=0)}
+    path = write_tiff(tmp_path / "a.tif", [image, level.get(fault, shrunk(image, 2))], (1, None), **options)
+    with open_slide(path) as slide:
+        assert difference(slide.tile(1792, 0, 256, 64), shrunk(image[:256, 1792:], 4)) < 3
+        assert slide.levels_corrected == bool(fault)
+
+
+def test_the_straight_edge_of_padding_confirms_no_level(tmp_path):
+    image = biopsy(3094, 1936, 1500, 900)
+    levels = [padded(level, 512, 0) for level in (image, shrunk(image, 2), shrunk(image, 4))]
+    with open_slide(write(tmp_path, "dicom", levels, (1, 1.75, 3.5))) as slide:
+        assert difference(slide.tile(1408, 832, 256, 32), shrunk(image[832:1088, 1408:1664], 8)) < 3
+
+
 def test_real_pyramids_are_left_as_they_are(data):
     for name in ("tcga-cr-7395-01a-01-ts1.svs", "test3-TRITC 2 (560).ndpi", "tiny/boxes.tiff"):
         with open_slide(data / "slides" / name, 0.5) as slide:

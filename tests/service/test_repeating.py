@@ -9,17 +9,20 @@ import torch
 import xxhash
 
 import tilebank
-from tests.ingest.drawn_formats import padded, write_tiff
-from tests.ingest.slides import make_slide
+from tests.ingest.drawn_formats import frames_of, item, padded, write_dicom, write_tiff
+from tests.ingest.slides import make_slide, save
+from tests.ingest.test_sparse_tissue import KEPT
 from tests.models.makers import Apply, stub
 from tests.probes.sets import write_patches
 from tests.service.tools import contents, ingest, make_slides, states, stored
 from tilebank.errors import ConflictError, StoreError
 from tilebank.ingest.misread import LEVELS_CHECKED
+from tilebank.ingest.readers import SlideFile
+from tilebank.ingest.results import NO_TISSUE, Result, record
 from tilebank.ingest.synthetic import draw_tissue
 from tilebank.models import SlideEncoder
 from tilebank.models.drawn import drawn_bag, drawn_tiles
-from tilebank.store.records import Deleted, Reference, Slide, Vectors
+from tilebank.store.records import Deleted, Outcome, Reference, Slide, Vectors
 from tilebank.store.references import reference_of, require_repeated
 
 OLD = stub(lambda images: images.mean((2, 3)))
@@ -36,6 +39,7 @@ def as_released(store):
 
         yield from map(Deleted, snapshot.find(Reference))
         yield from (replace(slide, details=without(slide.details)) for slide in snapshot.find(Slide))
+        yield from (replace(outcome, details=without(outcome.details)) for outcome in snapshot.find(Outcome))
         yield from (replace(vectors, provenance=without(vectors.provenance)) for vectors in snapshot.find(Vectors))
 
     store.bank.commit(change, "ingest")
@@ -152,6 +156,32 @@ def test_a_released_slide_with_padded_levels_is_stored_anew_only_when_asked(stor
     assert states(ingest(store, tmp_path / "in", replace=True)) == {"padded": "stored", "sound": "already stored"}
     assert right.keys() - contents(store).keys() == {("c", "padded", "256um-224px", "stub")}
     assert set(states(ingest(store, tmp_path / "in")).values()) == {"already stored"}
+
+
+def test_a_released_slide_stays_if_no_tile_or_thumbnail_came_from_its_wrong_level(store, tmp_path):
+    image = draw_tissue(1024, 1024, 1, 0, margin=0.1)
+    path = write_tiff(tmp_path / "a.tif", [image, image[::8, ::8], padded(image[::100, ::100], 16)], [1, 8, 100])
+    ingest(store, path)
+    as_released(store)
+    assert states(ingest(store, path, models=[OLD])) == {"a": "stored"}
+
+
+def test_a_released_slide_of_another_optical_path_gains_no_model(store, tmp_path):
+    image = draw_tissue(512, 512, 1, 0, margin=0)
+    paths = [item(), item(IlluminationTypeCodeSequence=[item(CodeValue="111744")])]
+    frames = [*frames_of(255 - image).values(), *frames_of(image).values()]
+    path = write_dicom(tmp_path / "in/a.dcm", image, 1, frames, OpticalPathSequence=paths)
+    ingest(store, path, background="stamp")
+    as_released(store)
+    assert "optical path" in ingest(store, path, models=[OLD], background="stamp")["a"]["cause"]
+    assert states(ingest(store, path, models=[OLD], background="stamp", replace=True)) == {"a": "stored"}
+
+
+def test_a_smear_that_the_release_called_bare_is_looked_at_again(store, tmp_path):
+    path = save(tmp_path / "smear.tif", KEPT["lymphocytes"]())
+    slide = Slide("c", "smear", "smear", True, str(path), fingerprint=SlideFile.of(path).fingerprint())
+    record(store.bank, [Result(slide, NO_TISSUE, 0, "No tile holds tissue.", {"mpp": 1.0}, "256um-224px")])
+    assert states(ingest(store, path)) == {"smear": "stored"}
 
 
 def test_a_second_file_with_a_stored_name_is_refused_with_both_paths(store, slides, tmp_path):

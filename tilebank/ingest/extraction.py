@@ -238,4 +238,4 @@ def _blank(job: Job, overview: Overview, fates: dict[str, np.ndarray]) -> Result
     if not job.header.positions:
         cause = f"It is smaller than one tile of {tiling.tile_um:g} µm. Check its mpp, or lower --tile-um."
     preview = base64.b64encode(draw_preview(overview, tiling, fates, BLANK_PREVIEW_PX)).decode()
-    return Result(job.slide, NO_TISSUE, 0, cause, {"mpp": job.header.mpp, "preview": preview})
+    return Result(job.slide, NO_TISSUE, 0, cause, {"mpp": job.header.mpp, "preview": preview, LEVELS_CHECKED: True})

@@ -18,12 +18,17 @@ FLAT = 8
 PROBES, PINKER = 3, 2
 
 
+def survey_edge(slide: Slide, tiling: Tiling) -> int:
+    """The longest edge of the survey, in pixels."""
+    return min(math.ceil(max(slide.size_um) / min(THUMBNAIL_MPP, tiling.tile_um / 4)), THUMBNAIL_EDGE)
+
+
 def survey(slide: Slide, tiling: Tiling, earlier: Pixels | None = None) -> Pixels:
     """A thumbnail fine enough to show a small fragment. Refuses a slide that is not brightfield.
 
     The `earlier` survey, for another tiling, serves again if it has the right size.
     """
-    longest = min(math.ceil(max(slide.size_um) / min(THUMBNAIL_MPP, tiling.tile_um / 4)), THUMBNAIL_EDGE)
+    longest = survey_edge(slide, tiling)
     if earlier is not None and max(earlier.shape[:2]) == longest:
         return earlier
     thumbnail = slide.thumbnail(longest)

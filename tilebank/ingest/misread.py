@@ -1,4 +1,4 @@
-"""Finding the vectors that release 0.2.0 cut from the wrong place, as it did on padded and shifted pyramid levels."""
+"""Finding the vectors that release 0.2.0 cut from the wrong place, such as a padded or shifted pyramid level."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,11 +11,11 @@ from tilebank.progress import progress
 from tilebank.store.records import Slide, TilingRule, Vectors
 from tilebank.store.snapshot import Snapshot
 
-# In the provenance of vectors that were cut from checked levels, and in the details of a slide known to be right.
+# In the provenance of vectors that were cut from checked levels, and in the details of a slide found right or bare.
 LEVELS_CHECKED = "levels_checked"
 CAUSE = (
-    "Its coarser levels are padded or shifted, so tilebank 0.2.0 stored vectors of the wrong places. "
-    "Add --replace to drop them and store it anew."
+    "tilebank 0.2.0 stored vectors of the wrong places: it read a padded or shifted level, or another focal plane or "
+    "optical path. Add --replace to drop them and store it anew."
 )
 
 
@@ -24,19 +24,20 @@ def find_misread(
 ) -> Iterator[tuple[Slide, list[Vectors]]]:
     """Of these stored slides and their files, each that had to be opened, with those of its vectors that are wrong."""
     slides = [(file, slide) for file, slide in slides if LEVELS_CHECKED not in slide.details]
-    unchecked = _unchecked(snapshot, [slide for _, slide in slides]) if slides else {}
+    if not slides:
+        return
+    tilings = {tiling.name: tiling for rule in snapshot.find(TilingRule) if (tiling := Tiling.from_rule(rule.rule))}
+    unchecked = _unchecked(snapshot, [slide for _, slide in slides], list(tilings))
     slides = [(file, slide) for file, slide in slides if slide.key in unchecked]
-    answers = readers.levels_corrected([(file, slide.mpp) for file, slide in slides])
-    for (_, slide), corrected in zip(progress(slides, unit="pyramid"), answers, strict=True):
-        if not isinstance(corrected, SlideError):
-            yield slide, unchecked[slide.key] if corrected else []
+    asked = [(file, slide.mpp, [tilings[vectors.tiling] for vectors in unchecked[slide.key]]) for file, slide in slides]
+    for (_, slide), wrong in zip(progress(slides, unit="pyramid"), readers.misread(asked), strict=True):
+        if not isinstance(wrong, SlideError):
+            yield slide, [vectors for vectors in unchecked[slide.key] if vectors.tiling in wrong]
 
 
-def _unchecked(snapshot: Snapshot, slides: Sequence[Slide]) -> dict[tuple[str, ...], list[Vectors]]:
+def _unchecked(snapshot: Snapshot, slides: Sequence[Slide], tilings: list[str]) -> dict[tuple[str, ...], list[Vectors]]:
     """By slide, the vectors of each tiling in which a pyramid was read without a check."""
-    tilings = [Tiling.from_rule(rule.rule) for rule in snapshot.find(TilingRule)]
-    names = [tiling.name for tiling in tilings if tiling and tiling.background != "stamp"]  # that reads level 0
-    found = snapshot.find(Vectors, slide_id={slide.slide_id for slide in slides}, tiling=names)
+    found = snapshot.find(Vectors, slide_id={slide.slide_id for slide in slides}, tiling=tilings)
     checked = {vectors.key[:3] for vectors in found if LEVELS_CHECKED in vectors.provenance}
     unchecked = defaultdict(list)
     for vectors in found:

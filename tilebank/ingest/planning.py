@@ -109,7 +109,10 @@ class Planner:
         scales = self._given_scales([slide.slide_id for _, slide in slides], first)
         for cut, held in zip(self.cuts, (first, *others), strict=True):
             for vectors in plan.misread:
-                held[vectors.slide_id] = _Held(held[vectors.slide_id].slide)
+                if vectors.tiling == cut.tiling.name:
+                    held[vectors.slide_id] = _Held(held[vectors.slide_id].slide)
+                elif cut.guide and vectors.tiling == cut.guide.name:
+                    held[vectors.slide_id].guide_grid = None
             plan.results += [
                 result.under(cut.tiling.name) for result in self._plan_cut(cut, slides, held, scales, plan)
             ]
@@ -329,7 +332,9 @@ class Planner:
                 if stored.path != slide.path and not Path(stored.path or "").is_file():
                     plan.found.append(slide)
                 return Result(slide, DONE, held.tiles)
-        if outcome and (outcome.state, outcome.fingerprint) == (NO_TISSUE, slide.fingerprint):
+        # Release 0.2.0 missed smears and pale fat, so what it called bare is looked at once more.
+        bare = outcome and outcome.state == NO_TISSUE and LEVELS_CHECKED in outcome.details
+        if outcome and bare and outcome.fingerprint == slide.fingerprint:
             same_scale = not _differ(mpp, outcome.details.get("mpp"))
             return same_scale and Result(slide, NO_TISSUE, 0, outcome.cause, outcome.details)
         return False

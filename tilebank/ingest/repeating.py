@@ -76,7 +76,7 @@ def _stored_tiles(
         grid = snapshot.get(Grid, *vectors.key[:3], vectors.grid)
         if not grid or grid.layout != "tiles" or next(readers.fingerprints([file])) != slide.fingerprint:
             continue
-        if next(readers.levels_corrected([(file, slide.mpp)])) is not False:
+        if next(readers.misread([(file, slide.mpp, [tiling])])) != []:
             continue
         with suppress(SlideError, MissingDataError):
             rows = spread_rows(grid.rows, TILES)

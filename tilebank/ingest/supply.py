@@ -24,7 +24,7 @@ from tilebank.ingest.readers.files import MaskFilter, Member, dicom_member
 from tilebank.ingest.readers.masks import is_mask
 from tilebank.ingest.readers.scan import Pixels
 from tilebank.ingest.readers.slide import CREDIBLE_MPP
-from tilebank.ingest.tiles import Positions, TileBatch, TilePlan, cut_together, grid_shape, plan_tiles
+from tilebank.ingest.tiles import Positions, TileBatch, TilePlan, cut_together, grid_shape, plan_tiles, was_misread
 from tilebank.ingest.tiling import Tiling
 from tilebank.workers import WAKE_SECONDS, Pool, Process, Task, WorkerLost, cpus
 
@@ -110,9 +110,9 @@ class Readers:
         """For each (file, the user's mpp, the mpp at which it is already stored)."""
         return self._each([(slide[0].path, partial(_header, tiling, *slide)) for slide in slides])
 
-    def levels_corrected(self, slides: list[tuple[SlideFile, float | None]]) -> Iterator[bool | SlideError]:
-        """`Slide.levels_corrected` for each (file, mpp)."""
-        return self._each([(slide[0].path, partial(_levels_corrected, *slide)) for slide in slides])
+    def misread(self, slides: list[tuple[SlideFile, float | None, list[Tiling]]]) -> Iterator[list[str] | SlideError]:
+        """For each (file, mpp, tilings), the names of the tilings under which release 0.2.0 misread it."""
+        return self._each([(slide[0].path, partial(_misread, *slide)) for slide in slides])
 
     def tiles_at(self, file: SlideFile, mpp: float | None, tiling: Tiling, xy: Positions) -> Pixels:
         """The tiles with these corners. `mpp` is the scale by which they were placed."""
@@ -249,9 +249,9 @@ def _header(tiling: Tiling, file: SlideFile, mpp: float | None, stored_mpp: floa
         return Header(slide.width, slide.height, slide.mpp, given, stated, slide.reader, positions)
 
 
-def _levels_corrected(file: SlideFile, mpp: float | None) -> bool:
+def _misread(file: SlideFile, mpp: float | None, tilings: list[Tiling]) -> list[str]:
     with open_slide(file, mpp) as slide:
-        return slide.levels_corrected
+        return [tiling.name for tiling in tilings if was_misread(slide, tiling)]
 
 
 def _overviews(order: Order) -> dict[int, Overview]:

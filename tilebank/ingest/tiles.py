@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageCms
 
 from tilebank.errors import SlideError
-from tilebank.ingest.glass import find_glass, survey
+from tilebank.ingest.glass import find_glass, survey, survey_edge
 from tilebank.ingest.readers import Slide
 from tilebank.ingest.readers.scan import Pixels
 from tilebank.ingest.tiling import Tiling
@@ -96,6 +96,16 @@ def plan_tiles(slide: Slide, tiling: Tiling, *, earlier: Pixels | None = None) -
         fates[turn] = [fate(at) for at in turn]
         wanted -= int(np.count_nonzero(fates[turn] == "kept"))
     return TilePlan(xy[fates == "kept"], False, _dropped(xy, fates), thumbnail)
+
+
+def was_misread(slide: Slide, tiling: Tiling) -> bool:
+    """Whether release 0.2.0, which checked no level and read the first layer, saw other pixels under this tiling."""
+    if not slide.scan.first_layer:
+        return True
+    scales = [] if tiling.background == "stamp" else [tiling.mpp]  # that reads level 0
+    if tiling.background == "tissue":
+        scales.append(max(slide.size_um) / survey_edge(slide, tiling))
+    return any(map(slide.is_corrected_at, scales))
 
 
 def cut_tiles(

@@ -39,9 +39,11 @@ def read_dicom(series: tuple[Path, ...]) -> Scan:
         base = volumes[0].header
         if _is_for_openslide(volumes) and (scan := _through_openslide(volumes)):
             return scan
-        levels, note = _levels(volumes)
+        levels, plane, depth = _levels(volumes)
+        reader = f"dicom, focal plane {plane + 1} of {depth}" if depth > 1 else "dicom"
+        first_layer = plane == chosen_path(base) == 0
         profile = optical_paths(base)[chosen_path(base)].get("ICCProfile")
-        return Scan(f"dicom{note}", levels, _mpp(base), stack.pop_all().close, lambda: profile)
+        return Scan(reader, levels, _mpp(base), stack.pop_all().close, lambda: profile, first_layer=first_layer)
 
 
 def _volumes(series: tuple[Path, ...], stack: ExitStack) -> list[Frames]:
@@ -116,8 +118,8 @@ def _through_openslide(volumes: list[Frames]) -> Scan | None:
     return None
 
 
-def _levels(volumes: list[Frames]) -> tuple[tuple[Level, ...], str]:
-    """The levels, all in the plane that is sharpest on level 0, and a note that names that plane."""
+def _levels(volumes: list[Frames]) -> tuple[tuple[Level, ...], int, int]:
+    """The levels, all in the plane that is sharpest on level 0, the index of that plane, and how many there are."""
     resolutions: dict[Any, dict[Any, list[Frames]]] = defaultdict(lambda: defaultdict(list))
     for frames in volumes:
         header = frames.header
@@ -133,7 +135,7 @@ def _levels(volumes: list[Frames]) -> tuple[tuple[Level, ...], str]:
         level = planes[chosen if len(planes) == depth else _sharpest(planes)]
         step = downsample(matrix_size(base), level.size)
         levels.append(replace(level, downsample=step, stated=_stated(ordered[0][0].header, base)))
-    return tuple(levels), f", focal plane {chosen + 1} of {depth}" if depth > 1 else ""
+    return tuple(levels), chosen, depth
 
 
 def _place_in_run(frames: Frames) -> tuple[int, int, str]:

@@ -5,9 +5,10 @@ could hide. A few patches, compared with the next finer level, decide. Lengths a
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -26,6 +27,9 @@ PATCHES, SCATTERED, MOST_STEPS = 4, 24, 8
 FEATURELESS, BRIGHTNESS_DRIFT, HUE_DRIFT = 3, 32, 20
 # Correlations: enough for one patch to confirm a consistent header, the least for a lone patch, and a tie.
 CLEAR_MATCH, LEAST_MATCH, TIE = 0.8, 0.5, 0.02
+# An overview's edge, how many parts of it are searched along each side, and the range of grey that makes a landmark.
+OVERVIEW_PX, OVERVIEW_PARTS, LANDMARK = 1024, 4, 40
+MOST_OVERVIEW_PIXELS = 64_000_000  # that may be decoded for it
 
 
 class Patch(NamedTuple):
@@ -38,23 +42,27 @@ class Patch(NamedTuple):
 
 def verified(levels: Sequence[Level]) -> tuple[Level, ...]:
     """Level 0, and the levels whose place is confirmed. One that lies as its size says is returned as it came."""
-    kept = [levels[0]]
+    kept, landmarks = [levels[0]], cache(lambda: _landmarks(levels[-1], levels[0].size))
     for level in levels[1:]:
-        if placed := _place(level, kept[-1], levels[0].size):
+        if placed := _place(level, kept[-1], levels[0].size, landmarks):
             kept.append(placed)
     return tuple(kept)
 
 
-def _place(level: Level, finer: Level, base: tuple[int, int]) -> Level | None:
+def _place(level: Level, finer: Level, base: tuple[int, int], landmarks: Callable[[], list[Point]]) -> Level | None:
     stated = level.stated if level.stated and _covers(level, level.stated, base) else None
     agrees = stated is not None and _same(stated, level.placement, base)
     whole = level.downsample[0] == level.downsample[1] == round(level.downsample[0])
     consistent = agrees or (whole and stated is None)
     if level.vouched and (whole or agrees):
         return level
-    found = _patches(finer, max(level.downsample), base)
-    if (first := next(found, None)) is None:
+    step = max(level.downsample)
+    if min(base) < (LEAST_PATCH + 2 * SEARCH) * step:  # too small to compare
         return level if consistent else None
+    found = _patches(finer, step, base, _places(finer, base, landmarks))
+    if (first := next(found, None)) is None:
+        # Either the slide is bare, or the finer level shows nothing where the coarsest shows something.
+        return level if consistent and not landmarks() else None
     if consistent and whole and _match(level, [first]) >= CLEAR_MATCH:
         return level
     patches = [first, *islice(found, PATCHES - 1)]
@@ -110,16 +118,14 @@ def _moved(level: Level, placement: Placement, base: tuple[int, int]) -> Level:
     return replace(level, size=(width, height), downsample=placement.step, origin=placement.origin)
 
 
-def _patches(finer: Level, step: float, base: tuple[int, int]) -> Iterator[Patch]:
+def _patches(finer: Level, step: float, base: tuple[int, int], places: Iterator[Point]) -> Iterator[Patch]:
     """Patches that show something. Each lies within one block where it can, so that little is decoded."""
     room = [math.floor(full / step) for full in base]
     window = round(min(finer.block) * finer.downsample[0] / step)
     window = min(max(window, LEAST_PATCH + 2 * SEARCH), MOST_PATCH + 2 * SEARCH, *room)
     edge = window - 2 * SEARCH
-    if edge < LEAST_PATCH:
-        return
     sampler, seen = Sampler("", [finer], (1, 1), step), set()
-    for centre in _busy_places(finer) or _scattered_places(base):
+    for centre in places:
         x, y = (
             (min(max(round(at / step - window / 2), 0), most - window) + SEARCH) * step
             for at, most in zip(centre, room, strict=True)
@@ -128,8 +134,39 @@ def _patches(finer: Level, step: float, base: tuple[int, int]) -> Iterator[Patch
             seen.add((x, y))
             with suppress(SlideError):  # damage is reported if a tile needs that block
                 pixels = sampler.read(x, y, np.empty((edge, edge, 3), np.uint8))
-                if cv2.meanStdDev(_grey(pixels))[1].item() >= FEATURELESS:
+                if _fixes_a_place(_grey(pixels)):
                     yield Patch((x, y), step, pixels)
+
+
+def _fixes_a_place(grey: np.ndarray) -> bool:
+    """Whether it varies along both axes. The straight edge of some padding looks the same all along."""
+    return all(grey.var(axis=axis).mean() >= FEATURELESS**2 for axis in (0, 1))
+
+
+def _places(level: Level, base: tuple[int, int], landmarks: Callable[[], list[Point]]) -> Iterator[Point]:
+    """Where to look for patches, the cheap ways first. Scattered places miss a small biopsy."""
+    yield from _busy_places(level) or _scattered_places(base)
+    yield from landmarks()
+
+
+def _landmarks(coarsest: Level, base: tuple[int, int]) -> list[Point]:
+    """The point of most contrast along both axes in each part of an overview that has one, the clearest first."""
+    if math.prod(coarsest.size) > MOST_OVERVIEW_PIXELS:
+        return []
+    step = max(*coarsest.downsample, max(base) / OVERVIEW_PX)
+    try:
+        overview = Sampler("", [coarsest], (1, 1), step).read_large(*(max(1, int(full / step)) for full in base))
+    except SlideError:  # damage is reported if a tile needs that block
+        return []
+    # Blurring removes specks, and the rim is left out since a filter runs over it.
+    grey = cv2.medianBlur(_grey(overview), 3)
+    across, down = (cv2.morphologyEx(grey, cv2.MORPH_GRADIENT, np.ones(shape, np.uint8)) for shape in ((1, 3), (3, 1)))
+    contrast = np.minimum(across, down)[:-2, :-2]
+    rows, columns = np.nonzero(contrast >= LANDMARK)
+    order = np.argsort(contrast[rows, columns], kind="stable")[::-1]
+    parts = rows * OVERVIEW_PARTS // len(grey) * OVERVIEW_PARTS + columns * OVERVIEW_PARTS // grey.shape[1]
+    best = order[np.sort(np.unique(parts[order], return_index=True)[1])]
+    return [((int(columns[at]) + 0.5) * step, (int(rows[at]) + 0.5) * step) for at in best]
 
 
 def _busy_places(level: Level) -> list[Point]:

@@ -67,6 +67,8 @@ class Scan:
     icc_profile: Callable[[], bytes | None]
     # The top left corner of the scanned area, in pixels, where the format states one.
     bounds_origin: tuple[int, int] = (0, 0)
+    # False where another focal plane or optical path than the first was chosen.
+    first_layer: bool = True
 
 
 def downsample(base: tuple[int, int], size: tuple[int, int]) -> tuple[float, float]:

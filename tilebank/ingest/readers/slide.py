@@ -81,8 +81,12 @@ class Slide:
 
     @property
     def levels_corrected(self) -> bool:
-        """Whether a level lies otherwise than its size says, or is not used. tilebank 0.2.0 misread such slides."""
+        """Whether a level lies otherwise than its size says, or is not used."""
         return self.levels != self.scan.levels
+
+    def is_corrected_at(self, mpp: float) -> bool:
+        """Whether pixels of this scale would come from elsewhere if the levels were not checked."""
+        return self.sampler(mpp).level != Sampler("", self.scan.levels, self.mpp_xy, mpp).level
 
     def sampler(self, mpp: float, *, pyramid: bool = True) -> Sampler:
         """A reader of pixels at the given scale, fastest when asked for them from top to bottom."""
