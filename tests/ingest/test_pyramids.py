@@ -152,10 +152,10 @@ def test_a_small_biopsy_is_found_where_block_sizes_do_not_point_to_it(tmp_path, 
 
 
 def test_the_straight_edge_of_padding_confirms_no_level(tmp_path):
-    image = biopsy(3094, 1936, 1500, 900)
+    image = biopsy(3094, 1936, 1900, 1600)
     levels = [padded(level, 512, 0) for level in (image, shrunk(image, 2), shrunk(image, 4))]
     with open_slide(write(tmp_path, "dicom", levels, (1, 1.75, 3.5))) as slide:
-        assert difference(slide.tile(1408, 832, 256, 32), shrunk(image[832:1088, 1408:1664], 8)) < 3
+        assert difference(slide.tile(1792, 1536, 256, 32), shrunk(image[1536:1792, 1792:2048], 8)) < 3
 
 
 def test_real_pyramids_are_left_as_they_are(data):

@@ -171,9 +171,11 @@ def test_a_released_slide_of_another_optical_path_gains_no_model(store, tmp_path
     paths = [item(), item(IlluminationTypeCodeSequence=[item(CodeValue="111744")])]
     frames = [*frames_of(255 - image).values(), *frames_of(image).values()]
     path = write_dicom(tmp_path / "in/a.dcm", image, 1, frames, OpticalPathSequence=paths)
-    ingest(store, path, background="stamp")
+    single = write_dicom(tmp_path / "single/b.dcm", image, 1, OpticalPathSequence=paths)
+    ingest(store, [path, single], background="stamp")
     as_released(store)
-    assert "optical path" in ingest(store, path, models=[OLD], background="stamp")["a"]["cause"]
+    rows = ingest(store, [path, single], models=[OLD], background="stamp")
+    assert "optical path" in rows["a"]["cause"] and rows["b"]["state"] == "stored"
     assert states(ingest(store, path, models=[OLD], background="stamp", replace=True)) == {"a": "stored"}
 
 

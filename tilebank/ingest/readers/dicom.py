@@ -41,7 +41,8 @@ def read_dicom(series: tuple[Path, ...]) -> Scan:
             return scan
         levels, plane, depth = _levels(volumes)
         reader = f"dicom, focal plane {plane + 1} of {depth}" if depth > 1 else "dicom"
-        first_layer = plane == chosen_path(base) == 0
+        one_layer = int(base.get("NumberOfFrames") or 1) <= math.prod(grid_of(volumes[0]))
+        first_layer = plane == 0 and (one_layer or chosen_path(base) == 0)
         profile = optical_paths(base)[chosen_path(base)].get("ICCProfile")
         return Scan(reader, levels, _mpp(base), stack.pop_all().close, lambda: profile, first_layer=first_layer)
 
