@@ -70,6 +70,7 @@ def furnish():
     store.export("trident", model="uni", format="trident", cohort="tcga", where="age < 50")
     shutil.copytree("stamp/features", "features/uni-49b04e14")
     shutil.copytree("trident/features_uni", "trident/20x_256px_0px_overlap/features_uni_v1")
+    np.savez("slide_vectors.npz", embeddings=np.eye(10, dtype="f4"), ids=[f"S{n + 1}" for n in range(10)])
     Path("slides").mkdir()
     for number in range(1, 11):
         shutil.copy(f"scans/tcga/S{number}.tif", "slides")

@@ -1,6 +1,7 @@
 """What a feature file of another tool says about itself, in that tool's own units."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -8,6 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from tilebank.errors import InputError
+from tilebank.ingest.table_files import most_unpacked
 
 _OWN: dict[str, Any] = {"name": str, "tiling": str, "rule": dict, "mpp": float, "tile_um": float}
 
@@ -64,3 +66,25 @@ def plain_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def plain(array: np.ndarray) -> np.ndarray:
     return array.reshape(plain_shape(array.shape))
+
+
+def require_credible_size(path: Path, nbytes: int) -> None:
+    """Refuse a file that would grow far more than vectors do, before any of that is written or held."""
+    if nbytes > (most := most_unpacked(path.stat().st_size)):
+        raise InputError(
+            f"It unpacks to more than {most // 10**6:,} MB, the limit for a file of its size. "
+            "If it is sound, give it without compression."
+        )
+
+
+@contextmanager
+def refusing_objects() -> Iterator[None]:
+    """Put NumPy's refusal to unpickle an array in the user's terms."""
+    try:
+        yield
+    except ValueError as error:
+        if "objects in dtype" not in str(error) and "Object arrays" not in str(error):
+            raise
+        raise InputError(
+            "It holds pickled Python objects, and loading them could run code. Save ids with `.astype(str)`."
+        ) from error

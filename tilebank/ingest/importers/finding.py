@@ -1,38 +1,84 @@
 """Finding the feature files under some paths, and choosing one set of them."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tilebank.errors import InputError, count, listing
-from tilebank.ingest.importers import hdf5, lazyslide, parquet, tensors
+from tilebank.ingest.importers import archives, arrays, hdf5, lazyslide, matrices, matrix_tables, parquet, tensors
 from tilebank.ingest.importers.failures import noting
 from tilebank.ingest.importers.features import Features
 from tilebank.names import model_name
+from tilebank.outfiles import scratch_in
 from tilebank.progress import log, progress
 
-READERS: dict[str, Callable[[Path], list[Features]]] = {
+Readers = Mapping[str, Callable[[Path], list[Features]]]  # by the end of a file's name
+
+TOOLS: Readers = {
     **dict.fromkeys((".h5", ".hdf5"), hdf5.describe),
     **dict.fromkeys((".pt", ".npz"), tensors.describe),
     **dict.fromkeys((".zarr", ".zarr.zip"), lazyslide.describe),
     ".parquet": parquet.describe,
 }
+# Beside a tool's files, these are its notes, or what its files were unpacked from.
+ARRAYS: Readers = {".npy": arrays.describe}
+TABLES: Readers = {
+    **dict.fromkeys((".csv", ".tsv", ".csv.gz", ".tsv.gz", ".csv.zip"), matrix_tables.describe_text),
+    ".parquet": matrix_tables.describe_parquet,
+}
+PICKLES: Readers = dict.fromkeys((".pkl", ".pickle"), matrices.refuse_pickle)
 
 
-def find_features(paths: Iterable[Path], failures: dict[str, str]) -> list[Features]:
-    found = []
-    for path in progress(list({path.resolve(): path for top in paths for path in _walk(top)}.values()), unit="file"):
-        with noting(failures, str(path)):
-            found += next(read for end, read in READERS.items() if path.name.lower().endswith(end))(path)
-    return found
+def find_features(paths: Iterable[Path], failures: dict[str, str], stack: ExitStack) -> list[Features]:
+    """The features under some paths. Those from archives can be read until `stack` closes."""
+    packed: Readers = dict.fromkeys(archives.ARCHIVES, partial(_unpacked, failures=failures, stack=stack))
+    found: dict[Path, list[Features]] = {}
+    for top in paths:
+        if not top.exists():
+            raise InputError(f"{top} does not exist. Check the path.")
+        found |= _first_kind(top, (TOOLS, ARRAYS, TABLES, packed, PICKLES), failures)
+    return [features for of_file in found.values() for features in of_file]
 
 
-def _walk(top: Path) -> Iterator[Path]:
+def _first_kind(top: Path, kinds: Iterable[Readers], failures: dict[str, str]) -> dict[Path, list[Features]]:
+    """By file, the features of the first kind of file that has any, or that fails."""
+    for readers in kinds:
+        found, failed = {}, len(failures)
+        for real, path in progress({path.resolve(): path for path in _walk(top, tuple(readers))}.items(), unit="file"):
+            with noting(failures, str(path)):
+                found[real] = next(read for end, read in readers.items() if path.name.lower().endswith(end))(path)
+        if any(found.values()) or len(failures) > failed:
+            return found
+    return {}
+
+
+def _unpacked(archive: Path, failures: dict[str, str], stack: ExitStack) -> list[Features]:
+    # Two levels down, since readers look that far up for a file's companions.
+    folder = stack.enter_context(scratch_in(Path(tempfile.gettempdir()), 0o700)) / "archive" / "files"
+    archives.unpack(archive, folder)
+    inside: dict[str, str] = {}
+    found = _first_kind(folder, (TOOLS, ARRAYS, TABLES, PICKLES), inside)
+
+    def shown(text: object) -> str:
+        return str(text).replace(str(folder), str(archive))
+
+    failures |= {shown(label): shown(cause) for label, cause in inside.items()}
+    return [
+        replace(features, shown=shown(features.path), digest=features.digest or archives.digest(features.path))
+        for of_file in found.values()
+        for features in of_file
+    ]
+
+
+def _walk(top: Path, ends: tuple[str, ...]) -> Iterator[Path]:
     def is_candidate(name: str) -> bool:
-        return name.lower().endswith(tuple(READERS)) and not name.startswith("._")  # macOS leaves those on copies
+        return name.lower().endswith(ends) and not name.startswith("._")  # macOS leaves those on copies
 
-    if not top.exists():
-        raise InputError(f"{top} does not exist. Check the path.")
     if is_candidate(top.name):
         yield top
         return
@@ -43,13 +89,22 @@ def _walk(top: Path) -> Iterator[Path]:
         folders[:] = sorted(n for n in folders if not is_candidate(n) and Path(folder, n).resolve() not in seen)
 
 
-def choose(found: list[Features], model: str, encoder: str | None) -> list[Features]:
+def names_encoder(features: Features, spec: str) -> bool:
+    """Whether a file calls its encoder what `NAME[=ENCODER][@WEIGHTS]` does."""
+    return bool(features.encoder) and model_name(features.encoder) in map(model_name, (spec, re.split("[=@]", spec)[0]))
+
+
+def choose(found: list[Features], model: str, encoder: str | None, can_prove: bool) -> list[Features]:
     """One file a slide, all of one encoder and one kind, as a tool's output folder often holds more."""
     encoders = sorted({features.encoder for features in found} - {""})
-    named = [f for f in found if f.encoder and model_name(f.encoder) == model_name(encoder or model)]
-    if encoder and not named:
-        raise InputError(f"No file is of the encoder {encoder!r}. The files name {listing(encoders)}.")
-    pool = named if encoder or (named and len(encoders) > 1) else found
+    asked = [features for features in found if encoder and names_encoder(features, encoder)]
+    if encoder and not asked and not can_prove:
+        raise InputError(
+            f"No file is of the encoder {encoder!r}. The files name {listing(encoders)}. "
+            "To prove that it made them, add --slides."
+        )
+    like_model = [features for features in found if len(encoders) > 1 and names_encoder(features, model)]
+    pool = asked or like_model or found
     filled = {features.kind for features in pool if features.dim != 0}
     kind = next((kind for kind in ("tiles", "slide", "patient") if kind in filled), "tiles")
     pool = [features for features in pool if features.kind == kind]
@@ -60,12 +115,12 @@ def choose(found: list[Features], model: str, encoder: str | None) -> list[Featu
         first = chosen.setdefault(features.path.stem if features.tool == "clam" else features.name, features)
         if first is not features and _is_bare(first) == _is_bare(features):
             raise InputError(
-                f"{first.path} and {features.path} are both features of {features.name}. "
+                f"{first.label} and {features.label} are both features of {features.name}. "
                 "Import one folder at a time, each under its own --model or --cohort."
             )
     ids = set(map(id, pool))
     if others := [features for features in found if id(features) not in ids]:
-        folders = listing(dict.fromkeys(features.path.parent for features in others), 3)
+        folders = listing(dict.fromkeys(Path(features.shown or features.path).parent for features in others), 3)
         log.info(f"Passing over {count(len(others), 'file')} of another encoder or level, in {folders}.")
     return list(chosen.values())
 

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tilebank.errors import InputError
-from tilebank.ingest.importers.features import Features, plain, plain_shape
+from tilebank.ingest.importers import matrices
+from tilebank.ingest.importers.features import Features, plain, plain_shape, require_credible_size
 from tilebank.ingest.importers.placing import commonest_step
 from tilebank.store.entries import MOST_BYTES
 
@@ -26,11 +27,24 @@ def describe(path: Path) -> list[Features]:
     """Nothing for a file of tile positions alone."""
     with h5py.File(path, "r", locking=False) as file:
         root = _attributes(file)
+        if rows := _matrix_rows(path, file):
+            return rows
         if key := next((key for key in ("feats", "features") if key in file), None):
             return [_describe(path, file, key, root).told(dict(json.loads(root.get("tilebank", "{}"))))]
         if "coords" in file and len(file) == 1:
             return []
-    raise InputError("It has no `feats` or `features` array, so it is not a feature file.")
+    raise InputError("It has no `feats` or `features` array, nor `embeddings` with `ids`, so it is not a feature file.")
+
+
+def _matrix_rows(path: Path, file: h5py.File) -> list[Features]:
+    """Nothing unless the file has vectors and ids, and no positions."""
+    key, id_key = matrices.named(file, matrices.VECTOR_NAMES), matrices.named(file, matrices.ID_NAMES)
+    if not (key and id_key) or any(name in file for name in PLACES):
+        return []
+    ids = _array(file, id_key)[()]
+    if not matrices.lists_slides(path, ids):
+        return []
+    return matrices.rows_of(path, _array(file, key)[()], id_key, ids)
 
 
 def _describe(path: Path, file: h5py.File, key: str, root: dict[str, Any]) -> Features:
@@ -71,6 +85,7 @@ def _array(file: h5py.File, key: str) -> h5py.Dataset:
         raise InputError(f"Its `{key}` is not an array held in the file itself. Save a plain copy.")
     if array.nbytes > MOST_BYTES:
         raise InputError(f"Its `{key}` passes the limit of {MOST_BYTES >> 30} GiB. Split it by slide.")
+    require_credible_size(Path(file.filename), array.nbytes)
     return array
 
 

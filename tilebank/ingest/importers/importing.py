@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -14,9 +15,10 @@ from tilebank.errors import ConflictError, InputError, UsageError, count, listin
 from tilebank.ingest.importers import placing
 from tilebank.ingest.importers.failures import noting
 from tilebank.ingest.importers.features import Features
-from tilebank.ingest.importers.finding import choose, find_features
+from tilebank.ingest.importers.finding import choose, find_features, names_encoder
+from tilebank.ingest.importers.makers import other_maker, require_one_encoder
 from tilebank.ingest.importers.placing import UNPLACED
-from tilebank.ingest.importers.planning import Job, Plan, Request, plan_import, stated_encoder, table_entry
+from tilebank.ingest.importers.planning import Job, Plan, Request, plan_import, table_entry
 from tilebank.ingest.importers.tilings import is_under
 from tilebank.ingest.slide_table import read_slide_table
 from tilebank.names import RESERVED, Paths, as_paths, model_name
@@ -54,6 +56,7 @@ def import_features(
 
     Pixel coordinates need a scale: the slide files (`slides`), an mpp column in `slide_table`, `mpp` or `tile_um`.
     Rows without one are stored unplaced. If some files fail, the others are stored and an InputError names them.
+    With `slides`, a few tiles are encoded again to prove that `encoder` made them.
     """
     bank.require_writable()
     check_cohort_name(cohort)
@@ -63,22 +66,28 @@ def import_features(
         raise UsageError("--mpp and --tile-um must be positive numbers, and --axes xy or yx.")
     table = read_slide_table(slide_table)
     run = _Run(bank, Request(cohort, model, table, mpp, tile_um, tiling, axes, replace))
-    found = find_features(as_paths(paths), run.failures)
-    if not found and not run.failures:
-        raise InputError(
-            f"No features are in {listing(as_paths(paths))}. Give .h5, .pt, .npz or .zarr files of features."
-        )
-    found = choose(found, model, encoder) if found else []
-    table.check(table_entry(features, table) for features in found if features.kind != "patient")
-    originals = {}
-    if folders := as_paths(slides):
-        from tilebank.ingest.importers.slide_files import find_originals
+    with ExitStack() as stack:
+        found = find_features(as_paths(paths), run.failures, stack)
+        if not found and not run.failures:
+            raise InputError(
+                f"No features are in {listing(as_paths(paths))}. Give .h5, .pt, .npy, .npz or .zarr files, "
+                "a table with an id column and numbered columns, or an archive of such files."
+            )
+        folders = as_paths(slides)
+        found = choose(found, model, encoder, can_prove=bool(folders)) if found else []
+        table.check(table_entry(features, table) for features in found if features.kind != "patient")
+        originals = {}
+        if folders:
+            from tilebank.ingest.importers.slide_files import find_originals
 
-        originals = find_originals(folders, {features.name for features in found})
-    snapshot = bank.refresh()
-    run.check_model(snapshot, found)
-    run.plan = plan_import(snapshot, run.request, found, originals, run.failures)
-    run.store_all()
+            originals = find_originals(folders, {features.name for features in found})
+        snapshot = bank.refresh()
+        run.check_model(snapshot, found)
+        run.plan = plan_import(snapshot, run.request, found, originals, run.failures)
+        if encoder and folders and run.plan.jobs:
+            run.prove(encoder)
+        require_one_encoder(snapshot, run.request, run.plan.jobs)
+        run.store_all()
     return run.report()
 
 
@@ -94,15 +103,24 @@ class _Run:
         if snapshot.find(Column, name=self.model):
             raise ConflictError(f"{self.model!r} is a label in this store, so it cannot name a model. Choose another.")
         held = snapshot.models.get(self.model)
-        encoders = {vectors.provenance.get("encoder") for vectors in snapshot.find(Vectors, model=self.model)} - {None}
-        given = {stated_encoder(features) for features in found} - {None}
-        if held and (held.recipe or (encoders and given - encoders)):
-            maker = "a recipe of its own" if held.recipe else f"the encoder {listing(encoders)}"
-            raise ConflictError(
-                f"The model {self.model!r} has {maker}, and nothing shows that these files do. Use another --model."
-            )
+        if held and held.recipe:
+            raise other_maker(self.model, "a recipe of its own")
         widths = Counter(features.dim for features in found if features.dim)
         self.dim = held.dim if held else max(widths, key=widths.__getitem__, default=None)
+
+    def prove(self, encoder: str) -> None:
+        """Files that name the encoder themselves are taken at their word where no proof can be had."""
+        from tilebank.ingest.importers.proving import UnprovableError, prove
+
+        try:
+            proof = prove(encoder, self.plan.jobs)
+        except UnprovableError as error:
+            if not all(names_encoder(job.features, encoder) for job in self.plan.jobs):
+                raise InputError(f"{error} Nothing was stored. Leave out --encoder to import them unproven.") from error
+            log.warning(f"The files name {encoder}, but that is not proven. {error}")
+            return
+        for job in self.plan.jobs:
+            job.provenance.update(encoder=job.provenance["encoder"] or proof.encoder, proven=proof.recipe)
 
     def store_all(self) -> None:
         bank, jobs = self.bank, [job for job in self.plan.jobs if not job.is_stored]
@@ -159,9 +177,7 @@ class _Run:
                 self.rounded = True
         embedding = Embedding(self.model, vectors, provenance=job.provenance)
         entry = placing.entry_of(job.features, job.scale, job.slide, embedding, job.tiling)
-        mpp = job.scale.um_per_unit if job.features.unit == "px" else job.slide.mpp
-        if job.original and job.original.header and entry.xy is not None and mpp:
-            job.original.header.require_inside(entry.xy, entry.tile_um, (mpp, mpp))
+        job.require_inside_slide(entry.xy)
         batch.add(entry, "replace" if self.request.replace else "refuse")
 
     def _superseded(self, snapshot: Snapshot, jobs: dict[str, Job], rows: dict[str, int]) -> list[Event]:
@@ -188,7 +204,8 @@ class _Run:
         events: list[Event] = []
         slide_ids = {slide_id for slide_id, _ in known}
         for held in snapshot.find(Vectors, cohort=self.cohort, slide_id=slide_ids, model=self.model):
-            provenance = known.get((held.slide_id, held.tiling), {}) | held.provenance
+            stated = {name: value for name, value in held.provenance.items() if value is not None}
+            provenance = held.provenance | known.get((held.slide_id, held.tiling), {}) | stated
             if provenance != held.provenance and "imported_from" in held.provenance:
                 events.append(replace(held, provenance=provenance))
         return events

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from tilebank.ingest.importers.features import Features
+from tilebank.ingest.importers.features import Features, require_credible_size
 
 _WKB_HEADER = 13  # bytes: order, type, number of rings, number of points
 
@@ -61,7 +61,10 @@ def _open(path: Path) -> Any:
 
 
 def _read(path: Path, key: str) -> np.ndarray:
-    return np.asarray(_open(path)[key][:])
+    array = _open(path)[key]
+    if path.is_file():
+        require_credible_size(path, array.nbytes)
+    return np.asarray(array[:])
 
 
 def _corners(path: Path, table: str, tiles: str) -> np.ndarray:

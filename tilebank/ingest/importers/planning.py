@@ -49,6 +49,15 @@ class Job:
     outdated: Sequence[str]  # tilings whose vectors these replace
     is_stored: bool
 
+    @property
+    def mpp(self) -> float | None:
+        """The slide's resolution by which the tiles are placed."""
+        return self.scale.um_per_unit if self.features.unit == "px" else self.slide.mpp
+
+    def require_inside_slide(self, xy: Any) -> None:
+        if self.original and self.original.header and xy is not None and self.mpp:
+            self.original.header.require_inside(xy, self.scale.tile_um, (self.mpp, self.mpp))
+
 
 @dataclass
 class Plan:
