@@ -6,7 +6,8 @@ import pytest
 import tilebank
 from tests.tables.test_reading import write_xlsx
 from tilebank.errors import ConflictError, InputError, QueryError
-from tilebank.store.records import SlideLabels
+from tilebank.query.catalog import Catalog
+from tilebank.store.records import PatientLabels, SlideLabels
 
 
 def fill(store, patients, cohort="c"):
@@ -289,3 +290,10 @@ def test_a_join_multiplies_neither_tiles_nor_patients(store):
     fill(store, {"s": "a", "t": "a", "u": "b"}).add_labels(table, cohort="c")
     query = "select msi, count(*) from tiles join patients using (cohort, patient_id) group by 1 order by 1"
     assert store.sql(query).rows() == [("MSI", 2), ("MSS", 1)] and len(store.sql("select * from patients")) == 2
+
+
+def test_twenty_thousand_labels_come_back_whole(store):
+    genes = {f"g{n}": str(n) for n in range(20_000)}
+    fill(store, {"s": "a"})
+    store.bank.commit(lambda now: [PatientLabels("c", "a", genes)], "labels")
+    assert Catalog(store.bank.current()).text("patient", genes).drop("cohort", "patient_id").to_dicts() == [genes]

@@ -143,7 +143,9 @@ class Catalog:
 
 def _decoded(records: pl.DataFrame, key: list[str], names: list[str]) -> pl.DataFrame:
     values = pl.Struct({"values": pl.Struct(dict.fromkeys(names, pl.String))})
-    return records.select(*key, pl.col("data").str.json_decode(values).struct.field("values").struct.unnest())
+    # As an expression, unnest would copy the whole struct's type for each field: gigabytes for 20,000 labels.
+    labels = records["data"].str.json_decode(values).struct.field("values").struct.unnest()
+    return records.select(key).hstack(labels)
 
 
 def typed(frame: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
