@@ -210,3 +210,12 @@ def test_the_real_colorectal_slide_table(data):
     normal = {name for name in rows["FILENAME"] if name.split("-")[3][0] == "1"}
     kinds = rows["FILENAME"].str.extract(SAMPLE_CODE)
     assert set(rows["FILENAME"].filter(kinds == "11")) == normal and len(normal) == 133 and not kinds.null_count()
+
+
+def test_a_patients_value_stays_off_normal_tissue_when_another_table_gives_the_label_by_slide(store):
+    fill(store, TUMORS | NORMALS)
+    add(store, "p", "biopsy", cohort="own")
+    store.add_labels(pl.DataFrame({"slide_id": ["biopsy"], "msi": ["MSS"]}), cohort="own")
+    assert store.cohort("x").level("msi") == "slide"
+    assert slides_of(store.cohort("x").bags("a", label="msi")) == TUMORS
+    assert set(store.cohort("x").described_by("msi").ids["slide_id"]) == TUMORS

@@ -21,7 +21,8 @@ from tilebank.query.sample_kinds import (
     stating_labels,
 )
 from tilebank.query.sql_text import words
-from tilebank.store.records import Grid
+from tilebank.store.labels import with_dependents
+from tilebank.store.records import Grid, PatientLabels, SlideLabels
 
 if TYPE_CHECKING:
     from tilebank.query.cohort import Cohort
@@ -54,9 +55,26 @@ def normal_slides(catalog: Catalog) -> pl.DataFrame:
 def describes_tumor(cohort: "Cohort", labels: Iterable[str]) -> bool:
     """Whether some of these labels is a patient's, and none is of tiles or tells normal tissue from the rest."""
     levels = {name: cohort.level(name) for name in map(cohort.catalog.label, labels)}
-    if "patient" not in levels.values() or "tile" in levels.values():
+    if "tile" in levels.values() or not ("patient" in levels.values() or _inherits(cohort.catalog, levels)):
         return False
     return normal_slides(cohort.catalog).is_empty() or not any(_tells_normal(cohort, name) for name in levels)
+
+
+def _inherits(catalog: Catalog, labels: Iterable[str]) -> bool:
+    """Whether a normal slide has one of these slide labels, or an input of one, only from its patient."""
+    normal = normal_slides(catalog)
+    if normal.is_empty():
+        return False
+    snapshot, asked = catalog.snapshot, set(labels)
+    patients = {r.key: r.values for r in snapshot.find(PatientLabels, patient_id=set(normal["patient_id"]))}
+    slides = {r.key: r.values for r in snapshot.find(SlideLabels, slide_id=set(normal["slide_id"]))}
+    inherited = {
+        (cohort, name)
+        for cohort, patient, slide in normal.select("cohort", "patient_id", "slide_id").rows()
+        for name in patients.get((cohort, patient), {}).keys() - slides.get((cohort, slide), {}).keys()
+        if catalog.levels.get(name) == "slide"
+    }
+    return any(name in asked for _, name in with_dependents(inherited, catalog.columns))
 
 
 def unasked(cohort: "Cohort") -> pl.DataFrame:
