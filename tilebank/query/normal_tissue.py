@@ -68,7 +68,7 @@ def _inherits(catalog: Catalog, labels: Iterable[str]) -> bool:
     snapshot, asked = catalog.snapshot, set(labels)
     patients = {r.key: r.values for r in snapshot.find(PatientLabels, patient_id=set(normal["patient_id"]))}
     slides = {r.key: r.values for r in snapshot.find(SlideLabels, slide_id=set(normal["slide_id"]))}
-    inherited = {
+    inherited: set[tuple[str, ...]] = {
         (cohort, name)
         for cohort, patient, slide in normal.select("cohort", "patient_id", "slide_id").rows()
         for name in patients.get((cohort, patient), {}).keys() - slides.get((cohort, slide), {}).keys()
