@@ -162,3 +162,10 @@ def test_real_pyramids_are_left_as_they_are(data):
     for name in ("tcga-cr-7395-01a-01-ts1.svs", "test3-TRITC 2 (560).ndpi", "tiny/boxes.tiff"):
         with open_slide(data / "slides" / name, 0.5) as slide:
             assert len(slide.levels) > 1 and not slide.levels_corrected
+
+
+def test_a_reduced_level_that_is_padded_past_level_0_is_not_taken_for_it(tmp_path):
+    scene = TISSUE[:330, :330]
+    reduced = padded(cv2.resize(scene, (264, 264), interpolation=cv2.INTER_AREA))
+    with open_slide(write_tiff(tmp_path / "small.tif", [scene, reduced], (1, 1.25))) as slide:
+        assert (reduced.shape[0], slide.width, slide.mpp) == (384, 330, 1)

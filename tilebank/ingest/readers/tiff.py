@@ -73,6 +73,8 @@ def _pyramid(tiff: Any) -> list[list[Any]]:
 
     # Aperio's label and overview follow the scan, and are larger than a small one.
     main = tiff.series[0] if tiff.is_svs else max(tiff.series, key=area)
+    if main.keyframe.is_reduced:  # padding can make a reduced level larger than a small level 0
+        main = next((s for s in tiff.series if not s.keyframe.is_reduced and area(s) > area(main) / 2), main)
     scenes = [scene for scene in tiff.series if area(scene) > area(main) / 20 and not NOT_TISSUE.search(scene.name)]
     scenes = [scene for scene in scenes if not scene.keyframe.is_reduced]
     if tiff.is_ome and len(scenes) > 1:
@@ -185,6 +187,9 @@ def _stripped(
 
 
 def _check(page: Any) -> None:
+    sizes = page.imagewidth, page.imagelength, page.tilewidth, page.tilelength, page.rowsperstrip
+    if not all(isinstance(size, int | np.integer) for size in sizes):
+        raise ValueError("its sizes are not whole numbers")
     if page.compression != COMPRESSION.NONE and page.compression not in tifffile.TIFF.DECOMPRESSORS:
         raise UnsupportedSlideError(f"uses TIFF compression {int(page.compression)}, for which there is no decoder")
     if page.dtype != np.uint8 or page.bitspersample != 8:
