@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import re
 import shutil
 from contextlib import suppress
 
@@ -12,10 +13,11 @@ import polars as pl
 import pytest
 
 from tests.fuzzing import mutated, rounds
-from tests.tables.test_import import TRIDENT
+from tests.tables.test_import import TRIDENT, noise, write_h5
 from tests.tables.test_packed import tarred, zipped
 from tilebank import TilebankError
 from tilebank.api import Store
+from tilebank.ingest import hdf5_text
 
 ODD = [0, -1, 1e300, float("nan"), "", "um", "slide", "patient", "[1]", '{"tile_um": "a"}', [1, 2], 2**62]
 ATTRIBUTES = [*TRIDENT, "tile_size_um", "tile_size_px", "unit", "feat_type", "extractor", "encoder", "tilebank"]
@@ -142,3 +144,29 @@ def test_any_feature_file_is_imported_or_gets_a_named_error(tmp_path):
             if len(store.import_features(folder, cohort="c", model="m", mpp=rng.choice((None, 0.25)))):
                 imported.add(draw)
     assert imported == set(draws)
+
+
+@pytest.mark.parametrize("damage", ["type", "heap"])
+def test_text_that_would_crash_or_hang_hdf5_costs_only_its_file(store, tmp_path, monkeypatch, damage):
+    monkeypatch.setattr(hdf5_text, "SILENT_SECONDS", 2)
+    write_h5(tmp_path / "in/good.h5", noise(), root={"extractor": "uni"})
+    data = bytearray((tmp_path / "in/good.h5").read_bytes())
+    if damage == "type":  # a kind of variable length that does not exist
+        data[data.index(b"\x19\x01", data.index(b"extractor")) + 1] = 0x0F
+    else:  # an empty entry, which the heap's reader never steps over
+        first = data.index(b"GCOL") + 16
+        data[first : first + 16] = bytes(16)
+    (tmp_path / "in/bad.h5").write_bytes(data)
+    with pytest.raises(TilebankError, match=r"1 file could not be imported.\n.*bad\.h5.* damaged"):
+        store.import_features(tmp_path / "in", cohort="c", model="m")
+    assert store.sql("select slide_id from slides").rows() == [("good",)]
+
+
+def test_a_damaged_tensor_of_the_old_format_is_named(store, tmp_path):
+    import torch
+
+    torch.save(torch.ones(2, 2), content := io.BytesIO(), _use_new_zipfile_serialization=False)
+    key = re.findall(rb"\d{6,}", content.getvalue())[-1]  # of its numbers, which follow the pickle
+    (tmp_path / "S1.pt").write_bytes(content.getvalue().replace(key, b"0" * len(key), 1))
+    with pytest.raises(TilebankError, match=r"S1\.pt: It is damaged"):
+        store.import_features(tmp_path / "S1.pt", cohort="c", model="m")

@@ -138,3 +138,10 @@ def test_tables_and_arrays_beside_a_tools_files_are_left_alone(store, folder):
     for name in "log.csv", "old.zip", "args.pkl":
         (folder / name).write_bytes(b"\xff")
     assert store.import_features(folder, cohort="c", model="m")["slide_id"].to_list() == ["S1"]
+
+
+@pytest.mark.parametrize("code", [0xD800, 0x110000])
+def test_ids_that_are_no_text_are_refused(store, folder, code):
+    np.savez(folder / "all.npz", embeddings=MATRIX, ids=np.array([65, 66, code], "u4").view("U1"))
+    with pytest.raises(InputError, match=r"all\.npz: (The id of row 3|It is damaged)"):
+        store.import_features(folder, cohort="c", model="m")

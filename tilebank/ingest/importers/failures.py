@@ -18,7 +18,7 @@ from tilebank.errors import ConflictError, InputError
 # What the libraries raise for a file that is cut short or holds something else.
 _UNREADABLE = (
     *(OSError, EOFError, LookupError, ValueError, TypeError, RuntimeError, ArithmeticError, AttributeError),
-    MemoryError,
+    *(MemoryError, AssertionError, SystemError, pl.exceptions.PanicException),
     *(SyntaxError, tokenize.TokenError, struct.error, pickle.UnpicklingError),
     *(zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, pa.ArrowException, pl.exceptions.PolarsError),
 )

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from tilebank.errors import InputError, count, listing
+from tilebank.ingest.hdf5_text import text_reader
 from tilebank.ingest.importers import archives, arrays, hdf5, lazyslide, matrices, matrix_tables, parquet, tensors
 from tilebank.ingest.importers.failures import noting
 from tilebank.ingest.importers.features import Features
@@ -19,12 +20,6 @@ from tilebank.progress import log, progress
 
 Readers = Mapping[str, Callable[[Path], list[Features]]]  # by the end of a file's name
 
-TOOLS: Readers = {
-    **dict.fromkeys((".h5", ".hdf5"), hdf5.describe),
-    **dict.fromkeys((".pt", ".npz"), tensors.describe),
-    **dict.fromkeys((".zarr", ".zarr.zip"), lazyslide.describe),
-    ".parquet": parquet.describe,
-}
 # Beside a tool's files, these are its notes, or what its files were unpacked from.
 ARRAYS: Readers = {".npy": arrays.describe}
 TABLES: Readers = {
@@ -36,12 +31,20 @@ PICKLES: Readers = dict.fromkeys((".pkl", ".pickle"), matrices.refuse_pickle)
 
 def find_features(paths: Iterable[Path], failures: dict[str, str], stack: ExitStack) -> list[Features]:
     """The features under some paths. Those from archives can be read until `stack` closes."""
-    packed: Readers = dict.fromkeys(archives.ARCHIVES, partial(_unpacked, failures=failures, stack=stack))
+    child = text_reader()
+    stack.callback(child.stop)
+    tools: Readers = {
+        **dict.fromkeys((".h5", ".hdf5"), partial(hdf5.describe, child=child)),
+        **dict.fromkeys((".pt", ".npz"), tensors.describe),
+        **dict.fromkeys((".zarr", ".zarr.zip"), lazyslide.describe),
+        ".parquet": parquet.describe,
+    }
+    packed: Readers = dict.fromkeys(archives.ARCHIVES, partial(_unpacked, tools=tools, failures=failures, stack=stack))
     found: dict[Path, list[Features]] = {}
     for top in paths:
         if not top.exists():
             raise InputError(f"{top} does not exist. Check the path.")
-        found |= _first_kind(top, (TOOLS, ARRAYS, TABLES, packed, PICKLES), failures)
+        found |= _first_kind(top, (tools, ARRAYS, TABLES, packed, PICKLES), failures)
     return [features for of_file in found.values() for features in of_file]
 
 
@@ -57,12 +60,12 @@ def _first_kind(top: Path, kinds: Iterable[Readers], failures: dict[str, str]) -
     return {}
 
 
-def _unpacked(archive: Path, failures: dict[str, str], stack: ExitStack) -> list[Features]:
+def _unpacked(archive: Path, tools: Readers, failures: dict[str, str], stack: ExitStack) -> list[Features]:
     # Two levels down, since readers look that far up for a file's companions.
     folder = stack.enter_context(scratch_in(Path(tempfile.gettempdir()), 0o700)) / "archive" / "files"
     archives.unpack(archive, folder)
     inside: dict[str, str] = {}
-    found = _first_kind(folder, (TOOLS, ARRAYS, TABLES, PICKLES), inside)
+    found = _first_kind(folder, (tools, ARRAYS, TABLES, PICKLES), inside)
 
     def shown(text: object) -> str:
         return str(text).replace(str(folder), str(archive))

@@ -13,24 +13,26 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tilebank.errors import InputError
+from tilebank.ingest.hdf5_text import opened
 from tilebank.ingest.importers import matrices
 from tilebank.ingest.importers.features import Features, plain, plain_shape, require_credible_size
 from tilebank.ingest.importers.placing import commonest_step
 from tilebank.store.entries import MOST_BYTES
+from tilebank.workers import Process
 
 PLACES = ("coords", "coords_patching")
 STAMP1_STRIDE = 224
 MAPPED_FROM = 4 << 20  # bytes; a map holds its file open, and a commit may wait for hundreds of small ones
 
 
-def describe(path: Path) -> list[Features]:
+def describe(path: Path, child: Process) -> list[Features]:
     """Nothing for a file of tile positions alone."""
-    with h5py.File(path, "r", locking=False) as file:
+    with opened(path, child) as file:
         root = _attributes(file)
         if rows := _matrix_rows(path, file):
             return rows
         if key := next((key for key in ("feats", "features") if key in file), None):
-            return [_describe(path, file, key, root).told(dict(json.loads(root.get("tilebank", "{}"))))]
+            return [_describe(path, file, key, root, child).told(dict(json.loads(root.get("tilebank", "{}"))))]
         if "coords" in file and len(file) == 1:
             return []
     raise InputError("It has no `feats` or `features` array, nor `embeddings` with `ids`, so it is not a feature file.")
@@ -47,7 +49,7 @@ def _matrix_rows(path: Path, file: h5py.File) -> list[Features]:
     return matrices.rows_of(path, _array(file, key)[()], id_key, ids)
 
 
-def _describe(path: Path, file: h5py.File, key: str, root: dict[str, Any]) -> Features:
+def _describe(path: Path, file: h5py.File, key: str, root: dict[str, Any], child: Process) -> Features:
     vectors = _array(file, key)
     on_vectors = _attributes(vectors)
     tool = "stamp" if key == "feats" else "trident" if "name" in on_vectors else "clam"
@@ -76,7 +78,7 @@ def _describe(path: Path, file: h5py.File, key: str, root: dict[str, Any]) -> Fe
         return replace(found, tiling="clam", **commonest_step(_values(coords)))
     if key == "feats" and ("augmented" in file or encoder.startswith("STAMP-extract-") or _strided(coords)):
         return _stamp1(found, ~_values(_array(file, "augmented")).astype(bool) if "augmented" in file else None)
-    return _clam(found, root | on_coords, coords)
+    return _clam(found, root | on_coords, coords, child)
 
 
 def _array(file: h5py.File, key: str) -> h5py.Dataset:
@@ -167,11 +169,11 @@ def _nominal_um(stated: dict[str, Any]) -> float | None:
     return float(10 * stated["patch_size"] / target) if target and "patch_size" in stated else None
 
 
-def _clam(found: Features, stated: dict[str, Any], coords: h5py.Dataset) -> Features:
+def _clam(found: Features, stated: dict[str, Any], coords: h5py.Dataset, child: Process) -> Features:
     """The tile size is in the tiling step's `patches/` folder, or else it is the commonest step along a row."""
     for patches in (folder / "patches" / found.path.name for folder in found.path.absolute().parents[1:3]):
         if "patch_size" not in stated and patches.is_file():
-            with h5py.File(patches, "r", locking=False) as file:
+            with opened(patches, child) as file:
                 if np.array_equal(_values(_array(file, "coords")), _values(coords)):
                     stated = _attributes(file["coords"])
     if "patch_size" in stated:

@@ -31,7 +31,7 @@ def as_ids(values: Any) -> list[str]:
     ids = []
     for row, value in enumerate(values, 1):
         text = value.decode() if isinstance(value, bytes) else str(value) if type(value) is int else value
-        if not isinstance(text, str) or not text.strip():
+        if not isinstance(text, str) or not text.strip() or re.search(r"[\0\ud800-\udfff]", text):
             raise InputError(f"The id of row {row} is {value!r:.40}. Give every row an id, as text.")
         ids.append(text.strip())
     return ids
