@@ -188,8 +188,8 @@ def _stripped(
 
 def _check(page: Any) -> None:
     sizes = page.imagewidth, page.imagelength, page.tilewidth, page.tilelength, page.rowsperstrip
-    if not all(isinstance(size, int | np.integer) for size in sizes):
-        raise ValueError("its sizes are not whole numbers")
+    if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
+        raise ValueError("its sizes are negative, or not whole numbers")
     if page.compression != COMPRESSION.NONE and page.compression not in tifffile.TIFF.DECOMPRESSORS:
         raise UnsupportedSlideError(f"uses TIFF compression {int(page.compression)}, for which there is no decoder")
     if page.dtype != np.uint8 or page.bitspersample != 8:
