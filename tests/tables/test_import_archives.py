@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import shutil
 import tarfile
 import tempfile
@@ -106,3 +107,19 @@ def test_an_interrupted_import_removes_its_scratch_folder(store, tmp_path, monke
     (tmp_path / "a.zip").write_bytes(zipped({"S1.npy": npy()}))
     with pytest.raises(KeyboardInterrupt):
         store.import_features(tmp_path / "a.zip", **INTO)
+
+
+def test_a_zarr_of_countless_chunks_is_refused(store, data, tmp_path):
+    with zipfile.ZipFile(data / "features/lazyslide/CMU-1-Small-Region.zarr.zip") as real:
+        parts = {name: real.read(name) for name in real.namelist()}
+    name = next(name for name in parts if name.endswith("obs/tile_id/zarr.json"))
+    parts[name] = json.dumps(json.loads(parts[name]) | {"shape": [10**7]}).encode()
+    (tmp_path / "S1.zarr.zip").write_bytes(zipped(parts))
+    with pytest.raises(InputError, match="more than 100,000 chunks"):
+        store.import_features(tmp_path / "S1.zarr.zip", **INTO)
+
+
+def test_a_zipped_zarr_without_tiles_is_named(store, tmp_path):
+    (tmp_path / "S1.zarr.zip").write_bytes(zipped({".zgroup": b"{}"}))
+    with pytest.raises(InputError, match="no `shapes` folder"):
+        store.import_features(tmp_path / "S1.zarr.zip", **INTO)

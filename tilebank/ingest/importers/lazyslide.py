@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from tilebank.errors import InputError
 from tilebank.ingest.importers.features import Features, require_credible_size
 
+MOST_CHUNKS = 100_000  # of one array; zarr visits each, whether it exists or not
 _WKB_HEADER = 13  # bytes: order, type, number of rings, number of points
 
 
@@ -48,7 +50,10 @@ def _folder(path: Path) -> Path | zipfile.Path:
     if path.is_dir():
         return path
     top = zipfile.Path(path)
-    return next(folder for folder in (top, *top.iterdir()) if (folder / "shapes").exists())
+    for folder in top, *top.iterdir():
+        if (folder / "shapes").exists():
+            return folder
+    raise InputError("It has no `shapes` folder, so it is not a whole LazySlide store. Zip the store again.")
 
 
 def _open(path: Path) -> Any:
@@ -62,6 +67,8 @@ def _open(path: Path) -> Any:
 
 def _read(path: Path, key: str) -> np.ndarray:
     array = _open(path)[key]
+    if array.nchunks > MOST_CHUNKS:
+        raise InputError(f"Its `{key}` has more than {MOST_CHUNKS:,} chunks, the limit. Save it in larger ones.")
     if path.is_file():
         require_credible_size(path, array.nbytes)
     return np.asarray(array[:])
