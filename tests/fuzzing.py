@@ -9,10 +9,10 @@ EDGE_VALUES = (0, 1, 0x7F, 0x80, 0xFF, 0x7FFF, 0xFFFF, 0x7FFFFFFF, 0xFFFFFFFF)
 
 
 def rounds(quick):
-    """A seeded generator for each of `quick` rounds, or for as many as the CPU time asked for allows."""
-    seconds, began = float(os.environ.get("TILEBANK_FUZZ_SECONDS", "0")), time.process_time()
+    """A seeded generator for each of `quick` rounds, or for as many as the time asked for allows."""
+    seconds, began = float(os.environ.get("TILEBANK_FUZZ_SECONDS", "0")), time.monotonic()
     for seed in itertools.count():
-        if seed >= quick and time.process_time() - began >= seconds:
+        if seed >= quick and time.monotonic() - began >= seconds:
             print(f"{seed:,} inputs were tried.")
             return
         yield seed, random.Random(seed)

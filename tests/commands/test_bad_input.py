@@ -99,7 +99,7 @@ INGEST typo --spots spots.csv | 1 | typo does not exist
 INGEST slides --spots typo.csv | 1 | Check the path after --spots
 INGEST slides --spots clinical.csv | 1 | no column 'pixel_x'
 INGEST slides --spots spots.csv --counts typo.csv | 1 | Check the path after --counts
-INGEST slides --spots spots.csv --genes typo.txt | 1 | typo.txt: No such file
+INGEST slides --spots spots.csv --genes typo.txt | 1 | typo.txt does not exist
 IMPORT typo | 1 | typo does not exist
 IMPORT empty | 1 | Give .h5
 IMPORT junk/a.h5 | 1 | Copy it again
