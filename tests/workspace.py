@@ -86,7 +86,8 @@ def _add_cohort(store, cohort, patients, tissue, random):
     slides = [f"{letter}{number + 1}" for number in range(patients)]
     for slide in slides:
         (top, left), (height, width) = random.integers(0, 600, 2), (260, 390) if slide == "S1" else (130, 130)
-        save(f"scans/{cohort}/{slide}.tif", tissue[top : top + height, left : left + width], 2.0)
+        fine = tissue[top : top + height, left : left + width].repeat(2, axis=0).repeat(2, axis=1)
+        save(f"scans/{cohort}/{slide}.tif", fine, 1.0)
     ids, high = [f"P{number + 1}" for number in range(patients)], np.arange(patients) % 2 == 1
     pl.DataFrame({"FILENAME": slides, "PATIENT": ids}).write_csv(f"scans/{cohort}.csv")
     store.ingest(f"scans/{cohort}", cohort=cohort, models=MODELS, slide_table=f"scans/{cohort}.csv")
@@ -99,11 +100,20 @@ def _add_cohort(store, cohort, patients, tissue, random):
             "N": np.where(high, "N1", "N0"),
             "TIL": random.random(patients),
             "Age": 40 + np.arange(patients),
+            "survival_months": 5 + np.arange(patients) % 30,
+            "censorship": np.arange(patients) % 3 // 2,
         }
     )
     store.add_labels(clinical, cohort=cohort)
     if cohort == "tcga":
         clinical.write_csv("clinical.csv")
+        visits = {"patient": ["P1", "P1"], "visit": [1, 2], "examined": ["24.03.2020", "15.04.2021"]}
+        pl.DataFrame(visits).write_csv("visits.csv")
+        gdc = {"cases.submitter_id": ids, "demographic.vital_status": np.where(high, "Dead", "Alive")}
+        days = np.arange(100, 100 + patients).astype(str)
+        gdc["demographic.days_to_death"] = np.where(high, days, "'--")
+        gdc["diagnoses.days_to_last_follow_up"] = np.where(high, "'--", days)
+        pl.DataFrame(gdc).write_csv("clinical.tsv", separator="\t")
         for name in "clini_table.xlsx", "TCGA-CRC-DX_CLINI.xlsx":
             write_xlsx(name, Sheet1=[clinical.columns, *clinical.rows()])
 
