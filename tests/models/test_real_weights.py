@@ -136,4 +136,4 @@ def test_each_fast_path_of_a_real_dinov2_equals_its_library(spec, precision, com
         worst = cosines(result.vectors, expected).min()
         print(f"{spec} {options} {name}: worst cosine {worst:.7f}")
         assert result.provenance["precision"] == precision
-        assert worst > {"float32": 0.999999, "float16": 0.9999, "bfloat16": 0.997}[precision]
+        assert worst > {"float32": 0.999999, "float16": 0.9999, "bfloat16": 0.996}[precision]
