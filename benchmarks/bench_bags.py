@@ -27,11 +27,11 @@ from torch.utils.data import DataLoader
 
 import tilebank
 from benchmarks.harness import SCRATCH, Figure, into_cache, race, speedup
-from tilebank.query import rota
-from tilebank.query.guarded_map import GuardedMap
-from tilebank.query.threads import side_by_side
-from tilebank.store import flat
-from tilebank.store.marks import marks
+from tilebank.parallel.threads import side_by_side
+from tilebank.query.bags import check_schedule
+from tilebank.query.bags.guarded_map import GuardedMap
+from tilebank.store.io import flat_arrays
+from tilebank.store.io.marks import marks
 
 SIZE = 512
 NOISE = 0.03  # what two runs of the same pass may differ by
@@ -122,8 +122,8 @@ def passes(bags, number: int) -> None:
 def unchecked(work: Callable[[], None]) -> None:
     """Do the work with every file taken for sound, and no guard on maps."""
     with ExitStack() as stack:
-        stack.enter_context(patch.object(flat, "is_sound", lambda *_: True))
-        stack.enter_context(patch.object(rota.Rota, "visit", lambda *_: 0))
+        stack.enter_context(patch.object(flat_arrays, "is_sound", lambda *_: True))
+        stack.enter_context(patch.object(check_schedule.Rota, "visit", lambda *_: 0))
         stack.enter_context(patch.object(GuardedMap, "guard", lambda _, read, *arguments: read(*arguments)))
         work()
 
@@ -184,7 +184,7 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
         ours["index"] = partial(by_index, sampled)
         once = {"first": lambda: epoch(fresh.pop()), "first whole": lambda: epoch(fresh_whole.pop())}
         first = warm(once, files_of(sampled), before=marks.clear)
-        passes(sampled, rota.PASSES)
+        passes(sampled, check_schedule.PASSES)
         passes(ours["whole"], 1)
         ours["floor"] = floor(sampled)
         return first | warm(ours, []), warm(theirs, files_of(theirs["rows"]))
@@ -227,8 +227,10 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
     yield cost_of_checks("checks: whole bags, first pass", whole, 0, 1, 0.25)
     yield cost_of_checks("checks: two models, whole, first pass", partial(bags, "ab", few, None), 0, 1, 0.25)
     yield cost_of_checks("checks: whole bags, a later pass", whole, 2, 1, NOISE)
-    yield cost_of_checks(f"checks: 512-tile bags, the first {rota.PASSES} passes", sampled, 0, rota.PASSES, None)
-    yield cost_of_checks("checks: 512-tile bags, a later pass", sampled, rota.PASSES + 1, 5, NOISE)
+    yield cost_of_checks(
+        f"checks: 512-tile bags, the first {check_schedule.PASSES} passes", sampled, 0, check_schedule.PASSES, None
+    )
+    yield cost_of_checks("checks: 512-tile bags, a later pass", sampled, check_schedule.PASSES + 1, 5, NOISE)
 
 
 def run() -> Iterator[Figure]:

@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from benchmarks.encoder_race import compare, peer_loop, runner_loop
 from benchmarks.harness import SCRATCH, Figure
 from tilebank.models.catalogue import resolve
-from tilebank.models.loaders import create_timm
+from tilebank.models.tile.loaders import create_timm
 
 TILES = 4096
 

@@ -20,7 +20,7 @@ from pathlib import Path
 import tilebank
 from benchmarks.harness import SCRATCH, Figure, race
 from benchmarks.mosaics import mosaic
-from tilebank.ingest.synthetic import draw_tissue, write_slide
+from tilebank.demo.synthetic import draw_tissue, write_slide
 from tilebank.models import Encoder
 
 

@@ -33,11 +33,11 @@ from benchmarks.harness import Figure, cpu_time, speedup
 from benchmarks.mosaics import mosaic
 from benchmarks.peer_tiles import MEAN, STD
 from tilebank.ingest.readers import open_slide
-from tilebank.ingest.tiles import cut_tiles, plan_tiles
+from tilebank.ingest.tiles.cutting import cut_tiles, plan_tiles
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.encoder import Encoder
-from tilebank.models.loaders import LOADERS
-from tilebank.models.runner import Runner
+from tilebank.models.tile.loaders import LOADERS
+from tilebank.models.tile.runner import Runner
 
 PEERS = {"slide2vec": (32, 64), "LazySlide": (32,)}
 ROUNDS, SECONDS_A_CASE = 3, float(os.environ.get("TILEBANK_BENCH_PEER_SECONDS", 12))

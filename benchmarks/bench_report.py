@@ -16,8 +16,9 @@ import polars as pl
 from scipy.special import softmax
 
 from benchmarks.harness import SCRATCH, Figure, cpu_time
-from tilebank.evaluate import folders, statistics
+from tilebank.evaluate import statistics
 from tilebank.evaluate.presets import preset
+from tilebank.evaluate.runs import folders
 from tilebank.evaluate.study.spec import read_study
 
 PATIENTS = {"dachs": 2448, "ieo": 451, "bern": 307, "kiel": 320, "tcga_brca": 1041, "tcga_crc": 558, "tcga_stad": 326}

@@ -18,8 +18,8 @@ import polars as pl
 
 from benchmarks.harness import SCRATCH, Figure
 from benchmarks.paper_store import paper_store
-from tilebank.evaluate.study import example
-from tilebank.ingest.synthetic import draw_tissue, write_slide
+from tilebank.demo.synthetic import draw_tissue, write_slide
+from tilebank.evaluate.study.spec import example
 
 SLIDE, TASK = "dachs-00001-DX1", "--cohort tcga_crc --label msistatus --model virchow2"
 # Row: command. Later commands use what earlier ones wrote.

@@ -15,7 +15,7 @@ import numpy as np
 import tilebank
 from benchmarks.harness import SCRATCH, Figure, race
 from tests.store.makers import add, places
-from tilebank.progress import size
+from tilebank.output.progress import size
 
 SLIDES = 1000
 

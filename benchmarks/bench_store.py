@@ -20,10 +20,10 @@ import numpy as np
 import tilebank
 from benchmarks.harness import SCRATCH, Figure, race
 from tests.store.makers import add, places
-from tilebank.store.entries import Embedding, Entry
-from tilebank.store.files import new_name
+from tilebank.store.io.files import new_name
 from tilebank.store.records import Grid, Slide, StoredFile, TilingRule
-from tilebank.store.writing import write
+from tilebank.store.write.batch import write
+from tilebank.store.write.entries import Embedding, Entry
 
 ROWS, DIM = 4, 8
 

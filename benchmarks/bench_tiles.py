@@ -27,14 +27,14 @@ from benchmarks.harness import DATA, Figure, speedup
 from benchmarks.mosaics import mosaic, true_scale
 from tests.ingest.slides import cut, reference_tile
 from tilebank.ingest.readers import open_slide
-from tilebank.ingest.tiles import cut_tiles
+from tilebank.ingest.tiles.cutting import cut_tiles
 from tilebank.ingest.tiling import Tiling
 
 CMU, TCGA = DATA / "slides/CMU-1-Small-Region.svs", DATA / "slides/tcga-cr-7395-01a-01-ts1.svs"
 PEAK_MEMORY = """
 import re, sys
 from tilebank.ingest.readers import open_slide
-from tilebank.ingest.tiles import Tiling, cut_tiles
+from tilebank.ingest.tiles.cutting import Tiling, cut_tiles
 print(sum(len(batch.xy) for batch in cut_tiles(open_slide(sys.argv[1]), Tiling())))
 print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """

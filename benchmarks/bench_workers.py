@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.harness import SCRATCH, Figure, race, speedup
 from benchmarks.mosaics import mosaic
-from tilebank.ingest.synthetic import draw_tissue, write_slide
+from tilebank.demo.synthetic import draw_tissue, write_slide
 
 SLIDES = 4
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")

@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.harness import Figure, race, speedup
 from tilebank.models import Encoder
-from tilebank.models.runner import Runner
+from tilebank.models.tile.runner import Runner
 
 PEER_BATCH = 64
 Loop = Callable[..., np.ndarray]  # encodes all the tiles, or the first so many

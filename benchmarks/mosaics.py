@@ -10,7 +10,7 @@ import numpy as np
 import tifffile
 
 from benchmarks.harness import DATA, SCRATCH
-from tilebank.ingest.synthetic import write_slide
+from tilebank.demo.synthetic import write_slide
 
 BLOCK, DOWNSAMPLES = 240, (1, 4, 16)
 # One block of the coarsest level, so that each level of a scene is encoded once however often it appears.

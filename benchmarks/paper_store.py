@@ -11,10 +11,10 @@ import xxhash
 
 import tilebank
 from benchmarks.harness import SCRATCH
-from tilebank.store.entries import Embedding, Entry
-from tilebank.store.files import new_name, write_grid
+from tilebank.store.io.files import new_name, write_grid
 from tilebank.store.records import Grid, Slide, TilingRule, Vectors
-from tilebank.store.writing import write
+from tilebank.store.write.batch import write
+from tilebank.store.write.entries import Embedding, Entry
 
 # cancer: {cohort: (patients, slides)}
 COHORTS = {

@@ -12,8 +12,8 @@ from sklearn.model_selection import StratifiedGroupKFold
 from threadpoolctl import threadpool_limits
 
 from benchmarks.harness import speedup
-from tests.probes import oracles
-from tests.probes.vectors import embeddings
+from tests.evaluate.probes import oracles
+from tests.evaluate.probes.vectors import embeddings
 from tilebank.evaluate.probes import sgd
 from tilebank.evaluate.probes.logistic import LogisticProbe
 

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -19,6 +20,16 @@ def data():
     if not folder.is_dir():
         pytest.skip("set TILEBANK_TEST_DATA to the folder of real test files")
     return folder.resolve()
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """Also after a command has run in this process and taken over the logger."""
+    log = logging.getLogger("tilebank")
+    monkeypatch.setattr(log, "handlers", [])
+    monkeypatch.setattr(log, "propagate", True)
+    caplog.set_level(logging.INFO, "tilebank")
+    return caplog
 
 
 @pytest.fixture

@@ -39,12 +39,14 @@ API = {
     "tilebank.open": "",
     "tilebank.api.Store": "version",
     "tilebank.query.cohort.Cohort": "",
-    "tilebank.query.bags.Bags": "classes",
-    "tilebank.query.bags.Bag": "vectors xy slide_ids cohort patient_id label",
-    "tilebank.query.loader.Loader": "shuffle drop_last pin_memory num_workers multiprocessing_context rank world_size",
-    "tilebank.query.matrices.TileMatrix": "vectors frame",
-    "tilebank.query.matrices.Matrix": "vectors frame",
-    "tilebank.evaluate.runs.Run": "path summary metrics splits left_out",
+    "tilebank.query.bags.bags.Bags": "classes",
+    "tilebank.query.bags.bags.Bag": "vectors xy slide_ids cohort patient_id label",
+    "tilebank.query.bags.loader.Loader": (
+        "shuffle drop_last pin_memory num_workers multiprocessing_context rank world_size"
+    ),
+    "tilebank.query.bags.matrices.TileMatrix": "vectors frame",
+    "tilebank.query.bags.matrices.Matrix": "vectors frame",
+    "tilebank.evaluate.runs.run_folder.Run": "path summary metrics splits left_out",
     "tilebank.report": "",
     "tilebank.evaluate.delong": "",
 }

@@ -20,7 +20,8 @@ import tilebank
 from tests.manual import ROOT, blocks
 from tests.workspace import furnish, shrink_networks
 from tilebank.cli import main
-from tilebank.models import catalogue, loaders
+from tilebank.models import catalogue
+from tilebank.models.tile import loaders
 
 # A command with one of these needs more than a test has, so it is only parsed. So is a systemd unit.
 OUT_OF_REACH = {

@@ -14,7 +14,7 @@ import xxhash
 
 import tilebank
 from tilebank.ingest.readers import open_slide
-from tilebank.ingest.tiles import cut_tiles
+from tilebank.ingest.tiles.cutting import cut_tiles
 from tilebank.ingest.tiling import Tiling
 
 FILE = Path(__file__).with_name("golden.json")

@@ -13,11 +13,11 @@ import torch
 from PIL import Image
 
 import tilebank
+from tests.ingest.patches.sets import write_anndata, write_patches
 from tests.ingest.slides import save
-from tests.probes.sets import write_anndata, write_patches
-from tests.tables.test_reading import write_xlsx
+from tests.ingest.tables.test_reading import write_xlsx
+from tilebank.demo.synthetic import draw_tissue
 from tilebank.evaluate.presets import DEFAULTS
-from tilebank.ingest.synthetic import draw_tissue
 from tilebank.models import Encoder
 from tilebank.models.catalogue import builtin
 

@@ -9,7 +9,7 @@ from tilebank.errors import TilebankError
 
 if TYPE_CHECKING:
     from tilebank.api import Store
-    from tilebank.store.repair import Repair
+    from tilebank.store.recovery.repair import Repair
 
 __all__ = ["TilebankError", "open", "repair", "report"]
 
@@ -28,14 +28,14 @@ def repair(
     confirm: Callable[["Repair"], bool] = lambda plan: True,
 ) -> "Repair":
     """`Store.repair`, for a store that is too damaged to open."""
-    from tilebank.store.folder import Folder
-    from tilebank.store.repair import repair
+    from tilebank.store.io.folder import Folder
+    from tilebank.store.recovery.repair import repair
 
     return repair(Folder.at(location), backup, confirm)
 
 
 def report(folder: str | os.PathLike[str], *, store: "Store | str | None" = None) -> Path:
     """Write `report.html` into the folder of a study or a run, and return its path."""
-    from tilebank.evaluate.report import report
+    from tilebank.evaluate.report.build import report
 
     return report(folder, store=store)

@@ -11,11 +11,11 @@ from importlib import import_module
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Literal
 
-from tilebank.store.arrays import add_arrays
 from tilebank.store.bank import Bank
-from tilebank.store.entries import Embedding
 from tilebank.store.records import Slide
-from tilebank.store.writing import Batch
+from tilebank.store.write.batch import Batch
+from tilebank.store.write.entries import Embedding
+from tilebank.store.write.own_arrays import add_arrays
 
 if TYPE_CHECKING:
     import polars as pl
@@ -103,42 +103,42 @@ class Store:
 
     def sql(self, query: str, params: Any = None, **options: Any) -> pl.DataFrame:
         """A read-only query over `patients`, `slides`, `features`, `tiles` and `models`."""
-        from tilebank.query.sql import sql
+        from tilebank.query.sql.run import sql
 
         return sql(self.bank.current(), query, params, **options)
 
-    ingest = _Delegate("ingest.service.ingest")
-    ingest_patches = _Delegate("ingest.patches.ingest_patches")
-    ingest_spots = _Delegate("ingest.spots.ingest_spots")
-    import_features = _Delegate("ingest.importers.import_features")
-    add_labels = labels = _Delegate("labelling.add_labels")
+    ingest = _Delegate("ingest.service.ingest.ingest")
+    ingest_patches = _Delegate("ingest.patches.ingest.ingest_patches")
+    ingest_spots = _Delegate("ingest.spots.ingest.ingest_spots")
+    import_features = _Delegate("ingest.importers.importing.import_features")
+    add_labels = labels = _Delegate("ingest.labels.add.add_labels")
     derive_label = derive = _Delegate("query.derived.derive_label")
 
-    preview = _Delegate("ingest.contact_page.preview")
+    preview = _Delegate("ingest.preview.preview")
     export = _Delegate("query.export.export")
-    similar = _Delegate("evaluate.lookalikes.similar")
-    train = _Delegate("evaluate.training.train")
-    predict = _Delegate("evaluate.prediction.predict")
-    heatmap = _Delegate("evaluate.heatmaps.heatmap")
-    probe = _Delegate("evaluate.probes.probe")
-    benchmark = _Delegate("evaluate.study.benchmark")
+    similar = _Delegate("search.similar.similar")
+    train = _Delegate("evaluate.train.train")
+    predict = _Delegate("evaluate.predict.predict")
+    heatmap = _Delegate("evaluate.heatmaps.heatmap.heatmap")
+    probe = _Delegate("evaluate.probes.probing.probe")
+    benchmark = _Delegate("evaluate.study.running.benchmark")
 
-    status = _Delegate("store.status.status")
-    publish = _Delegate("store.table.publish")
-    table = _Delegate("store.table.lancedb_table")
-    log = _Delegate("store.history.log")
-    tag = _Delegate("store.history.tag")
-    diff = _Delegate("store.history.diff")
-    restore = _Delegate("store.history.restore")
-    remove = _Delegate("store.editing.remove")
-    reassign = _Delegate("store.editing.reassign")
-    verify = _Delegate("store.verify.verify")
-    repair = _Delegate("store.repair.repair_open", checked=False)
-    backup = _Delegate("store.backup.backup")
-    gc = _Delegate("store.gc.gc")
-    forget = _Delegate("evaluate.withdrawal.forget")
-    share = _Delegate("query.sharing.share")
-    pull = _Delegate("store.pull.pull")
+    status = _Delegate("store.maintain.status.status")
+    publish = _Delegate("store.published.table.publish")
+    table = _Delegate("store.published.table.lancedb_table")
+    log = _Delegate("store.maintain.history.log")
+    tag = _Delegate("store.maintain.history.tag")
+    diff = _Delegate("store.maintain.history.diff")
+    restore = _Delegate("store.maintain.history.restore")
+    remove = _Delegate("store.maintain.editing.remove")
+    reassign = _Delegate("store.maintain.editing.reassign")
+    verify = _Delegate("store.recovery.verify.verify")
+    repair = _Delegate("store.recovery.repair.repair_open", checked=False)
+    backup = _Delegate("store.recovery.backup.backup")
+    gc = _Delegate("store.maintain.gc.gc")
+    forget = _Delegate("evaluate.runs.withdrawal.forget")
+    share = _Delegate("exchange.share.share")
+    pull = _Delegate("exchange.pull.pull")
 
     def __reduce__(self) -> tuple[type[Store], tuple[str]]:
         return Store, (self.bank.location,)

@@ -14,8 +14,9 @@ from typing import Any
 
 import click
 
-from tilebank import commands, ulimits
+from tilebank import commands
 from tilebank.errors import TilebankError, UsageError
+from tilebank.parallel import ulimits
 from tilebank.stopping import stoppable
 
 # These run no code but ours, and much of their time would go to starting and ending.
@@ -90,7 +91,7 @@ def _explain(error: BaseException) -> str | None:
     if ulimits.is_out_of_memory(error):
         return ulimits.out_of_memory()
     if "S3 error" in str(error):  # from a table that Lance reads by itself
-        from tilebank.store.outages import server_fault
+        from tilebank.store.io.outages import server_fault
 
         if fault := server_fault("", error):
             return str(fault)
@@ -111,7 +112,7 @@ def main(context: click.Context) -> None:
     log.setLevel(logging.INFO)
     os.environ.setdefault("LANCE_LOG", "error")  # it warns of races that the ledger expects
     if context.invoked_subcommand in SPILLING and _is_ours_alone():
-        from tilebank.outfiles import own_temporary_folder
+        from tilebank.output.files import own_temporary_folder
 
         context.with_resource(own_temporary_folder())
     if context.invoked_subcommand in LIGHT and _is_ours_alone():

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import tilebank
+from tests.evaluate.stores import QUICK, add_cohort
 from tests.ingest.slides import make_slide
-from tests.training.stores import QUICK, add_cohort
 
 
 @pytest.fixture(scope="session")

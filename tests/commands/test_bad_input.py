@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import pytest
 
-from tests.service.tools import LOOPBACK, started
+from tests.ingest.service.tools import LOOPBACK, started
 from tilebank.api import Store
 from tilebank.cli import main
 

@@ -7,8 +7,8 @@ import polars as pl
 from torch.utils.data import DataLoader
 
 import tilebank
+from tests.evaluate.stores import add_cohort
 from tests.store.makers import traces
-from tests.training.stores import add_cohort
 
 
 def test_a_users_dataloader_gives_each_bag_once_an_epoch_under_spawn(here):

@@ -10,9 +10,9 @@ import polars as pl
 import pytest
 
 import tilebank
+from tests.evaluate.bags import planted
 from tests.ingest.slides import make_slide
-from tests.training.bags import planted
-from tilebank.spreadsheets import unescape_formulas
+from tilebank.output.spreadsheets import unescape_formulas
 
 SCRIPT = "<script>alert(1)</script>"
 COHORT, LABEL, CLASSES = f"=o'c \"{SCRIPT}/../..", f"@{SCRIPT}'s/..", [f"=../{SCRIPT}", "-2+3|'$x^$\",{}"]

@@ -11,7 +11,7 @@ import pytest
 
 from tests.store.makers import fill
 from tilebank.errors import InputError
-from tilebank.outfiles import replacing, write_file
+from tilebank.output.files import replacing, write_file
 
 # Each writes part of a file into the current folder, says so, and stays busy.
 BUSY = """
@@ -19,12 +19,12 @@ import hashlib, os, signal, sys
 from functools import partial
 from pathlib import Path
 from tilebank import stopping, workers
-from tilebank.outfiles import replacing
+from tilebank.output.files import replacing
 
 WORK = '''
 import hashlib, os, time
 from pathlib import Path
-from tilebank.outfiles import replacing
+from tilebank.output.files import replacing
 with replacing(Path("out.csv")) as part:
     part.write_text("patients")
     os.write(2, b"%d\\\\n" % os.getpid())

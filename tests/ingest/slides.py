@@ -7,11 +7,11 @@ import numpy as np
 import openslide
 from PIL import Image
 
+from tilebank.demo.synthetic import GLASS, draw_tissue, write_slide
 from tilebank.ingest.readers import open_slide
-from tilebank.ingest.synthetic import GLASS, draw_tissue, write_slide
-from tilebank.ingest.tiles import TileBatch, TilePlan, cut_tiles, plan_tiles
+from tilebank.ingest.tiles.cutting import TileBatch, TilePlan, cut_tiles, plan_tiles
+from tilebank.ingest.tiles.tissue import QUALITY
 from tilebank.ingest.tiling import Tiling
-from tilebank.ingest.tissue import QUALITY
 
 
 def make_slide(path, *, seed=0, tiles=(3, 2), mpp=1.0, stated_mpp=..., margin=0.0, nuclei=2500, **options):

@@ -7,8 +7,8 @@ import torch
 
 from tilebank.models import Encoder
 from tilebank.models.catalogue import resolve
-from tilebank.models.loaders import create_timm
-from tilebank.models.runner import Runner
+from tilebank.models.tile.loaders import create_timm
+from tilebank.models.tile.runner import Runner
 
 SHRUNK = {
     "resnet": {"layers": (1, 1, 1, 1), "channels": (8, 8, 8, 8)},

@@ -16,8 +16,8 @@ from tests.models.makers import encode, normalised, randomised, small, tiles
 from tilebank.errors import EncoderError
 from tilebank.models import Encoder, catalogue, weights
 from tilebank.models.catalogue import builtin, resolve, resolve_all
-from tilebank.models.loaders import create_timm
-from tilebank.models.runner import Runner
+from tilebank.models.tile.loaders import create_timm
+from tilebank.models.tile.runner import Runner
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -11,9 +11,9 @@ import tilebank
 from tests.query.makers import add
 from tilebank.errors import QueryError
 from tilebank.query import splits
-from tilebank.store.entries import Embedding, Entry
 from tilebank.store.records import Slide, TilingRule
-from tilebank.store.writing import write
+from tilebank.store.write.batch import write
+from tilebank.store.write.entries import Embedding, Entry
 
 PATIENTS = [f"p{number:02}" for number in range(40)]
 

@@ -10,9 +10,9 @@ from polars.testing import assert_frame_equal
 import tilebank
 from tests.query.makers import add
 from tilebank.errors import QueryError
-from tilebank.evaluate import planning
+from tilebank.evaluate.experiment import planning
 from tilebank.names import SAMPLE_CODE
-from tilebank.query.sample_kinds import kind_in_words
+from tilebank.query.labels.sample_kinds import kind_in_words
 
 PATIENTS = [f"TCGA-ZZ-{n:04}" for n in range(13)]
 # Odd patients also gave normal tissue, and the last gave nothing else.

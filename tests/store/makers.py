@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 from lance.file import LanceFileReader
 
-from tilebank.store.fragments import in_memory
+from tilebank.store.published.fragments import in_memory
+
+RELEASED_STORE = Path(__file__).with_name("format1.tar.gz")
 
 
 def vectors(name, rows=4, dim=6):

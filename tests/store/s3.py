@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 from pyarrow.fs import FileSelector
 
-from tilebank.store.clients import filesystem
+from tilebank.store.io.clients import filesystem
 
 HOST = "127.0.0.1"
 NAME = "SeaweedFS" if shutil.which("weed") else "moto"

@@ -17,7 +17,7 @@ import tilebank
 from tests.store import rough, s3
 from tests.store.makers import add, contents, traces, vectors
 from tilebank.errors import ForgottenError, LedgerError, StoreError
-from tilebank.store import ledger
+from tilebank.store.ledger import table
 from tilebank.store.records import Commit, Slide
 
 
@@ -103,11 +103,11 @@ def mend(location, say):
 
 def main(location, path, writers, kills, pace):
     # Forked before this process has started any thread of Lance or polars, so a new writer is at work at once.
-    import tilebank.store.backup
-    import tilebank.store.forget
-    import tilebank.store.repair
+    import tilebank.store.maintain.forget
+    import tilebank.store.recovery.backup
+    import tilebank.store.recovery.repair
 
-    ledger.COMMITS_PER_GENERATION = 25
+    table.COMMITS_PER_GENERATION = 25
     journal, rng, names = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), random.Random(0), itertools.count()
 
     def say(kind, name):

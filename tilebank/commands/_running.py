@@ -35,7 +35,7 @@ def results_only(lasting: bool) -> Iterator[TextIO]:
 
 def print_csv(frame: Any, stream: TextIO | None = None) -> None:
     """Print a polars frame as a result. What does not go to a terminal may end up in a spreadsheet."""
-    from tilebank.spreadsheets import escape_formulas
+    from tilebank.output.spreadsheets import escape_formulas
 
     stream = stream or sys.stdout
     stream.write((frame if stream.isatty() else escape_formulas(frame)).write_csv())

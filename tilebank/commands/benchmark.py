@@ -9,7 +9,7 @@ from tilebank.commands._running import given, open_or_start, print_csv, results_
 
 def print_example(context: click.Context, _: click.Parameter, name: str | None) -> None:
     if name is not None:
-        from tilebank.evaluate.study import example
+        from tilebank.evaluate.study.spec import example
 
         click.echo(example(name), nl=False)
         context.exit()

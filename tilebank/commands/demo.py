@@ -39,7 +39,7 @@ def command(folder: Path, slides: str | None) -> None:
     $ tilebank demo
     $ tilebank demo my-demo --slides /data/slides
     """
-    from tilebank.ingest.demo_cohort import draw_cohort
+    from tilebank.demo.cohorts import draw_cohort
 
     if folder.is_dir() and any(folder.iterdir()) and not (folder / MARK).exists():
         raise InputError(f"{folder} holds other files. Give the demo a new folder.")

@@ -22,7 +22,7 @@ def command(as_json: bool | None, fetch: tuple[str, ...]) -> None:
     $ tilebank encoders --fetch virchow2 --fetch conch
     """
     from tilebank.models import catalogue
-    from tilebank.progress import text_table
+    from tilebank.output.progress import text_table
 
     if fetch:
         rows = [{"name": name, "path": str(path or "")} for name, path in catalogue.fetch(fetch).items()]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tilebank.errors import InputError
 from tilebank.models.devices import choose_device, free_memory
-from tilebank.progress import progress
+from tilebank.output.progress import progress
 
 # Bags stay on a GPU if they take no more than this share of its free memory.
 RESIDENT_SHARE = 0.6

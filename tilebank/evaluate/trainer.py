@@ -17,7 +17,7 @@ from tilebank.evaluate.objectives import Classes, Objective, Regression, Surviva
 from tilebank.evaluate.presets import Preset
 from tilebank.models.aggregators import Aggregator
 from tilebank.models.devices import has_fast_bfloat16
-from tilebank.progress import progress
+from tilebank.output.progress import progress
 
 # Cox's loss compares the patients of a batch with each other.
 SMALLEST_COX_BATCH = 16

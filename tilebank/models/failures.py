@@ -9,7 +9,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.error import HTTPError
 
-from tilebank.progress import log
+from tilebank.output.progress import log
 
 WAITS_S = (1, 2, 4, 8)  # between tries, unless the server asks for longer
 MOST_WAITED_S = 330  # in all; the hub counts requests in windows of five minutes

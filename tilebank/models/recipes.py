@@ -10,7 +10,7 @@ import xxhash
 from tilebank.errors import EncoderError
 from tilebank.models import weights
 from tilebank.models.encoder import Encoder, Record
-from tilebank.outfiles import replacing
+from tilebank.output.files import replacing
 
 VERSION = 1  # of what `Facts` mean
 # The hash of the weights, and the pooling and width of each output.

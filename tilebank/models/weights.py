@@ -19,8 +19,8 @@ import xxhash
 from tilebank.errors import EncoderError
 from tilebank.models.encoder import Record
 from tilebank.models.failures import Failure, diagnose, hub_does_not_wait, patiently, with_reason
-from tilebank.outfiles import replacing
-from tilebank.progress import log
+from tilebank.output.files import replacing
+from tilebank.output.progress import log
 
 TIMEOUT_S = 10
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".torch")

@@ -12,13 +12,14 @@ import polars as pl
 
 from tilebank.errors import MissingDataError, QueryError, count, listing
 from tilebank.names import split_names
-from tilebank.progress import log
-from tilebank.query import normal_tissue, pairing, splits
-from tilebank.query.bags import Bags
-from tilebank.query.catalog import IDS, KEYS, PATIENT, SLIDE, Catalog
-from tilebank.query.matrices import Matrix, TileMatrix, pool
-from tilebank.query.sql import sql
-from tilebank.query.sql_text import words
+from tilebank.output.progress import log
+from tilebank.query import normal_tissue, splits
+from tilebank.query.bags import pairing
+from tilebank.query.bags.bags import Bags
+from tilebank.query.bags.matrices import Matrix, TileMatrix, pool
+from tilebank.query.engine.sql_text import words
+from tilebank.query.labels.catalog import IDS, KEYS, PATIENT, SLIDE, Catalog
+from tilebank.query.sql.run import sql
 from tilebank.store.bank import Bank
 from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot

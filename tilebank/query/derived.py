@@ -4,12 +4,12 @@ import polars as pl
 
 from tilebank.errors import QueryError, count, listing
 from tilebank.names import identifier
-from tilebank.progress import log
-from tilebank.query.catalog import KEYS, MINDS_MISSING, Catalog
+from tilebank.output.progress import log
 from tilebank.query.cohort import Cohort, select
-from tilebank.query.sample_kinds import BuiltIn
-from tilebank.query.sql_size import measure
-from tilebank.query.sql_text import words
+from tilebank.query.engine.sql_size import measure
+from tilebank.query.engine.sql_text import words
+from tilebank.query.labels.catalog import KEYS, MINDS_MISSING, Catalog
+from tilebank.query.labels.sample_kinds import BuiltIn
 from tilebank.store.bank import Bank
 from tilebank.store.records import Column, Deleted, Event
 from tilebank.store.snapshot import Snapshot

@@ -12,13 +12,13 @@ import polars as pl
 
 from tilebank.errors import InputError, QueryError, UsageError, count, listing
 from tilebank.names import file_name
-from tilebank.outfiles import LOCK, PARTIAL, remove_unlocked, scratch_in
-from tilebank.progress import log, progress
-from tilebank.query import pairing
-from tilebank.query.catalog import IDS, PATIENT, SLIDE
+from tilebank.output.files import LOCK, PARTIAL, remove_unlocked, scratch_in
+from tilebank.output.progress import log, progress
+from tilebank.output.spreadsheets import escape_formulas
+from tilebank.query.bags import pairing
 from tilebank.query.cohort import Cohort, select
 from tilebank.query.export_formats import FORMATS, Item
-from tilebank.spreadsheets import escape_formulas
+from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
 from tilebank.store import tilings
 from tilebank.store.bank import Bank
 from tilebank.store.records import Slide

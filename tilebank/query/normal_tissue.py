@@ -9,9 +9,10 @@ from weakref import WeakKeyDictionary
 import polars as pl
 
 from tilebank.errors import QueryError, count
-from tilebank.progress import log
-from tilebank.query.catalog import IDS, PATIENT, SLIDE, Catalog
-from tilebank.query.sample_kinds import (
+from tilebank.output.progress import log
+from tilebank.query.engine.sql_text import words
+from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE, Catalog
+from tilebank.query.labels.sample_kinds import (
     NORMAL,
     SAMPLE_KIND,
     BuiltIn,
@@ -20,9 +21,8 @@ from tilebank.query.sample_kinds import (
     stated_kinds,
     stating_labels,
 )
-from tilebank.query.sql_text import words
-from tilebank.store.labels import with_dependents
 from tilebank.store.records import Grid, PatientLabels, SlideLabels
+from tilebank.store.write.labels import with_dependents
 
 if TYPE_CHECKING:
     from tilebank.query.cohort import Cohort

@@ -11,8 +11,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from tilebank.errors import QueryError, count
-from tilebank.progress import log
-from tilebank.query.catalog import IDS, PATIENT, SLIDE
+from tilebank.output.progress import log
+from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
 from tilebank.store.records import Slide, Vectors
 from tilebank.store.snapshot import Snapshot
 

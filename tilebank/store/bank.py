@@ -10,18 +10,20 @@ from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
 from tilebank.errors import StoreError, TilebankError, count, listing
-from tilebank.progress import log
-from tilebank.store import cache, guards
-from tilebank.store.clients import cause, require_reachable
-from tilebank.store.creating import create_store, has_remains, require_conditional_writes, require_vacant
-from tilebank.store.events import encode
-from tilebank.store.folder import CLOCK_DRIFT, FILE_NAME, Folder
-from tilebank.store.heads import Head, write_head
-from tilebank.store.ledger import LANCE_ERRORS, PATIENCE, Ledger, back_off, exists
-from tilebank.store.ledger_rows import Drop, newest_head
+from tilebank.output.progress import log
+from tilebank.store import checks
+from tilebank.store.io import cache
+from tilebank.store.io.clients import cause, require_reachable
+from tilebank.store.io.files import LANCE_ERRORS
+from tilebank.store.io.folder import CLOCK_DRIFT, FILE_NAME, Folder
+from tilebank.store.ledger.creating import create_store, has_remains, require_conditional_writes, require_vacant
+from tilebank.store.ledger.events import encode
+from tilebank.store.ledger.heads import Head, write_head
+from tilebank.store.ledger.queue import Turn
+from tilebank.store.ledger.rows import Drop, newest_head
+from tilebank.store.ledger.table import PATIENCE, Ledger, back_off, exists
 from tilebank.store.records import FILE_KINDS, Commit, Deleted, Event, Forgotten, Tag
 from tilebank.store.snapshot import Snapshot
-from tilebank.store.turns import Turn
 
 
 class Erase(NamedTuple):
@@ -196,7 +198,7 @@ class Bank:
                     self._discard(lost)
             try:
                 wanted = list(change(snapshot))
-                events = guards.checked(snapshot, [event for event in wanted if not isinstance(event, Erase)])
+                events = checks.checked(snapshot, [event for event in wanted if not isinstance(event, Erase)])
             except TilebankError:
                 self._discard(snapshot)
                 raise

@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 
 from tilebank.errors import QueryError, listing
 from tilebank.names import model_name, person
-from tilebank.store import files, flat
-from tilebank.store.events import COLUMNS, SCHEMA, decode
-from tilebank.store.flat import Flat
-from tilebank.store.folder import Folder
-from tilebank.store.ledger_rows import SHARE, Events
+from tilebank.store.io import files, flat_arrays
+from tilebank.store.io.flat_arrays import Flat
+from tilebank.store.io.folder import Folder
+from tilebank.store.ledger.events import COLUMNS, SCHEMA, decode
+from tilebank.store.ledger.rows import SHARE, Events
 from tilebank.store.records import (
     UNVERSIONED_KINDS,
     Attachment,
@@ -214,7 +214,7 @@ class Snapshot:
         """Where a model's vectors lie, or without a model a grid's (x, y), from the `LOCATION` fields of its record."""
         uri, slide = self.folder.file(record["file"]), f"{record['cohort']}/{record['slide_id']}"
         if record["file"] in self.damaged:
-            raise flat.damaged(uri, slide)
+            raise flat_arrays.damaged(uri, slide)
         dim, dtype = (self.models[model].dim, self.models[model].dtype) if model else (2, "float64")
         return Flat(uri, record["size"], record["offset"], record["rows"], dim, dtype, record["checksum"], slide)
 
@@ -226,7 +226,7 @@ class Snapshot:
         model = record.model if isinstance(record, Vectors) else None
         page = self.locate(vars(record), model)
         if not 0 <= page.offset < page.offset + page.nbytes <= len(content):
-            raise flat.damaged(page.uri, page.slide)
+            raise flat_arrays.damaged(page.uri, page.slide)
         return np.frombuffer(content, page.dtype, page.rows * page.dim, page.offset).reshape(page.rows, page.dim)
 
     def read_side(self, side: Side) -> pa.Table:

@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.model_selection import check_cv
 from sklearn.utils.class_weight import compute_sample_weight
 
-from tilebank.progress import log
+from tilebank.output.progress import log
 
 Array = NDArray[Any]
 

@@ -11,8 +11,6 @@ import polars as pl
 import xxhash
 
 from tilebank.errors import InputError, QueryError, count, listing
-from tilebank.evaluate import folders, runs
-from tilebank.evaluate.folders import OccupiedError, Record
 from tilebank.evaluate.probes import results
 from tilebank.evaluate.probes.protocols import Protocol, Result, Task, checked_protocol, spellings
 from tilebank.evaluate.probes.samples import EXPRESSION, Samples, gather
@@ -26,9 +24,11 @@ from tilebank.evaluate.probes.splits import (
     grouped_folds,
     groups_by_class,
 )
-from tilebank.ingest.expression import read_genes
+from tilebank.evaluate.runs import folders, run_folder
+from tilebank.evaluate.runs.folders import OccupiedError, Record
+from tilebank.ingest.spots.expression import read_genes
 from tilebank.names import identifier, split_names
-from tilebank.progress import log, progress
+from tilebank.output.progress import log, progress
 from tilebank.query.cohort import Cohort, select
 from tilebank.store.bank import Bank
 from tilebank.store.snapshot import Snapshot
@@ -94,8 +94,11 @@ def probe(
     settings |= {"folds": 1 + max(fold.number for fold in plan), "seeds": list(range(seed, seed + seeds))}
     settings |= {"genes": task.names} if "genes" in options else {}
     parts = dict.fromkeys(split_names(names))
-    record = runs.provenance(snapshot, "probe", parts, samples.source.tiling, settings, [*home, *test])
-    record = runs.placed(record, snapshot, folder) | {"training": method.describe(options), **results.describe(task)}
+    record = run_folder.provenance(snapshot, "probe", parts, samples.source.tiling, settings, [*home, *test])
+    record = run_folder.placed(record, snapshot, folder) | {
+        "training": method.describe(options),
+        **results.describe(task),
+    }
     if where and record["settings"]["where"] != where:  # conditions that differ only in a folder are told apart
         record["where_hash"] = folders.content_hash(where.encode())
     if earlier and earlier.get("complete"):
@@ -107,10 +110,12 @@ def probe(
 def _require_same_probe(folder: Path, earlier: Record, record: Record, settings: dict[str, Any]) -> None:
     """`settings` are as they were given, which is how a folder without hashes has them."""
     recorded = record["settings"] if folders.is_hashed(earlier) else settings
-    changes = runs.differences(earlier.get("settings"), recorded, "settings")
+    changes = run_folder.differences(earlier.get("settings"), recorded, "settings")
     if not changes and folders.is_hashed(earlier) and earlier.get("where_hash") != record.get("where_hash"):
         changes = ["its --where names another path"]
-    others = [runs.differences(earlier.get("training"), each, "training") for each in spellings(record["training"])]
+    others = [
+        run_folder.differences(earlier.get("training"), each, "training") for each in spellings(record["training"])
+    ]
     changes += others[0] if all(others) else []
     if changes:
         raise OccupiedError(f"{folder} holds another probe ({listing(changes, 3)}). Give another --out.")

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from tilebank.errors import UsageError, listing
+from tilebank.evaluate.experiment.targets import classes
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.probes.logistic import STRENGTHS, LogisticProbe
 from tilebank.evaluate.probes.ridge import COMPONENTS, ridge_pipeline, variable_genes
 from tilebank.evaluate.probes.samples import Samples
 from tilebank.evaluate.probes.splits import NO_ROWS, Fold, Rows, grouped_folds, groups_by_class
-from tilebank.evaluate.targets import classes
-from tilebank.progress import log
+from tilebank.output.progress import log
 
 INNER_FOLDS, MOST_SEEDS = 5, 1000
 

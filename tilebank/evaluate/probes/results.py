@@ -8,11 +8,12 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import count
-from tilebank.evaluate import folders, metrics, runs
+from tilebank.evaluate import metrics
 from tilebank.evaluate.probes.protocols import Result, Task
 from tilebank.evaluate.probes.samples import Samples
 from tilebank.evaluate.probes.splits import Fold
-from tilebank.progress import log
+from tilebank.evaluate.runs import folders, run_folder
+from tilebank.output.progress import log
 
 
 def describe(task: Task) -> dict[str, Any]:
@@ -39,7 +40,7 @@ def write(
     tables = {"metrics": scores, "genes" if task.y.ndim == 2 else "predictions": details}
     tables |= {"summary": summarise(scores, record["metric"]), "folds": _sides(task.samples, folds)}
     record = record | {"files": {}}
-    runs.write_tables(folder, record, **tables)
+    run_folder.write_tables(folder, record, **tables)
     folders.write_record(folder, record | {"complete": True})
     positive = record.get("positive")
     log.info(f"Wrote {folder}." + (f" The positive class is {positive}." if positive else ""))

@@ -11,18 +11,18 @@ import polars as pl
 
 from tilebank.errors import InputError, count, listing
 from tilebank.evaluate.probes.splits import Rows
-from tilebank.ingest.label_rows import stack_splits
-from tilebank.ingest.rewritten_ids import restore_ids
-from tilebank.ingest.slide_table import slide_name
-from tilebank.ingest.tables import PATIENT_COLUMNS, SLIDE_COLUMNS, read_table
+from tilebank.ingest.labels.rows import stack_splits
+from tilebank.ingest.tables.read import PATIENT_COLUMNS, SLIDE_COLUMNS, read_table
+from tilebank.ingest.tables.rewritten_ids import restore_ids
+from tilebank.ingest.tables.slide_table import slide_name
 from tilebank.names import split_names
-from tilebank.progress import log
-from tilebank.query import pairing
-from tilebank.query.bags import Bags
-from tilebank.query.catalog import IDS, PATIENT, SLIDE
+from tilebank.output.progress import log
+from tilebank.query.bags import pairing
+from tilebank.query.bags.bags import Bags
+from tilebank.query.bags.matrices import TileMatrix
 from tilebank.query.cohort import Cohort
-from tilebank.query.matrices import TileMatrix
-from tilebank.query.sql_text import words
+from tilebank.query.engine.sql_text import words
+from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
 from tilebank.store import tilings
 from tilebank.store.records import Slide, Vectors
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sklearn.utils.class_weight import compute_sample_weight
 
 from tilebank.errors import InputError
-from tilebank.progress import progress
+from tilebank.output.progress import progress
 
 Array = NDArray[Any]
 

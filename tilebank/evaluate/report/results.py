@@ -10,9 +10,11 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tilebank.errors import InputError
-from tilebank.evaluate import folders, local_paths, metrics, runs, targets
+from tilebank.evaluate import metrics
+from tilebank.evaluate.experiment import targets
 from tilebank.evaluate.objectives import Classes, Objective
-from tilebank.evaluate.runs import Run
+from tilebank.evaluate.runs import folders, local_paths, run_folder
+from tilebank.evaluate.runs.run_folder import Run
 from tilebank.evaluate.study.cells import cell_run
 from tilebank.names import split_names
 
@@ -49,7 +51,7 @@ class Predictions:
 
     @cached_property
     def scores(self) -> NDArray:
-        return runs.scores(self.rows, self.objective)
+        return run_folder.scores(self.rows, self.objective)
 
     def averaged(self, values: NDArray) -> NDArray:
         return np.add.reduceat(values, self.starts) / np.diff(self.starts, append=len(values))[:, None]

@@ -6,20 +6,21 @@ from typing import Any
 import polars as pl
 
 from tilebank.errors import TilebankError, count, listing
-from tilebank.evaluate import events, local_paths
-from tilebank.evaluate.cases import describe, tally
-from tilebank.evaluate.folders import DamagedRunError
+from tilebank.evaluate.experiment import events
+from tilebank.evaluate.experiment.cases import describe, tally
 from tilebank.evaluate.objectives import Classes, Survival
 from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.findings import Findings
 from tilebank.evaluate.report.overview import NAMES, Overview
 from tilebank.evaluate.report.results import Predictions
-from tilebank.evaluate.runs import Run
+from tilebank.evaluate.runs import local_paths
+from tilebank.evaluate.runs.folders import DamagedRunError
+from tilebank.evaluate.runs.run_folder import Run
 from tilebank.names import identifier
-from tilebank.progress import log
+from tilebank.output.progress import log
 from tilebank.query import normal_tissue
-from tilebank.query.catalog import PATIENT
 from tilebank.query.cohort import select
+from tilebank.query.labels.catalog import PATIENT
 from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
 
@@ -218,24 +219,24 @@ class Tasks:
 
 
 def _heatmap(snapshot: Snapshot, runs: dict[str, Run], case: dict[str, Any]) -> Any:
-    from tilebank.evaluate import heatmap_figure, heatmaps
+    from tilebank.evaluate.heatmaps import drawing, heatmap
 
     unused = set(next(iter(runs.values())).left_out.filter(cohort=case["cohort"])["slide_id"])
     own = snapshot.table(Slide).filter(cohort=case["cohort"], patient_id=case["patient_id"])["slide_id"].sort()
     name = case.get("slide_id") or next((slide for slide in own if slide not in unused), "")
-    slide, maps, causes = heatmaps.find_slide(snapshot, name, case["cohort"]), list[heatmaps.SlideMap](), []
+    slide, maps, causes = heatmap.find_slide(snapshot, name, case["cohort"]), list[heatmap.SlideMap](), []
     for model, run in runs.items():
         try:
-            maps += [heatmaps.map_slide(snapshot, run, model, slide, None)] if len(maps) < MOST_MAPS else []
+            maps += [heatmap.map_slide(snapshot, run, model, slide, None)] if len(maps) < MOST_MAPS else []
         except DamagedRunError:
             raise
         except TilebankError as error:  # PRISM's latents, for one, have no positions
             causes.append(error)
     if not maps:
         raise causes[0]
-    with heatmaps.reopened(snapshot, slide) as reader:
-        sheet = heatmaps.sheet(slide, maps, reader, top=0)
+    with heatmap.reopened(snapshot, slide) as reader:
+        sheet = heatmap.sheet(slide, maps, reader, top=0)
         strips = list(maps[0].strips(reader, 6))[:1] if reader else []
     # Side by side, the models' evidence is enough.
-    panels = [panel for panel in sheet.panels if len(maps) == 1 or panel.scale is not heatmap_figure.ATTENTION]
-    return heatmap_figure.draw(replace(sheet, panels=panels, strips=strips))
+    panels = [panel for panel in sheet.panels if len(maps) == 1 or panel.scale is not drawing.ATTENTION]
+    return drawing.draw(replace(sheet, panels=panels, strips=strips))

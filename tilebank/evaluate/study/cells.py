@@ -13,16 +13,16 @@ import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
 from tilebank.errors import InputError, LedgerError, TilebankError, UnreachableError
-from tilebank.evaluate import folders
-from tilebank.evaluate.folders import DamagedRunError, OccupiedError
-from tilebank.evaluate.runs import Run
+from tilebank.evaluate.runs import folders
+from tilebank.evaluate.runs.folders import DamagedRunError, OccupiedError
+from tilebank.evaluate.runs.run_folder import Run
 from tilebank.names import identifier
-from tilebank.outfiles import write_file
-from tilebank.progress import log
-from tilebank.query.catalog import Catalog
+from tilebank.output.files import write_file
+from tilebank.output.progress import log
 from tilebank.query.derived import define
+from tilebank.query.labels.catalog import Catalog
 from tilebank.store.bank import Bank
-from tilebank.store.events import encode
+from tilebank.store.ledger.events import encode
 from tilebank.store.records import Column
 
 
@@ -123,7 +123,7 @@ class Worker:
 
     def __call__(self, cell: Cell) -> tuple[str | None, list[str]]:
         """The cause of its failure, if any, and its warnings."""
-        from tilebank.evaluate.probes import probe
+        from tilebank.evaluate.probes.probing import probe
 
         folder, command = self.out / cell.folder, probe
         for stale in folder.glob("finished-*"):
@@ -132,7 +132,7 @@ class Worker:
             if cell.wants_gpu or cell.method == "sgd":
                 import torch
 
-                from tilebank.evaluate.training import train
+                from tilebank.evaluate.train import train
 
                 command = train if cell.command == "train" else probe  # type: ignore[assignment]
                 stack.callback(torch.set_num_threads, torch.get_num_threads())

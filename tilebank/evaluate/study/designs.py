@@ -12,16 +12,17 @@ import polars as pl
 import xxhash
 
 from tilebank.errors import InputError, listing
-from tilebank.evaluate import planning, runs
+from tilebank.evaluate.experiment import planning
 from tilebank.evaluate.metrics import CLASSIFICATION
 from tilebank.evaluate.probes.protocols import PROTOCOLS, checked_protocol, spellings
+from tilebank.evaluate.runs import run_folder
 from tilebank.evaluate.study.cells import Design
 from tilebank.evaluate.study.spec import Task
 from tilebank.names import identifier, split_names
-from tilebank.progress import log
-from tilebank.query.catalog import SLIDE
+from tilebank.output.progress import log
 from tilebank.query.cohort import Cohort, select
-from tilebank.query.sql_text import words
+from tilebank.query.engine.sql_text import words
+from tilebank.query.labels.catalog import SLIDE
 from tilebank.store import tilings
 from tilebank.store.bank import Bank
 from tilebank.store.records import Side, Vectors
@@ -84,7 +85,7 @@ class Designer:
         if any(cases.dropped["reason"].str.ends_with(" vectors").any() for cases in (plan.train, *plan.tests)):
             log.warning(f"{'+'.join(models)} is missing for the same slides as {'+'.join(plan.train.models)}.")
         train, *tests = (replace(cases, models=models) for cases in (plan.train, *plan.tests))
-        record = plan.record | runs.features(snapshot, models, plan.record["tiling"]["name"])
+        record = plan.record | run_folder.features(snapshot, models, plan.record["tiling"]["name"])
         return replace(plan, train=train, tests=tests, record=record | {"data": train.digest(train.table, plan.splits)})
 
     @cached_property
@@ -138,7 +139,7 @@ def _probed_data(task: Task, cohort: Cohort, model: str) -> tuple[list[Any], int
         cohort = cohort.keep(labels := labels.drop_nulls(identifier(task.label)))
     bags = cohort.bags(model, per="slide", tiling=task.tiling or None)
     models = [*bags.models, *(name for name, each in snapshot.models.items() if "genes" in each.recipe)]
-    data: list[Any] = [runs.features(snapshot, bags.models, bags.tiling), labels.write_csv()]
+    data: list[Any] = [run_folder.features(snapshot, bags.models, bags.tiling), labels.write_csv()]
     own, first = tilings.names_in(bags.tiling), tilings.first_twins(snapshot)
     twins = [name for name in first if first[name] == first[own[0]]]
     for kind, wanted, column in (

@@ -9,16 +9,16 @@ import polars as pl
 
 from tilebank.errors import EncoderError, InputError, TilebankError, listing
 from tilebank.evaluate.study.spec import Download, Study, Task
-from tilebank.ingest.labels import add_labels
-from tilebank.ingest.patch_sources import patch_names
-from tilebank.ingest.patches import ingest_patches
+from tilebank.ingest.labels.load import add_labels
+from tilebank.ingest.patches.ingest import ingest_patches
+from tilebank.ingest.patches.sources import patch_names
 from tilebank.ingest.readers import find_slides
-from tilebank.ingest.service import ingest
-from tilebank.ingest.spots import ingest_spots
-from tilebank.ingest.tables import read_table
+from tilebank.ingest.service.ingest import ingest
+from tilebank.ingest.spots.ingest import ingest_spots
+from tilebank.ingest.tables.read import read_table
 from tilebank.names import split_names
-from tilebank.progress import log
-from tilebank.query.engine import Engine
+from tilebank.output.progress import log
+from tilebank.query.engine.session import Engine
 from tilebank.store.bank import Bank
 
 DEPTH = 4  # of the search for a marker. Any deeper, it would list millions of patches.

@@ -7,20 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from tilebank.errors import InputError, QueryError, TilebankError, count
-from tilebank.evaluate import events, targets
-from tilebank.evaluate.cases import Cases, describe
+from tilebank.evaluate.experiment import events, targets
+from tilebank.evaluate.experiment.cases import Cases, describe
+from tilebank.evaluate.experiment.planning import Settings
 from tilebank.evaluate.objectives import Objective
-from tilebank.evaluate.planning import Settings
 from tilebank.evaluate.probes.protocols import PROTOCOLS
 from tilebank.evaluate.probes.results import with_mean_token
 from tilebank.evaluate.study.cells import Cell, View, warnings_kept
 from tilebank.evaluate.study.designs import COMMON, PROBE_KEYS, Designer
 from tilebank.evaluate.study.spec import Study, Task, require_known, require_types, stored_name
 from tilebank.names import file_name, identifier, split_names
-from tilebank.progress import progress
+from tilebank.output.progress import progress
 from tilebank.query import normal_tissue
-from tilebank.query.catalog import PATIENT
 from tilebank.query.cohort import select
+from tilebank.query.labels.catalog import PATIENT
 
 OF_THE_TASK = (*COMMON, "model", "test", "patients", "aggregator")
 TRAIN_KEYS = {each.name: each.type for each in fields(Settings) if each.name not in OF_THE_TASK}

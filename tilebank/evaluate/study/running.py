@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from tilebank.errors import InputError, UsageError, count, listing
-from tilebank.evaluate import folders, local_paths, runs
-from tilebank.evaluate.folders import DamagedRunError
+from tilebank.evaluate.runs import folders, local_paths, run_folder
+from tilebank.evaluate.runs.folders import DamagedRunError
 from tilebank.evaluate.study.cells import Cell, View, Worker
 from tilebank.evaluate.study.spec import Study, read_study, stored_name
 from tilebank.names import split_names
-from tilebank.outfiles import write_file
-from tilebank.progress import log, progress, text_table
-from tilebank.query.memory import available_memory
+from tilebank.output.files import write_file
+from tilebank.output.progress import log, progress, text_table
+from tilebank.parallel.cluster import Team
+from tilebank.parallel.memory import available_memory
+from tilebank.parallel.pool import WorkerLost
 from tilebank.store.bank import Bank
-from tilebank.teams import Team
-from tilebank.workers import WorkerLost
 
 if TYPE_CHECKING:
     from tilebank.evaluate.study.planning import Planner
@@ -54,7 +54,7 @@ def benchmark(
     """
     from tilebank.evaluate.study.downloads import ingest_downloads
     from tilebank.evaluate.study.planning import Planner
-    from tilebank.ingest.shards import Shard
+    from tilebank.parallel.shards import Shard
 
     spec, text = read_study(study, [models] if isinstance(models, str) else list(models))
     part, folder = Shard.parse(shard), _claim(out)
@@ -81,7 +81,7 @@ def benchmark(
     result = _states(mine, [cell for cell in left if not cell.finished(folder)])
     finished = [cell.finished(folder) for cell in plan.cells]
     if all(finished) or (part.count == 1 and any(finished)):
-        from tilebank.evaluate.report import write_report
+        from tilebank.evaluate.report.build import write_report
 
         try:
             result = write_report(folder, bank).public()
@@ -193,7 +193,7 @@ def _record(plan: "Planner") -> dict[str, Any]:
     study, snapshot = plan.study, plan.view.snapshot
     averages = study.averages and [list(map(stored_name, members)) for members in study.averages]
     cohorts = split_names(name for task in study.task for name in (task.cohort, *task.test))
-    return runs.placed(runs.heading(snapshot, "study"), snapshot, plan.out) | {
+    return run_folder.placed(run_folder.heading(snapshot, "study"), snapshot, plan.out) | {
         "title": study.title,
         "origins": {name: snapshot.origins[name] for name in cohorts if name in snapshot.origins},
         "tasks": [

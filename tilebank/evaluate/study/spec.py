@@ -11,7 +11,7 @@ from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from tilebank.errors import InputError, listing
-from tilebank.evaluate import local_paths
+from tilebank.evaluate.runs import local_paths
 from tilebank.evaluate.study import limits
 from tilebank.names import identifier, model_name, split_names
 

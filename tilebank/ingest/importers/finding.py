@@ -10,13 +10,22 @@ from functools import partial
 from pathlib import Path
 
 from tilebank.errors import InputError, count, listing
-from tilebank.ingest.hdf5_text import text_reader
-from tilebank.ingest.importers import archives, arrays, hdf5, lazyslide, matrices, matrix_tables, parquet, tensors
 from tilebank.ingest.importers.failures import noting
-from tilebank.ingest.importers.features import Features
+from tilebank.ingest.importers.formats import (
+    archives,
+    arrays,
+    hdf5,
+    lazyslide,
+    matrices,
+    matrix_tables,
+    parquet,
+    tensors,
+)
+from tilebank.ingest.importers.formats.features import Features
+from tilebank.ingest.importers.formats.hdf5_text import text_reader
 from tilebank.names import model_name
-from tilebank.outfiles import scratch_in
-from tilebank.progress import log, progress
+from tilebank.output.files import scratch_in
+from tilebank.output.progress import log, progress
 
 Readers = Mapping[str, Callable[[Path], list[Features]]]  # by the end of a file's name
 

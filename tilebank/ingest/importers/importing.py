@@ -14,24 +14,24 @@ import polars as pl
 from tilebank.errors import ConflictError, InputError, UsageError, count, listing
 from tilebank.ingest.importers import placing
 from tilebank.ingest.importers.failures import noting
-from tilebank.ingest.importers.features import Features
 from tilebank.ingest.importers.finding import choose, find_features, names_encoder
+from tilebank.ingest.importers.formats.features import Features
 from tilebank.ingest.importers.makers import other_maker, require_one_encoder
 from tilebank.ingest.importers.placing import UNPLACED
 from tilebank.ingest.importers.planning import Job, Plan, Request, plan_import, table_entry
 from tilebank.ingest.importers.tilings import is_under
-from tilebank.ingest.slide_table import read_slide_table
+from tilebank.ingest.tables.slide_table import read_slide_table
 from tilebank.names import RESERVED, Paths, as_paths, model_name
-from tilebank.progress import log, progress
+from tilebank.output.progress import log, progress
 from tilebank.store.bank import Bank
-from tilebank.store.draft import Draft
-from tilebank.store.editing import reassignment
-from tilebank.store.entries import Embedding
-from tilebank.store.guards import check_cohort_name
+from tilebank.store.checks import check_cohort_name
+from tilebank.store.maintain.editing import reassignment
+from tilebank.store.published.table import publish
 from tilebank.store.records import Column, Event, Grid, Vectors
 from tilebank.store.snapshot import Snapshot
-from tilebank.store.table import publish
-from tilebank.store.writing import Batch
+from tilebank.store.write.batch import Batch
+from tilebank.store.write.draft import Draft
+from tilebank.store.write.entries import Embedding
 
 FILES_PER_COMMIT = 256
 THREADS = 4  # each holds one slide; most of their time is spent waiting for the disk

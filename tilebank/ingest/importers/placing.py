@@ -10,9 +10,9 @@ import numpy as np
 import xxhash
 
 from tilebank.errors import InputError
-from tilebank.ingest.importers.features import Features
-from tilebank.store.entries import Embedding, Entry
+from tilebank.ingest.importers.formats.features import Features
 from tilebank.store.records import Slide, TilingRule
+from tilebank.store.write.entries import Embedding, Entry
 
 UNPLACED, POOLED = "unplaced", "pooled"
 SURE_STEPS = 10  # equal steps between tiles that settle a tile size

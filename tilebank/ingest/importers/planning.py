@@ -12,10 +12,10 @@ import xxhash
 from tilebank.errors import ConflictError, InputError
 from tilebank.ingest.importers import placing
 from tilebank.ingest.importers.failures import noting
-from tilebank.ingest.importers.features import Features
+from tilebank.ingest.importers.formats.features import Features
 from tilebank.ingest.importers.placing import UNPLACED, Scale
 from tilebank.ingest.importers.tilings import Tilings, is_under
-from tilebank.ingest.slide_table import SlideTable
+from tilebank.ingest.tables.slide_table import SlideTable
 from tilebank.names import model_name
 from tilebank.store.records import Grid, Slide, TilingRule, Vectors
 from tilebank.store.snapshot import Snapshot

@@ -12,16 +12,16 @@ import xxhash
 from PIL import Image
 
 from tilebank.errors import ConflictError, EncoderError, InputError, count, listing
+from tilebank.ingest.encoding.reencoding import cosines, encode_again, spread_rows, tiles_at
 from tilebank.ingest.importers import placing
 from tilebank.ingest.importers.failures import noting
 from tilebank.ingest.importers.planning import Job
-from tilebank.ingest.reencoding import cosines, encode_again, spread_rows, tiles_at
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.catalogue import resolve
 from tilebank.models.encoder import Encoder
-from tilebank.models.runner import Runner
-from tilebank.progress import log
-from tilebank.store.entries import Embedding, as_json
+from tilebank.models.tile.runner import Runner
+from tilebank.output.progress import log
+from tilebank.store.write.entries import Embedding, as_json
 
 SLIDES, TILES, FEWEST_TILES = 4, 16, 4  # slides of each tiling, and tiles of each slide
 MOST_SLIDES_OPENED = 20

@@ -8,7 +8,7 @@ from pathlib import Path
 from tilebank.errors import InputError, SlideError, count, listing
 from tilebank.ingest.fitting import SlideHeader
 from tilebank.ingest.readers import SlideFile, find_slides, open_slide
-from tilebank.progress import log, progress
+from tilebank.output.progress import log, progress
 
 ANY_MPP = 0.1  # opens a file that states none, for its size
 

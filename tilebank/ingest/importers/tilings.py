@@ -8,7 +8,7 @@ from collections.abc import Collection
 import polars as pl
 
 from tilebank.errors import ConflictError, InputError
-from tilebank.ingest.importers.features import Features
+from tilebank.ingest.importers.formats.features import Features
 from tilebank.ingest.importers.placing import POOLED, UNPLACED, Scale, half_octaves
 from tilebank.store.records import Grid, TilingRule, Vectors
 from tilebank.store.scales import are_mixed, tile_sizes

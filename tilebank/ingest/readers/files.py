@@ -26,7 +26,7 @@ PREVIEW = re.compile("label|macro|overview|thumb|preview", re.IGNORECASE)
 SERIES_TAGS = ["SeriesInstanceUID", "TotalPixelMatrixColumns", "ImageType"]
 SAMPLES, SAMPLE_BYTES = 16, 16_384
 
-log = logging.getLogger("tilebank")  # tilebank.progress would make each reader process slower to start
+log = logging.getLogger("tilebank")  # tilebank.output.progress would make each reader process slower to start
 
 
 @dataclass(frozen=True)

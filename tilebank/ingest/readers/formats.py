@@ -8,11 +8,11 @@ from PIL import UnidentifiedImageError
 
 from tilebank.errors import SlideError, count
 from tilebank.ingest.readers.files import FOREIGN, PICTURES, SCANS, SlideFile, find_slides, is_dicom
+from tilebank.ingest.readers.openslide import read_openslide
 from tilebank.ingest.readers.picture import read_picture
 from tilebank.ingest.readers.scan import Scan, UnsupportedSlideError
 from tilebank.ingest.readers.slide import Slide
 from tilebank.ingest.readers.tiff import read_tiff
-from tilebank.ingest.readers.vendor import read_openslide
 
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # Other vendors' TIFFs have overlaps, offsets or padding that only OpenSlide knows.
@@ -54,7 +54,7 @@ def _read(path: Path, files: tuple[Path, ...]) -> Scan:
     if suffix in FOREIGN:
         raise UnsupportedSlideError(f"is in the {suffix} format, for which there is no reader")
     if is_dicom(path):
-        from tilebank.ingest.readers.dicom import read_dicom  # pydicom is slow to import
+        from tilebank.ingest.readers.dicom.series import read_dicom  # pydicom is slow to import
 
         return read_dicom(files or find_slides([path])[0].files)
     vendor = OpenSlide.detect_format(path)

@@ -1,0 +1,1 @@
+"""Synthetic slides and cohorts, for the demo and for tests."""

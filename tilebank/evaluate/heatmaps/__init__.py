@@ -1,0 +1,1 @@
+"""Where in a slide a prediction comes from."""

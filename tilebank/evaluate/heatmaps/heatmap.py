@@ -1,0 +1,226 @@
+"""`heatmap`: where in a slide a run's prediction comes from, as a picture, a table and GeoJSON."""
+
+import io
+import json
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tilebank.errors import InputError, QueryError, UsageError, count, listing
+from tilebank.evaluate.experiment.cases import Cases
+from tilebank.evaluate.feed import pick_device
+from tilebank.evaluate.heatmaps.drawing import ATTENTION, EVIDENCE, Panel, Sheet, Strip, draw, evidence_scale
+from tilebank.evaluate.heatmaps.saliency import Saliency, average, explain
+from tilebank.evaluate.predict import trained_on, with_features
+from tilebank.evaluate.runs import run_folder
+from tilebank.evaluate.runs.run_folder import Run
+from tilebank.ingest.originals import reopened
+from tilebank.ingest.readers.qupath import QuPathFrame, may_be_cropped
+from tilebank.names import file_name
+from tilebank.output.files import write_file
+from tilebank.output.progress import log, progress
+from tilebank.store import tilings
+from tilebank.store.bank import Bank
+from tilebank.store.maintain.editing import require_cohort
+from tilebank.store.records import Grid, Outcome, Slide
+from tilebank.store.snapshot import Snapshot
+
+MOST_TOP_TILES, TILE_PX, THUMBNAIL_PX = 16, 448, 1200
+AnyRun = Run | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class SlideMap:
+    """One run's view of one slide, averaged over `folds`."""
+
+    name: str
+    run: Run
+    folds: list[int]
+    xy: NDArray
+    tile_um: float
+    saliency: Saliency
+
+    @property
+    def subjects(self) -> list[str]:
+        """What each column of the saliency is about."""
+        return self.run.record["classes"] or self.run.objective.columns
+
+    @property
+    def shown(self) -> list[int]:
+        """The columns worth a map: of two classes, one is the mirror image of the other."""
+        return [n for n, name in enumerate(self.subjects) if self.run.record["positive"] in (None, name)]
+
+    def table(self) -> pl.DataFrame:
+        columns = {"x": self.xy[:, 0], "y": self.xy[:, 1]}
+        columns |= zip((f"evidence_{name}" for name in self.subjects), self.saliency.evidence.T, strict=True)
+        columns |= zip(self.run.objective.columns, self.saliency.alone.T, strict=True)
+        if self.saliency.attention is not None:
+            columns["attention"] = self.saliency.attention[:, 0]
+        return pl.DataFrame(columns)
+
+    def panels(self) -> Iterator[Panel]:
+        names, label = self.subjects, self.run.record["settings"]["label"]
+        source = ": ".join(dict.fromkeys([self.name, "+".join(self.run.record["models"])]))
+        title = f"{source}, fold {listing(self.folds, 10)}"
+        for column in self.shown:
+            name, value = names[column], self.saliency.bag[column]
+            if len(names) > 1:
+                against = names[1 - column] if len(names) == 2 else "another class"
+                scale = evidence_scale(against, name, f"Evidence that {label} is {name}; not a probability")
+                result = f"Probability that {label} is {name}, from this slide: {value:.2f}"
+            else:
+                subject = label if name == "prediction" else name
+                scale = evidence_scale("lower", "higher", f"Evidence for a higher {subject}")
+                result = f"Predicted {subject} from this slide: {value:.4g}"
+            yield Panel(f"{title}\n{result}", self.xy, self.tile_um, self.saliency.evidence[:, column], scale)
+        if self.saliency.attention is not None:
+            yield Panel(f"{title}\nAttention", self.xy, self.tile_um, self.saliency.attention[:, 0], ATTENTION)
+
+    def strips(self, reader: Any, top: int) -> Iterator[Strip]:
+        for column in sorted(range(len(self.subjects)), key=lambda column: column not in self.shown):
+            scores, tiles = self.saliency.alone[:, column], []
+            for row in np.argsort(-scores, kind="stable")[:top]:
+                x, y = self.xy[row]
+                tiles.append((reader.tile(x, y, self.tile_um, TILE_PX), f"{scores[row]:.2f}\n{x:.0f}, {y:.0f}"))
+            what = f"probability of {self.subjects[column]}" if len(self.subjects) > 1 else self.subjects[column]
+            yield Strip(f"{self.name}: {self.tile_um:g} µm tiles with the highest {what} alone (x, y in µm)", tiles)
+
+    def geojson(self, frame: QuPathFrame) -> bytes:
+        """Tiles as QuPath reads them, with every value as a measurement."""
+        square = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]]) * self.tile_um
+        rings = frame.to_pixels(self.xy[:, None] + square).round(2).tolist()
+        evidence = self.saliency.evidence[:, self.shown].max(1)
+        colours = EVIDENCE((evidence + 1) / 2, bytes=True)[:, :3].tolist()
+        features = [
+            {
+                "type": "Feature",
+                "geometry": {"type": "Polygon", "coordinates": [ring]},
+                "properties": {"objectType": "tile", "color": colour, "measurements": values},
+            }
+            for ring, colour, values in zip(rings, colours, self.table().drop("x", "y").to_dicts(), strict=True)
+        ]
+        return json.dumps({"type": "FeatureCollection", "features": features}).encode()
+
+
+def find_slide(snapshot: Snapshot, slide_id: str, cohort: str | None) -> Slide:
+    for name in (cohorts := cohort.split("+") if cohort else []):
+        require_cohort(snapshot, name)
+    keys = {"slide_id": slide_id} | ({"cohort": cohorts} if cohorts else {})
+    slides = snapshot.find(Slide, **keys)
+    if len(slides) > 1:
+        raise QueryError(f"The cohorts {listing(s.cohort for s in slides)} all have a slide {slide_id}. Give --cohort.")
+    if not slides:
+        states = listing(outcome.state for outcome in snapshot.find(Outcome, **keys))
+        why = "" if states == "none" else f" ({states})"
+        raise QueryError(f"The store has no tiles of slide {slide_id!r}{why}. The `slides` table lists those it has.")
+    return slides[0]
+
+
+def map_slide(snapshot: Snapshot, run: Run, name: str, slide: Slide, device: str | None, **features: Any) -> SlideMap:
+    cases = Cases.of(snapshot, slide.cohort, None)
+    own = cases.slides.filter(patient_id=slide.patient_id)
+    folds = sorted(set(range(run.record["folds"])) - set(trained_on(run, snapshot, own)["fold"]))
+    if not folds:
+        raise InputError(f"Every fold of {run.path} trained on patient {slide.patient_id}. Choose a test slide.")
+    alone = replace(cases, slides=own.filter(slide_id=slide.slide_id), dropped=cases.dropped.clear())
+    bags = with_features(run, alone, **features).bags
+    keys = {"cohort": slide.cohort, "slide_id": slide.slide_id, "grid": bags.pieces[0][0].grid}
+    bag, grid = bags[0], next(iter(snapshot.find(Grid, **keys, tiling=tilings.names_in(bags.tiling))), None)
+    if grid is None or grid.layout != "tiles":
+        raise QueryError(f"The vectors of {slide.slide_id} have no positions to map. Use a model of placed tiles.")
+    # Without a stated size, neighbours are taken to touch.
+    steps = np.concatenate([np.diff(np.unique(axis.round(3))) for axis in bag.xy.T])
+    tile_um = grid.tile_um or (float(steps.min()) if len(steps) else 1)
+    maps = [explain(run.network(fold), bag.vectors, pick_device(device)) for fold in progress(folds, unit="fold")]
+    return SlideMap(name, run, folds, bag.xy, tile_um, average(maps))
+
+
+def slide_maps(
+    snapshot: Snapshot, run: AnyRun | Iterable[AnyRun], slide: Slide, device: str | None = None, **features: Any
+) -> list[SlideMap]:
+    """A map for each run, named by as much of its path as tells the runs apart."""
+    opened = [Run.open(each) for each in ([run] if isinstance(run, Run | str | os.PathLike) else run)]
+    unique = {each.path.resolve(): each for each in opened}
+    if not unique:
+        raise UsageError("Name at least one run.")
+    root = os.path.commonpath([path.parent for path in unique])
+    names = ("-".join(path.relative_to(root).parts) for path in unique)
+    return [map_slide(snapshot, r, n, slide, device, **features) for n, r in zip(names, unique.values(), strict=True)]
+
+
+def sheet(slide: Slide, maps: list[SlideMap], reader: Any = None, top: int = 8) -> Sheet:
+    """What `heatmap_figure.draw` draws. `reader` comes from `reopened`."""
+    title = f"Slide {slide.slide_id}, patient {slide.patient_id} ({slide.cohort})\n"
+    title += "Drawn by folds that never trained on this patient. For research only."
+    panels = [panel for each in maps for panel in each.panels()]
+    if reader is None:
+        corners = np.concatenate([each.xy + shift for each in maps for shift in (-each.tile_um, 2 * each.tile_um)])
+        return Sheet(title, (*corners.min(0), *corners.max(0)), None, panels, [])
+    strips = [strip for each in maps for strip in each.strips(reader, top)] if top else []
+    return Sheet(title, (0, 0, *reader.size_um), reader.thumbnail(THUMBNAIL_PX), panels, strips)
+
+
+def frame_without_file(slide: Slide) -> QuPathFrame:
+    """QuPath's coordinates as far as the store knows them, with a warning where that may not be enough."""
+    if not slide.mpp:
+        log.warning("The slide's resolution is unknown, so the GeoJSON is in µm. For QuPath, give --slide-file.")
+        return QuPathFrame((1, 1))
+    left, top = slide.details.get("bounds_origin", (0, 0))
+    if "bounds_origin" not in slide.details and may_be_cropped(slide.path):
+        log.warning(
+            "The GeoJSON counts from the slide's corner. QuPath crops formats such as MRXS and SCN to the scanned "
+            "area, and would show it shifted. For such a slide, give --slide-file."
+        )
+    return QuPathFrame((slide.mpp, slide.mpp), (left, top))
+
+
+def heatmap(
+    bank: Bank,
+    run: AnyRun | Iterable[AnyRun],
+    *,
+    slide: str,
+    out: str | os.PathLike[str],
+    cohort: str | None = None,
+    top: int = 8,
+    slide_file: str | os.PathLike[str] | None = None,
+    model: Any = None,
+    trust_model: bool = False,
+    device: str | None = None,
+) -> pl.DataFrame:
+    """Map one slide with one run or several, each by the folds that never trained on its patient.
+
+    Writes one picture, and for each run a table of tiles and GeoJSON for QuPath. Returns a row per file.
+    """
+    if not 0 <= top <= MOST_TOP_TILES:
+        raise UsageError(f"--top must be from 0 to {MOST_TOP_TILES}. Got {top}.")
+    snapshot, folder = bank.snapshot, Path(out).expanduser()
+    if folder.is_file():
+        raise InputError(f"{folder} is a file. Give a folder as --out.")
+    record = find_slide(snapshot, slide, cohort)
+    stem = f"{record.cohort}-{slide}" if len(snapshot.find(Slide, slide_id=slide)) > 1 else slide
+    with reopened(snapshot, record, slide_file) as reader:
+        if reader is None:
+            log.info("Without the slide there is no thumbnail and there are no tile images. --slide-file gives it.")
+        maps = slide_maps(snapshot, run, record, device, model=model, trust_model=trust_model)
+        figure, picture = draw(sheet(record, maps, reader, top)), io.BytesIO()
+        frame = QuPathFrame.of(reader) if reader else frame_without_file(record)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        figure.savefig(picture, format="png")
+    path = folder / f"{file_name(stem, set())}.png"
+    write_file(path, picture.getvalue())
+    files: list[tuple[str | None, str | None, str]] = [(None, None, str(path))]
+    for each in maps:
+        table, shapes = (folder / f"{file_name(f'{stem}.{each.name}', set())}.{end}" for end in ("csv", "geojson"))
+        run_folder.write_csv(each.table(), table)
+        write_file(shapes, each.geojson(frame))
+        files += [(each.name, " ".join(map(str, each.folds)), str(path)) for path in (table, shapes)]
+    log.info(f"Mapped {count(max(len(each.xy) for each in maps), 'tile')} of {slide}.")
+    return pl.DataFrame(files, ["run", "folds", "file"], orient="row")

@@ -1,0 +1,1 @@
+"""Run folders: writing them, checking them and reading them back."""

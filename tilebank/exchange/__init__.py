@@ -1,0 +1,1 @@
+"""Moving slides between stores: `share` and `pull`."""

@@ -1,0 +1,312 @@
+"""Choosing what a share holds. Whatever is not picked here does not leave."""
+
+import hashlib
+import html
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import polars as pl
+
+from tilebank.errors import ConflictError, InputError, QueryError, count, listing
+from tilebank.exchange.identifiers import refuse_identifiers
+from tilebank.exchange.selections import Request
+from tilebank.exchange.sending import (
+    earlier_share,
+    empty_selection,
+    require_same_ids,
+    send_withdrawals,
+    share_folder,
+    withdrawn_tokens,
+    write_share,
+)
+from tilebank.exchange.transfer import Cargo, Labels, Moved, travelling
+from tilebank.output.progress import log, size, text_table
+from tilebank.query.cohort import Cohort, select
+from tilebank.query.labels.catalog import SLIDE
+from tilebank.query.labels.sample_kinds import SAMPLE_KIND, BuiltIn
+from tilebank.query.normal_tissue import normal_slides
+from tilebank.store.bank import Bank
+from tilebank.store.io.folder import Folder
+from tilebank.store.records import Selection, Slide, Vectors
+from tilebank.store.snapshot import Snapshot
+
+CAUTION = (
+    "Embeddings are pseudonymous, not anonymous: whoever holds a slide can find its vectors, and vectors can reveal "
+    "what the tissue looks like. Treat them as patient data."
+)
+
+
+@dataclass(frozen=True)
+class Widening:
+    """What an update would send that the share's earlier selection does not cover."""
+
+    slides: pl.DataFrame  # cohort, patient_id, slide_id
+    models: list[str]
+    labels: list[str]
+
+    def __bool__(self) -> bool:
+        return bool(len(self.slides) or self.models or self.labels)
+
+    def __str__(self) -> str:
+        added = [
+            f"{count(len(rows), 'slide')} of {count(rows['patient_id'].n_unique(), 'patient')} in cohort {cohort} "
+            f"({listing(rows['slide_id'])})"
+            for (cohort,), rows in self.slides.group_by("cohort", maintain_order=True)
+        ]
+        added += [*(f"the model {name}" for name in self.models), *(f"the label {name}" for name in self.labels)]
+        return f"This widens the share by {'; '.join(added)}."
+
+
+@dataclass(frozen=True)
+class Shared:
+    contents: pl.DataFrame  # cohort, tiling, model, dim, patients, slides, tiles, bytes, licence
+    labels: list[str]
+    ids: pl.DataFrame  # each slide's ids here, and in the share
+    pseudonymous: bool
+    withdrawn: int  # forgotten patients
+    moved: Moved | None = None  # None for a dry run
+    widening: Widening | None = None
+
+    @property
+    def facts(self) -> list[str]:
+        ids = "replaced with keyed pseudonyms" if self.pseudonymous else "as they are in the source"
+        return [
+            f"Labels: {listing(self.labels, 1000)}.",
+            f"Patient and slide ids: {ids}.",
+            "Each slide's size and scale, each model's recipe, and opaque tokens for withdrawals are included.",
+            "History, file paths, previews and scanner text are not.",
+        ]
+
+    @property
+    def plan(self) -> str:
+        rows = [row | {"bytes": size(row["bytes"])} for row in self.contents.to_dicts()]
+        lines = [text_table(rows) or "No slides.", *self.facts, CAUTION]
+        return "\n".join([*lines, str(self.widening)] if self.widening else lines)
+
+    @property
+    def card(self) -> str:
+        rows = [self.contents.columns, ["---"] * self.contents.width]
+        rows += [list(map(_markdown, row)) for row in self.contents.rows()]
+        table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        use = (
+            "Query it in place with `tilebank sql FOLDER QUERY`, check it with `tilebank verify FOLDER`, or copy it "
+            "into your own store with `tilebank pull STORE FOLDER`. Pull each update: it carries withdrawals."
+        )
+        terms = "An encoder's licence may also cover its vectors and the models trained on them."
+        facts = "\n".join(f"- {fact}" for fact in self.facts)
+        return "\n\n".join(["# Tile embeddings shared with tilebank", table, facts, f"{CAUTION} {terms}", use]) + "\n"
+
+    def __str__(self) -> str:
+        if self.moved is None:
+            return self.plan
+        sent = f"Sent {self.moved.slides:,} ({size(self.moved.bytes)})."
+        parts = [f"The share holds {count(len(self.ids), 'slide')}.", sent]
+        if self.moved.purged:
+            parts.append(f"Removed {self.moved.purged:,}.")
+        if self.withdrawn:
+            parts.append(f"It carries the withdrawal of {count(self.withdrawn, 'patient')}.")
+        return " ".join(parts)
+
+
+def share(
+    bank: Bank,
+    destination: str | os.PathLike[str],
+    *,
+    cohort: str | Iterable[str] | None = None,
+    model: str | Iterable[str] | None = None,
+    where: str | None = None,
+    labels: str | Iterable[str] | None = None,
+    pseudonym_key: str | os.PathLike[str] | None = None,
+    dry_run: bool = False,
+    confirm: Callable[[Widening], bool] = lambda added: False,
+) -> Shared:
+    """Write a self-contained store of a selection, or bring an earlier share at `destination` up to date.
+
+    Only the `labels` named go with it. `pseudonym_key` is a file, made if missing, whose key replaces the ids.
+    As that hides a barcode, `sample_kind` then goes too if some slide is normal tissue.
+    In an update, an argument that is left out keeps its earlier value, and `confirm` must agree to a wider selection.
+    """
+    snapshot, target = bank.refresh(), share_folder(bank.folder, destination)
+    earlier = earlier_share(snapshot, target)
+    # First, so that no refusal or mistyped option can hold a withdrawal up.
+    removed = send_withdrawals(snapshot, target) if earlier and not dry_run else 0
+    request = Request(bank, earlier, cohort, model, where, labels, pseudonym_key)
+    chosen, wanted = request.choose()
+    if not earlier and _with_vectors(chosen, wanted.models)[1].is_empty():  # withdrawals may empty an earlier share
+        raise empty_selection()
+    key = _key(Path(wanted.key_file), target, earlier is not None) if wanted.key_file else None
+    key_id = _pseudonym(key, "origin") if key else None
+    if earlier:
+        require_same_ids(earlier, key_id)
+    held = set(earlier.table(Slide).select(SLIDE).rows()) if earlier else set()
+    slides = _slides(_with_vectors(chosen, wanted.models)[0], key, earlier, held if wanted.closed else None)
+    for name in wanted.models if model else ():
+        _warn_of_gaps(chosen, name)
+    chosen, vectors = _with_vectors(_only(chosen, slides), wanted.models)
+
+    known = {name for level in ("patient", "slide", "tile") for name in chosen.catalog.names(level)}
+    levels = {name: chosen.catalog.levels[name] for name in wanted.labels if name in known}
+    if key and _hides_normal_tissue(chosen):
+        levels[SAMPLE_KIND] = "slide"
+    # Under pseudonyms it is another cohort: pulling it beside the plain one must not merge the two.
+    suffix = f"#{key_id}" if key_id else ""
+    cargo = Cargo(
+        snapshot,
+        slides,
+        models={name: name for name in wanted.models},
+        tile_columns={name: name for name, level in levels.items() if level == "tile"},
+        origins={name: snapshot.origins[name] + suffix for name in sorted(set(chosen.ids["cohort"]))},
+        labels=_labels(chosen, levels, slides),
+    )
+    if key:
+        refuse_identifiers(chosen, cargo)
+
+    twins = [slides[place] for place in chosen.ids.select(SLIDE).rows()]
+    ids = chosen.ids.with_columns(
+        pl.Series(f"shared_{name}", [getattr(slide, name) for slide in twins], pl.String)
+        for name in ("patient_id", "slide_id")
+    )
+    new = chosen.ids.filter(pl.Series([slide.key not in held for slide in twins], dtype=pl.Boolean))
+    widening = _widening(snapshot, request.before, wanted, new, set(vectors["model"])) if request.before else None
+    withdrawn = len({record.patient for record in snapshot.erasures})
+    shared = Shared(_contents(cargo, vectors), list(levels), ids, key is not None, withdrawn, widening=widening)
+    if dry_run:
+        return shared
+    if widening and not confirm(widening):
+        raise ConflictError(f"{widening} Nothing was added. To send it, share with `confirm=lambda added: True`.")
+    log.info(f"This leaves the store:\n{shared.plan}")
+    moved = write_share(cargo, target, shared.card, key_id, request.remember(wanted, vectors))
+    return replace(shared, moved=replace(moved, purged=moved.purged + removed))
+
+
+def _hides_normal_tissue(chosen: Cohort) -> bool:
+    """Whether a partner needs the built-in `sample_kind`. A user's own label of that name goes only if it is named."""
+    built_in = {column.cohort for column in chosen.catalog.columns if isinstance(column, BuiltIn)}
+    normal = chosen.ids.join(normal_slides(chosen.catalog), on=SLIDE, how="semi")
+    return len(normal) > 0 and set(chosen.ids["cohort"]) <= built_in
+
+
+def _with_vectors(chosen: Cohort, models: list[str]) -> tuple[Cohort, pl.DataFrame]:
+    """The slides that have one of these models, and their vectors' records."""
+    vectors = chosen.snapshot.table(Vectors).filter(pl.col("model").is_in(models)).join(chosen.ids, on=SLIDE)
+    return replace(chosen, ids=chosen.ids.join(vectors, on=SLIDE, how="semi", maintain_order="left")), vectors
+
+
+def _only(chosen: Cohort, slides: Mapping[tuple[str, ...], Slide]) -> Cohort:
+    kept = pl.Series([place in slides for place in chosen.ids.select(SLIDE).rows()], dtype=pl.Boolean)
+    return replace(chosen, ids=chosen.ids.filter(kept))
+
+
+def _warn_of_gaps(chosen: Cohort, model: str) -> None:
+    if len(lacking := chosen.ids.join(chosen.snapshot.table(Vectors).filter(model=model), on=SLIDE, how="anti")):
+        log.warning(f"{count(len(lacking), 'selected slide')} without {model}: {listing(lacking['slide_id'])}.")
+
+
+def _slides(
+    chosen: Cohort, key: bytes | None, earlier: Snapshot | None, only: set[tuple[str, ...]] | None
+) -> dict[tuple[str, ...], Slide]:
+    """The slides as they travel, by their keys here: none that the share has withdrawn, and `only` these if given."""
+    snapshot, selected = chosen.snapshot, set(chosen.ids.select(SLIDE).rows())
+    slides = {
+        slide.key: _disguised(travelling(snapshot, slide), key)
+        for slide in snapshot.find(Slide, cohort=chosen.catalog.cohorts)
+        if slide.key in selected
+    }
+    tokens = withdrawn_tokens(snapshot, earlier)
+    if withdrawn := {place for place, slide in slides.items() if slide.withdrawn(tokens)}:
+        log.warning(
+            f"The share has withdrawn {listing(sorted(map('/'.join, withdrawn)))}, so they stay out of it. "
+            "If this store was restored from a backup, forget their patients here again."
+        )
+    new = {place for place, slide in slides.items() if only is not None and slide.key not in only} - withdrawn
+    if new:
+        log.warning(
+            "The share takes no new slide, since the condition or version that it was made with is not known here or "
+            f"differs. That leaves out {count(len(new), 'slide')}. To choose anew, give --where (`true` for all)."
+        )
+    return {place: slide for place, slide in slides.items() if place not in withdrawn and place not in new}
+
+
+def _widening(
+    snapshot: Snapshot, before: Selection, wanted: Selection, new: pl.DataFrame, models: set[str]
+) -> Widening | None:
+    """What the earlier selection would not send today. `new` are the slides that the share lacks."""
+    if wanted == before:
+        return None
+    if len(new) and not before.closed:
+        with suppress(QueryError):  # the earlier condition no longer runs, so it covers nothing
+            covered = select(snapshot, snapshot.origins.keys() & before.cohorts)
+            covered = covered.where(before.where) if before.where else covered
+            new = new.join(_with_vectors(covered, before.models)[0].ids, on=SLIDE, how="anti", maintain_order="left")
+    return Widening(new, sorted(models - set(before.models)), sorted({*wanted.labels} - {*before.labels})) or None
+
+
+def _contents(cargo: Cargo, vectors: pl.DataFrame) -> pl.DataFrame:
+    rows = [(name, model.dim, model.licence or "not recorded") for name, model in cargo.source.models.items()]
+    models = pl.DataFrame(rows, {"model": str, "dim": int, "licence": str}, orient="row")
+    keys = ["cohort", "tiling", "model", "dim"]
+    totals = {
+        "patients": pl.n_unique("patient_id"),
+        "slides": pl.len(),
+        "tiles": pl.sum("rows"),
+        "bytes": pl.sum("size"),
+    }
+    return vectors.join(models, on="model").group_by(keys).agg(**totals, licence=pl.first("licence")).sort(keys)
+
+
+def _labels(chosen: Cohort, levels: Mapping[str, str], slides: Mapping[tuple[str, ...], Slide]) -> Labels:
+    """The values of the labels named, derived ones included, under the share's ids."""
+    labels: dict[tuple[str, str], tuple[list[str], dict[str, dict[str, str]]]] = {}
+    held = {column.key for column in chosen.catalog.columns}
+    for level in ("patient", "slide"):
+        names = [name for name in levels if levels[name] == level]
+        for row in chosen.labels(*names, text=True).iter_rows(named=True) if names else ():
+            slide = slides[row["cohort"], row["slide_id"]]
+            _, rows = labels.setdefault((slide.cohort, level), ([n for n in names if (slide.cohort, n) in held], {}))
+            rows[getattr(slide, f"{level}_id")] = {name: row[name] for name in names if row[name] is not None}
+    return labels
+
+
+def _key(path: Path, target: Folder, is_update: bool) -> bytes:
+    """The key in a file, which is made for a new share."""
+    if path.resolve().is_relative_to(target.root):
+        raise InputError(f"The key {path} would travel with the share. Keep it somewhere else.")
+    if not path.exists():
+        if is_update:
+            raise InputError(
+                f"There is no key at {path}, and a new one would rename everyone in {target.root}. "
+                "Without it only withdrawals can be sent. Name it with --pseudonym-key, or share to a new folder."
+            )
+        if not path.parent.is_dir():
+            raise InputError(f"The key cannot be made, as there is no folder {path.parent}. Make it, or name another.")
+        path.touch(0o600, exist_ok=False)
+        try:
+            path.write_text(secrets.token_hex(32) + "\n")
+        except OSError:
+            path.unlink()
+            raise
+        log.info(f"Made the key {path}. Keep it at home: updates need it.")
+    if len(key := path.read_bytes().strip()) < 16:
+        raise InputError(f"{path} is too short for a key. Name a file that does not exist yet, and one is made.")
+    return hashlib.blake2b(key).digest()
+
+
+def _pseudonym(key: bytes, *parts: str) -> str:
+    return hashlib.blake2b("\0".join(parts).encode(), key=key, digest_size=10).hexdigest()
+
+
+def _disguised(slide: Slide, key: bytes | None) -> Slide:
+    if key is None:
+        return slide
+    patient = "P" + _pseudonym(key, "patient", slide.cohort, slide.patient_id)
+    name = "S" + _pseudonym(key, "slide", slide.cohort, slide.slide_id)
+    return replace(slide, patient_id=patient, slide_id=name, patient_guessed=False, fingerprint=None)
+
+
+def _markdown(value: object) -> str:
+    return re.sub(r"([\\`*\[\]|])", r"\\\1", html.escape(" ".join(str(value).split()), quote=False))

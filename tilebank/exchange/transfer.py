@@ -1,0 +1,271 @@
+"""Moving slides from one store to another, for `share` and `pull`.
+
+Nothing is copied blindly: each file is checked against its hash, and its arrays pass the checks that any others do.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from tilebank.errors import ConflictError, StoreError, count, listing
+from tilebank.output.progress import progress
+from tilebank.store.bank import Bank
+from tilebank.store.io.files import read_checked
+from tilebank.store.records import (
+    CohortOrigin,
+    Column,
+    Event,
+    Grid,
+    Reference,
+    Side,
+    Slide,
+    StoredFile,
+    TilingRule,
+    Vectors,
+)
+from tilebank.store.snapshot import Snapshot
+from tilebank.store.write.batch import REWRITABLE_BYTES, Batch, Existing, merge_slide, same_content
+from tilebank.store.write.draft import Definition, Draft, without_paths
+from tilebank.store.write.entries import Embedding, Entry
+from tilebank.store.write.labels import merge_labels
+
+THREADS = 10  # enough to keep a disk or a network busy while some wait for a sync
+SLIDES_PER_COMMIT = 1000
+
+SlideKey = tuple[str, ...]
+Labels = Mapping[tuple[str, str], tuple[list[str], dict[str, dict[str, str]]]]  # (cohort, level): columns, values by id
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """What to move. Keys are the source's names, and values the destination's."""
+
+    source: Snapshot
+    slides: Mapping[SlideKey, Slide]
+    models: Mapping[str, str]
+    tile_columns: Mapping[str, str]
+    origins: Mapping[str, str]  # of the destination's cohorts
+    labels: Labels
+    tilings: Mapping[str, str] = field(default_factory=dict)  # only those that are renamed
+    derived: Sequence[Column] = ()
+    owners: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by cohort: the patients of slides to come
+    own_copy: bool = False  # the source is a copy of the destination, so neither follows the other
+
+    @cached_property
+    def vectors(self) -> list[Vectors]:
+        found = self.source.find(Vectors, model=self.models.keys(), slide_id={key[1] for key in self.slides})
+        return [vectors for vectors in found if vectors.key[:2] in self.slides]
+
+    def place(self, record: Grid | Vectors | Side) -> Any:
+        """A record under the destination's names."""
+        slide = self.slides[record.key[:2]]
+        names: dict[str, Any] = {"model": self.models[record.model]} if isinstance(record, Vectors) else {}
+        tiling = self.tilings.get(record.tiling, record.tiling)
+        return replace(record, cohort=slide.cohort, slide_id=slide.slide_id, tiling=tiling, **names)
+
+    @cached_property
+    def sides(self) -> list[Side]:
+        grids = {(*vectors.key[:3], vectors.grid) for vectors in self.vectors}
+        found = self.source.find(Side) if self.tile_columns else []
+        return [side for side in found if side.key[:4] in grids and self.tile_columns.keys() & side.columns]
+
+    @cached_property
+    def definitions(self) -> dict[tuple[str, str], Any]:
+        """The destination's models and tilings, by their kind and their name at the source."""
+        found: dict[tuple[str, str], Any] = {}
+        for name in {vectors.model for vectors in self.vectors}:
+            model = self.source.models[name]
+            found["model", name] = replace(model, model=self.models[name], recipe=without_paths(model.recipe))
+            if reference := self.source.get(Reference, name):
+                found["reference", name] = replace(reference, model=self.models[name])
+        for rule in self.source.find(TilingRule, tiling={vectors.tiling for vectors in self.vectors}):
+            found["tiling", rule.tiling] = TilingRule(self.tilings.get(rule.tiling, rule.tiling), rule.rule)
+        return found
+
+
+@dataclass(frozen=True)
+class Moved:
+    slides: int  # that gained anything
+    bytes: int
+    labels_changed: int  # earlier values that were overwritten
+    purged: int = 0  # slides that left a share
+
+
+def travelling(source: Snapshot, slide: Slide) -> Slide:
+    """A slide without what is private to its store, and with the tokens by which that store can withdraw it."""
+    own = {
+        f"{n}:{token}"
+        for n in ("patient_id", "slide_id")
+        for token in source.digests(slide.cohort, **{n: getattr(slide, n)})
+    }
+    return replace(slide, path=None, details={}, tokens=sorted({*slide.tokens, *own}))
+
+
+class Transfer:
+    """Planning changes nothing, and refuses every clash. Running commits as it goes, so a rerun does what is left."""
+
+    def __init__(self, cargo: Cargo, bank: Bank, existing: Existing) -> None:
+        self.cargo, self.bank, self.existing = cargo, bank, existing
+        self.notes: list[str] = []  # where the two stores differ, and one side gives way
+        self._differing: dict[bool, list[str]] = defaultdict(list)  # tile columns, by whether ours stay
+        snapshot = bank.refresh()
+        draft = self._corrected(snapshot)
+        definitions: list[Definition] = [CohortOrigin(*item) for item in cargo.origins.items()]
+        for definition in (*definitions, *cargo.definitions.values()):
+            try:
+                draft.bind(definition)
+            except ConflictError as error:
+                raise ConflictError(f"{error} To pull it under one, add --rename {definition.key[0]}=NEW.") from None
+        for slide in cargo.slides.values():
+            merge_slide(draft, slide, existing)
+        list(self._labels(snapshot, Counter()))
+        self._jobs: dict[tuple[str, ...], list[Vectors | Side]] = defaultdict(list)
+        for vectors in self._missing_vectors(draft):
+            self._jobs[*vectors.key[:3], vectors.grid].append(vectors)
+        for side in cargo.sides:
+            self._plan_side(draft, side)
+        for stay, names in self._differing.items():
+            outcome = "stay as they are here" if stay else "changed to the source's"
+            self.notes.append(f"Tile columns that differ {outcome}: {listing(names)}.")
+        grids = cargo.source.find(Grid, slide_id={key[1] for key in self._jobs})
+        self._grids = {grid.key: grid for grid in grids}
+
+    def run(self) -> Moved:
+        self.bank.commit(lambda snapshot: self._corrected(snapshot).events(), "pull")
+        # In the destination's order, which under pseudonyms says nothing about the real ids.
+        order = sorted(self._jobs, key=lambda key: self.cargo.slides[key[:2]].key)
+        sizes = {key: sum(record.size for record in records) for key, records in self._jobs.items()}
+        with progress(unit="B", total=sum(sizes.values()), unit_scale=True) as bar:
+            for chunk in _chunks(order, sizes):
+                with Batch(self.bank, "pull") as batch, ThreadPoolExecutor(THREADS) as pool:
+                    for key, _ in zip(chunk, pool.map(partial(self._move, batch), chunk), strict=True):
+                        bar.update(sizes[key])
+        overwritten: Counter[str] = Counter()
+        self.bank.commit(lambda snapshot: self._labels(snapshot, overwritten), "pull")
+        return Moved(len({key[:2] for key in self._jobs}), sum(sizes.values()), overwritten.total())
+
+    def _corrected(self, snapshot: Snapshot) -> Draft:
+        """Slides that are already here follow the patients of their source, unless their cohort was made here."""
+        draft = Draft(snapshot, {slide.slide_id for slide in self.cargo.slides.values()})
+        for slide in self.cargo.slides.values():
+            held = draft.get(Slide, *slide.key)
+            follows = slide.tokens or self.cargo.own_copy
+            if held and follows and snapshot.origins[slide.cohort] == self.cargo.origins[slide.cohort]:
+                if held.patient_id == slide.patient_id:
+                    draft.put(replace(held, tokens=sorted({*held.tokens, *slide.tokens})))
+                elif held.patient_guessed or not slide.patient_guessed:
+                    patient = {name: getattr(slide, name) for name in ("patient_id", "patient_guessed", "tokens")}
+                    draft.put(replace(held, **patient))
+        return draft
+
+    def _missing_vectors(self, draft: Draft) -> Iterator[Vectors]:
+        clashes = []
+        for vectors in self.cargo.vectors:
+            placed = self.cargo.place(vectors)
+            held = draft.get(Vectors, *placed.key)
+            grid = held and draft.get(Grid, *held.key[:3], held.grid)
+            if not held or not grid or draft.snapshot.damaged & {held.file, grid.file}:
+                yield vectors
+            elif not same_content(held, placed):
+                if self.existing == "replace":
+                    yield vectors
+                else:
+                    what = "other values" if held.grid == placed.grid else f"other tiles, {held.rows} and {placed.rows}"
+                    clashes.append(f"{placed.cohort}/{placed.slide_id} ({placed.model}: {what})")
+        if clashes and self.existing == "keep":
+            self.notes.append(f"Vectors that differ stay as they are here: {listing(clashes)}.")
+        elif clashes:
+            raise ConflictError(
+                f"The two stores hold different vectors in {count(len(clashes), 'place')}: {listing(clashes)}. "
+                "Nothing was changed. Choose with --on-clash keep or replace, or rename the model with --rename."
+            )
+
+    def _plan_side(self, draft: Draft, side: Side) -> None:
+        held = draft.get(Side, *self.cargo.place(side).key)
+        if held and held.file not in draft.snapshot.damaged:
+            if held.checksum == side.checksum and held.columns == [
+                self.cargo.tile_columns.get(c) for c in side.columns
+            ]:
+                return
+            ours, given = draft.snapshot.read_side(held), self._side_table(side, None)
+            for name in set(held.columns).intersection(given.column_names):
+                if not pl.Series(ours[name]).equals(pl.Series(given[name])):  # unlike in Arrow, NaN equals NaN
+                    self._differing[self._keeps(held.cohort)].append(f"{name} of {held.cohort}/{held.slide_id}")
+            if ours.equals(self._side_table(side, held)):
+                return
+        self._jobs[side.key[:4]].append(side)
+
+    def _side_table(self, side: Side, held: Side | None) -> pa.Table:
+        """The chosen columns over those that are here, or under them in a cohort that was made here."""
+        table, names, here = self.cargo.source.read_side(side), self.cargo.tile_columns, self.bank.snapshot
+        given = {names[column]: table[column] for column in side.columns if column in names}
+        if not held or held.file in here.damaged:
+            return pa.table(given)
+        kept = dict(zip(held.columns, here.read_side(held).columns, strict=True))
+        return pa.table(kept | given | (kept if self._keeps(held.cohort) else {}))
+
+    def _keeps(self, cohort: str) -> bool:
+        """Whether a cohort's tile columns stay as they are here."""
+        here = self.bank.snapshot
+        return self.existing != "replace" if self.cargo.own_copy else here.is_home(here.origins[cohort])
+
+    def _move(self, batch: Batch, key: tuple[str, ...]) -> None:
+        cargo, source, grid = self.cargo, self.cargo.source, self._grids[key]
+        for record in (grid, *self._jobs[key]):
+            _refuse_link(source, record)
+        slide = cargo.slides[key[:2]]
+        xy = source.read(grid) if grid.layout == "tiles" else None
+        entry = Entry(slide, cargo.definitions["tiling", grid.tiling], [], xy, grid.tile_um, grid.layout)
+        entry = replace(entry, origin=cargo.origins[slide.cohort], grid=grid.grid)
+        for record in self._jobs[key]:
+            if isinstance(record, Vectors):
+                model = cargo.definitions["model", record.model]
+                file = read_checked(source.folder, record)
+                about = (model.recipe, model.licence, record.provenance, model.origin)
+                reference = cargo.definitions.get(("reference", record.model))
+                item = Embedding(model.model, source.array_in(file, record), *about, file, reference)
+                batch.add(replace(entry, embeddings=[item]), self.existing)
+            else:
+                table = self._side_table(record, self.bank.snapshot.get(Side, *cargo.place(record).key))
+                columns = dict(zip(table.column_names, table.columns, strict=True))
+                batch.add(replace(entry, sides={record.name: columns}), self.existing)
+
+    def _labels(self, snapshot: Snapshot, overwritten: Counter[str]) -> Iterator[Event]:
+        overwritten.clear()
+        cargo = self.cargo
+        labelled = {cohort for cohort, _ in cargo.labels} | {column.cohort for column in cargo.derived}
+        yield from (
+            CohortOrigin(cohort, cargo.origins[cohort]) for cohort in sorted(labelled - snapshot.origins.keys())
+        )
+        for (cohort, level), (names, rows) in cargo.labels.items():
+            owners = cargo.owners.get(cohort) if level == "slide" else None
+            yield from merge_labels(snapshot, cohort, level, names, dict(sorted(rows.items())), overwritten, owners)
+        yield from cargo.derived
+
+
+def _chunks(keys: list[tuple[str, ...]], sizes: Mapping[tuple[str, ...], int]) -> Iterator[list[tuple[str, ...]]]:
+    chunk: list[tuple[str, ...]] = []
+    total = 0
+    for key in keys:
+        if chunk and (total + sizes[key] > REWRITABLE_BYTES or len(chunk) == SLIDES_PER_COMMIT):
+            yield chunk
+            chunk, total = [], 0
+        chunk.append(key)
+        total += sizes[key]
+    if chunk:
+        yield chunk
+
+
+def _refuse_link(source: Snapshot, record: StoredFile) -> None:
+    uri = source.folder.file(record.file)
+    if not source.folder.remote and (Path(uri).is_symlink() or Path(uri).parent.is_symlink()):
+        raise StoreError(
+            f"{uri} is behind a link, which may lead out of its store. Ask for a copy with the files themselves."
+        )

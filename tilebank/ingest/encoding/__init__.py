@@ -1,0 +1,1 @@
+"""What every source of tiles needs of its encoders: the right tile, and the vectors that they gave before."""

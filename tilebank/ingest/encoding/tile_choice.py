@@ -1,0 +1,114 @@
+"""Which tile each encoder gets. What the user leaves open is chosen so that no encoder has to enlarge its tile."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any
+
+from tilebank.errors import ConflictError, UsageError
+from tilebank.ingest.tiling import Tiling
+from tilebank.models.encoder import Encoder, Record, SlideEncoder
+from tilebank.models.tile.runner import Runner
+from tilebank.store.records import Vectors
+from tilebank.store.snapshot import Snapshot
+
+NATIVE = "native"
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One tiling of an ingest, and the models that are stored under it."""
+
+    tiling: Tiling
+    models: tuple[str, ...]
+    guide: Tiling | None = None  # a tiling of fewer pixels whose tiles it takes, so that their models concatenate
+
+
+@dataclass(frozen=True)
+class TileOptions:
+    """The tiling options of an ingest. `base` has the defaults in place of those that were not `given`."""
+
+    base: Tiling
+    given: frozenset[str]
+    native: bool
+
+    @classmethod
+    def take(cls, options: dict[str, Any]) -> "TileOptions":
+        """Take the tiling's options out of `options`."""
+        given = {name: value for name in Tiling().rule if (value := options.pop(name, None)) is not None}
+        size = given.get("tile_um")
+        if isinstance(size, str) and size.lower() != NATIVE:
+            raise UsageError(f"--tile-um cannot be {size!r}. It must be a number or {NATIVE}.")
+        if isinstance(size, str):
+            del given["tile_um"]
+        return cls(Tiling(**given), frozenset(given), native=isinstance(size, str))
+
+    def cuts(
+        self, runner: Runner, encoders: Sequence[Encoder], slide_encoders: Sequence[SlideEncoder] = ()
+    ) -> list[Cut]:
+        """The tilings that these encoders need. The runner knows the outputs of those whose weights are here."""
+        models: dict[Tiling, dict[str, None]] = defaultdict(dict)
+        chosen = self.choose(encoders, slide_encoders)
+        for encoder in encoders:
+            for tiling in chosen[encoder.name]:
+                models[tiling] |= dict.fromkeys(runner.names(encoder) or [encoder.name])
+        return [Cut(tiling, tuple(names), self._guide(tiling)) for tiling, names in models.items()]
+
+    def choose(self, encoders: Sequence[Encoder], slide_encoders: Sequence[SlideEncoder]) -> dict[str, list[Tiling]]:
+        """The tilings of each encoder. A slide encoder has one, or none if any that is stored will do."""
+        chosen: dict[str, list[Tiling]] = {record.name: [] for record in (*encoders, *slide_encoders)}
+
+        def usual(encoder: Encoder) -> Tiling:
+            return next(iter(chosen[encoder.name]), self._tiling(encoder, [encoder]))
+
+        # Those with a tile of their own come first, since the others follow their inputs.
+        for reader in sorted(slide_encoders, key=lambda reader: not reader.tile_um):
+            inputs = [e for e in encoders if {e.name, f"{e.name}_mean"} & set(reader.reads)]
+            if inputs or self.given or self.native:
+                theirs = set(map(usual, inputs))
+                tiling = theirs.pop() if len(theirs) == 1 and not reader.tile_um else self._tiling(reader, inputs)
+                for record in (reader, *inputs):
+                    chosen[record.name] = list(dict.fromkeys([*chosen[record.name], tiling]))
+        return chosen | {encoder.name: chosen[encoder.name] or [usual(encoder)] for encoder in encoders}
+
+    def _tiling(self, record: Record, encoders: Sequence[Encoder]) -> Tiling:
+        """The tiling of a tile encoder, or of a slide encoder that reads these `encoders`."""
+        makers = self.native or (isinstance(record, SlideEncoder) and "tile_um" not in self.given)
+        tile_um = record.tile_um if makers and record.tile_um else self.base.tile_um
+        least = max((encoder.least_px for encoder in encoders), default=0)
+        tile_px = max(least, self.base.tile_px)
+        if "tile_px" in self.given:
+            tile_px = self.base.tile_px
+        elif record.tile_um == tile_um and (makers or least > self.base.tile_px or isinstance(record, SlideEncoder)):
+            tile_px = max(least, record.tile_px or tile_px)
+        return replace(self.base, tile_um=tile_um, tile_px=tile_px)
+
+    def _guide(self, tiling: Tiling) -> Tiling | None:
+        sharper = tiling != self.base and tiling.tile_um == self.base.tile_um and not self.native
+        return self.base if sharper else None
+
+    def require_choice(
+        self, snapshot: Snapshot, cuts: Sequence[Cut], name: Callable[[Tiling], str] = attrgetter("name")
+    ) -> None:
+        """Refuse to start a second tiling unasked, for a model that the store holds only under the plain default.
+
+        `name` gives the name that a tiling is stored under.
+        """
+        for cut in cuts:
+            if self.native or cut.tiling == self.base:
+                continue
+            for model in snapshot.models.keys() & cut.models:
+                held = set(snapshot.table(Vectors).filter(model=model)["tiling"])
+                if name(self.base) in held and name(cut.tiling) not in held:
+                    raise ConflictError(
+                        f"The store has {model} under the tiling {name(self.base)}, but its default here is "
+                        f"{name(cut.tiling)}, and tilings are never mixed. To go on as it is stored, add "
+                        f"{_options(self.base, cut.tiling)}. To start the other, add {_options(cut.tiling, self.base)}."
+                    )
+
+
+def _options(wanted: Tiling, other: Tiling) -> str:
+    """The options that ask for one tiling and not the other."""
+    size = f"--tile-um {wanted.tile_um:g} " if wanted.tile_um != other.tile_um else ""
+    return f"{size}--tile-px {wanted.tile_px}"

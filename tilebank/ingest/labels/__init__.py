@@ -1,0 +1,1 @@
+"""Clinical and slide tables into a store, as labels."""

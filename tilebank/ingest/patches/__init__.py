@@ -1,0 +1,1 @@
+"""Sets of ready patches into a store."""

@@ -1,0 +1,235 @@
+"""Patch sets into a store: one pseudo-slide for each patient, or chunks where patients are unknown."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import count as numbers
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from tilebank.errors import ConflictError, InputError, UsageError, count, listing
+from tilebank.ingest.encoding.outputs import embeddings, require_recipes
+from tilebank.ingest.encoding.repeating import require_repeatable
+from tilebank.ingest.encoding.tile_choice import TileOptions
+from tilebank.ingest.patches.labels import describe
+from tilebank.ingest.patches.sources import UNREADABLE, Patch, find_patches, fingerprint
+from tilebank.ingest.tiling import Tiling
+from tilebank.models.catalogue import resolve_all
+from tilebank.models.tile.runner import Runner, check_device
+from tilebank.names import Paths
+from tilebank.output.progress import log, progress
+from tilebank.parallel.pool import cpus
+from tilebank.store.bank import Bank
+from tilebank.store.checks import check_cohort_name
+from tilebank.store.published.table import publish
+from tilebank.store.records import Side, Slide, TilingRule, Vectors
+from tilebank.store.snapshot import Snapshot
+from tilebank.store.write.batch import Batch
+from tilebank.store.write.entries import Entry
+
+CHUNK = 2048  # patches in a pseudo-slide, where patients are unknown
+READ_TOGETHER, READERS = 32, min(8, cpus())
+COMMIT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One pseudo-slide. `labels` has a row for each of its patches, in stored order."""
+
+    slide: Slide
+    labels: pl.DataFrame
+    missing: tuple[str, ...]
+
+
+def ingest_patches(
+    bank: Bank,
+    paths: Paths,
+    *,
+    cohort: str,
+    models: Any,
+    tile_table: Any = None,
+    pattern: str | None = None,
+    tile_px: int | None = None,
+    mpp: float | None = None,
+    **runner_options: Any,
+) -> pl.DataFrame:
+    """Encode the images in folders, ZIP or TAR archives or HDF5 arrays. Returns one row of counts.
+
+    A patch's `label` is its folder, unless `tile_table` (a file or frame with `path`, optionally `patient_id` and
+    `split`, and labels) or the named groups of the regular expression `pattern` say otherwise. Running it again encodes
+    only what is new, and takes over corrected labels. Other options, such as `mean_token`, are the encoder runner's.
+    """
+    tiles = TileOptions.take({"tile_px": tile_px})
+    with ExitStack() as stack:
+        found = find_patches(paths, stack)
+        frame, absent = describe(found, tile_table, pattern)
+        runner = tile_runner(bank, cohort, models, runner_options)
+        cuts = tiles.cuts(runner, runner.encoders)
+        tiles.require_choice(bank.snapshot, cuts, lambda tiling: patch_tiling(tiling.tile_px).tiling)
+        if unknown := frame["patient_id"].null_count():
+            log.warning(
+                f"{unknown:,} of {len(frame):,} patches have no patient, so a probe's folds cannot keep their patients "
+                "apart. If the patients are known, give them with --pattern or --tile-table."
+            )
+        patches = {patch.name: patch for patch in found}
+        failed, encoded = dict.fromkeys(absent, "not found"), 0
+        with bank.run(f"ingest patches into {cohort}"):
+            for cut in cuts:
+                tiling = patch_tiling(cut.tiling.tile_px)
+                jobs = list(_plan(bank.snapshot, frame, patches, cohort, tiling.tiling, cut.models))
+                require_repeatable(bank.snapshot, runner, {model for job in jobs for model in job.missing})
+                waiting = [replace(job, slide=replace(job.slide, mpp=mpp or job.slide.mpp)) for job in jobs]
+                encoded = max(encoded, _run(bank, runner, waiting, patches, tiling, failed))
+            publish(bank)
+    if failed:
+        causes = listing((f"{name} ({cause})" for name, cause in sorted(failed.items())), 3)
+        raise InputError(f"All but {len(failed):,} patches are stored. Mend these and run it again: {causes}.")
+    patients = frame["patient_id"].drop_nulls().n_unique()
+    return pl.DataFrame({"cohort": cohort, "patches": len(frame), "patients": patients, "encoded": encoded})
+
+
+def patch_tiling(tile_px: int) -> TilingRule:
+    edge = Tiling(tile_px=tile_px).tile_px
+    return TilingRule(f"patches-{edge}px", {"patches": True, "tile_px": edge})
+
+
+def tile_runner(bank: Bank, cohort: str, models: Any, options: dict[str, Any]) -> Runner:
+    """A runner whose outputs the store will accept into this cohort."""
+    bank.require_writable()
+    check_cohort_name(cohort)
+    encoders, slide_encoders = resolve_all(models)
+    if slide_encoders or not encoders:
+        raise UsageError("Patches and spots need tile encoders. `tilebank encoders` lists them.")
+    check_device(options.get("device"))
+    runner = Runner(encoders, **options)
+    require_recipes(bank.refresh(), runner.outputs)
+    return runner
+
+
+def read_ahead(patches: Sequence[Patch], edge: int, fail: Callable[[Patch, str], Any]) -> Iterator[np.ndarray]:
+    """Batches of pixels, decoded by threads while the encoder works. An unreadable patch is reported and left out."""
+
+    def read(first: int) -> np.ndarray:
+        tiles, done = np.empty((READ_TOGETHER, edge, edge, 3), np.uint8), 0
+        for patch in patches[first : first + READ_TOGETHER]:
+            try:
+                tiles[done] = patch.pixels(edge)
+                done += 1
+            except UNREADABLE as error:
+                fail(patch, str(error))
+        return tiles[:done]
+
+    with ThreadPoolExecutor(READERS) as pool:
+        pending: deque[Any] = deque()
+        for first in range(0, len(patches), READ_TOGETHER):
+            pending.append(pool.submit(read, first))
+            if len(pending) > 2 * READERS:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _plan(
+    snapshot: Snapshot, frame: pl.DataFrame, patches: dict[str, Patch], cohort: str, tiling: str, models: Sequence[str]
+) -> Iterator[_Job]:
+    """Stored patches stay in their pseudo-slides, and new ones form new pseudo-slides."""
+    slides = {slide.slide_id: slide for slide in snapshot.find(Slide, cohort=cohort)}
+    written = snapshot.find(Vectors, cohort=cohort, tiling=tiling)
+    held = {(vectors.slide_id, vectors.model) for vectors in written if vectors.file not in snapshot.damaged}
+    row_of = {name: row for row, name in enumerate(frame["patch"])}
+    new = np.ones(len(frame), bool)
+    # Another size of the same patches has the same pseudo-slides.
+    sizes = [rule.tiling for rule in snapshot.find(TilingRule) if rule.rule.get("patches")]
+    sides = sorted(snapshot.find(Side, cohort=cohort, tiling=sizes, name="labels"), key=lambda s: s.tiling == tiling)
+    for side in {side.slide_id: side for side in sides}.values():
+        if "patch" not in side.columns or side.file in snapshot.damaged:
+            slides.pop(side.slide_id)  # its name is free again, so that the same patches mend it
+            continue
+        old = pl.DataFrame(snapshot.read_side(side))
+        rows = [row_of[name] for name in old["patch"] if name in row_of]
+        if not rows:
+            continue
+        slide, part, new[rows] = slides[side.slide_id], frame[rows], False
+        _require_unchanged(slide, part, fingerprint([patches[name] for name in part["patch"]]))
+        labels = old.with_columns(part.drop("patient_id"))
+        missing = tuple(model for model in models if (slide.slide_id, model) not in held)
+        if missing or not labels.equals(old):
+            yield _Job(slide, labels, missing)
+
+    forgotten = 0
+    chunk_ids = (f"patches-{number:05}" for number in numbers())
+    for (patient,), group in frame.filter(new).group_by("patient_id", maintain_order=True):
+        if patient is not None and snapshot.is_forgotten(cohort, patient_id=patient):
+            forgotten += len(group)
+            continue
+        ids = chunk_ids if patient is None else (patient + f"-{n}" * (n > 1) for n in numbers(1))
+        for part in group.drop("patient_id").iter_slices(CHUNK if patient is None else len(group)):
+            slide_id = next(i for i in ids if i not in slides and not snapshot.is_forgotten(cohort, slide_id=i))
+            slides[slide_id] = Slide(cohort, slide_id, patient or slide_id, patient_guessed=patient is None)
+            yield _Job(slides[slide_id], part, tuple(models))
+    if forgotten:
+        log.warning(f"Left out {forgotten:,} patches of forgotten patients.")
+
+
+def _require_unchanged(slide: Slide, part: pl.DataFrame, content: str) -> None:
+    remedy = f"Ingest into a new cohort, or first remove its slide {slide.slide_id} with `tilebank remove`."
+    example = f"Cohort {slide.cohort} holds {part['patch'][0]}"
+    if content != slide.fingerprint:
+        raise ConflictError(f"{example}, but it or a patch stored with it is now different or absent. {remedy}")
+    if others := set(part["patient_id"].drop_nulls()) - {slide.patient_id}:
+        owner = "no patient" if slide.patient_guessed else f"patient {slide.patient_id}"
+        raise ConflictError(f"{example} under {owner}, not {listing(sorted(others), 2)}. {remedy}")
+
+
+def _run(
+    bank: Bank, runner: Runner, jobs: list[_Job], patches: dict[str, Patch], tiling: TilingRule, failed: dict[str, str]
+) -> int:
+    """Encode many pseudo-slides as one stream, so that small ones fill batches, and commit about twice a minute."""
+    waiting = deque(sorted(jobs, key=lambda job: job.missing))
+    runner.expected_tiles = total = sum(len(job.labels) for job in jobs if job.missing)
+    quota, done = 256.0, 0
+    with progress(unit="patch", total=total) as bar, ThreadPoolExecutor(READERS) as writers:
+
+        def counted(batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+            for tiles in batches:
+                bar.update(len(tiles))
+                yield tiles
+
+        while waiting:
+            began, missing, taken, size = time.monotonic(), waiting[0].missing, [], 0
+            while waiting and size < quota and waiting[0].missing == missing:
+                taken.append(waiting.popleft())
+                size += len(taken[-1].labels)
+            todo = [patches[name] for job in taken for name in job.labels["patch"]]
+            tiles = read_ahead(todo, tiling.rule["tile_px"], lambda patch, cause: failed.update({patch.name: cause}))
+            encoded = runner.encode(counted(tiles), missing) if missing else {}
+            entries, first = [], 0
+            for job in taken:
+                names = [name for name in job.labels["patch"] if name not in failed]
+                rows, first = slice(first, first + len(names)), first + len(names)
+                if slide := _storable(bank.snapshot, job, [patches[name] for name in names]):
+                    labels = job.labels.filter(pl.col("patch").is_in(names)).to_dict()
+                    items = embeddings(runner, encoded, rows)
+                    entries.append(Entry(slide, tiling, items, row_names=names, sides={"labels": labels}))
+            with Batch(bank) as batch:
+                list(writers.map(batch.add, entries))
+            done += first if missing else 0
+            quota = size * min(8, COMMIT_SECONDS / (time.monotonic() - began))
+    return done
+
+
+def _storable(snapshot: Snapshot, job: _Job, readable: list[Patch]) -> Slide | None:
+    """The job's pseudo-slide with its fingerprint, unless nothing of it may be stored."""
+    if job.slide.fingerprint:  # its rows are fixed, so it gets a model for all of them or for none
+        return job.slide if len(readable) == len(job.labels) else None
+    if not readable:
+        return None
+    slide = replace(job.slide, fingerprint=fingerprint(readable))
+    if snapshot.is_forgotten(slide.cohort, fingerprint=slide.fingerprint):
+        log.warning(f"Left out {count(len(readable), 'image')} of a forgotten patient.")
+        return None
+    return slide

@@ -1,0 +1,142 @@
+"""One HTML page of a cohort's previews, with the slides that deserve a look first."""
+
+import base64
+import os
+from dataclasses import dataclass, replace
+from html import escape
+from pathlib import Path
+
+import numpy as np
+
+from tilebank.errors import InputError, MissingDataError, UsageError, count, listing
+from tilebank.ingest.tiles.previews import KEPT, TINTS
+from tilebank.output.files import write_file
+from tilebank.store.bank import Bank
+from tilebank.store.maintain.editing import require_cohort
+from tilebank.store.records import Attachment, Grid, Outcome, Side, Slide
+from tilebank.store.snapshot import Snapshot
+from tilebank.store.tilings import first_twins
+
+UNUSUAL = 3.5  # robust standard deviations from the cohort's median
+# For each measure: the least spread that counts, so that a uniform cohort has no outliers, and what low and high mean.
+MEASURES = {
+    "tiles": (0.25, "few tiles", "many tiles"),
+    "sharpness": (0.15, "blurred", ""),
+    "ink": (0.01, "", "pen ink"),
+    "mpp": (0.1, "finer scale", "coarser scale"),
+}
+FATES = {"few_edges": "too bare", "ink": "ink on glass", "over_cap": "over the cap", "glass": "glass"}
+STYLE = """
+body{font:14px/1.45 system-ui,sans-serif;margin:2rem;color:#1b1b1f;background:#fff}
+main{display:grid;grid-template-columns:repeat(auto-fill,minmax(260px,1fr));gap:1rem}
+figure{margin:0;padding:.6rem;border:1px solid #d5d5dc;border-radius:6px;overflow-wrap:anywhere}
+figure.odd{border-color:#b3261e}img{display:block;width:100%;height:220px;object-fit:contain;margin-bottom:.4rem}
+em{display:block;color:#b3261e;font-style:normal;font-weight:600}small{display:block;color:#55555e}
+i{display:inline-block;width:.9em;height:.9em;margin:0 .3em -.1em 1em}
+"""
+
+
+@dataclass(frozen=True)
+class _Card:
+    slide_id: str
+    rank: float
+    flags: str
+    lines: tuple[str, ...]
+    picture: Attachment | bytes | None
+
+
+def preview(
+    bank: Bank, *, cohort: str, out: str | os.PathLike[str], tiling: str | None = None, pictures: int = 500
+) -> Path:
+    """Write one self-contained page: slides that were not stored, then outliers, then the rest.
+
+    The first `pictures` slides show their preview, and the others their numbers alone.
+    """
+    snapshot, out = bank.snapshot, Path(out)
+    require_cohort(snapshot, cohort)
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UsageError(f"{out} is no name for a web page. End it in .html.")
+    previews, outcomes = snapshot.find(Attachment, cohort=cohort, name="preview"), snapshot.find(Outcome, cohort=cohort)
+    tilings = sorted({record.key[2] for record in (*previews, *outcomes)})
+    if not tilings:
+        raise InputError(
+            f"Cohort {cohort} has no previews. They are made when slides are ingested, and are not shared."
+        )
+    first = first_twins(snapshot)
+    distinct = [name for name in tilings if first.get(name, name) == name or first[name] not in tilings]
+    if (tiling := tiling or (distinct[0] if len(distinct) == 1 else "")) not in tilings:
+        raise InputError(f"Cohort {cohort} has previews under {listing(tilings, 20)}. Choose one with --tiling.")
+    problems = {outcome.slide_id: _problem(outcome) for outcome in outcomes if outcome.tiling == tiling}
+    stored = _stored(snapshot, cohort, tiling, {p.slide_id: p for p in previews if p.tiling == tiling})
+    for place, card in enumerate(stored):
+        if problem := problems.pop(card.slide_id, None):  # of one model, or of a file that has changed since
+            stored[place] = replace(card, rank=np.inf, flags=problem.flags, lines=(*card.lines, problem.lines[-1]))
+    cards = sorted([*problems.values(), *stored], key=lambda card: (-card.rank, card.slide_id))
+    key = {"kept, within this outline": KEPT} | {f"dropped: {FATES[fate]}": tint for fate, tint in TINTS.items()}
+    head = (
+        f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f"<title>Slides of {escape(cohort)}</title><style>{STYLE}</style><h1>Slides of {escape(cohort)}</h1>"
+        f"<p>Tiling {escape(tiling)}, version {snapshot.version}: {count(len(stored), 'slide')} stored, of which "
+        f"{sum(bool(card.flags) for card in stored):,} unusual; {len(problems):,} not stored.</p>"
+        "<p>Unmarked: glass that was never read, and the margin narrower than a tile."
+        + "".join(f'<i style="background:rgb{colour}"></i>{meaning}' for meaning, colour in key.items())
+    )
+    figures = "".join(_figure(snapshot, card, place < pictures) for place, card in enumerate(cards))
+    write_file(out.resolve(), f"{head}</p><main>{figures}</main></html>".encode())
+    return out
+
+
+def _problem(outcome: Outcome) -> _Card:
+    picture = base64.b64decode(outcome.details.get("preview", ""))
+    return _Card(outcome.slide_id, np.inf, outcome.state, (f"patient {outcome.patient_id}", outcome.cause), picture)
+
+
+def _stored(snapshot: Snapshot, cohort: str, tiling: str, previews: dict[str, Attachment]) -> list[_Card]:
+    grids = {
+        grid.slide_id: grid for grid in snapshot.find(Grid, cohort=cohort, tiling=tiling) if grid.layout == "tiles"
+    }
+    sides = {side.slide_id: side for side in snapshot.find(Side, cohort=cohort, tiling=tiling, name="quality")}
+    slides = snapshot.find(Slide, cohort=cohort, slide_id=grids)
+    rows, texts = [], []
+    for slide in slides:
+        grid, fates = grids[slide.slide_id], slide.details.get(f"tiles {tiling}", {})
+        sharpness, ink = _quality(snapshot, sides.get(slide.slide_id))
+        ink = (ink * grid.rows + fates.get("ink", 0)) / (grid.rows + fates.get("ink", 0))
+        rows.append((np.log(grid.rows), np.log(sharpness + 1e-6), ink, np.log(slide.mpp or np.nan)))
+        dropped = ", ".join(f"{fates[fate]:,} {name}" for fate, name in FATES.items() if fates.get(fate))
+        scale = f"{slide.mpp:.3g} mpp" if slide.mpp else "mpp unknown"
+        kept = f"{count(grid.rows, 'tile')}, {grid.rows * (grid.tile_um or 0) ** 2 / 1e6:,.1f} mm², {scale}"
+        texts.append((f"patient {slide.patient_id}", kept, f"dropped: {dropped or 'none'}"))
+    if not slides:
+        return []
+    values = np.ma.masked_invalid(rows)
+    offsets = values - np.ma.median(values, axis=0)
+    spread = np.ma.maximum(1.48 * np.ma.median(abs(offsets), axis=0), [least for least, _, _ in MEASURES.values()])
+    cards = []
+    for slide, lines, scores in zip(slides, texts, (offsets / spread).filled(0).tolist(), strict=True):
+        pairs = zip(MEASURES.values(), scores, strict=True)
+        oddness = {word: abs(score) for words, score in pairs if (word := words[2] if score > 0 else words[1])}
+        flags = ", ".join(word for word, score in oddness.items() if score > UNUSUAL)
+        cards.append(_Card(slide.slide_id, max(oddness.values()), flags, lines, previews.get(slide.slide_id)))
+    return cards
+
+
+def _quality(snapshot: Snapshot, side: Side | None) -> tuple[float, float]:
+    """A slide's median sharpness and mean share of ink."""
+    if side is None or not {"sharpness", "ink_share"} <= set(side.columns):
+        return np.nan, np.nan
+    table = snapshot.read_side(side)
+    return float(np.median(table["sharpness"])), float(np.mean(table["ink_share"].to_numpy()))
+
+
+def _figure(snapshot: Snapshot, card: _Card, show: bool) -> str:
+    picture, lines = card.picture if show else None, card.lines
+    try:
+        picture = snapshot.read_attachment(picture) if isinstance(picture, Attachment) else picture
+    except MissingDataError as error:
+        picture, lines = None, (*lines, str(error))
+    source = base64.b64encode(picture or b"").decode()
+    image = f'<img alt="Tiles of {escape(card.slide_id)}" src="data:image/jpeg;base64,{source}">' if picture else ""
+    caption = f"<b>{escape(card.slide_id)}</b><em>{escape(card.flags)}</em>"
+    caption += "".join(f"<small>{escape(line)}</small>" for line in lines)
+    return f'<figure class="{"odd" if card.flags else "usual"}">{image}<figcaption>{caption}</figcaption></figure>'

@@ -1,0 +1,241 @@
+"""One worker's part: slides through the encoders and into the store. It is the same here, on any GPU and on Ray."""
+
+import base64
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import tee
+
+import numpy as np
+
+from tilebank.errors import ConflictError, ForgottenError, MissingDataError, SlideError
+from tilebank.ingest.encoding.outputs import embeddings
+from tilebank.ingest.service.misread import LEVELS_CHECKED
+from tilebank.ingest.service.planning import Job, Pass
+from tilebank.ingest.service.results import DONE, FORGOTTEN, NO_TISSUE, STORED, Result, record
+from tilebank.ingest.tiles.cutting import TileBatch
+from tilebank.ingest.tiles.prefetch import Item, Order, Overview, Part, Readers
+from tilebank.ingest.tiles.previews import draw_preview
+from tilebank.models.tile.runner import Encoded, Runner
+from tilebank.store.bank import Bank
+from tilebank.store.records import TilingRule, Vectors
+from tilebank.store.write.batch import Batch
+from tilebank.store.write.entries import Entry
+
+# Encoding waits for the disk once this much is unwritten.
+MOST_UNWRITTEN, MOST_UNWRITTEN_BYTES = 64, 128 << 20
+BLANK_PREVIEW_PX = 160  # it lies in the ledger, since a slide without vectors has no files
+MOST_WAITING_BYTES = 192 << 20  # of the other tilings' tiles, while the first one's are encoded
+
+
+@dataclass(frozen=True)
+class _Finished:
+    job: Job
+    result: Result
+    entry: Entry | None = None
+
+    @classmethod
+    def of(cls, job: Job, result: Result, entry: Entry | None = None) -> "_Finished":
+        return cls(job, result.under(job.cut.tiling.name), entry)
+
+
+@dataclass
+class _Gathered:
+    """What has arrived of one job's tiles, in the order of arrival."""
+
+    job: Job
+    overview: Overview | None = None
+    places: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list, kept=[np.empty((0, 2))]))
+    quality: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
+    waiting: list[np.ndarray] = field(default_factory=list)  # tiles that are yet to be encoded
+    encoded: list[dict[str, Encoded]] = field(default_factory=list)
+
+    def note(self, item: Overview | TileBatch) -> float:
+        """Keep all but the pixels. Returns how many of the job's positions that stands for."""
+        fates = item.plan.dropped if isinstance(item, Overview) else {"kept": item.xy, **item.dropped}
+        for fate, xy in fates.items():
+            self.places[fate].append(xy)
+        if isinstance(item, Overview):
+            self.overview = item
+            return 0
+        for name, values in item.quality.items():
+            self.quality[name].append(values)
+        # Glass takes no time, so each tile that is read stands for its share of it.
+        weight = self.job.positions / len(self.overview.plan.xy) if self.overview else 1
+        return weight * sum(map(len, fates.values()))
+
+
+class Extractor:
+    """Calling it on passes yields each job's Result once that is committed, and last the seconds spent on what."""
+
+    def __init__(self, bank: Bank, runner: Runner, readers: Readers, advance: Callable[[float, int], None]) -> None:
+        self.bank, self.runner, self.readers, self.advance = bank, runner, readers, advance
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._unwritten: deque[list[_Finished]] = deque()  # a list for each slide, which is committed whole
+
+    def __call__(self, passes: Sequence[Pass], expected_tiles: int) -> Iterator[Result | dict[str, float]]:
+        self.runner.expected_tiles = expected_tiles
+        self.bank.refresh()
+        self._seconds.clear()
+        settled: list[Result] = []
+        writes: deque[Future[list[Result]]] = deque()
+        ours, theirs = tee(self._orders(passes, settled))
+        # Leaving the block waits for the writes, so that an interruption loses only the slide in hand.
+        with ThreadPoolExecutor(1) as writer:
+            for items, (jobs, _) in zip(self.readers.read(order for _, order in theirs), ours, strict=True):
+                self._unwritten.append(self._extract(jobs, items))
+                writes.append(writer.submit(self._write_waiting))
+                slides = self._unwritten.copy()
+                entries = [item.entry for slide in slides for item in slide if item.entry]
+                nbytes = sum(embedding.vectors.nbytes for entry in entries for embedding in entry.embeddings)
+                if len(slides) > MOST_UNWRITTEN or (len(slides) > 1 and nbytes > MOST_UNWRITTEN_BYTES):
+                    began = time.monotonic()
+                    writes[-len(slides)].result()
+                    self._seconds["writing"] += time.monotonic() - began
+                while writes and writes[0].done():
+                    yield from writes.popleft().result()
+        yield from (result for write in writes for result in write.result())
+        record(self.bank, settled)
+        yield from settled
+        yield dict(self._seconds)
+
+    def _orders(self, passes: Sequence[Pass], settled: list[Result]) -> Iterator[tuple[list[Job], Order]]:
+        for planned in passes:
+            jobs, parts = [], []
+            for job in planned:
+                if isinstance(part := self._part(job), Result):
+                    settled.append(part.under(job.cut.tiling.name))
+                else:
+                    jobs.append(job)
+                    parts.append(part)
+            if jobs:
+                yield jobs, Order(jobs[0].file, jobs[0].header, parts)
+
+    def _part(self, job: Job) -> Part | Result:
+        """What to read for a job, or why nothing is."""
+        snapshot, tiling = self.bank.snapshot, job.cut.tiling
+        keys = {"cohort": job.slide.cohort, "slide_id": job.slide.slide_id, "tiling": tiling.name}
+        found = snapshot.find(Vectors, **keys, model=job.cut.models)
+        sound = [vectors for vectors in found if vectors.file not in snapshot.damaged]
+        if job.mode == "add" and len(sound) == len(job.cut.models):  # a rival, or a lost worker, was quicker
+            return Result(job.slide, DONE, sound[0].rows)
+        if not job.grid:
+            return Part(tiling, job.positions, guide=job.cut.guide)
+        try:
+            overview = job.mode == "repair" or job.grid.tiling != tiling.name
+            return Part(tiling, job.positions, snapshot.read(job.grid), overview=overview)
+        except MissingDataError as error:
+            return Result.of(job.slide, error)
+
+    def _extract(self, jobs: Sequence[Job], items: Iterator[Item]) -> list[_Finished]:
+        gathered, file, stamp = [_Gathered(job) for job in jobs], jobs[0].file, jobs[0].slide.details["stamp"]
+        left = float(sum(job.positions for job in jobs))
+
+        def batches() -> Iterator[tuple[_Gathered, np.ndarray]]:
+            nonlocal left
+            asked = time.monotonic()
+            for number, item in items:
+                arrived = time.monotonic()
+                self._seconds["reading"] += arrived - asked
+                positions = gathered[number].note(item)
+                if isinstance(item, TileBatch):
+                    yield gathered[number], item.tiles
+                    left -= positions
+                    self.advance(positions, len(item.tiles))
+                asked = time.monotonic()
+                self._seconds["encoding"] += asked - arrived
+
+        try:
+            self._encode(gathered, batches())
+            if file.stamp()[:2] != stamp[:2]:
+                raise SlideError(f"{file.path.name} changed while it was read. Ingest it once it is complete.")
+        except SlideError as error:
+            return [_Finished.of(job, Result.of(job.slide, error, models=list(job.cut.models))) for job in jobs]
+        finally:
+            self.advance(max(left, 0), 0)
+        return [self._finish(part) for part in gathered]
+
+    def _encode(self, gathered: list[_Gathered], batches: Iterator[tuple[_Gathered, np.ndarray]]) -> None:
+        """The first tiling's tiles stream through its encoders. Those of the others wait, and take their turns."""
+        first, *others = gathered
+        ended = False
+
+        def stream() -> Iterator[np.ndarray]:
+            nonlocal ended
+            waiting = 0
+            for part, tiles in batches:
+                if part is first:
+                    yield tiles
+                    continue
+                part.waiting.append(tiles)
+                if (waiting := waiting + tiles.nbytes) > MOST_WAITING_BYTES:
+                    return
+            ended = True
+
+        while not ended:
+            first.encoded.append(self.runner.encode(stream(), first.job.cut.models))
+            began = time.monotonic()
+            for part in others:
+                part.encoded.append(self.runner.encode(part.waiting, part.job.cut.models))
+                part.waiting = []
+            self._seconds["encoding"] += (time.monotonic() - began) if ended else 0  # else `batches` counts it
+
+    def _finish(self, part: _Gathered) -> _Finished:
+        job, tiling = part.job, part.job.cut.tiling
+        fates = {fate: np.concatenate(pieces) for fate, pieces in part.places.items()}
+        if part.overview and not len(fates["kept"]):
+            return _Finished.of(job, _blank(job, part.overview, fates))
+        encoded = {name: Encoded.joined([turn[name] for turn in part.encoded]) for name in job.cut.models}
+        items = [
+            replace(e, provenance={**e.provenance, LEVELS_CHECKED: True}) for e in embeddings(self.runner, encoded)
+        ]
+        slide = replace(job.slide, details=job.slide.details | {LEVELS_CHECKED: True})
+        if not job.grid:
+            slide.details[f"tiles {tiling.name}"] = {fate: len(xy) for fate, xy in fates.items()}
+        entry = Entry(slide, TilingRule(tiling.name, tiling.rule), items, fates["kept"], tiling.tile_um)
+        if part.overview:
+            entry = replace(
+                entry,
+                sides={"quality": {name: np.concatenate(pieces) for name, pieces in part.quality.items()}},
+                attachments={"preview": draw_preview(part.overview, tiling, fates)},
+            )
+        return _Finished.of(job, Result(job.slide, STORED, len(fates["kept"])), entry)
+
+    def _write_waiting(self) -> list[Result]:
+        """All that has piled up becomes one commit, so a slow disk costs a small slide little."""
+        slides = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
+        results = self._store([stored for slide in slides if (stored := [item for item in slide if item.entry])])
+        results += [item.result for slide in slides for item in slide if not item.entry]
+        gone = [
+            slide[0].job.slide
+            for slide in slides
+            if all(item.job.mode == "replace" and item.result.state == NO_TISSUE for item in slide)
+        ]
+        record(self.bank, results, gone)
+        return results
+
+    def _store(self, slides: list[list[_Finished]]) -> list[Result]:
+        group = [item for slide in slides for item in slide]
+        try:
+            with Batch(self.bank, "ingest") as batch, ThreadPoolExecutor(4) as threads:  # each file waits for a sync
+                modes = ["replace" if item.job.mode == "replace" else "keep" for item in group]
+                list(threads.map(batch.add, [item.entry for item in group], modes))
+        except (ConflictError, MissingDataError) as error:
+            if len(slides) > 1:
+                return [result for slide in slides for result in self._store([slide])]
+            slide = group[0].job.slide
+            result = Result(slide, FORGOTTEN) if isinstance(error, ForgottenError) else Result.of(slide, error)
+            return [result.under(item.result.tiling) for item in group]
+        return [item.result for item in group]
+
+
+def _blank(job: Job, overview: Overview, fates: dict[str, np.ndarray]) -> Result:
+    tiling = job.cut.tiling
+    dropped = ", ".join(f"{len(xy):,} {fate.replace('_', ' ')}" for fate, xy in sorted(fates.items()) if len(xy))
+    cause = f"No tile holds tissue ({dropped}). To keep them all, use --background none."
+    if not job.header.positions:
+        cause = f"It is smaller than one tile of {tiling.tile_um:g} µm. Check its mpp, or lower --tile-um."
+    preview = base64.b64encode(draw_preview(overview, tiling, fates, BLANK_PREVIEW_PX)).decode()
+    return Result(job.slide, NO_TISSUE, 0, cause, {"mpp": job.header.mpp, "preview": preview, LEVELS_CHECKED: True})

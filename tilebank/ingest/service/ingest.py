@@ -1,0 +1,158 @@
+"""`ingest`: its options, its checks and its report. Nothing is written until the checks have passed."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from typing import Any
+
+import polars as pl
+
+from tilebank.errors import InputError, UsageError, count, listing
+from tilebank.ingest.encoding.outputs import require_recipes
+from tilebank.ingest.encoding.repeating import require_repeatable
+from tilebank.ingest.encoding.tile_choice import TileOptions
+from tilebank.ingest.readers import SlideFile
+from tilebank.ingest.readers.slide import GIVEN_MPP
+from tilebank.ingest.service.dispatch import Setup
+from tilebank.ingest.service.estimate import describe_tiles, estimate
+from tilebank.ingest.service.inbox import Inbox
+from tilebank.ingest.service.planning import Plan, Planner
+from tilebank.ingest.service.results import FAILED, TO_DO, UNSUPPORTED, IngestError, Result, as_frame, by_file, tally
+from tilebank.ingest.service.running import Run
+from tilebank.ingest.service.slide_encoders import check_inputs
+from tilebank.ingest.tables.slide_table import read_slide_table
+from tilebank.ingest.tiles.prefetch import Readers
+from tilebank.models import weights
+from tilebank.models.catalogue import resolve_all
+from tilebank.models.tile.runner import Runner, check_device
+from tilebank.names import Paths, as_paths
+from tilebank.output.progress import log
+from tilebank.parallel.cluster import MOST_WORKERS
+from tilebank.parallel.shards import Shard
+from tilebank.store.bank import Bank
+from tilebank.store.checks import check_cohort_name
+from tilebank.store.published.table import publish
+from tilebank.store.records import Slide, TilingRule
+from tilebank.store.write.draft import require_same
+
+RANGES = {
+    "mpp": GIVEN_MPP,
+    "timeout": (0.1, 1e6),
+    "settle": (0, 1e6),
+    "readers": (1, 256),
+    "workers": (1, MOST_WORKERS),
+}
+
+
+def ingest(
+    bank: Bank,
+    paths: Paths = (),
+    *,
+    cohort: str,
+    models: Any,
+    slide_table: Any = None,
+    mpp: float | None = None,
+    replace: bool = False,
+    dry_run: bool = False,
+    watch: bool = False,
+    settle: float = 5,
+    timeout: float = 600,
+    readers: int | None = None,
+    workers: int | None = None,
+    shard: str | None = None,
+    ray: str | None = None,
+    **options: Any,
+) -> pl.DataFrame:
+    """Cut slides into tiles, and store each model's vectors. Running it again does only what is left.
+
+    Returns a row for each slide, with its state. If any failed, the others are stored and IngestError is raised.
+    Other options are the tiling's (`tile_um`, which may be "native", `tile_px`, `background`, `overlap`, `max_tiles`,
+    `seed`, `colour`) and the encoders' (`mean_token`, `device`, `precision`, `batch_size`, `compile`). docs/ingest.md
+    explains them all.
+    """
+    tiles, paths, part = TileOptions.take(options), as_paths(paths), Shard.parse(shard)
+    _check_numbers(mpp=mpp, timeout=timeout, settle=settle, readers=readers, workers=workers)
+    check_cohort_name(cohort)
+    encoders, slide_encoders = resolve_all(models)
+    if not encoders and not slide_encoders:
+        raise InputError("Name at least one model. `tilebank encoders` lists them.")
+    table, watch = read_slide_table(slide_table), watch and not dry_run
+
+    def ours(files: list[SlideFile]) -> list[SlideFile]:
+        return [file for file in files if file.slide_id in part]
+
+    with ExitStack() as stack:
+        pool = stack.enter_context(closing(Readers(readers, timeout)))
+        files = pool.find(paths)
+        if not watch:
+            if not files and (encoders or paths):
+                raise InputError(f"Found no slides in {listing(paths)}. Give slide files, or folders that hold them.")
+            table.check(file.slide_id for file in files)
+        _check_machines(options.get("device"), ray, connect=not (dry_run or bank.started))
+        weights.check([*encoders, *slide_encoders])
+        absent = [encoder for encoder in encoders if dry_run and encoder.weights and not weights.locate(encoder)]
+        runner = Runner([encoder for encoder in encoders if encoder not in absent], **options)
+        require_recipes(snapshot := bank.refresh(), runner.outputs)
+        chosen = tiles.choose(encoders, slide_encoders)
+        cuts = tiles.cuts(runner, encoders, slide_encoders)
+        tiles.require_choice(snapshot, cuts)
+        for cut in cuts:
+            if held := snapshot.get(TilingRule, cut.tiling.name):
+                require_same(held, TilingRule(cut.tiling.name, cut.tiling.rule))
+        check_inputs(snapshot, [] if absent else slide_encoders, runner.outputs)
+        planner = Planner(cohort, cuts, pool, table, mpp, replace, overrule=replace)
+        if dry_run:
+            plan = planner.plan(snapshot, ours(files)) if encoders else Plan()
+            models = {model for job in plan.jobs for model in job.cut.models} & runner.outputs.keys()
+            require_repeatable(snapshot, runner, models, files)
+            log.info(describe_tiles([*encoders, *slide_encoders], chosen))
+            log.info(estimate(plan.jobs, runner, absent, pool.most))
+            to_do = [Result(job.slide, TO_DO, job.most_tiles) for job in plan.jobs]
+            return _report(by_file([*plan.results, *to_do]), "Nothing was written.")
+
+        action = f"ingest {', '.join(encoder.name for encoder in [*encoders, *slide_encoders])} into {cohort}"
+        entry = stack.enter_context(bank.run(action))
+        setup = Setup(bank, entry, encoders, options, readers, timeout, workers, ray)
+        slide_tilings = {e.name: chosen[e.name][0].name if chosen[e.name] else None for e in slide_encoders}
+        run = Run(bank, planner, runner, setup, slide_encoders, slide_tilings, stack)
+        if watch:
+            log.info(f"Watching {listing(paths)}. Stop with Ctrl-C.")
+            return as_frame(run.watch(Inbox(lambda: ours(pool.find(paths)), slide_table, table, settle)))
+        named = [file.slide_id for file in files] or [s.slide_id for s in bank.snapshot.find(Slide, cohort=cohort)]
+        results = run.process(ours(files)) if encoders else run.encode_stored([n for n in named if n in part])
+        # Where no shard has anything to do, the first one makes up for a publisher that was killed.
+        if part.count == 1 or ((part.index == 0 or run.has_committed()) and run.all_settled(named)):
+            publish(bank)
+        else:
+            log.info("The shard that finishes last publishes tiles.lance. SQL and bags see these slides already.")
+        return _report(results, "Running it again does only what is left.")
+
+
+def _check_numbers(**values: float | None) -> None:
+    for name, value in values.items():
+        low, high = RANGES[name]
+        if value is not None and not low <= value <= high:
+            raise UsageError(f"--{name} cannot be {value}. It must be from {low:g} to {high:,.0f}.")
+
+
+def _check_machines(device: str | None, ray: str | None, *, connect: bool) -> None:
+    """A wrong device or address is refused before it can leave an empty store."""
+    if ray and connect:
+        from tilebank.parallel import ray_actors
+
+        ray_actors.connect(ray)
+    elif not ray:
+        check_device(device)
+
+
+def _report(results: Sequence[Result], last_words: str) -> pl.DataFrame:
+    log.info(tally(results))
+    if failed := [result for result in results if result.state in (FAILED, UNSUPPORTED)]:
+        names = listing(result.slide.slide_id for result in failed)
+        error = IngestError(
+            f"{count(len(failed), 'slide')} of {len(results):,} cannot be stored: {names}. "
+            + (failed[0].cause if len(failed) == 1 else f"The first: {failed[0].cause}")
+            + f" {last_words}"
+        )
+        error.slides = as_frame(results)
+        raise error
+    return as_frame(results)

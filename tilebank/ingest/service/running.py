@@ -1,0 +1,148 @@
+"""The loop of an ingest: plan, encode, correct and publish, once or for ever."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tilebank.errors import InputError
+from tilebank.ingest.encoding.repeating import require_repeatable
+from tilebank.ingest.readers import SlideFile
+from tilebank.ingest.service.dispatch import Setup, dispatch
+from tilebank.ingest.service.inbox import Inbox
+from tilebank.ingest.service.meter import Meter
+from tilebank.ingest.service.planning import Plan, Planner
+from tilebank.ingest.service.results import DONE, FAILED, NO_TISSUE, STORED, Result, by_file, record, tally
+from tilebank.ingest.service.slide_encoders import encode_slides
+from tilebank.models.encoder import SlideEncoder
+from tilebank.models.tile.runner import Runner
+from tilebank.output.progress import log
+from tilebank.parallel.cluster import MOST_WORKERS, Team
+from tilebank.store.bank import Bank
+from tilebank.store.published.table import publish
+from tilebank.store.records import Commit, Outcome, Slide, Vectors
+
+PUBLISH_EVERY_S = 60
+
+
+@dataclass
+class Run:
+    bank: Bank
+    planner: Planner
+    runner: Runner
+    setup: Setup
+    slide_encoders: Sequence[SlideEncoder]
+    slide_tilings: Mapping[str, str | None]  # by slide encoder; with None it takes any tiling that has its inputs
+    stack: ExitStack  # holds the team, which is hired when the first slide needs it
+    team: Team | None = None
+    publish_at: float = math.inf
+    repeated: set[str] = field(default_factory=set)  # the models whose encoders have been checked
+
+    def process(self, files: Sequence[SlideFile]) -> list[Result]:
+        plan = self.planner.plan(self.bank.refresh(), files)
+        models = {model for job in plan.jobs for model in job.cut.models} - self.repeated
+        require_repeatable(self.bank.snapshot, self.runner, models, files)
+        self.repeated |= models
+        for result in by_file(plan.results):
+            if result.cause and result.state != NO_TISSUE:
+                log.warning(str(result))
+        self.bank.commit(lambda snapshot: self.planner.corrections(snapshot, plan), "ingest")
+        record(self.bank, plan.results)
+        results = by_file([*plan.results, *self._extract(plan)] if plan.jobs else plan.results)
+        if not self.slide_encoders:
+            return results
+        stored = [result.slide.slide_id for result in results if result.state in (STORED, DONE)]
+        news = {result.slide.slide_id: result for result in self.encode_stored(stored) if result.state != DONE}
+        return [
+            replace(news[r.slide.slide_id], tiles=r.tiles) if r.slide.slide_id in news and not r.cause else r
+            for r in results
+        ]
+
+    def encode_stored(self, slide_ids: Sequence[str]) -> list[Result]:
+        """Run the slide encoders, which open no slide."""
+        cohort, device = self.planner.cohort, self.setup.options.get("device")
+        if not slide_ids and cohort not in self.bank.snapshot.origins and not self.setup.encoders:
+            raise InputError(f"The store has no cohort {cohort!r}. Ingest its slides with a tile encoder first.")
+        before = self.bank.refresh()
+        causes: dict[str, str] = {}
+        for tiling in dict.fromkeys(self.slide_tilings.values()):
+            encoders = [encoder for encoder in self.slide_encoders if self.slide_tilings[encoder.name] == tiling]
+            causes |= encode_slides(
+                self.bank, encoders, cohort=cohort, tiling=tiling, slide_ids=slide_ids, device=device
+            )
+        keys: dict[str, Any] = {"cohort": cohort, "slide_id": slide_ids}
+        slides = {slide.slide_id: slide for slide in before.find(Slide, **keys)}
+        keys["model"] = [encoder.name for encoder in self.slide_encoders]
+        old = {vectors.file for vectors in before.find(Vectors, **keys)}
+        new = {vectors.slide_id for vectors in self.bank.snapshot.find(Vectors, **keys) if vectors.file not in old}
+        causes |= dict.fromkeys(set(slide_ids) - slides.keys(), "It is not stored. Name a tile encoder as well.")
+        return [
+            Result(
+                slides.get(name) or Slide(cohort, name, self.planner.table.patient(name)),
+                FAILED if name in causes else STORED if name in new else DONE,
+                cause=causes.get(name, ""),
+            )
+            for name in slide_ids
+        ]
+
+    def watch(self, inbox: Inbox) -> list[Result]:
+        """Until interrupted. Returns the latest state of each slide that it saw."""
+        seen: dict[str | None, Result] = {}
+        self.publish_at, published = 0, -1
+        try:
+            for files in inbox:
+                # An edit that is made while it watches is meant as a correction.
+                overrule = self.planner.replace or inbox.table_changed
+                self.planner = replace(self.planner, table=inbox.table, overrule=overrule)
+                if files:
+                    results = self.process(files)
+                    seen |= {result.slide.path: replace(result, details={}) for result in results}
+                    log.info(tally(results))
+                if self.bank.snapshot.version not in (0, published) and self._publish_if_due():
+                    published = self.bank.snapshot.version
+        except KeyboardInterrupt:
+            publish(self.bank)
+        return list(seen.values())
+
+    def has_committed(self) -> bool:
+        return self.setup.run[1] in self.bank.snapshot.table(Commit)["run"]
+
+    def all_settled(self, slide_ids: Sequence[str]) -> bool:
+        """Whether every shard has been through its slides."""
+        snapshot, cohort = self.bank.refresh(), self.planner.cohort
+        wanted: list[tuple[str, str | None]] = [(m, cut.tiling.name) for cut in self.planner.cuts for m in cut.models]
+        done = set(slide_ids)
+        for model, tiling in [*wanted, *self.slide_tilings.items()]:
+            here = {"cohort": cohort} | ({"tiling": tiling} if tiling else {})
+            stored, left_out = (
+                snapshot.table(Vectors).filter(model=model, **here),
+                snapshot.table(Outcome).filter(**here),
+            )
+            done &= {*stored["slide_id"], *left_out["slide_id"]}
+        return all(
+            snapshot.is_forgotten(cohort, slide_id=name, patient_id=self.planner.table.patient(name))
+            for name in set(slide_ids) - done
+        )
+
+    def _extract(self, plan: Plan) -> list[Result]:
+        passes = plan.passes
+        most = len(passes) if self.publish_at == math.inf else MOST_WORKERS  # a watcher gets more to do later
+        self.team, results = self.team or self.stack.enter_context(self.setup.hire(most)), []
+        with closing(Meter(len(passes), sum(job.positions for job in plan.jobs))) as meter:
+            for result in dispatch(self.setup, self.team, passes, self.runner, self.planner.readers, meter):
+                results.append(result)
+                self._publish_if_due()
+        if meter.tiles:
+            log.info(meter.summary())
+        # The store may know a slide's patient from a clinical table.
+        stored = [result.slide.slide_id for result in results if result.state in (STORED, DONE)]
+        held = {s.key: s for s in self.bank.refresh().find(Slide, cohort=self.planner.cohort, slide_id=stored)}
+        return [replace(result, slide=held.get(result.slide.key, result.slide)) for result in results]
+
+    def _publish_if_due(self) -> bool:
+        if due := time.monotonic() >= self.publish_at:
+            publish(self.bank)
+            self.publish_at = time.monotonic() + PUBLISH_EVERY_S
+        return due

@@ -1,0 +1,1 @@
+"""Spatial transcriptomics into a store."""

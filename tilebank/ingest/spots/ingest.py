@@ -1,0 +1,185 @@
+"""Spatial transcriptomics into a store: a tile centred on each spot, beside the spot's counts."""
+
+import json
+import uuid
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import numpy as np
+import polars as pl
+import xxhash
+
+from tilebank.errors import ConflictError, InputError, SlideError, count, listing
+from tilebank.ingest.encoding.outputs import embeddings
+from tilebank.ingest.encoding.repeating import require_repeatable
+from tilebank.ingest.encoding.tile_choice import Cut, TileOptions
+from tilebank.ingest.patches.ingest import patch_tiling, read_ahead, tile_runner
+from tilebank.ingest.patches.sources import ARRAYS, UNREADABLE, Patch, array_patches
+from tilebank.ingest.readers import open_slide
+from tilebank.ingest.spots.expression import read_counts, read_genes, read_spots
+from tilebank.ingest.spots.sections import Section, find_sections
+from tilebank.ingest.tables.slide_table import SlideTable, read_slide_table
+from tilebank.ingest.tiles.cutting import cut_tiles
+from tilebank.ingest.tiling import Tiling
+from tilebank.models.tile.runner import Runner
+from tilebank.names import Paths
+from tilebank.output.progress import log, progress
+from tilebank.store.bank import Bank
+from tilebank.store.published.table import publish
+from tilebank.store.records import Slide, TilingRule, Vectors
+from tilebank.store.write.batch import write
+from tilebank.store.write.entries import Embedding, Entry, grid_id, normalised
+
+
+def ingest_spots(
+    bank: Bank,
+    paths: Paths,
+    *,
+    cohort: str,
+    models: Any,
+    spots: Any,
+    counts: Any = None,
+    genes: Any = None,
+    slide_table: Any = None,
+    mpp: float | None = None,
+    tile_um: float | str = 112,
+    tile_px: int | None = None,
+    **runner_options: Any,
+) -> pl.DataFrame:
+    """Encode a tile around each spot of some slides or large images, or HEST's ready patches. Returns a row a section.
+
+    `spots` has the centres in pixels, and `counts` the expression: each a frame, a file, one file for each image, or a
+    folder of files named like the images. Counts default to the `.h5ad` in `spots`, or the file beside it (`B4.tsv.gz`
+    for `B4_selection.tsv`). `genes` stores only those. Other options, such as `mean_token`, are the encoder runner's.
+    """
+    tiles = TileOptions.take({"tile_um": tile_um, "tile_px": tile_px, "background": "none"})
+    patients = read_slide_table(slide_table)
+    sections = find_sections(paths, spots, counts)
+    patients.check(section.image.slide_id for section in sections)
+    wanted = None if genes is None else read_genes(genes)
+    runner = tile_runner(bank, cohort, models, runner_options)
+    cuts = tiles.cuts(runner, runner.encoders)
+    tiles.require_choice(bank.snapshot, cuts, _spot_tiling)
+    tiles.require_choice(bank.snapshot, cuts, lambda tiling: patch_tiling(tiling.tile_px).tiling)
+    require_repeatable(bank.snapshot, runner, runner.outputs)
+    run = _Run(bank, runner, cohort, patients, wanted, mpp)
+    rows, failures = [], []
+    for section in progress(sections, unit="section"):
+        try:
+            with ExitStack() as stack:
+                rows += [run.ingest(section, cut, stack) for cut in cuts][-1]
+        except (InputError, ConflictError) as error:
+            failures.append(f"{section.image.slide_id}: {error}")
+    if bank.started:
+        publish(bank)
+    if failures:
+        raise InputError(f"{len(failures)} of {count(len(sections), 'section')} failed. " + " ".join(failures[:3]))
+    return pl.DataFrame(rows)
+
+
+@dataclass(frozen=True)
+class _Run:
+    bank: Bank
+    runner: Runner
+    cohort: str
+    patients: SlideTable
+    genes: list[str] | None
+    mpp: float | None
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)  # makes its commits one line of `log`
+
+    def ingest(self, section: Section, cut: Cut, stack: ExitStack) -> list[dict[str, Any]]:
+        """The section's row of the result, or none if its patient is forgotten."""
+        (file, table, matrix), tiling = section, cut.tiling
+        facts: dict[str, Any] = {"path": str(file.path), "fingerprint": file.fingerprint()}
+        if ready := file.path.name.lower().endswith(ARRAYS):
+            try:
+                patches = {patch.name: patch for patch in array_patches(file.path, "", stack)}
+            except UNREADABLE as error:
+                raise SlideError(f"{file.path} cannot be read ({error}). Copy it again.") from error
+            frame, matrix = pl.DataFrame({"spot": list(patches)}), table if matrix is None else matrix
+        else:
+            image = stack.enter_context(open_slide(file, self.patients.mpp(file.slide_id) or self.mpp))
+            facts |= {"mpp": image.mpp, "width": image.width, "height": image.height}
+            frame = read_spots(table, file.slide_id).sort("y", "x")
+            _require_inside(frame, image.width, image.height)
+        patient = self._patient(file.slide_id, frame)
+        slide = Slide(self.cohort, file.slide_id, patient or self.patients.patient(file.slide_id), not patient, **facts)
+        ids = {"patient_id": slide.patient_id, "slide_id": slide.slide_id, "fingerprint": slide.fingerprint}
+        if self.bank.snapshot.is_forgotten(self.cohort, **ids):
+            log.warning("Left out a section of a forgotten patient.")
+            return []
+
+        frame, items = _with_counts(frame, matrix, self.genes, slide.slide_id)
+        place: dict[str, Any] = {"sides": {"labels": frame.drop("x", "y", "patient_id", strict=False).to_dict()}}
+        if ready:
+            rule, place["row_names"] = patch_tiling(tiling.tile_px), frame["spot"].to_list()
+            tiles = read_ahead([patches[name] for name in frame["spot"]], tiling.tile_px, _unreadable)
+        else:
+            xy = frame.select("x", "y").to_numpy() * image.mpp_xy - tiling.tile_um / 2
+            rule = TilingRule(_spot_tiling(tiling), tiling.rule)
+            place |= {"xy": xy, "tile_um": tiling.tile_um}
+            tiles = (batch.tiles for batch in cut_tiles(image, tiling, xy))
+        if missing := self._missing(Entry(slide, rule, [], **place), cut):
+            items += embeddings(self.runner, self.runner.encode(tiles, missing))
+        with self.bank.run(f"ingest spots into {self.cohort}", self.name):
+            write(self.bank, Entry(slide, rule, items, **place))
+        measured = 0 if matrix is None else items[0].vectors.shape[1]
+        sizes = {"spots": len(frame), "genes": measured, "encoded": len(frame) if missing else 0}
+        return [{"slide_id": slide.slide_id, "patient_id": slide.patient_id, **sizes}]
+
+    def _patient(self, slide_id: str, spots: pl.DataFrame) -> str | None:
+        """The slide table's, or else the one that the spots name."""
+        named = sorted(set(spots["patient_id"].drop_nulls())) if "patient_id" in spots else []
+        if len(named) > 1:
+            raise InputError(f"The spots of one image belong to the patients {listing(named)}. Give it one patient.")
+        return self.patients.listed_patient(slide_id) or next(iter(named), None)
+
+    def _missing(self, entry: Entry, cut: Cut) -> list[str]:
+        """The models that the store lacks for these spots."""
+        snapshot, grid = self.bank.snapshot, grid_id(normalised(entry))
+        held = snapshot.find(Vectors, cohort=self.cohort, slide_id=entry.slide.slide_id, tiling=entry.tiling.tiling)
+        if any(vectors.grid != grid for vectors in held):
+            raise ConflictError(
+                "It is stored with other spots or another mpp. Use a new cohort, or `tilebank remove` it."
+            )
+        stored = {vectors.model for vectors in held if vectors.file not in snapshot.damaged}
+        return [name for name in cut.models if name not in stored]
+
+
+def _spot_tiling(tiling: Tiling) -> str:
+    return f"spots-{tiling.name.removesuffix('-all')}"
+
+
+def _require_inside(spots: pl.DataFrame, width: int, height: int) -> None:
+    if len(off := spots.filter(~(pl.col("x").is_between(0, width) & pl.col("y").is_between(0, height)))):
+        raise InputError(
+            f"The spots {listing(off['spot'], 3)} lie outside the image's {width} x {height} px. "
+            "Give centres in pixels of this image."
+        )
+
+
+def _unreadable(patch: Patch, cause: str) -> NoReturn:
+    raise SlideError(f"The patch {patch.name} cannot be read ({cause}). Copy the file again.")
+
+
+def _with_counts(
+    frame: pl.DataFrame, source: Any, genes: list[str] | None, slide_id: str
+) -> tuple[pl.DataFrame, list[Embedding]]:
+    """The spots that have counts, and these as a model. Its recipe lists the genes, so each list has its own name."""
+    if source is None:
+        log.warning(f"{slide_id} is stored without expression. To add it, run this again with --counts.")
+        return frame, []
+    counts = read_counts(source, frame["spot"].to_list())
+    row_of = {name: row for row, name in enumerate(counts.spots)}
+    if lacking := [name for name in frame["spot"] if name not in row_of]:
+        log.warning(f"{slide_id}: left out {count(len(lacking), 'spot')} without counts: {listing(lacking, 3)}.")
+        frame = frame.filter(~pl.col("spot").is_in(lacking))
+    column_of = {gene: column for column, gene in reversed(list(enumerate(counts.genes)))}  # a repeated name: the first
+    if absent := [gene for gene in genes or () if gene not in column_of]:
+        raise InputError(f"The counts lack the genes {listing(absent)}. Take them off the list.")
+    names = sorted(genes or column_of)
+    values = counts.values[[row_of[name] for name in frame["spot"]]][:, [column_of[gene] for gene in names]]
+    values = (values if isinstance(values, np.ndarray) else values.toarray()).astype(np.float32, copy=False)
+    model = f"expression_{xxhash.xxh32_hexdigest(json.dumps(names).encode())}"
+    return frame, [Embedding(model, values, {"genes": names})]

@@ -1,0 +1,299 @@
+"""The tile pipeline: slides are read in child processes, ahead of the encoders and in bounded memory.
+
+A slide that hangs or crashes native code costs one child, and raises a SlideError in its turn.
+"""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tilebank.errors import SlideError
+from tilebank.ingest.readers import Slide, SlideFile, find_slides, open_slide
+from tilebank.ingest.readers.files import MaskFilter, Member, dicom_member
+from tilebank.ingest.readers.masks import is_mask
+from tilebank.ingest.readers.scan import Pixels
+from tilebank.ingest.readers.slide import CREDIBLE_MPP
+from tilebank.ingest.tiles.cutting import (
+    Positions,
+    TileBatch,
+    TilePlan,
+    cut_together,
+    grid_shape,
+    plan_tiles,
+    was_misread,
+)
+from tilebank.ingest.tiling import Tiling
+from tilebank.parallel.pool import WAKE_SECONDS, Pool, Process, Task, WorkerLost, cpus
+
+MOST_READERS = 16
+BATCH_BYTES, BATCHES_AHEAD = 5 << 20, 6
+# A slide is shared between readers only in bands of this many tiles, since the blocks on their edges decode twice.
+BAND = 512
+LEAST_THUMBNAIL_PX, THUMBNAIL_PX = 320, 640
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
+
+
+@dataclass(frozen=True)
+class Header:
+    width: int
+    height: int
+    mpp: float
+    given_mpp: float | None  # what the slide has to be opened with
+    stated_mpp: float | None
+    reader: str
+    positions: int  # how many tiles it has room for
+
+
+@dataclass(frozen=True)
+class Overview:
+    """What is known of a slide before its tiles are read."""
+
+    plan: TilePlan
+    thumbnail: Pixels
+    thumbnail_mpp: float
+
+
+@dataclass(frozen=True)
+class Part:
+    """What is wanted of a slide under one tiling: its tissue, or with `xy` exactly those tiles."""
+
+    tiling: Tiling
+    positions: int  # how many tiles that is at most
+    xy: Positions | None = None
+    guide: Tiling | None = None  # the tiling whose tiles tell what is tissue, if it is another
+    overview: bool = False  # wanted even though `xy` is given
+
+
+@dataclass(frozen=True)
+class Order:
+    """One pass over a slide."""
+
+    file: SlideFile
+    header: Header
+    parts: Sequence[Part]
+
+    @property
+    def positions(self) -> int:
+        return sum(part.positions for part in self.parts)
+
+
+Item = tuple[int, Overview | TileBatch]  # with the number of the order's part that it belongs to
+Shared = tuple[list[Item], list[Task]]  # an order's overviews, if they were made apart, and the readers of its bands
+
+
+class Readers:
+    """Processes start as the work calls for them, so a small job waits for one only."""
+
+    def __init__(self, most: int | None, timeout: float) -> None:
+        self.most, self.timeout = most or min(cpus(), MOST_READERS), timeout
+        self._pool = Pool()
+        # A watcher asks about the same files each time: their stamps, until when the answer holds, and the answer.
+        self._members: dict[Path, tuple[list[int] | None, float, Member | None]] = {}
+        self._masks = MaskFilter(lambda paths: self._each([(path, partial(is_mask, path)) for path in paths]))
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def find(self, paths: Iterable[Path]) -> list[SlideFile]:
+        """As `find_slides`, with every file opened by a child."""
+        return find_slides(paths, self._dicom_members, self._masks)
+
+    def fingerprints(self, files: list[SlideFile]) -> Iterator[str | SlideError]:
+        return self._each([(file.path, file.fingerprint) for file in files])
+
+    def headers(
+        self, tiling: Tiling, slides: list[tuple[SlideFile, float | None, float | None]]
+    ) -> Iterator[Header | SlideError]:
+        """For each (file, the user's mpp, the mpp at which it is already stored)."""
+        return self._each([(slide[0].path, partial(_header, tiling, *slide)) for slide in slides])
+
+    def misread(self, slides: list[tuple[SlideFile, float | None, list[Tiling]]]) -> Iterator[list[str] | SlideError]:
+        """For each (file, mpp, tilings), the names of the tilings under which release 0.2.0 misread it."""
+        return self._each([(slide[0].path, partial(_misread, *slide)) for slide in slides])
+
+    def tiles_at(self, file: SlideFile, mpp: float | None, tiling: Tiling, xy: Positions) -> Pixels:
+        """The tiles with these corners. `mpp` is the scale by which they were placed."""
+        (header,) = self.headers(tiling, [(file, None, mpp)])
+        if isinstance(header, SlideError):
+            raise header
+        order = Order(file, header, [Part(tiling, 0, xy)])  # with no positions it is one band, and keeps its order
+        batches = [item for items in self.read([order]) for _, item in items]
+        return np.concatenate([batch.tiles for batch in batches if isinstance(batch, TileBatch)])
+
+    def read(self, orders: Iterable[Order]) -> Iterator[Iterator[Item]]:
+        """For each order in turn its parts' overviews, then their batches. Orders are taken as needed."""
+        waiting: deque[tuple[Order, Future[Shared]]] = deque()
+        orders, positions = iter(orders), 0
+        # Bands must reach the readers in the order in which they are consumed, so one thread submits them all.
+        feeder = ThreadPoolExecutor(1)
+        try:
+            while True:
+                for order in islice(orders, self.most + 2 - len(waiting)):
+                    positions += order.positions + BAND // 16
+                    self._grow(1 + positions // BAND)
+                    waiting.append((order, feeder.submit(self._share_out, order, *self._plan(order))))
+                if not waiting:
+                    return
+                with closing(self._gather(*waiting[0])) as items:
+                    yield items
+                waiting.popleft()[1].add_done_callback(_cancel)
+        finally:
+            for _, shared in waiting:
+                shared.add_done_callback(_cancel)
+            feeder.shutdown(wait=False, cancel_futures=True)
+
+    def _grow(self, wanted: int) -> None:
+        for _ in range(min(wanted, self.most) - len(self._pool.workers)):
+            self._pool.add(Process(ONE_THREAD, self.timeout))
+
+    def _each(self, calls: list[tuple[Path, Any]]) -> Iterator[Any]:
+        self._grow(math.ceil(len(calls) / 16))
+        for path, task in deque((path, self._pool.submit(call)) for path, call in calls):
+            try:
+                with _blamed_on(path):
+                    result = task.result()
+            except SlideError as error:
+                result = error
+            yield result
+
+    def _dicom_members(self, paths: list[Path]) -> list[Member | None]:
+        stamps = {}
+        for path in paths:
+            with suppress(SlideError):
+                stamps[path] = SlideFile.of(path).stamp()
+        now = time.monotonic()
+        known = {path for path in paths if (m := self._members.get(path)) and m[0] == stamps.get(path) and now < m[1]}
+        new = [path for path in paths if path not in known]
+        for path, found in zip(new, self._each([(path, partial(dicom_member, path)) for path in new]), strict=True):
+            if isinstance(found, SlideError):  # a watcher tries it again, but not so often that the others starve
+                self._members[path] = stamps.get(path), now + 10 * self.timeout, Member.alone(path, str(found))
+            else:
+                self._members[path] = stamps.get(path), math.inf, found
+        return [self._members[path][2] for path in paths]
+
+    def _plan(self, order: Order) -> tuple[int, Task | None]:
+        """How many readers may share a slide, and if several, the search for its tissue."""
+        whole = order.header.reader == "picture"  # each reader would decode all of it
+        bands = 1 if whole else max(1, min(len(self._pool.workers), order.positions // BAND))
+        if bands == 1 or not any(map(_needs_overview, order.parts)):
+            return bands, None
+        return bands, self._pool.submit(partial(_overviews, order))
+
+    def _share_out(self, order: Order, bands: int, search: Task | None) -> Shared:
+        if bands == 1:
+            return [], [self._pool.submit(partial(_tiles, order, None), ahead=BATCHES_AHEAD)]
+        overviews = search.result() if search else {}
+        plans = _plans(order, overviews)
+        bands = min(bands, sum(len(plan.xy) for plan in plans) // BAND) or 1
+        pieces = [[replace(plan, xy=xy, dropped={}) for xy in np.array_split(plan.xy, bands)] for plan in plans]
+        bare = replace(order, parts=[replace(part, xy=None) for part in order.parts])
+        calls = [partial(_tiles, bare, band) for band in zip(*pieces, strict=True)]
+        return list(overviews.items()), [self._pool.submit(call, ahead=BATCHES_AHEAD) for call in calls]
+
+    def _gather(self, order: Order, shared: Future[Shared]) -> Any:
+        """A batch from each band in turn, so that the order does not depend on timing."""
+        with _blamed_on(order.file.path):
+            while not shared.done():
+                wait([shared], WAKE_SECONDS)
+            overviews, tasks = shared.result()
+            yield from overviews
+            streams = deque(map(iter, tasks))
+            while streams:
+                if (item := next(stream := streams.popleft(), None)) is not None:
+                    streams.append(stream)
+                    yield item
+
+
+def _cancel(shared: Future[Shared]) -> None:
+    if not shared.cancelled() and not shared.exception():
+        for task in shared.result()[1]:
+            task.cancel()
+
+
+def _needs_overview(part: Part) -> bool:
+    return part.xy is None or part.overview
+
+
+def _plans(order: Order, overviews: dict[int, Overview]) -> list[TilePlan]:
+    parts = enumerate(order.parts)
+    return [overviews[number].plan if part.xy is None else TilePlan(part.xy) for number, part in parts]
+
+
+@contextmanager
+def _blamed_on(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except WorkerLost as error:
+        remedy = "copy it again, or raise --timeout" if "no answer" in str(error) else "copy or scan it again"
+        raise SlideError(f"The reader of {path.name} {error}. Check the file: {remedy}.") from None
+    except (OSError, RuntimeError) as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise SlideError(f"{path.name} cannot be read ({cause}). Check the file and its permissions.") from error
+
+
+# The rest runs in the children.
+
+
+def _header(tiling: Tiling, file: SlideFile, mpp: float | None, stored_mpp: float | None) -> Header:
+    if stored_mpp and not mpp:
+        with suppress(SlideError):  # the header's own scale, which may differ by axis, if that is what was stored
+            if math.isclose((header := _header(tiling, file, None, None)).mpp, stored_mpp, rel_tol=1e-3):
+                return header
+    with open_slide(file, given := mpp or stored_mpp) as slide:
+        stated = slide.scan.mpp and sum(slide.scan.mpp) / 2
+        stated = stated if stated and CREDIBLE_MPP[0] <= stated <= CREDIBLE_MPP[1] else None
+        positions = math.prod(grid_shape(slide, tiling))
+        return Header(slide.width, slide.height, slide.mpp, given, stated, slide.reader, positions)
+
+
+def _misread(file: SlideFile, mpp: float | None, tilings: list[Tiling]) -> list[str]:
+    with open_slide(file, mpp) as slide:
+        return [tiling.name for tiling in tilings if was_misread(slide, tiling)]
+
+
+def _overviews(order: Order) -> dict[int, Overview]:
+    with open_slide(order.file, order.header.given_mpp) as slide:
+        return _survey(slide, order.parts)
+
+
+def _survey(slide: Slide, parts: Sequence[Part]) -> dict[int, Overview]:
+    """The overview of each part that needs one. They share a thumbnail, and a guide's plan."""
+    plans: dict[Tiling, TilePlan] = {}
+    pixels = None
+    for tiling in dict.fromkeys(part.guide or part.tiling for part in parts if part.xy is None):
+        plans[tiling] = plan_tiles(slide, tiling, earlier=pixels)
+        pixels = plans[tiling].thumbnail
+    if not (wanted := {number: part for number, part in enumerate(parts) if _needs_overview(part)}):
+        return {}
+    if pixels is None or max(pixels.shape) < LEAST_THUMBNAIL_PX:
+        edge = math.ceil(max(slide.size_um) / min(part.tiling.tile_um for part in parts) * 16)
+        pixels = slide.thumbnail(min(max(edge, LEAST_THUMBNAIL_PX), THUMBNAIL_PX))
+    picture = Image.fromarray(pixels)
+    picture.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
+    overviews = {}
+    for number, part in wanted.items():
+        plan = plans[part.guide or part.tiling] if part.xy is None else TilePlan(part.xy)
+        plan = replace(plan, thumbnail=None, guide=part.guide)
+        overviews[number] = Overview(plan, np.asarray(picture), max(slide.size_um) / max(picture.size))
+    return overviews
+
+
+def _tiles(order: Order, plans: Sequence[TilePlan] | None) -> Iterator[Item]:
+    with open_slide(order.file, order.header.given_mpp) as slide:
+        if plans is None:
+            overviews = _survey(slide, order.parts)
+            yield from overviews.items()
+            plans = _plans(order, overviews)
+        tilings = [part.tiling for part in order.parts]
+        yield from cut_together(slide, list(zip(tilings, plans, strict=True)), BATCH_BYTES)

@@ -1,0 +1,265 @@
+"""One encoder on one device: its precision, its batch size and its compiled form.
+
+No fast path gives vectors until it has agreed with the plain float32 network on tiles of the same run.
+"""
+
+import copy
+import time
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tilebank.errors import EncoderError
+from tilebank.models.devices import has_fast_bfloat16, is_out_of_memory
+from tilebank.models.tile.agreement import CHOSEN_HALF, FLOAT32, GIVEN_HALF, Agreement
+from tilebank.models.tile.fast_vit import LeanBlocks, PatchProduct, plain_vits
+from tilebank.models.tile.networks import TileNetwork
+from tilebank.output.progress import log
+
+MOST_REDONE_BATCHES = 3  # then the precision is given up
+# How long a job must be to repay compiling: a whole network takes up to a minute, and lean blocks seconds.
+LONG_JOB_S, LONG_LEAN_JOB_S = 300, 60
+
+
+class Placed:
+    """A copy of a network on a device, at one precision. With `lean` it is rearranged for speed."""
+
+    def __init__(self, exact: TileNetwork, device: torch.device, precision: str, lean: bool = True) -> None:
+        # bfloat16 is too coarse for the residual stream, so it runs under autocast on float32 weights.
+        dtype = torch.float16 if precision == "float16" else torch.float32
+        self.device, self.autocast = device, precision == "bfloat16"
+        self.network: Any = exact
+        self.compiled: Any = None
+        self.lean: list[LeanBlocks] = []
+        lean = lean and not _is_foreign(exact)
+        if device.type == "cpu" and dtype == torch.float32 and not lean:
+            return
+        copies: dict[int, Any] = {id(exact.encoder): exact.encoder}
+        replaced: set[Tensor] = set()
+        for vit in plain_vits(exact) if lean and not self.autocast else ():
+            class_only = vit is exact.body and vit.global_pool == "token" and not exact.mean_token
+            self.lean.append(LeanBlocks(vit.blocks, device, dtype, class_only))
+            copies[id(vit.blocks)], replaced = self.lean[-1], replaced | set(vit.blocks.parameters())
+            if type(vit.patch_embed).__name__ == "PatchEmbed":
+                copies[id(vit.patch_embed.proj)] = PatchProduct(vit.patch_embed.proj, device, dtype)
+        for tensor in {*exact.body.parameters(), *exact.body.buffers()} - replaced:
+            layout = torch.channels_last if tensor.ndim == 4 and lean else torch.preserve_format
+            moved = tensor.to(device, dtype if tensor.is_floating_point() else None, copy=True, memory_format=layout)
+            copies[id(tensor)] = nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
+        self.network = copy.deepcopy(exact, copies).to(device)
+        self.network.dtype = dtype
+
+    def __call__(self, tiles: Tensor, batch_size: int, network: Any = None) -> Tensor:
+        with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, self.autocast):
+            network = self.network if network is None else network
+            parts = [network(part.to(self.device)) for part in tiles.split(batch_size)]
+        return torch.cat(parts).half()
+
+    def run_compiled(self, tiles: Tensor, batch_size: int) -> tuple[Tensor, Hashable | None]:
+        """The vectors, and which compiled code gave them. A small batch uses none."""
+        from torch._dynamo import config as dynamo
+        from torch._inductor import config as inductor
+
+        if self.compiled is None:
+            self.compiled = self.network if self.lean else torch.compile(self.network, dynamic=False)
+            for blocks in self.lean:
+                blocks.compile_kernels()
+        # All encoders share their code, so each counts as a recompilation. Freezing folds batch norms.
+        with dynamo.patch(recompile_limit=256), inductor.patch(freezing=self.device.type == "cpu" and not self.lean):
+            if self.lean:
+                calls = sum(blocks.compiled_calls for blocks in self.lean)
+                vectors = self(tiles, batch_size)
+                return vectors, "kernels" if sum(blocks.compiled_calls for blocks in self.lean) > calls else None
+            if 4 * len(tiles) < 3 * batch_size:  # a short rest is quicker than a padded one
+                return self(tiles, batch_size), None
+            padded = torch.cat([tiles, tiles[:1].expand(batch_size - len(tiles), -1, -1, -1)])
+            return self(padded, batch_size, self.compiled)[: len(tiles)], padded.shape  # each shape has its own
+
+
+def _is_foreign(network: TileNetwork) -> bool:
+    """Whether it runs other people's code, which may rely on how its tensors are laid out."""
+    return bool(network.encoder.build or network.encoder.remote_code)
+
+
+class Engine:
+    def __init__(
+        self,
+        exact: TileNetwork,
+        device: torch.device,
+        precision: str | None,
+        batch_size: int | None,
+        compile: bool | None,
+    ) -> None:
+        self.exact, self.device, self.name, self.compile = exact, device, exact.encoder.name, compile
+        precision = precision or exact.encoder.precision
+        halves = [] if device.type == "cpu" else ["float16", *["bfloat16"] * has_fast_bfloat16(device)]
+        self.precisions = [precision] if precision else [*halves, "float32"]  # the first is in use
+        # On a CPU, small batches stay in its cache.
+        usual = {"cpu": min(4 * torch.get_num_threads(), 64), "mps": 32, "cuda": 256}[device.type]
+        self.batch_size = batch_size or usual
+        self.placed: Placed | None = None
+        self.precision_is_given = precision is not None
+        self.lean = not _is_foreign(exact)
+        self.agreement: Agreement | None = None  # of the path in use, uncompiled
+        self.sound_code: set[Hashable] = set()  # its compiled forms that have agreed
+        self.long_job = False
+        self.tiles = self.redone_batches = 0
+        self.seconds_per_tile = 0.0
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(tensor.numel() for tensor in self.exact.parameters()) * (2 if self.precisions[0] == "float16" else 4)
+
+    def release(self) -> None:
+        self.placed = None
+
+    def __call__(self, tiles: Tensor, expected_tiles: int = 0) -> Tensor:
+        """float16 vectors on the device, which may still be computing them."""
+        long = LONG_LEAN_JOB_S if self.placed and self.placed.lean and self.device.type == "cuda" else LONG_JOB_S
+        if not self.long_job and (self.compile or max(expected_tiles, self.tiles) * self.seconds_per_tile > long):
+            self._tune_for_long_job()
+        while True:
+            try:
+                self._settle(tiles)
+                return torch.cat([self._run(part) for part in tiles.split(self.batch_size)])
+            except (RuntimeError, MemoryError, AssertionError, ValueError) as error:
+                self._back_off(error, len(tiles))
+
+    def redo(self, tiles: Tensor) -> Tensor:
+        """The same in float32, for tiles whose vectors were not finite."""
+        vectors = self._in_float32(tiles)
+        self.redone_batches += bool(vectors.isfinite().all(1).any())
+        if self.redone_batches >= MOST_REDONE_BATCHES and len(self.precisions) > 1:
+            self.redone_batches = 0
+            self._step_down("overflows")
+        return vectors
+
+    def _in_float32(self, tiles: Tensor) -> Tensor:
+        batch_size = min(self.batch_size, CHOSEN_HALF.tiles)
+        try:
+            return Placed(self.exact, self.device, "float32", lean=False)(tiles, batch_size).cpu()
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+        return Placed(self.exact, torch.device("cpu"), "float32", lean=False)(tiles, batch_size)
+
+    def _place(self) -> Placed:
+        self.placed = self.placed or Placed(self.exact, self.device, self.precisions[0], self.lean)
+        return self.placed
+
+    @cached_property
+    def _first_width(self) -> int | None:
+        """Where the mean token begins in a vector, if there is one."""
+        outputs = self.exact.describe() if self.exact.mean_token else []
+        return outputs[0][1] if len(outputs) > 1 else None
+
+    @property
+    def _has_plainer_form(self) -> bool:
+        return self.lean and self.precisions[0] != "bfloat16"  # which runs the network's own layers
+
+    def _new_agreement(self) -> Agreement:
+        precision = self.precisions[0]
+        if precision == "float32":
+            return Agreement(FLOAT32, self._first_width)
+        bar = GIVEN_HALF if self.precision_is_given and not self._has_plainer_form else CHOSEN_HALF
+        return Agreement(bar, self._first_width, skip_overflows=self.precision_is_given)
+
+    def _settle(self, tiles: Tensor) -> None:
+        """Fall back until the path in use agrees with the plain network on some of these tiles, or is that network."""
+        sample = plain = tiles[:0]
+        while self.lean or self.precisions[0] != "float32":
+            agreement = self.agreement = self.agreement or self._new_agreement()
+            if agreement.is_complete:
+                return
+            if len(rows := agreement.rows(len(tiles))) > len(sample):
+                sample = tiles[rows]
+                plain = self._in_float32(sample)  # first, so that tiles which no path can take are not blamed on this
+            try:
+                agreement.add(self._place()(sample, self.batch_size).cpu(), plain)
+                finding = None if agreement.holds else f"has {agreement}"
+            except RuntimeError as error:  # a network need not run in half precision at all
+                if is_out_of_memory(error):
+                    raise
+                finding = f"fails ({error!r:.200})"
+            if finding is None:
+                return
+            self.agreement = None
+            self._fall_back(finding)
+
+    def _fall_back(self, finding: str) -> None:
+        precision = self.precisions[0]
+        if self._has_plainer_form:
+            log.info(f"In {precision}, the fast form of {self.name} {finding}. Trying its plain form.")
+            self._take_path(self.precisions, lean=False)
+        elif self.precision_is_given:
+            where = "its record's `precision`" if self.exact.encoder.precision == precision else "--precision"
+            raise EncoderError(f"In {precision}, {self.name} {finding}. Leave out {where}, or choose float32.")
+        else:
+            self._step_down(finding)
+
+    def _step_down(self, finding: str) -> None:
+        log.info(f"In {self.precisions[0]}, {self.name} {finding}. Trying {self.precisions[1]}.")
+        self._take_path(self.precisions[1:])
+
+    def _take_path(self, precisions: list[str], lean: bool = True) -> None:
+        self.precisions, self.lean = precisions, lean and not _is_foreign(self.exact)
+        self.agreement, self.sound_code = None, set()
+        self.release()
+
+    def _tune_for_long_job(self) -> None:
+        self.long_job = True
+        self.compile = self.device.type != "mps" if self.compile is None else self.compile
+        if self.device.type == "cpu" and not self.precision_is_given and has_fast_bfloat16(self.device):
+            self._take_path(["bfloat16", "float32"])
+        if self.compile:
+            log.info(f"Compiling {self.name} for speed, which takes up to a minute.")
+
+    def _run(self, tiles: Tensor) -> Tensor:
+        warm, self.tiles = self.tiles >= self.batch_size, self.tiles + len(tiles)
+        if self.compile and (vectors := self._run_compiled(tiles)) is not None:
+            return vectors
+        if self.seconds_per_tile or not warm or 4 * len(tiles) < self.batch_size:
+            return self._place()(tiles, self.batch_size)
+        tiles[:1].cpu()  # waits for the work ahead of this batch
+        start = time.perf_counter()
+        vectors = self._place()(tiles, self.batch_size)
+        vectors[:1].cpu()
+        self.seconds_per_tile = (time.perf_counter() - start) / len(tiles)
+        return vectors
+
+    def _run_compiled(self, tiles: Tensor) -> Tensor | None:
+        """The vectors, or None if compiling is given up. New code is judged by its own batch."""
+        try:
+            vectors, code = self._place().run_compiled(tiles, self.batch_size)
+        except torch._dynamo.exc.TorchDynamoException as error:  # such as on a machine with no C++ compiler
+            finding = str(error).splitlines()[0]
+        else:
+            if code is None or code in self.sound_code:
+                return vectors
+            agreement = self._new_agreement()
+            rows = agreement.rows(len(tiles))
+            agreement.add(vectors[rows].cpu(), self._in_float32(tiles[rows]))
+            if agreement.holds:
+                if len(agreement.cosines):
+                    self.sound_code.add(code)
+                return vectors
+            finding = f"compiled, it has {agreement}."
+        log.warning(f"{self.name} runs uncompiled, and so more slowly: {finding}")
+        self.compile = False
+        self.release()
+        return None
+
+    def _back_off(self, error: BaseException, tiles: int) -> None:
+        if not is_out_of_memory(error):
+            raise EncoderError(
+                f"{self.name} cannot encode these tiles: {error!r}. Check --tile-px and its record."
+            ) from error
+        if self.batch_size == 1:
+            raise EncoderError(
+                f"{self.name} does not fit in the memory of {self.device}. Free some, or use --device cpu."
+            )
+        self.batch_size = max(1, min(self.batch_size, tiles) // 2)
+        log.info(f"{self.name} ran out of memory; its batches now hold {self.batch_size} tiles.")

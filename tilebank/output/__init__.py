@@ -1,0 +1,1 @@
+"""What commands write and say: whole files, safe spreadsheets, progress and messages."""

@@ -1,0 +1,1 @@
+"""Running work in threads, processes and on clusters, within the memory that there is."""

@@ -1,0 +1,39 @@
+"""Sharing copies among threads."""
+
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+
+from tilebank.parallel.pool import cpus
+
+MOST_THREADS = 8  # more only wait for the memory
+
+
+def side_by_side(jobs: Sequence[Callable[[], object]]) -> None:
+    """Do all the jobs. They should be mostly copying: threads that run Python slow each other down."""
+    if len(jobs) == 1:
+        jobs[0]()
+        return
+    waiting = iter(jobs)
+
+    def work() -> None:
+        for job in waiting:
+            job()
+
+    helpers: list[Future[None]] = []
+    with suppress(RuntimeError):  # the pool closes when the main thread ends, and this one may outlive it
+        helpers += (_pool(os.getpid()).submit(work) for _ in range(1, min(len(jobs), cpus(), MOST_THREADS)))
+    try:
+        work()
+    finally:
+        for helper in helpers:
+            if not helper.cancel():  # waiting for one that has not begun could deadlock a job that has jobs
+                helper.result()
+
+
+@cache
+def _pool(pid: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads."""
+    return ThreadPoolExecutor(MOST_THREADS)

@@ -1,0 +1,1 @@
+"""Vectors out of data files: bags, batches and matrices."""

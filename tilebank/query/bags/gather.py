@@ -1,0 +1,100 @@
+"""Copying rows out of data files. Needs NumPy alone and keeps no file open, so it is safe in any worker."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilebank.parallel.threads import side_by_side
+from tilebank.query.bags.maps import Kept, Source, source_of
+from tilebank.store.io.flat_arrays import TRIES, Flat, damaged
+
+Array = NDArray[Any]
+
+JOB_BYTES = 1 << 21  # of a large piece, which one thread fills while they are in the processor's cache
+
+
+class Page(NamedTuple):
+    """Some rows of a file's array, or for None all of them."""
+
+    flat: Flat
+    rows: Array | None = None
+
+    @staticmethod
+    def compact(rows: Array, total: int) -> Array | None:
+        return None if np.array_equal(rows, np.arange(total)) else rows.astype(np.min_scalar_type(total))
+
+    def only(self, rows: Array) -> "Page":
+        return Page(self.flat, self.compact(rows if self.rows is None else self.rows[rows], self.flat.rows))
+
+    def in_file(self, rows: Array | None) -> Array | None:
+        """The file's numbers of these rows."""
+        if self.rows is None:
+            return rows
+        return self.rows if rows is None else self.rows[rows]
+
+    def read_into(self, out: Array, rows: Array | None, kept: Kept | None = None, unchecked_before: int = 0) -> None:
+        """Copy these `rows`, or all. The file is checked, unless it last changed before `unchecked_before`, in ns."""
+        rows = self.in_file(rows)
+        for _ in range(TRIES):
+            source = source_of(self.flat, rows, kept, unchecked_before)
+            try:
+                source.copy(rows, slice(None), out)
+                if source.holds():
+                    return
+            finally:
+                source.close()
+            unchecked_before = 0
+        raise damaged(self.flat.uri, self.flat.slide)
+
+
+class Piece(NamedTuple):
+    """One slide's tiles: their positions, and each model's vectors in the same order."""
+
+    cohort: str
+    patient_id: str
+    slide_id: str
+    grid: str
+    xy: Page
+    vectors: Sequence[Page]
+
+    @property
+    def tiles(self) -> int:
+        return self.xy.flat.rows if self.xy.rows is None else len(self.xy.rows)
+
+    def only(self, rows: Array) -> "Piece":
+        return self._replace(xy=self.xy.only(rows), vectors=[page.only(rows) for page in self.vectors])
+
+    def read_into(self, out: Array, rows: Array | None, kept: Kept | None = None, unchecked_before: int = 0) -> None:
+        """Concatenate the models' vectors, as `Page.read_into` reads them. Threads share a large piece."""
+        if len(self.vectors) == 1 and out.nbytes <= JOB_BYTES:
+            return self.vectors[0].read_into(out, rows, kept, unchecked_before)
+        own_rows = [page.in_file(rows) for page in self.vectors]
+        for _ in range(TRIES):
+            sources: list[Source] = []
+            try:
+                for page, own in zip(self.vectors, own_rows, strict=True):
+                    sources.append(source_of(page.flat, own, kept, unchecked_before))
+                _concatenate(sources, own_rows, out)
+                failed = [page.flat for page, source in zip(self.vectors, sources, strict=True) if not source.holds()]
+            finally:
+                for source in sources:
+                    source.close()
+            if not failed:
+                return None
+            unchecked_before = 0
+        raise damaged(failed[0].uri, failed[0].slide)
+
+
+def _concatenate(sources: list[Source], rows: list[Array | None], out: Array) -> None:
+    def copy(part: slice) -> None:
+        start = 0
+        for source, own in zip(sources, rows, strict=True):
+            end = start + source.dim
+            source.copy(own, part, out[part, start:end])
+            start = end
+
+    step = 1 + JOB_BYTES // out[0].nbytes
+    side_by_side([partial(copy, slice(start, start + step)) for start in range(0, len(out), step)])

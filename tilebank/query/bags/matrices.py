@@ -1,0 +1,101 @@
+"""Vectors as one matrix beside a frame of ids and labels, for probes."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from tilebank.errors import QueryError, count
+from tilebank.output.progress import progress
+from tilebank.parallel.memory import available_memory
+from tilebank.query.bags.bags import Bags
+from tilebank.query.bags.gather import Array, Piece
+from tilebank.query.labels.catalog import IDS, SLIDE
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Row `i` of `frame` describes row `i` of `vectors`."""
+
+    vectors: Array
+    frame: pl.DataFrame
+    models: tuple[str, ...]
+    tiling: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TileMatrix:
+    """A row per tile, ordered by ids and then (y, x). `vectors` and `frame` are read when first used."""
+
+    pieces: list[Piece]
+    slides: pl.DataFrame
+    read_labels: Callable[[Piece], pl.DataFrame]
+    models: tuple[str, ...]
+    tiling: str
+
+    def __post_init__(self) -> None:
+        if not self.pieces:
+            raise QueryError("No tile is left. Loosen the condition on tiles.")
+
+    @cached_property
+    def vectors(self) -> Array:
+        """One that would fill half the memory is mapped from a temporary file."""
+        return self._read(self.pieces)
+
+    @cached_property
+    def frame(self) -> pl.DataFrame:
+        return self._describe(self.pieces)
+
+    def batches(self, rows: int = 65536) -> Iterator[Matrix]:
+        """The same rows, at most `rows` at a time."""
+        if rows < 1:
+            raise QueryError(f"A batch needs at least one row. Got {rows}.")
+        ends = np.cumsum([piece.tiles for piece in self.pieces])
+        for start in range(0, len(self), rows):
+            first, last = ends.searchsorted([start, min(start + rows, len(self)) - 1], "right")
+            pieces = [
+                piece.only(np.arange(max(start - end, -piece.tiles), min(start + rows - end, 0)) + piece.tiles)
+                for piece, end in zip(self.pieces[first : last + 1], ends[first : last + 1], strict=True)
+            ]
+            yield Matrix(self._read(pieces), self._describe(pieces), self.models, self.tiling)
+
+    def _read(self, pieces: list[Piece]) -> Array:
+        bag = Bags([pieces], self.models, self.tiling, "patient", None, 0, None, None)
+        shape = (int(bag.sizes[0]), bag.dim)
+        if shape[0] * bag.dim * bag.dtype.itemsize < available_memory() / 2:
+            return bag.read(0)
+        with tempfile.TemporaryFile() as file:
+            for piece in progress(pieces, unit="slide"):  # written, not mapped: a full disk is then an error
+                file.write(Bags([[piece]], self.models, self.tiling, "slide", None, 0, None, None).read(0).data)
+            file.flush()
+            return np.memmap(file, bag.dtype, shape=shape)
+
+    def _describe(self, pieces: list[Piece]) -> pl.DataFrame:
+        ids = pl.DataFrame([(piece.cohort, piece.slide_id) for piece in pieces], SLIDE, orient="row")
+        slides = ids.join(self.slides, on=SLIDE, maintain_order="left")
+        repeated = slides[np.repeat(np.arange(len(pieces)), [piece.tiles for piece in pieces])]
+        tiles = pl.concat([self.read_labels(piece) for piece in pieces])
+        return repeated.select(IDS).hstack(tiles).hstack(repeated.drop(IDS).get_columns())
+
+    def __len__(self) -> int:
+        return sum(piece.tiles for piece in self.pieces)
+
+    def __repr__(self) -> str:
+        slides = count(len(self.pieces), "slide")
+        return f"{count(len(self), 'tile')} of {'+'.join(self.models)} ({self.tiling}) from {slides}"
+
+
+def pool(bags: Bags, frame: pl.DataFrame) -> Matrix:
+    """Each whole bag's mean, summed in float64 a slide at a time."""
+    means = np.empty((len(bags), bags.dim), np.float32)
+    for index, size in enumerate(progress(bags.sizes, unit="bag")):
+        total = np.zeros(bags.dim)
+        for piece in bags.pieces[index]:
+            block = np.empty((piece.tiles, bags.dim), bags.dtype)
+            piece.read_into(block, None)
+            total += block.sum(axis=0, dtype=np.float64)
+        means[index] = total / size
+    return Matrix(means, frame, bags.models, bags.tiling)

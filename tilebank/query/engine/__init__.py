@@ -1,0 +1,1 @@
+"""DataFusion within limits, over any frames. It knows nothing of the store."""

@@ -1,0 +1,132 @@
+"""Running a query in a process of its own, which may crash, or be ended for its memory or its time to plan."""
+
+import logging
+import os
+import resource
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from queue import Queue
+from typing import Any
+
+import pyarrow as pa
+
+from tilebank.errors import QueryError
+from tilebank.output.progress import log
+from tilebank.parallel.pool import Message, Process, WorkerLost, take
+from tilebank.query.engine.spill import spill_folder
+
+Batches = Generator[pa.RecordBatch, None, None]
+
+HEADROOM = 300_000_000  # bytes; for the batches under way, which DataFusion does not count
+WATCH_SECONDS = 0.01
+
+_planning_seconds = 0.0  # set in an isolated process alone
+
+
+def batches(run: Callable[[], Batches], memory: int, planning_seconds: float, too_much: QueryError) -> Batches:
+    """What `run` yields in another process. `too_much` is raised if that grows by much more than `memory`."""
+    done, overgrown = threading.Event(), threading.Event()
+    with spill_folder() as folder:
+        process = Process({"TMPDIR": folder})
+        messages = process.messages(partial(_serve, run, planning_seconds))
+        started: Queue[Exception | None] = Queue()
+        try:
+            threading.Thread(target=_keep, args=[messages, started, memory, done, overgrown], daemon=True).start()
+            if failure := take(started):
+                raise failure
+            for kind, value in messages:
+                if kind == "error":
+                    raise value
+                if isinstance(value, tuple):
+                    log.log(*value)
+                elif value is not None:
+                    yield pa.ipc.open_stream(value).read_next_batch()
+        except WorkerLost as lost:
+            if overgrown.is_set():
+                raise too_much from None
+            cause = "takes too long to plan" if "SIGPROF" in str(lost) else f"is more than DataFusion can do: it {lost}"
+            raise QueryError(f"The query {cause}. Write it more simply, or make several queries.") from None
+        finally:
+            process.stop()
+            done.set()
+
+
+@contextmanager
+def planning() -> Iterator[None]:
+    """In an isolated process, a step that ends the process if it takes too much of the processor's time."""
+    if not _planning_seconds:
+        yield
+        return
+    outer = signal.setitimer(signal.ITIMER_PROF, _planning_seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, *outer)
+
+
+def is_isolated() -> bool:
+    return bool(_planning_seconds)
+
+
+class _Relay(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.waiting: list[tuple[int, str]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.waiting.append((record.levelno, record.getMessage()))
+
+
+def _serve(run: Callable[[], Batches], planning_seconds: float) -> Generator[Any, None, None]:
+    """The process's id, then log lines and batches."""
+    global _planning_seconds
+    _planning_seconds = planning_seconds
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold patients' data
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # what Rust says of a crash is no use to the user
+    relay = _Relay()
+    log.handlers[:] = [relay]
+    yield os.getpid()
+    try:
+        for batch in run():
+            yield from relay.waiting
+            relay.waiting.clear()
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, batch.schema) as stream:
+                stream.write_batch(batch)
+            yield sink.getvalue()
+    except QueryError as error:  # its subclasses need not unpickle
+        raise QueryError(str(error)) from None
+
+
+def _keep(
+    messages: Iterator[Message],
+    started: "Queue[Exception | None]",
+    memory: int,
+    done: threading.Event,
+    overgrown: threading.Event,
+) -> None:
+    """Start the process, and watch its memory. It ends with the thread that starts it, so the caller's will not do."""
+    try:
+        _, pid = next(messages)
+        ceiling = _resident(pid) + memory * 5 // 4 + HEADROOM
+    except Exception as error:
+        return started.put(error)
+    started.put(None)
+    while not done.wait(WATCH_SECONDS):
+        if _resident(pid) > ceiling:
+            overgrown.set()
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            return
+
+
+def _resident(pid: int) -> int:
+    """The bytes that a process holds besides mapped files, or 0 where the system does not tell."""
+    with suppress(OSError):
+        _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_text().split()
+        return (int(resident) - int(shared)) * resource.getpagesize()
+    return 0

@@ -1,0 +1,1 @@
+"""A store's labels as typed tables."""

@@ -1,0 +1,58 @@
+"""A grid's positions and tile labels, typed as SQL shows them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from tilebank.query.labels.catalog import Catalog
+from tilebank.store import tilings
+from tilebank.store.io.flat_arrays import Flat
+from tilebank.store.records import Side
+
+GridKey = tuple[str, str, str, str]
+
+
+class TileLabels:
+    def __init__(self, catalog: Catalog) -> None:
+        self.snapshot = catalog.snapshot
+        columns = [column for column in catalog.columns if column.level == "tile"]
+        own = [column for column in columns if column.cohort in catalog.cohorts]
+        numbers = {column.name for column in own} - {column.name for column in own if not column.numeric}
+        number = dict.fromkeys(numbers, pa.int64()) | {c.name: pa.float64() for c in own if not c.whole}
+        self.types = {"x": pa.float64(), "y": pa.float64()} | {
+            c.name: number[c.name] if c.dtype == "string" and c.name in numbers else pa.type_for_alias(c.dtype)
+            for c in columns
+        }
+
+    @cached_property
+    def _sides(self) -> dict[GridKey, list[Side]]:
+        """Each grid's own, after those of the same grid under a twin tiling, which they overrule."""
+        first = tilings.first_twins(self.snapshot)
+        twins = {name: [other for other in first if first[other] == first[name]] for name in first}
+        sides: dict[GridKey, list[Side]] = defaultdict(list)
+        for side in self.snapshot.find(Side):
+            for tiling in twins.get(side.tiling, [side.tiling]):
+                held = sides[side.cohort, side.slide_id, tiling, side.grid]
+                held.insert(len(held) if tiling == side.tiling else 0, side)
+        return sides
+
+    def has(self, grid: GridKey) -> bool:
+        return grid in self._sides
+
+    def arrays(self, grid: GridKey, xy: Flat, names: Sequence[str]) -> dict[str, pa.Array]:
+        """Some of `x`, `y` and the tile labels. One that the grid lacks is null."""
+        found = {}
+        if not {"x", "y"}.isdisjoint(names):
+            found = {name: pa.array(axis, mask=np.isnan(axis)) for name, axis in zip("xy", xy.read().T, strict=True)}
+        for side in self._sides.get(grid, ()) if set(names) - found.keys() else ():
+            if wanted := set(names).intersection(side.columns):
+                table = self.snapshot.read_side(side)
+                found |= {name: table[side.columns.index(name)].combine_chunks() for name in wanted}
+        return {n: found[n].cast(self.types[n]) if n in found else pa.nulls(xy.rows, self.types[n]) for n in names}
+
+    def read(self, grid: GridKey, xy: Flat, names: Sequence[str]) -> pl.DataFrame:
+        return pl.DataFrame(self.arrays(grid, xy, names))

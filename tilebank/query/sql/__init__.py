@@ -1,0 +1,1 @@
+"""SQL over a store, with its `tiles` table."""

@@ -1,0 +1,1 @@
+"""`similar`: the stored tiles that look most like another."""

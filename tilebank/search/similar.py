@@ -1,0 +1,240 @@
+"""The stored tiles that are most like a tile, a slide or an image."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from tilebank.errors import (
+    EncoderError,
+    InputError,
+    QueryError,
+    StoreError,
+    UnreachableError,
+    UsageError,
+    count,
+    listing,
+)
+from tilebank.names import split_names
+from tilebank.output.progress import log
+from tilebank.store.bank import Bank
+from tilebank.store.maintain.editing import require_cohort
+from tilebank.store.published import neighbours
+from tilebank.store.published.neighbours import Searcher
+from tilebank.store.records import Model, Reference, Slide, TilingRule
+from tilebank.store.references import reference_of, require_repeated
+from tilebank.store.scales import require_one_scale
+from tilebank.store.write.entries import as_json
+
+MOST_RESULTS = 100_000
+RESULT = ("cohort", "patient_id", "slide_id", "x", "y", "distance")
+
+
+def similar(
+    bank: Bank,
+    *,
+    model: str,
+    slide: str | None = None,
+    at: Sequence[float] | None = None,
+    image: Any = None,
+    vector: Any = None,
+    k: int = 10,
+    cohort: str | Iterable[str] | None = None,
+    where: str | None = None,
+    slide_cohort: str | None = None,
+    tiling: str | None = None,
+    same_patient: bool = False,
+    encoder: Any = None,
+    exact: bool = False,
+    sheet: str | os.PathLike[str] | None = None,
+) -> pl.DataFrame:
+    """The `k` nearest tiles by cosine distance, nearest first.
+
+    The query is the tile of `slide` that holds the point `at` (in µm), the mean of all its tiles, an `image` (a file
+    or an RGB array), or a `vector`. The slide's own patient is left out unless `same_patient`. A large store is indexed
+    on first use, unless `exact`. `sheet` is a picture file to draw the tiles in.
+    """
+    if sum(query is not None for query in (slide, image, vector)) != 1 or (at is not None and slide is None):
+        raise UsageError("Give one query: --slide (with --at X,Y for one of its tiles), --image, or a vector.")
+    if not 1 <= k <= MOST_RESULTS:
+        raise UsageError(f"-k must be from 1 to {MOST_RESULTS:,}, not {k}.")
+    if sheet and Path(sheet).suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise UsageError(f"The contact sheet {sheet} must be a .png or .jpg file.")
+    if "+" in model:
+        raise QueryError(f"A search takes one model. Choose one of {listing(split_names(model))}.")
+    snapshot = bank.snapshot
+    stored = snapshot.model(model)
+    tiles = neighbours.searcher(snapshot, stored.model)
+    grids, source = _selected(tiles, cohort, where), None
+    if slide is not None:
+        source = _source(tiles, grids, slide, slide_cohort, tiling)
+        tiling = source["tiling"]
+        vector, source["x"], source["y"] = _slide_query(tiles, source, at)
+    grids = _one_tiling(grids, tiling, "the slides to search")
+    compared = grids if source is None else pl.concat([grids, tiles.grids.filter(number=source["number"])])
+    require_one_scale(snapshot, compared, (stored.model,), grids["tiling"][0])
+    if image is not None:
+        image = _picture(image)
+        vector = _encode(
+            image,
+            stored,
+            snapshot.get(Reference, stored.model),
+            model,
+            encoder,
+            snapshot.get(TilingRule, grids["tiling"][0]),
+        )
+    vector = np.asarray(vector, np.float64).ravel()
+    if len(vector) != stored.dim or not 0 < np.linalg.norm(vector) < np.inf:
+        raise QueryError(f"The query must be {stored.dim} finite numbers, not all zero, to have a cosine distance.")
+    if source and not same_patient:
+        grids = grids.filter((grids["cohort"] != source["cohort"]) | (grids["patient_id"] != source["patient_id"]))
+        if grids.is_empty():
+            raise QueryError(f"No other patient has {stored.model} tiles to search. Add --same-patient.")
+
+    exact = exact or bank.ref is not None or grids["rows"].sum() < neighbours.INDEX_FROM
+    if not exact and tiles.wants_index:
+        try:
+            neighbours.build_index(bank, stored.model)
+            tiles.reopen()
+        except UnreachableError:
+            raise
+        except StoreError as error:
+            log.warning(f"{error} Tiles without an index are searched exactly.")
+    found = tiles.nearest(vector, grids["number"].to_list(), k, exact)
+    found = tiles.grids[found["number"]].select("cohort", "patient_id", "slide_id", "tile_um").hstack(found)
+    if sheet:
+        _draw(tiles, found, source if at is not None else None, image, Path(sheet))
+    return found.select(RESULT)
+
+
+def _selected(tiles: Searcher, cohort: str | Iterable[str] | None, where: str | None) -> pl.DataFrame:
+    grids = tiles.grids
+    if cohort is not None:
+        for name in (cohort := split_names(cohort)):
+            require_cohort(tiles.snapshot, name)
+        grids = grids.filter(grids["cohort"].is_in(cohort))
+    slides = tiles.snapshot.table(Slide)
+    if where:
+        from tilebank.query.cohort import select
+
+        slides = select(tiles.snapshot, cohort).where(where).slides
+        grids = grids.join(slides, on=Slide.KEY, how="semi")
+    elif cohort:
+        slides = slides.filter(slides["cohort"].is_in(cohort))
+    if grids.is_empty():
+        raise QueryError(f"None of the selected slides has {tiles.model} vectors. See `tilebank status`.")
+    if len(slides) > len(grids) and len(lacking := slides.join(grids, on=Slide.KEY, how="anti")):
+        log.warning(
+            f"Not searched, for lack of {tiles.model}: {count(len(lacking), 'slide')} ({listing(lacking['slide_id'])})."
+        )
+    return grids
+
+
+def _one_tiling(grids: pl.DataFrame, tiling: str | None, what: str) -> pl.DataFrame:
+    names = sorted(set(grids["tiling"]))
+    if tiling not in names and (tiling or len(names) > 1):
+        raise QueryError(
+            f"The tilings of {what} are {listing(names)}, and a search takes one. Choose it with --tiling."
+        )
+    if len(names) == 1:
+        return grids
+    chosen = grids.filter(grids["tiling"] == tiling)
+    if len(others := grids.join(chosen, on=Slide.KEY, how="anti")):
+        log.warning(f"Not searched, for lack of the tiling {tiling}: {listing(others['slide_id'].unique().sort())}.")
+    return chosen
+
+
+def _source(
+    tiles: Searcher, searched: pl.DataFrame, slide: str, cohort: str | None, tiling: str | None
+) -> dict[str, Any]:
+    """The query slide's grid. It may lie outside the cohorts that are searched."""
+    grids = tiles.grids.filter(tiles.grids["slide_id"] == slide)
+    if cohort is not None:
+        grids = grids.filter(cohort=cohort)
+    elif len(set(grids["cohort"])) > 1 and slide in searched["slide_id"]:
+        grids = searched.filter(slide_id=slide)
+    if grids.is_empty():
+        known = listing(tiles.grids["slide_id"].unique(maintain_order=True), 3)
+        raise QueryError(f"No slide {slide!r} has {tiles.model} vectors. Those that have are {known}.")
+    if len(cohorts := sorted(set(grids["cohort"]))) > 1:
+        raise QueryError(f"The cohorts {listing(cohorts)} each have a slide {slide}. Say which with --slide-cohort.")
+    return _one_tiling(grids, tiling, f"slide {slide}").row(0, named=True)
+
+
+def _slide_query(tiles: Searcher, grid: dict[str, Any], at: Sequence[float] | None) -> tuple[np.ndarray, Any, Any]:
+    if at is None:
+        return tiles.vectors(grid["number"]).mean(axis=0), None, None
+    if grid["layout"] != "tiles":
+        raise QueryError(f"The {tiles.model} rows of slide {grid['slide_id']} have no positions. Leave out --at.")
+    if len(at) != 2 or not np.isfinite(at).all():
+        raise UsageError(f"--at takes two finite numbers, x and y in µm. Got {at}.")
+    xy, edge = tiles.xy(grid["number"]), grid["tile_um"]
+    # A corner copied from a result names its own tile, even rounded and among overlapping tiles.
+    offsets = np.asarray(at) - xy
+    row = int(np.abs(offsets).max(axis=1).argmin())
+    if edge and np.abs(offsets[row]).max() > edge / 100:
+        row = int(np.abs(offsets - edge / 2).max(axis=1).argmin())
+        if np.abs(offsets[row] - edge / 2).max() > edge / 2:
+            raise QueryError(
+                f"Slide {grid['slide_id']} has no tile at {at[0]:g},{at[1]:g} µm. "
+                f"The nearest is at {xy[row, 0]:g},{xy[row, 1]:g}."
+            )
+    return tiles.vectors(grid["number"], [row])[0], *xy[row]
+
+
+def _picture(image: Any) -> Any:
+    from PIL import Image, ImageOps
+
+    try:
+        picture = ImageOps.exif_transpose(Image.open(image)) if isinstance(image, str | os.PathLike) else image
+        picture = (picture if isinstance(picture, Image.Image) else Image.fromarray(picture)).convert("RGBA")
+    except (OSError, TypeError, AttributeError, Image.DecompressionBombError) as error:
+        raise InputError(f"The image cannot be read ({error}). Give a PNG or JPEG file of one tile.") from error
+    picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+    return ImageOps.fit(picture, (min(picture.size),) * 2)
+
+
+def _encode(
+    picture: Any, model: Model, held: Reference | None, typed: str, encoder: Any, tiling: TilingRule | None
+) -> np.ndarray:
+    from tilebank.models.catalogue import resolve_all
+    from tilebank.models.encoder import MEAN_TOKEN
+    from tilebank.models.tile.runner import Runner
+
+    advice = f"Name the tile encoder that made {model.model} with --encoder."
+    mean_token = str(model.recipe.get("pooling")).startswith(MEAN_TOKEN)
+    if not (model.recipe or encoder):
+        raise QueryError(f"{model.model} has no recipe, so nothing says how to encode an image for it. {advice}")
+    try:
+        encoders, _ = resolve_all([encoder or (typed.removesuffix("_mean") if mean_token else typed)])
+    except EncoderError as error:
+        raise QueryError(f"{error} {advice}") from error
+    runner = Runner(encoders, mean_token=mean_token)
+    fitting = [o for o in runner.outputs.values() if o.dim == model.dim and model.recipe in ({}, as_json(o.recipe))]
+    if not fitting:
+        raise QueryError(f"This encoder's recipe or width is not that of {model.model}. {advice}")
+    edge = tiling.rule.get("tile_px", 224) if tiling else 224
+    name = fitting[0].name
+    if held and (given := reference_of(model.model, runner.reference(name))):
+        require_repeated(held, given)
+    return runner.encode([np.asarray(picture.resize((edge, edge)))[None]], [name])[name].vectors[0]
+
+
+def _draw(tiles: Searcher, found: pl.DataFrame, tile: dict[str, Any] | None, image: Any, path: Path) -> None:
+    from tilebank.search.sheet import MOST_TILES, draw_sheet, read_tiles
+
+    def caption(title: str, tile: dict[str, Any]) -> tuple[str, str]:
+        place = "" if tile["x"] is None else f" at {tile['x']:.0f},{tile['y']:.0f} µm"
+        return title + place, f"{tile['cohort']}: {tile['slide_id']}"
+
+    shown = found.head(MOST_TILES).rows(named=True)
+    captions = [caption(f"{rank}. {row['distance']:.3f}", row) for rank, row in enumerate(shown, 1)]
+    if tile:
+        shown, captions = [tile, *shown], [caption("Query", tile), *captions]
+    pictures = read_tiles(tiles.snapshot, shown)
+    if image:
+        pictures, captions = [image, *pictures], [("Query", ""), *captions]
+    draw_sheet(pictures, captions, path)

@@ -1,0 +1,1 @@
+"""Reaching a store's folder or bucket, and reading and writing its data files."""

@@ -1,0 +1,1 @@
+"""Looking after a sound store: its status and history, corrections, `gc` and `forget`."""

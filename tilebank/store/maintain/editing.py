@@ -1,0 +1,130 @@
+"""Corrections. Each is an ordinary version that rewrites no vectors."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+
+from tilebank.errors import InputError, UsageError, listing
+from tilebank.names import identifier
+from tilebank.store.bank import Bank
+from tilebank.store.io import files
+from tilebank.store.published.table import republish
+from tilebank.store.records import (
+    Column,
+    Deleted,
+    Event,
+    Outcome,
+    PatientLabels,
+    Side,
+    Slide,
+    SlideLabels,
+    Vectors,
+)
+from tilebank.store.snapshot import Snapshot
+from tilebank.store.write.draft import Draft, other_patient
+
+
+def require_cohort(snapshot: Snapshot, cohort: str) -> None:
+    if cohort not in snapshot.origins:
+        raise InputError(f"The store has no cohort {cohort!r}. It has: {listing(sorted(snapshot.origins), 30)}.")
+
+
+def reassignment(snapshot: Snapshot, cohort: str, patients: Mapping[str, str], overrule: bool = True) -> list[Event]:
+    """The events that give slides these patients. Slides that the store lacks are passed over.
+
+    Without `overrule`, only a patient that was guessed from the slide's name may change.
+    """
+    draft = Draft(snapshot, patients.keys())
+    for slide_id, patient in patients.items():
+        if not isinstance(patient, str) or not patient.strip():
+            raise InputError(f"The patient of slide {slide_id} must be text that is not empty. Got {patient!r}.")
+        if slide := draft.get(Slide, cohort, slide_id):
+            if not (overrule or slide.patient_guessed or slide.patient_id == patient):
+                raise other_patient(slide, patient)
+            draft.put(replace(slide, patient_id=patient, patient_guessed=False))
+        for outcome in draft.of((cohort, slide_id), Outcome):
+            draft.put(replace(outcome, patient_id=patient))
+    return draft.events()
+
+
+def reassign(bank: Bank, *, cohort: str, patients: Mapping[str, str]) -> int:
+    """Give slides other patients: `patients` maps slide ids to patient ids. Returns the new version."""
+
+    def change(snapshot: Snapshot) -> list[Event]:
+        _require_slides(snapshot, cohort, patients.keys())
+        return reassignment(snapshot, cohort, patients)
+
+    bank.commit(change, "reassign")
+    republish(bank)
+    return bank.snapshot.version
+
+
+def remove(
+    bank: Bank,
+    *,
+    cohort: str | None = None,
+    slides: Collection[str] = (),
+    model: str | None = None,
+    label: str | None = None,
+) -> int:
+    """Take out slides, a model (everywhere, in a cohort or from some slides) or a label. Older versions keep them."""
+    slides = [slides] if isinstance(slides, str) else slides
+    if not (slides or model or label) or (label and (slides or model)) or (slides and cohort is None):
+        raise UsageError("Name what to remove: slides and their cohort, a model, or a label.")
+
+    def change(snapshot: Snapshot) -> list[Event]:
+        where: dict[str, str | Collection[str]] = {}
+        if cohort is not None:
+            _require_slides(snapshot, cohort, slides)
+            where = {"cohort": cohort, "slide_id": slides} if slides else {"cohort": cohort}
+        if label:
+            return list(_without_label(snapshot, identifier(label), where))
+        doomed = snapshot.find(Vectors, **where, **({"model": snapshot.model(model).model} if model else {}))
+        if model and not doomed:
+            raise InputError(f"None of these slides has {model} vectors, so nothing was removed.")
+        draft = Draft(snapshot, {vectors.slide_id for vectors in doomed})
+        draft.delete(*doomed)
+        failed = [] if model else [Deleted(outcome) for outcome in snapshot.find(Outcome, **where)]
+        return [*draft.events(), *failed, *_unused_models(snapshot, doomed)]
+
+    bank.commit(change, "remove")
+    republish(bank)
+    return bank.snapshot.version
+
+
+def _require_slides(snapshot: Snapshot, cohort: str, slide_ids: Collection[str]) -> None:
+    require_cohort(snapshot, cohort)
+    known = {r.key[1] for kind in (Slide, Outcome) for r in snapshot.find(kind, cohort=cohort, slide_id=slide_ids)}
+    if unknown := sorted(set(slide_ids) - known):
+        raise InputError(f"Cohort {cohort} has no slide {listing(unknown)}. Look ids up in the SQL table `slides`.")
+
+
+def _unused_models(snapshot: Snapshot, doomed: Iterable[Vectors]) -> Iterator[Event]:
+    """A model without vectors frees its name for another recipe."""
+    left = dict(snapshot.table(Vectors)["model"].value_counts().rows())
+    for vectors in doomed:
+        left[vectors.model] -= 1
+        if not left[vectors.model]:
+            yield Deleted(snapshot.models[vectors.model])
+
+
+def _without_label(snapshot: Snapshot, name: str, where: Mapping[str, str | Collection[str]]) -> Iterator[Event]:
+    columns = snapshot.find(Column, name=name, **where)
+    if not columns:
+        known = sorted({column.name for column in snapshot.find(Column, **where)})
+        raise InputError(f"There is no label {name!r}. The labels are: {listing(known, 30)}.")
+    yield from map(Deleted, columns)
+    labelled: list[PatientLabels | SlideLabels] = [
+        *snapshot.find(PatientLabels, **where),
+        *snapshot.find(SlideLabels, **where),
+    ]
+    for labels in (labels for labels in labelled if name in labels.values):
+        values = {column: value for column, value in labels.values.items() if column != name}
+        yield replace(labels, values=values) if values else Deleted(labels)
+    for side in snapshot.find(Side, **where) if columns[0].level == "tile" else ():
+        if side.columns == [name]:
+            yield Deleted(side)
+        elif name in side.columns:
+            rest = snapshot.read_side(side).drop_columns(name)
+            written = files.write_table(snapshot.folder, rest)
+            snapshot.scratch.append(written["file"])
+            yield replace(side, columns=rest.column_names, **written)

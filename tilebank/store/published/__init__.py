@@ -1,0 +1,1 @@
+"""`tiles.lance`, the table that plain lancedb opens, and its index of nearest neighbours."""

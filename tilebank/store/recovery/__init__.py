@@ -1,0 +1,1 @@
+"""Finding damage and undoing it: `verify`, `backup` and `repair`."""

@@ -1,0 +1,1 @@
+"""Turning slides, vectors and labels into a version's records."""

@@ -1,0 +1,274 @@
+"""Adding slides: files first, durably, then one commit that names them."""
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tilebank.errors import ConflictError, ForgottenError, InputError
+from tilebank.names import NUMBER, without_uuid
+from tilebank.store.bank import Bank
+from tilebank.store.checks import CondemnedError
+from tilebank.store.io import files
+from tilebank.store.records import (
+    FILE_KINDS,
+    Attachment,
+    CohortOrigin,
+    Column,
+    Event,
+    Grid,
+    Model,
+    Outcome,
+    Side,
+    Slide,
+    StoredFile,
+    Vectors,
+)
+from tilebank.store.snapshot import Snapshot
+from tilebank.store.write.draft import Definition, Draft, other_patient
+from tilebank.store.write.entries import Entry, grid_id, normalised
+from tilebank.store.write.labels import arriving
+
+# What to do where the slide already has other vectors of a model.
+Existing = Literal["refuse", "keep", "replace"]
+F = TypeVar("F", bound=StoredFile)
+
+# A batch keeps this much in memory, to write files again that `gc` or `forget` took for orphans.
+REWRITABLE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class _Staged:
+    slide: Slide
+    definitions: list[Definition]
+    columns: list[Column]
+    grid: Grid
+    parts: list[Vectors | Side | Attachment]
+    existing: Existing
+
+
+class Batch:
+    """Entries that become one version, or none of it. Use as a context manager; `add` is safe in threads."""
+
+    def __init__(self, bank: Bank, action: str = "add") -> None:
+        bank.require_writable()
+        bank.start()
+        self.bank, self.action = bank, action
+        self._staged: list[_Staged] = []
+        self._grids: dict[tuple[str, str], dict[tuple[str, ...], Grid]] = {}
+        self._writers: dict[str, Callable[[], files.Written] | None] = {}
+        self._rewritten: dict[str, files.Written] = {}
+        self._kept_bytes = 0
+
+    def __enter__(self) -> "Batch":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            self.commit()
+        else:
+            self._discard_all_but([])
+
+    def add(self, entry: Entry, existing: Existing = "refuse") -> None:
+        entry = normalised(entry)
+        slide, tiling, folder = entry.slide, entry.tiling.tiling, self.bank.folder
+        place = (slide.cohort, slide.slide_id, tiling)
+        grid, rows = self._grid(entry, (*place, grid_id(entry))), len(entry.xy)
+        definitions: list[Definition] = [entry.tiling]
+        if entry.origin:
+            definitions.append(CohortOrigin(slide.cohort, entry.origin))
+        parts: list[Vectors | Side | Attachment] = []
+        columns = []
+        for item in entry.embeddings:
+            dim, dtype = item.vectors.shape[1], item.vectors.dtype.name
+            definitions.append(Model(item.model, dim, dtype, dict(item.recipe), item.origin, item.licence))
+            if item.reference:
+                definitions.append(replace(item.reference, model=item.model))
+            written = self._write(partial(files.write_vectors, folder, item.vectors, item.file), item.vectors.nbytes)
+            parts.append(Vectors(*place, item.model, grid.grid, rows, provenance=dict(item.provenance), **written))
+        for name, values in entry.sides.items():
+            table = pa.table({column: _plain(array, column) for column, array in values.items()})
+            columns += [_tile_column(slide.cohort, c, table[c]) for c in values]
+            written = self._write(partial(files.write_table, folder, table), table.nbytes)
+            parts.append(Side(*place, grid.grid, name, rows, list(values), **written))
+        for name, content in entry.attachments.items():
+            parts.append(
+                Attachment(*place, name, **self._write(partial(files.write_bytes, folder, content), len(content)))
+            )
+        self._staged.append(_Staged(slide, definitions, columns, grid, parts, existing))
+
+    def commit(self) -> list[Event]:
+        events: list[Event] = []
+        try:
+            while self._staged:
+                try:
+                    events = self.bank.commit(self._merge, self.action)
+                    break
+                except CondemnedError as error:
+                    self._write_again(error)
+        except (ConflictError, CondemnedError):
+            raise
+        except BaseException:
+            self._writers, self._rewritten = {}, {}  # the commit may stand, so its files must too
+            raise
+        finally:
+            self._discard_all_but(events)
+        return events
+
+    def grids(self, cohort: str, slide_id: str) -> list[Grid]:
+        """A slide's grids, stored or in this batch."""
+        stored = self.bank.snapshot.find(Grid, cohort=cohort, slide_id=slide_id)
+        return [*stored, *self._grids.get((cohort, slide_id), {}).values()]
+
+    def _grid(self, entry: Entry, key: tuple[str, str, str, str]) -> Grid:
+        known = self._grids.setdefault(key[:2], {})
+        if key not in known:
+            snapshot, slide = self.bank.snapshot, entry.slide
+            ids = (slide.cohort, slide.patient_id, slide.slide_id, entry.tiling.tiling)
+            write = partial(files.write_grid, snapshot.folder, entry.xy, ids)
+            grid = snapshot.get(Grid, *key)
+            if grid is None or grid.file in snapshot.damaged:
+                shape = {"rows": len(entry.xy), "layout": entry.layout, "tile_um": entry.tile_um}
+                fields: dict[str, Any] = (
+                    dict(zip(Grid.KEY, key, strict=True)) | shape | self._write(write, entry.xy.nbytes)
+                )
+                grid = Grid(patient_id=slide.patient_id, **fields)
+            known[key] = grid
+        return known[key]
+
+    def _write(self, write: Callable[[], files.Written], nbytes: int) -> files.Written:
+        written = write()
+        self._kept_bytes += nbytes
+        self._writers[written["file"]] = write if not self._staged or self._kept_bytes < REWRITABLE_BYTES else None
+        return written
+
+    def _write_again(self, error: CondemnedError) -> None:
+        originals = {written["file"]: original for original, written in self._rewritten.items()}
+        checksums = {part.file: part.checksum for staged in self._staged for part in (staged.grid, *staged.parts)}
+        for original in (originals.get(file, file) for file in error.files):
+            write = self._writers.get(original)
+            written = write() if write else None
+            # The caller may have reused its array since.
+            if written is None or written["checksum"] != checksums[original]:
+                raise error
+            self._rewritten[original] = written
+
+    def _current(self, record: F) -> F:
+        return replace(record, **self._rewritten[record.file]) if record.file in self._rewritten else record
+
+    def _discard_all_but(self, events: Iterable[Event]) -> None:
+        ours = {*self._writers, *(written["file"] for written in self._rewritten.values())}
+        for file in ours - {event.file for event in events if isinstance(event, StoredFile)}:
+            with suppress(OSError):  # an orphan, which gc collects
+                self.bank.folder.delete("files", file)
+        self._staged, self._grids, self._writers, self._rewritten, self._kept_bytes = [], {}, {}, {}, 0
+
+    def _merge(self, snapshot: Snapshot) -> list[Event]:
+        slide_ids = {staged.slide.slide_id for staged in self._staged}
+        draft = Draft(snapshot, {*slide_ids, *map(without_uuid, slide_ids)})
+        for staged in self._staged:
+            slide = arriving(draft, staged.slide)
+            if snapshot.is_forgotten(slide.cohort, patient_id=slide.patient_id, slide_id=slide.slide_id):
+                raise ForgottenError.of(slide.cohort, slide.slide_id)
+            for definition in staged.definitions:
+                draft.bind(definition)
+            merge_slide(draft, slide, staged.existing)
+            for part in (staged.grid, *staged.parts):
+                merge_file(draft, self._current(part), staged.existing)
+            for column in staged.columns:
+                merge_column(draft, column)
+            draft.delete(draft.get(Outcome, *staged.grid.key[:3]))
+        return draft.events()
+
+
+def write(bank: Bank, entry: Entry, existing: Existing = "refuse", action: str = "add") -> list[Event]:
+    """Store one entry as one version. Returns the events, which are none if it was all there already."""
+    with Batch(bank, action) as batch:
+        batch.add(entry, existing)
+        return batch.commit()
+
+
+def merge_slide(draft: Draft, slide: Slide, existing: Existing) -> None:
+    held = draft.get(Slide, *slide.key)
+    if held is None:
+        return draft.put(slide)
+    name = f"Slide {slide.slide_id} of cohort {slide.cohort}"
+    other_file = held.fingerprint and slide.fingerprint and held.fingerprint != slide.fingerprint
+    other_scale = held.mpp and slide.mpp and not math.isclose(held.mpp, slide.mpp, rel_tol=0.01)
+    if other_file or other_scale:
+        if existing != "replace":
+            difference = "from a file with other content" if other_file else f"at {held.mpp:g} µm/px, not {slide.mpp:g}"
+            raise ConflictError(f"{name} is already stored, {difference}. Rename it, or ask to replace it.")
+        draft.delete(*(record for kind in FILE_KINDS for record in draft.of(slide.key, kind)))
+    if slide.patient_guessed:
+        slide = replace(slide, patient_id=held.patient_id, patient_guessed=held.patient_guessed)
+    elif slide.patient_id != held.patient_id and not held.patient_guessed:
+        raise other_patient(held, slide.patient_id)
+    known = {field: value for field, value in vars(slide).items() if value is not None}
+    known |= {"details": held.details | slide.details, "tokens": sorted({*held.tokens, *slide.tokens})}
+    draft.put(replace(held, **known))
+
+
+def merge_file(draft: Draft, record: Grid | Vectors | Side | Attachment, existing: Existing) -> None:
+    held: Any = draft.get(type(record), *record.key)
+    if held is not None and not _is_lost(draft, held, record):
+        if isinstance(record, Grid) or same_content(held, record):
+            return
+        if isinstance(record, Vectors) and existing == "refuse":
+            raise ConflictError(
+                f"Slide {record.slide_id} of cohort {record.cohort} already has other {record.model} vectors. "
+                "Store these under another model name, or ask to replace them."
+            )
+        if isinstance(record, Vectors) and existing == "keep":
+            return
+    if isinstance(record, Side):
+        others = [side for side in draft.of(record.key[:2], Side) if side.key[:4] == record.key[:4] and side != held]
+        if twice := {column for side in others for column in side.columns}.intersection(record.columns):
+            raise ConflictError(f"Slide {record.slide_id} already has a tile column {twice.pop()!r}. Rename this one.")
+    draft.put(record)
+
+
+def _is_lost(draft: Draft, held: StoredFile, given: StoredFile) -> bool:
+    """Whether a stored file is damaged, or holds vectors whose places are, and which `given` does not share."""
+    damaged = draft.snapshot.damaged
+    if damaged and isinstance(held, Vectors) and isinstance(given, Vectors) and held.grid != given.grid:
+        grid = draft.get(Grid, *held.key[:3], held.grid)
+        return held.file in damaged or (grid is not None and grid.file in damaged)
+    return held.file in damaged
+
+
+def same_content(held: StoredFile, given: StoredFile) -> bool:
+    if isinstance(held, Vectors) and isinstance(given, Vectors):
+        return (held.grid, held.content) == (given.grid, given.content)
+    return held.checksum == given.checksum
+
+
+def merge_column(draft: Draft, column: Column) -> None:
+    held = draft.get(Column, *column.key) or column
+    if (held.level, held.dtype) != (column.level, column.dtype):
+        raise ConflictError(
+            f"{column.name!r} is already a {held.level} label of type {held.dtype}. Choose another name."
+        )
+    draft.put(replace(column, numeric=column.numeric and held.numeric, whole=column.whole and held.whole))
+
+
+def _plain(values: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    """Numbers stay as they are, and all else becomes text."""
+    if pa.types.is_nested(values.type):
+        raise InputError(f"The tile column {name!r} must hold text or numbers. Store lists as a model's vectors.")
+    return values if pa.types.is_integer(values.type) or pa.types.is_floating(values.type) else values.cast(pa.string())
+
+
+def _tile_column(cohort: str, name: str, values: pa.ChunkedArray) -> Column:
+    if values.type != pa.string():
+        return Column(cohort, name, "tile", True, str(values.type))
+    numeric, whole = (
+        pc.all(pc.match_substring_regex(values, pattern), min_count=0).as_py()
+        for pattern in (NUMBER, "^-?[0-9]{1,18}$")
+    )
+    return Column(cohort, name, "tile", numeric, whole=whole)

@@ -1,0 +1,52 @@
+"""`store.add`: the user's own arrays as an entry."""
+
+from typing import Any
+
+import numpy as np
+
+from tilebank.errors import InputError
+from tilebank.names import identifier
+from tilebank.store import tilings
+from tilebank.store.records import Slide, TilingRule
+from tilebank.store.write.batch import Batch
+from tilebank.store.write.entries import Embedding, Entry, coordinates
+
+
+def add_arrays(
+    batch: Batch,
+    slide: Slide,
+    embedding: Embedding,
+    *,
+    xy: Any,
+    tile_um: float | None,
+    tiling: str | None,
+    tile_labels: Any,
+    replace: bool,
+) -> None:
+    xy = None if xy is None else coordinates(xy, slide.slide_id)
+    tiling = tiling or _tiling_of(batch, slide, xy, tile_um)
+    rule = batch.bank.snapshot.get(TilingRule, tiling) or TilingRule(tiling, {"tile_um": tile_um} if tile_um else {})
+    edge = rule.rule.get("tile_um", tile_um)
+    if tile_um not in (None, edge):
+        raise InputError(f"The tiling {tiling!r} has tiles of {edge:g} µm, not {tile_um:g}. Name another tiling.")
+    names = () if tile_labels is None else getattr(tile_labels, "columns", tile_labels)
+    # A file for each, so that a later call leaves the other columns alone.
+    sides = {f"label {identifier(name)}": {name: tile_labels[name]} for name in names}
+    batch.add(Entry(slide, rule, [embedding], xy, edge, sides=sides), "replace" if replace else "refuse")
+
+
+def _tiling_of(batch: Batch, slide: Slide, xy: Any, tile_um: float | None) -> str:
+    """Tiles that the slide already has keep their tiling, so that the new model pairs with the old ones."""
+    if xy is None:
+        return "unplaced"
+    own = "placed" if tile_um is None else f"{tile_um:g}um"
+    grids = [
+        g for g in batch.grids(slide.cohort, slide.slide_id) if g.layout == "tiles" and tile_um in (None, g.tile_um)
+    ]
+    if all(grid.tiling != own for grid in grids):
+        places = xy.view(np.complex128)
+        names = {g.tiling for g in grids if np.isin(places, batch.bank.snapshot.read(g).view(np.complex128)).all()}
+        first = tilings.first_twins(batch.bank.snapshot) if len(names) > 1 else {}
+        if len(families := {first.get(name, name) for name in names}) == 1:
+            return min(families & names or names)
+    return own
