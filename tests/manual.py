@@ -40,7 +40,7 @@ API = {
     "tilebank.api.Store": "version",
     "tilebank.query.cohort.Cohort": "",
     "tilebank.query.bags.bags.Bags": "classes",
-    "tilebank.query.bags.bags.Bag": "vectors xy slide_ids cohort patient_id label",
+    "tilebank.query.bags.reader.Bag": "vectors xy slide_ids cohort patient_id label",
     "tilebank.query.bags.loader.Loader": (
         "shuffle drop_last pin_memory num_workers multiprocessing_context rank world_size"
     ),
@@ -91,7 +91,10 @@ def python_reference():
             continue
         sections.append(f"## {target.__name__}\n\n{prose(target)}")
         if fields:
-            assert set(fields.split()) <= {*dir(target), *inspect.get_annotations(target)}, path
+            assert set(fields.split()) <= {
+                *dir(target),
+                *getattr(target, "__dataclass_fields__", inspect.get_annotations(target)),
+            }, path
             sections.append(f"Attributes: {', '.join(f'`{name}`' for name in fields.split())}.\n")
         sections += members(target, skip=f"{fields} {INTERNAL.get(target.__name__, '')}".split())
     rows = [
@@ -105,7 +108,9 @@ def python_reference():
 
 def members(kind, skip):
     first_names = {}
-    for name in vars(kind):
+    for name in dict.fromkeys(
+        name for base in kind.__mro__[::-1] if "tilebank" in base.__module__ for name in vars(base)
+    ):
         member = getattr(kind, name, None)
         is_property = isinstance(member, property | cached_property)
         if name.startswith("_") or name in skip or not ((is_property or inspect.isroutine(member)) and member.__doc__):

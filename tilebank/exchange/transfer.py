@@ -17,7 +17,7 @@ import pyarrow as pa
 from tilebank.errors import ConflictError, StoreError, count, listing
 from tilebank.output.progress import progress
 from tilebank.store.bank import Bank
-from tilebank.store.io.files import read_checked
+from tilebank.store.io.files import COPY_THREADS, read_checked
 from tilebank.store.records import (
     CohortOrigin,
     Column,
@@ -36,7 +36,6 @@ from tilebank.store.write.draft import Definition, Draft, without_paths
 from tilebank.store.write.entries import Embedding, Entry
 from tilebank.store.write.labels import merge_labels
 
-THREADS = 10  # enough to keep a disk or a network busy while some wait for a sync
 SLIDES_PER_COMMIT = 1000
 
 SlideKey = tuple[str, ...]
@@ -144,7 +143,7 @@ class Transfer:
         sizes = {key: sum(record.size for record in records) for key, records in self._jobs.items()}
         with progress(unit="B", total=sum(sizes.values()), unit_scale=True) as bar:
             for chunk in _chunks(order, sizes):
-                with Batch(self.bank, "pull") as batch, ThreadPoolExecutor(THREADS) as pool:
+                with Batch(self.bank, "pull") as batch, ThreadPoolExecutor(COPY_THREADS) as pool:
                     for key, _ in zip(chunk, pool.map(partial(self._move, batch), chunk), strict=True):
                         bar.update(sizes[key])
         overwritten: Counter[str] = Counter()

@@ -19,6 +19,7 @@ from tilebank.query.bags.bags import Bags
 from tilebank.query.bags.matrices import Matrix, TileMatrix, pool
 from tilebank.query.engine.sql_text import words
 from tilebank.query.labels.catalog import IDS, KEYS, PATIENT, SLIDE, Catalog
+from tilebank.query.normal_tissue import HOW_TO_ASK, REASON
 from tilebank.query.sql.run import sql
 from tilebank.store.bank import Bank
 from tilebank.store.records import Slide
@@ -79,8 +80,7 @@ class Cohort:
 
     def level(self, label: str) -> str:
         """Whether a label belongs to a `patient`, a `slide` or a `tile`."""
-        name = self.catalog.label(label)
-        return "patient" if name in PATIENT else self.catalog.levels.get(name, "slide")
+        return self.catalog.level(label)
 
     def labels(self, *labels: str, text: bool = False) -> pl.DataFrame:
         """A row per selected slide, with these patient and slide labels. With `text` they are as typed."""
@@ -88,14 +88,7 @@ class Cohort:
         if per_tile := [name for name in names if self.level(name) == "tile"]:
             raise QueryError(f"{per_tile[0]} is a label of tiles, not of patients or slides. Read it with .tiles().")
         self._require_none_erased()
-        rows = self.ids.join(self.catalog.all_slides, on=IDS, maintain_order="left")
-        for level, key in KEYS.items():
-            if text:
-                values = self.catalog.text(level, [name for name in names if self.catalog.levels.get(name) == level])
-                rows = rows.join(values, on=key, how="left", maintain_order="left")
-            else:
-                rows = self.catalog.with_labels(rows, level, names)
-        return rows.select(*IDS, *(name for name in names if name not in IDS))
+        return self.catalog.of_slides(self.ids, names, text)
 
     def where(self, condition: str, params: Any = None) -> "Cohort":
         """The slides that meet a SQL condition on `patients` and `slides`, and so the patients who have one."""
@@ -131,7 +124,17 @@ class Cohort:
 
     def described_by(self, labels: Names) -> "Cohort":
         """The slides that these labels describe: a patient's label leaves out normal tissue that was not asked for."""
-        return normal_tissue.left_out_of(self, [labels] if isinstance(labels, str) else list(labels))
+        if not normal_tissue.describes_tumor(self.catalog, [labels] if isinstance(labels, str) else labels):
+            return self
+        if (gone := normal_tissue.unasked(self.catalog, self.ids, self.selections)).is_empty():
+            return self
+        ids = self.ids.join(gone, on=SLIDE, how="anti", maintain_order="left")
+        if ids.is_empty():
+            raise QueryError(f"Every selected slide is {REASON}, which a patient's label leaves out. {HOW_TO_ASK}")
+        kept = replace(self, ids=ids, steps=(*self.steps, f"without {REASON}"))
+        patients = f", and {count(len(self) - len(kept), 'patient')} with no other" if len(kept) < len(self) else ""
+        log.warning(f"Left out {count(len(gone), 'slide')} of {REASON}{patients}. {HOW_TO_ASK}")
+        return kept
 
     def having(self, models: Names, tiling: str | None = None) -> "Cohort":
         """Only the slides that have all these models."""

@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import polars as pl
 
-from tilebank.errors import QueryError, count
-from tilebank.output.progress import log
 from tilebank.query.engine.sql_text import words
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE, Catalog
 from tilebank.query.labels.sample_kinds import (
@@ -23,9 +20,6 @@ from tilebank.query.labels.sample_kinds import (
 )
 from tilebank.store.records import Grid, PatientLabels, SlideLabels
 from tilebank.store.write.labels import with_dependents
-
-if TYPE_CHECKING:
-    from tilebank.query.cohort import Cohort
 
 REASON = "normal tissue"
 HOW_TO_ASK = f"To use normal tissue, list its slides, or name {SAMPLE_KIND} in the condition."
@@ -52,12 +46,12 @@ def normal_slides(catalog: Catalog) -> pl.DataFrame:
     return _known[catalog]
 
 
-def describes_tumor(cohort: "Cohort", labels: Iterable[str]) -> bool:
+def describes_tumor(catalog: Catalog, labels: Iterable[str]) -> bool:
     """Whether some of these labels is a patient's, and none is of tiles or tells normal tissue from the rest."""
-    levels = {name: cohort.level(name) for name in map(cohort.catalog.label, labels)}
-    if "tile" in levels.values() or not ("patient" in levels.values() or _inherits(cohort.catalog, levels)):
+    levels = {name: catalog.level(name) for name in map(catalog.label, labels)}
+    if "tile" in levels.values() or not ("patient" in levels.values() or _inherits(catalog, levels)):
         return False
-    return normal_slides(cohort.catalog).is_empty() or not any(_tells_normal(cohort, name) for name in levels)
+    return normal_slides(catalog).is_empty() or not any(_tells_normal(catalog, name) for name in levels)
 
 
 def _inherits(catalog: Catalog, labels: Iterable[str]) -> bool:
@@ -77,32 +71,19 @@ def _inherits(catalog: Catalog, labels: Iterable[str]) -> bool:
     return any(name in asked for _, name in with_dependents(inherited, catalog.columns))
 
 
-def unasked(cohort: "Cohort") -> pl.DataFrame:
-    """The ids of the selected normal slides that nothing asked for."""
-    normal = normal_slides(cohort.catalog)
+def unasked(catalog: Catalog, ids: pl.DataFrame, selections: Iterable[Selection]) -> pl.DataFrame:
+    """Those of these slides that are normal tissue, and that none of the selections asked for."""
+    normal = normal_slides(catalog)
     if normal.is_empty():
         return normal
-    gone = cohort.ids.join(normal, on=SLIDE, how="semi", maintain_order="left")
-    for selection in cohort.selections:
-        gone = gone.join(_asked(cohort.catalog, selection), on=SLIDE, how="anti", maintain_order="left")
+    gone = ids.join(normal, on=SLIDE, how="semi", maintain_order="left")
+    for selection in selections:
+        gone = gone.join(_asked(catalog, selection), on=SLIDE, how="anti", maintain_order="left")
     # A patient's own vector is stored as if it were a slide. It goes with the last of their real ones.
-    stand_ins = cohort.ids.join(cohort.snapshot.table(Grid).filter(layout="patient"), on=SLIDE, how="semi")
-    others = cohort.ids.join(pl.concat([gone, stand_ins]), on=SLIDE, how="anti")
+    stand_ins = ids.join(catalog.snapshot.table(Grid).filter(layout="patient"), on=SLIDE, how="semi")
+    others = ids.join(pl.concat([gone, stand_ins]), on=SLIDE, how="anti")
     orphans = stand_ins.join(gone, on=PATIENT, how="semi").join(others, on=PATIENT, how="anti")
     return pl.concat([gone, orphans]).unique(maintain_order=True)
-
-
-def left_out_of(cohort: "Cohort", labels: list[str]) -> "Cohort":
-    """The cohort without the normal slides that these labels do not describe. They are counted in a warning."""
-    if not describes_tumor(cohort, labels) or (gone := unasked(cohort)).is_empty():
-        return cohort
-    ids = cohort.ids.join(gone, on=SLIDE, how="anti", maintain_order="left")
-    if ids.is_empty():
-        raise QueryError(f"Every selected slide is {REASON}, which a patient's label leaves out. {HOW_TO_ASK}")
-    kept = replace(cohort, ids=ids, steps=(*cohort.steps, f"without {REASON}"))
-    patients = f", and {count(len(cohort) - len(kept), 'patient')} with no other" if len(kept) < len(cohort) else ""
-    log.warning(f"Left out {count(len(gone), 'slide')} of {REASON}{patients}. {HOW_TO_ASK}")
-    return kept
 
 
 def _has_own_kinds(catalog: Catalog) -> bool:
@@ -116,21 +97,20 @@ def _kind_columns(catalog: Catalog) -> set[str]:
     return {name for name in names if (stated_kinds(catalog, name) == NORMAL).any()}
 
 
-def _tells_normal(cohort: "Cohort", label: str) -> bool:
+def _tells_normal(catalog: Catalog, label: str) -> bool:
     """Whether normal tissue is a class of this label, in the whole cohorts.
 
     Where each patient has one slide, a table of slides loads such a label as the patient's.
     """
-    catalog = cohort.catalog
     if label in (SAMPLE_KIND, *stating_labels(catalog)) and label in _kind_columns(catalog):
         return True
-    rows = replace(cohort, ids=catalog.all_slides.select(IDS), bank=None).labels(label, text=True).drop_nulls(label)
+    rows = catalog.of_slides(catalog.all_slides.select(IDS), [label], text=True).drop_nulls(label)
     normal = set(rows.join(normal_slides(catalog), on=SLIDE, how="semi")[label])
     others = set(rows.join(normal_slides(catalog), on=SLIDE, how="anti")[label])
     if len(normal) != 1 or not others or normal & others:
         return False
     # A slide label such as frozen against FFPE may part the two by chance.
-    two_classes = len(others) == 1 and (cohort.level(label) == "patient" or kind_in_words(label) is not None)
+    two_classes = len(others) == 1 and (catalog.level(label) == "patient" or kind_in_words(label) is not None)
     return two_classes or kind_in_words(str(*normal)) == NORMAL
 
 

@@ -31,7 +31,7 @@ def after_copies(monkeypatch, number, act):
             act()
         return real(*arguments)
 
-    monkeypatch.setattr("tilebank.store.recovery.backup.THREADS", 1)
+    monkeypatch.setattr("tilebank.store.recovery.backup.COPY_THREADS", 1)
     monkeypatch.setattr(files, "copy_checked", copy)
 
 

@@ -67,12 +67,12 @@ class Cases:
         waiting = listed.drop_nulls().select(PATIENT).join(pl.concat([everyone.ids, unstored[IDS]]), PATIENT, "anti")
         dropped = pl.concat([unstored, waiting.with_columns(reason=pl.lit("no slide"))], how="diagonal")
         if without_normal is None:
-            without_normal = normal_tissue.describes_tumor(everyone, columns.values())
+            without_normal = normal_tissue.describes_tumor(catalog, columns.values())
         cases, selected = cls(name, everyone, slides, dropped, status=status, without_normal=without_normal), everyone
         if where is not None:
             selected = everyone.where(where)
             cases = cases.keep(selected.ids, "not selected by the condition")
-        if without_normal and len(gone := normal_tissue.unasked(selected)):
+        if without_normal and len(gone := normal_tissue.unasked(selected.catalog, selected.ids, selected.selections)):
             cases = cases.keep(cases.slides.join(gone, on=SLIDE, how="anti"), normal_tissue.REASON)
         return cases
 

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -105,18 +104,6 @@ def scale_of(features: Features, mpp: float | None, tile_um: float | None) -> Sc
 
 def _without_places(tiling: str, size_um: float | None, lacks: str = "") -> Scale:
     return Scale(tiling, lacks=lacks, size_um=size_um, round_um=size_um or 0)
-
-
-def commonest_step(corners: np.ndarray) -> dict[str, Any]:
-    """`edge_px` and `edge_steps` for tiles of no stated size: the commonest step along a row."""
-    xy = corners.astype(np.float64)
-    if not np.isfinite(xy).all():
-        raise InputError("Its coordinates hold NaN or infinity. Extract it again.")
-    moves = np.diff(xy[np.lexsort(xy.T)], axis=0)
-    steps, times = np.unique(moves[(moves[:, 1] == 0) & (moves[:, 0] > 0), 0], return_counts=True)
-    if not len(steps):
-        return {"edge_steps": 0}
-    return {"edge_px": float(steps[times.argmax()]), "edge_steps": int(times.max())}
 
 
 def entry_of(features: Features, scale: Scale, slide: Slide, embedding: Embedding, tiling: TilingRule) -> Entry:

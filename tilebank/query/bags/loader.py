@@ -17,8 +17,8 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tilebank.errors import QueryError, TilebankError, count, listing
 from tilebank.parallel.threads import side_by_side
-from tilebank.query.bags.bags import Bag, Bags
 from tilebank.query.bags.gather import Array
+from tilebank.query.bags.reader import Bag, BagReader
 
 AHEAD = 2  # batches
 
@@ -39,7 +39,7 @@ class Loader:
     `rank` and `world_size` default to those of `torch.distributed`.
     """
 
-    bags: Bags
+    bags: BagReader
     batch_size: int = 1
     _: KW_ONLY
     shuffle: bool = True
@@ -67,7 +67,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         epoch = self.bags.start_pass()
-        reader = _Reader(self.bags, epoch, self._batches(epoch), deque(maxlen=1) if self.num_workers else self._spare)
+        reader = _Pass(self.bags, epoch, self._batches(epoch), deque(maxlen=1) if self.num_workers else self._spare)
         return self._in_processes(reader) if self.num_workers else reader.in_threads(self.pin_memory)
 
     def _in_processes(self, reader: Any) -> Iterator[Batch]:
@@ -94,10 +94,10 @@ class Loader:
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _Pass:
     """One pass, as a dataset of batches."""
 
-    bags: Bags
+    bags: BagReader
     epoch: int
     batches: list[Array]
     spare: deque[Array]

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import polars as pl
 
@@ -17,9 +17,6 @@ from tilebank.dates import ISO, SHAPE, Dates, dates_among, parse, read_dates
 from tilebank.errors import QueryError, listing
 from tilebank.names import RESERVED
 from tilebank.query.engine.sql_text import Edit, edited, qualified_start, tokens
-
-if TYPE_CHECKING:
-    from tilebank.query.engine.session import Engine
 
 TABLES = ("patients", "slides", "labels")
 # How a query uses a label. EQUAL groups by it, or looks for a value as it is stored.
@@ -45,6 +42,18 @@ _RANKED = [
     re.compile(rf"{_TEXT} [<>]=? {_COLUMN}"),
 ]
 _CAST_AS_DATE = re.compile(rf"CAST\({_COLUMN} AS (?:Date|Timestamp)")
+
+
+class Session(Protocol):
+    """What is used here of an `Engine`, which passes each of its queries through `with_dates`."""
+
+    tables: Mapping[str, Any]
+    columns: dict[str, list[str]]
+    context: Any
+
+    def analyze(self, query: str, params: Any = None) -> str: ...
+
+    def register(self, name: str, table: pl.DataFrame) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,7 @@ class _Label:
         return moments if self.has_times else moments.dt.date()
 
 
-def with_dates(engine: "Engine", query: str, params: Any) -> tuple[str, Any]:
+def with_dates(engine: Session, query: str, params: Any) -> tuple[str, Any]:
     """Give the engine's labels the form that this query needs, and return the query and parameters to run."""
     literals = _literals(query, params)
     asked = _taken_for_dates(engine, query, params, literals)
@@ -109,7 +118,7 @@ def _rankings(plan: str) -> list[tuple[str, str]]:
     return [(found["name"], found["text"]) for form in _RANKED for found in form.finditer(plan)]
 
 
-def _taken_for_dates(engine: "Engine", query: str, params: Any, literals: set[str]) -> set[str]:
+def _taken_for_dates(engine: Session, query: str, params: Any, literals: set[str]) -> set[str]:
     """The columns that a query holds against a date or casts to one, whatever they contain."""
     dates = {text for text in literals if (written := parse(text)) and not written.short_year}
     if not dates and not re.search(r"(?i)\b(date|timestamp)\b", query):
@@ -139,7 +148,7 @@ def _date_labels(tables: Mapping[str, Any], asked: Collection[str]) -> Iterator[
                     yield _Label(table, column.name, {at: read[at] or dates_among(values[at]) for at in read})
 
 
-def _register(engine: "Engine", labels: list[_Label], as_dates: bool) -> None:
+def _register(engine: Session, labels: list[_Label], as_dates: bool) -> None:
     """Replace the engine's tables with its first ones, in which these labels are ISO text or dates."""
     named = dict(engine.columns)
     for table in (table for table in TABLES if table in engine.tables):

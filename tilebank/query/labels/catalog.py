@@ -52,6 +52,22 @@ class Catalog:
             )
         return identifier(name)
 
+    def level(self, label: str) -> str:
+        """Whether a label belongs to a `patient`, a `slide` or a `tile`."""
+        name = self.label(label)
+        return "patient" if name in PATIENT else self.levels.get(name, "slide")
+
+    def of_slides(self, ids: pl.DataFrame, names: list[str], text: bool = False) -> pl.DataFrame:
+        """These slides' ids with some patient and slide labels. With `text` the values are as they were typed."""
+        rows = ids.join(self.all_slides, on=IDS, maintain_order="left")
+        for level, key in KEYS.items():
+            if text:
+                values = self.text(level, [name for name in names if self.levels.get(name) == level])
+                rows = rows.join(values, on=key, how="left", maintain_order="left")
+            else:
+                rows = self.with_labels(rows, level, names)
+        return rows.select(*IDS, *(name for name in names if name not in IDS))
+
     @cached_property
     def all_slides(self) -> pl.DataFrame:
         return self.snapshot.table(Slide).filter(self.own).select(*IDS, "path", "mpp", "width", "height").sort(IDS)

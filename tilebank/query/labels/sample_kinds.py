@@ -1,8 +1,9 @@
 """The slide column `sample_kind`: tumor, normal or control, as a barcode or a sample sheet says. It is never stored."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import polars as pl
 
@@ -10,9 +11,6 @@ from tilebank.names import SAMPLE_CODE
 from tilebank.store.records import Column
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.labels import with_dependents
-
-if TYPE_CHECKING:
-    from tilebank.query.labels.catalog import Catalog
 
 SAMPLE_KIND = "sample_kind"
 TUMOR, NORMAL, CONTROL = "tumor", "normal", "control"
@@ -26,6 +24,19 @@ _WORDS = {
     NORMAL: re.compile(r"\b(normal(?! like)|nat)\b"),
     CONTROL: re.compile(r"(?<!normal )\bcontrol\b"),
 }
+
+
+class Labels(Protocol):
+    """What is read here of a `Catalog`, which in turn serves this column."""
+
+    cohorts: list[str]
+    columns: list[Column]
+    levels: dict[str, str]
+
+    @property
+    def all_slides(self) -> pl.DataFrame: ...
+
+    def text(self, level: str, names: Iterable[str]) -> pl.DataFrame: ...
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,7 @@ def kind_in_words(text: str) -> str | None:
     return kinds[0] if len(kinds) == 1 else None
 
 
-def stated_kinds(catalog: "Catalog", label: str) -> pl.Series:
+def stated_kinds(catalog: Labels, label: str) -> pl.Series:
     """The kind that a label of patients or slides names, for each of `catalog.all_slides`."""
     values = catalog.text(catalog.levels[label], [label])
     key = [name for name in values.columns if name != label]
@@ -58,7 +69,7 @@ def stated_kinds(catalog: "Catalog", label: str) -> pl.Series:
     return texts.replace_strict(kinds, default=None, return_dtype=pl.String).cast(pl.String)
 
 
-def stating_labels(catalog: "Catalog") -> list[str]:
+def stating_labels(catalog: Labels) -> list[str]:
     """The labels of these cohorts that `sample_kind` is read from. One that is derived from it is none of them."""
     own = [column for column in catalog.columns if column.cohort in catalog.cohorts and column.level != "tile"]
     if not (found := {column.name for column in own}.intersection(STATING_LABELS)):
@@ -67,7 +78,7 @@ def stating_labels(catalog: "Catalog") -> list[str]:
     return [name for name in STATING_LABELS if name in found - circular]
 
 
-def sample_kinds(catalog: "Catalog") -> pl.Series:
+def sample_kinds(catalog: Labels) -> pl.Series:
     """The kind of each of `catalog.all_slides`: its barcode's, or else the first that a label states."""
     codes = catalog.all_slides["slide_id"].str.extract(SAMPLE_CODE)
     kinds = codes.replace_strict(_BY_CODE, default=None, return_dtype=pl.String).cast(pl.String)
@@ -76,7 +87,7 @@ def sample_kinds(catalog: "Catalog") -> pl.Series:
     return kinds.alias(SAMPLE_KIND)
 
 
-def with_sample_kinds(catalog: "Catalog", labels: pl.DataFrame) -> pl.DataFrame:
+def with_sample_kinds(catalog: Labels, labels: pl.DataFrame) -> pl.DataFrame:
     """Stored slide labels, with `sample_kind` filled in for the cohorts that have no label of that name."""
     cohorts = [column.cohort for column in catalog.columns if isinstance(column, BuiltIn)]
     if not cohorts:

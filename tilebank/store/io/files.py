@@ -22,6 +22,7 @@ from tilebank.store.io.folder import LANCE_FORMAT, Folder
 from tilebank.store.io.permissions import make_folder, permit
 from tilebank.store.records import StoredFile
 
+COPY_THREADS = 10  # enough to keep a disk or a network busy while some wait for a sync
 # How Lance reports a lost race or a generation that vanished, but also a full disk.
 LANCE_ERRORS = (CommitConflictError, OSError, ValueError, RuntimeError)
 GRID_COLUMNS = ("cohort", "patient_id", "slide_id", "tiling", "x", "y")

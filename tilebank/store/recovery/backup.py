@@ -9,12 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tilebank.errors import LedgerError, MissingDataError, StoreError, UsageError, count, listing
-from tilebank.exchange.transfer import THREADS
 from tilebank.output.progress import progress, size
 from tilebank.store.bank import Bank, named_files
 from tilebank.store.io import files
 from tilebank.store.io.clients import cause, require_reachable
-from tilebank.store.io.files import LANCE_ERRORS
+from tilebank.store.io.files import COPY_THREADS, LANCE_ERRORS
 from tilebank.store.io.folder import Folder
 from tilebank.store.io.permissions import make_folder, start_permissions_like
 from tilebank.store.ledger.creating import has_remains, prepare, require_vacant
@@ -186,7 +185,7 @@ def _copy(source: Folder, target: Folder, records: pl.DataFrame) -> dict[str, in
     """Copy files side by side. Returns the sizes of those that were sound."""
     rows, copied = records["file", "size", "checksum"].rows(), {}
     make_folder(target, "files")  # or the threads would replace each other's, while it is empty
-    pool = ThreadPoolExecutor(THREADS)
+    pool = ThreadPoolExecutor(COPY_THREADS)
     try:
         with progress(unit="B", total=int(records["size"].sum()), unit_scale=True) as bar:
             results = pool.map(lambda row: files.copy_checked(source, target, *row), rows)

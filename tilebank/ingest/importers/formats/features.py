@@ -88,3 +88,15 @@ def refusing_objects() -> Iterator[None]:
         raise InputError(
             "It holds pickled Python objects, and loading them could run code. Save ids with `.astype(str)`."
         ) from error
+
+
+def commonest_step(corners: np.ndarray) -> dict[str, Any]:
+    """`edge_px` and `edge_steps` for tiles of no stated size: the commonest step along a row."""
+    xy = corners.astype(np.float64)
+    if not np.isfinite(xy).all():
+        raise InputError("Its coordinates hold NaN or infinity. Extract it again.")
+    moves = np.diff(xy[np.lexsort(xy.T)], axis=0)
+    steps, times = np.unique(moves[(moves[:, 1] == 0) & (moves[:, 0] > 0), 0], return_counts=True)
+    if not len(steps):
+        return {"edge_steps": 0}
+    return {"edge_px": float(steps[times.argmax()]), "edge_steps": int(times.max())}

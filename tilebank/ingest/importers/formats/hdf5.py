@@ -14,9 +14,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tilebank.errors import InputError
 from tilebank.ingest.importers.formats import matrices
-from tilebank.ingest.importers.formats.features import Features, plain, plain_shape, require_credible_size
+from tilebank.ingest.importers.formats.features import (
+    Features,
+    commonest_step,
+    plain,
+    plain_shape,
+    require_credible_size,
+)
 from tilebank.ingest.importers.formats.hdf5_text import opened
-from tilebank.ingest.importers.placing import commonest_step
 from tilebank.parallel.pool import Process
 from tilebank.store.write.entries import MOST_BYTES
 
