@@ -51,7 +51,11 @@ API = {
     "tilebank.evaluate.delong": "",
 }
 # These have docstrings, but only tilebank calls them.
-INTERNAL = {"Bags": "start_pass sample read fill", "Run": "read table check weights description save network"}
+INTERNAL = {
+    "Cohort": "at whole_names",
+    "Bags": "start_pass sample read fill",
+    "Run": "read table check weights description save network",
+}
 
 
 class Block(NamedTuple):

@@ -5,12 +5,15 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, Protocol
 
 import xxhash
 
 from tilebank.errors import InputError
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+Names = str | Iterable[str]
+FilePath = str | os.PathLike[str]
+Paths = FilePath | Iterable[FilePath]
 
 # The fixed columns of the SQL tables, which no model or label may shadow.
 RESERVED = frozenset({"cohort", "patient_id", "slide_id", "tiling", "x", "y", "path", "mpp", "width", "height"})
@@ -34,6 +37,29 @@ _SAMPLED = "|".join(
 )
 SAMPLE_CODE = rf"(?i)(?:^|[^0-9A-Z])(?:{_SAMPLED})([0-9]{{2}})[A-Z]?(?:$|[^0-9A-Z])"
 SHORTEST_TELLING_ID = 5  # a shorter id may turn up in other text by chance
+
+
+class Frame(Protocol):
+    """A polars or pandas frame, or an Arrow table."""
+
+    @property
+    def columns(self) -> Any: ...
+
+
+class Selected(Protocol):
+    """A `Cohort`, as far as a command that acts on whole cohorts looks at it."""
+
+    def whole_names(self) -> list[str]: ...
+
+
+def cohort_names(cohort: Names | Selected) -> tuple[str, ...]:
+    """The names of the cohorts that a command acts on as a whole."""
+    return split_names(cohort.whole_names() if hasattr(cohort, "whole_names") else cohort)
+
+
+def cohort_name(cohort: str | Selected) -> str:
+    """The name of the one cohort that a command acts on as a whole."""
+    return cohort if isinstance(cohort, str) else "+".join(cohort.whole_names())
 
 
 def identifier(name: str) -> str:

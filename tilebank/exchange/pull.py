@@ -15,7 +15,6 @@ from tilebank.names import RESERVED, identifier, split_names
 from tilebank.output.progress import log, size
 from tilebank.store.bank import Bank
 from tilebank.store.checks import check_cohort_name
-from tilebank.store.maintain.editing import require_cohort
 from tilebank.store.maintain.erasing import leftovers, purge
 from tilebank.store.maintain.forget import Receipt, erase
 from tilebank.store.published.table import publish
@@ -124,8 +123,7 @@ def _offer(
     own_copy = ours.is_copy_of(theirs)
     filled = {*theirs.table(Slide)["cohort"], *(theirs.table(Column)["cohort"] if own_copy else ())}
     chosen = split_names(cohort) if cohort else sorted(filled)
-    for name in chosen:
-        require_cohort(theirs, name)
+    theirs.require_cohorts(*chosen)
     columns = theirs.find(Column, cohort=chosen)
     identifiers = theirs.models.keys() | {column.name for column in columns}
     names = {*theirs.origins, *(rule.tiling for rule in theirs.find(TilingRule))}

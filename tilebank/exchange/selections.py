@@ -39,8 +39,8 @@ class Request:
         key_file: str | os.PathLike[str] | None,
     ) -> None:
         self.bank, self.source, self.settings = bank, bank.snapshot, share.settings if share else {}
-        self.listed = hasattr(cohort, "columns")  # a frame of ids, which is not remembered
-        self.cohort = cohort if self.listed or cohort is None else split_names(cohort)
+        self.listed = hasattr(cohort, "columns") or isinstance(cohort, Cohort)  # ids, which are not remembered
+        self.cohort: Any = cohort if self.listed or cohort is None else split_names(cohort)
         self.models = sorted({self.source.model(name).model for name in split_names(model)}) if model else None
         self.where = where or None
         self.labels = labels if labels is None else [labels] if isinstance(labels, str) else list(labels)

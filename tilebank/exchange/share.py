@@ -240,8 +240,7 @@ def _widening(
         return None
     if len(new) and not before.closed:
         with suppress(QueryError):  # the earlier condition no longer runs, so it covers nothing
-            covered = select(snapshot, snapshot.origins.keys() & before.cohorts)
-            covered = covered.where(before.where) if before.where else covered
+            covered = select(snapshot, snapshot.origins.keys() & before.cohorts, before.where)
             new = new.join(_with_vectors(covered, before.models)[0].ids, on=SLIDE, how="anti", maintain_order="left")
     return Widening(new, sorted(models - set(before.models)), sorted({*wanted.labels} - {*before.labels})) or None
 

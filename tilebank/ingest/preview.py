@@ -5,14 +5,15 @@ import os
 from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from tilebank.errors import InputError, MissingDataError, UsageError, count, listing
 from tilebank.ingest.tiles.previews import KEPT, TINTS
 from tilebank.output.files import write_file
+from tilebank.query.cohort import Cohorts, select
 from tilebank.store.bank import Bank
-from tilebank.store.maintain.editing import require_cohort
 from tilebank.store.records import Attachment, Grid, Outcome, Side, Slide
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.tilings import first_twins
@@ -53,10 +54,10 @@ def preview(
     The first `pictures` slides show their preview, and the others their numbers alone.
     """
     snapshot, out = bank.snapshot, Path(out)
-    require_cohort(snapshot, cohort)
+    cohort, keys = _selected(snapshot, cohort)
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"{out} is no name for a web page. End it in .html.")
-    previews, outcomes = snapshot.find(Attachment, cohort=cohort, name="preview"), snapshot.find(Outcome, cohort=cohort)
+    previews, outcomes = snapshot.find(Attachment, **keys, name="preview"), snapshot.find(Outcome, **keys)
     tilings = sorted({record.key[2] for record in (*previews, *outcomes)})
     if not tilings:
         raise InputError(
@@ -67,7 +68,7 @@ def preview(
     if (tiling := tiling or (distinct[0] if len(distinct) == 1 else "")) not in tilings:
         raise InputError(f"Cohort {cohort} has previews under {listing(tilings, 20)}. Choose one with --tiling.")
     problems = {outcome.slide_id: _problem(outcome) for outcome in outcomes if outcome.tiling == tiling}
-    stored = _stored(snapshot, cohort, tiling, {p.slide_id: p for p in previews if p.tiling == tiling})
+    stored = _stored(snapshot, keys, tiling, {p.slide_id: p for p in previews if p.tiling == tiling})
     for place, card in enumerate(stored):
         if problem := problems.pop(card.slide_id, None):  # of one model, or of a file that has changed since
             stored[place] = replace(card, rank=np.inf, flags=problem.flags, lines=(*card.lines, problem.lines[-1]))
@@ -86,17 +87,25 @@ def preview(
     return out
 
 
+def _selected(snapshot: Snapshot, cohort: Cohorts) -> tuple[str, dict[str, Any]]:
+    """The cohort's name, and the keys of its records. Where it is named, slides that were not stored are among them."""
+    selected = select(snapshot, cohort)
+    if len(names := selected.catalog.cohorts) != 1:
+        raise UsageError(f"A preview is of one cohort. Choose one of {listing(names)}.")
+    if isinstance(cohort, str):
+        return names[0], {"cohort": names[0]}
+    return names[0], {"cohort": names[0], "slide_id": selected.ids["slide_id"].to_list()}
+
+
 def _problem(outcome: Outcome) -> _Card:
     picture = base64.b64decode(outcome.details.get("preview", ""))
     return _Card(outcome.slide_id, np.inf, outcome.state, (f"patient {outcome.patient_id}", outcome.cause), picture)
 
 
-def _stored(snapshot: Snapshot, cohort: str, tiling: str, previews: dict[str, Attachment]) -> list[_Card]:
-    grids = {
-        grid.slide_id: grid for grid in snapshot.find(Grid, cohort=cohort, tiling=tiling) if grid.layout == "tiles"
-    }
-    sides = {side.slide_id: side for side in snapshot.find(Side, cohort=cohort, tiling=tiling, name="quality")}
-    slides = snapshot.find(Slide, cohort=cohort, slide_id=grids)
+def _stored(snapshot: Snapshot, keys: dict[str, Any], tiling: str, previews: dict[str, Attachment]) -> list[_Card]:
+    grids = {grid.slide_id: grid for grid in snapshot.find(Grid, **keys, tiling=tiling) if grid.layout == "tiles"}
+    sides = {side.slide_id: side for side in snapshot.find(Side, **keys, tiling=tiling, name="quality")}
+    slides = snapshot.find(Slide, cohort=keys["cohort"], slide_id=grids)
     rows, texts = [], []
     for slide in slides:
         grid, fates = grids[slide.slide_id], slide.details.get(f"tiles {tiling}", {})

@@ -1,17 +1,17 @@
 """A selection of patients and their slides, pinned to one version."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import polars as pl
 
 from tilebank.errors import MissingDataError, QueryError, count, listing
-from tilebank.names import split_names
+from tilebank.names import Frame, Names, split_names
 from tilebank.output.progress import log
 from tilebank.query import normal_tissue, splits
 from tilebank.query.bags import pairing
@@ -25,7 +25,7 @@ from tilebank.store.bank import Bank
 from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
 
-Names = str | Iterable[str]
+Cohorts: TypeAlias = "Names | Frame | Cohort"
 Strata = Names | pl.DataFrame | None  # labels, or the ids of slides with columns of their own
 
 
@@ -34,17 +34,34 @@ class Fold(NamedTuple):
     test: "Cohort"
 
 
-def select(snapshot: Snapshot, names: Any = None) -> "Cohort":
-    """One cohort, several pooled, everyone, or the patients or slides that a frame lists."""
-    if hasattr(names, "columns"):
-        listed = _frame(names)
-        return select(
-            snapshot, set(listed["cohort"].drop_nulls()) or None if "cohort" in listed.columns else None
-        ).keep(listed)
-    cohorts = None if names is None else set(split_names(names))
-    if unknown := sorted((cohorts or set()) - snapshot.origins.keys()):
-        raise QueryError(f"The store has no cohort {unknown[0]!r}. It has: {listing(sorted(snapshot.origins), 30)}.")
-    catalog = Catalog(snapshot, cohorts)
+def select(snapshot: Snapshot, cohort: "Cohorts | None" = None, where: str | None = None) -> "Cohort":
+    """The slides that a command works on, at this version. Every command chooses them here.
+
+    `cohort` is one name, several pooled, a frame that lists patients or slides, a `Cohort`, or None for everyone.
+    """
+    if isinstance(cohort, Cohort):
+        chosen = cohort.at(snapshot)
+    elif hasattr(cohort, "columns"):
+        listed = _frame(cohort)
+        names = set(listed["cohort"].drop_nulls()) if "cohort" in listed.columns else None
+        chosen = _whole(snapshot, names or None).keep(listed)
+    else:
+        chosen = _whole(snapshot, None if cohort is None else set(split_names(cohort)))
+    return chosen.where(where) if where else chosen
+
+
+def version_to_read(bank: Bank, cohort: "Cohorts | None") -> Snapshot:
+    """The version that a `Cohort` is pinned to, less any patient erased since, or else the handle's own."""
+    if not isinstance(cohort, Cohort):
+        return bank.snapshot
+    cohort.require_of(bank.snapshot)
+    latest = bank.erased_since(cohort.snapshot)
+    return latest.at(cohort.snapshot.version) if latest else cohort.snapshot
+
+
+def _whole(snapshot: Snapshot, names: set[str] | None) -> "Cohort":
+    snapshot.require_cohorts(*names or ())
+    catalog = Catalog(snapshot, names)
     return Cohort(catalog, catalog.all_slides.select(IDS))
 
 
@@ -251,6 +268,32 @@ class Cohort:
         cohort = self.described_by(labels)
         frame = cohort._per(per, labels)
         return pool(cohort.bags(models, per=per, **options), frame)
+
+    def at(self, snapshot: Snapshot) -> "Cohort":
+        """The same slides at another version of their store, as far as it has them."""
+        self.require_of(snapshot)
+        self._require_none_erased()
+        if snapshot is self.snapshot:
+            return self
+        whole = _whole(snapshot, snapshot.origins.keys() & self.catalog.cohorts)
+        ids = whole.ids.join(self.ids, on=SLIDE, how="semi", maintain_order="left")
+        return replace(self, catalog=whole.catalog, ids=ids)
+
+    def require_of(self, snapshot: Snapshot) -> None:
+        if snapshot.folder.root != self.snapshot.folder.root:
+            raise QueryError(
+                f"This Cohort was selected from {self.snapshot.folder.root}, which is another store. "
+                "Select it from this one, or give its `ids`."
+            )
+
+    def whole_names(self) -> list[str]:
+        """The names of its cohorts, for a command that acts on all of a cohort. A part of one is refused."""
+        if len(self.ids) < len(self.catalog.all_slides):
+            raise QueryError(
+                f"This acts on whole cohorts, and the Cohort is only a part of {'+'.join(self.catalog.cohorts)}. "
+                "Give the name, to act on all of it."
+            )
+        return self.catalog.cohorts
 
     def _classes(self, label: str) -> list[str]:
         """Cohorts with a value in common use one vocabulary, so a test cohort that lacks a class keeps its number."""

@@ -3,7 +3,7 @@
 import polars as pl
 
 from tilebank.errors import QueryError, count, listing
-from tilebank.names import identifier
+from tilebank.names import Names, Selected, cohort_names, identifier
 from tilebank.output.progress import log
 from tilebank.query.cohort import Cohort, select
 from tilebank.query.engine.sql_size import measure
@@ -15,12 +15,12 @@ from tilebank.store.records import Column, Deleted, Event
 from tilebank.store.snapshot import Snapshot
 
 
-def derive_label(bank: Bank, name: str, expression: str | None, *, cohort: str) -> pl.DataFrame:
+def derive_label(bank: Bank, name: str, expression: str | None, *, cohort: Names | Selected) -> pl.DataFrame:
     """Define or redefine a label as a SQL expression over others, and count its values. None drops it.
 
     It is a slide label if it uses one, and else a patient label. Each cohort of `a+b` is evaluated on its own.
     """
-    name = identifier(name)
+    name, cohort = identifier(name), cohort_names(cohort)
 
     def change(snapshot: Snapshot) -> list[Event]:
         cohorts = select(snapshot, cohort).catalog.cohorts

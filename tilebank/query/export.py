@@ -16,7 +16,7 @@ from tilebank.output.files import LOCK, PARTIAL, remove_unlocked, scratch_in
 from tilebank.output.progress import log, progress
 from tilebank.output.spreadsheets import escape_formulas
 from tilebank.query.bags import pairing
-from tilebank.query.cohort import Cohort, select
+from tilebank.query.cohort import Cohort, select, version_to_read
 from tilebank.query.export_formats import FORMATS, Item
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
 from tilebank.store import tilings
@@ -56,9 +56,7 @@ def export(
         raise UsageError("--stratify is for a subsample. Give its size with --patients.")
     if not all(0 < size < math.inf for size in (mpp, tile_um) if size is not None):
         raise UsageError("--mpp and --tile-um must be positive numbers.")
-    chosen = cohort if isinstance(cohort, Cohort) else select(bank.snapshot, cohort)
-    chosen = chosen.where(where) if where else chosen
-    chosen = chosen.described_by(labels or ())
+    chosen = select(version_to_read(bank, cohort), cohort, where).described_by(labels or ())
     chosen = chosen if patients is None else chosen.subsample(patients, stratify, seed)
     snapshot = chosen.snapshot
     choice = pairing.choose(snapshot, chosen.ids, model, tiling)

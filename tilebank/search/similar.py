@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -21,13 +21,15 @@ from tilebank.errors import (
 from tilebank.names import split_names
 from tilebank.output.progress import log
 from tilebank.store.bank import Bank
-from tilebank.store.maintain.editing import require_cohort
 from tilebank.store.published import neighbours
 from tilebank.store.published.neighbours import Searcher
 from tilebank.store.records import Model, Reference, Slide, TilingRule
 from tilebank.store.references import reference_of, require_repeated
 from tilebank.store.scales import require_one_scale
 from tilebank.store.write.entries import as_json
+
+if TYPE_CHECKING:
+    from tilebank.query.cohort import Cohorts
 
 MOST_RESULTS = 100_000
 RESULT = ("cohort", "patient_id", "slide_id", "x", "y", "distance")
@@ -110,20 +112,14 @@ def similar(
     return found.select(RESULT)
 
 
-def _selected(tiles: Searcher, cohort: str | Iterable[str] | None, where: str | None) -> pl.DataFrame:
-    grids = tiles.grids
-    if cohort is not None:
-        for name in (cohort := split_names(cohort)):
-            require_cohort(tiles.snapshot, name)
-        grids = grids.filter(grids["cohort"].is_in(cohort))
-    slides = tiles.snapshot.table(Slide)
-    if where:
-        from tilebank.query.cohort import select
+def _selected(tiles: Searcher, cohort: "Cohorts | None", where: str | None) -> pl.DataFrame:
+    """The grids to search. Selected slides that lack the model are named."""
+    grids, slides = tiles.grids, tiles.snapshot.table(Slide)
+    if cohort is not None or where:
+        from tilebank.query.cohort import select  # a search of everything needs no SQL engine
 
-        slides = select(tiles.snapshot, cohort).where(where).slides
-        grids = grids.join(slides, on=Slide.KEY, how="semi")
-    elif cohort:
-        slides = slides.filter(slides["cohort"].is_in(cohort))
+        slides = select(tiles.snapshot, cohort, where).ids
+        grids = grids.join(slides, on=Slide.KEY, how="semi", maintain_order="left")
     if grids.is_empty():
         raise QueryError(f"None of the selected slides has {tiles.model} vectors. See `tilebank status`.")
     if len(slides) > len(grids) and len(lacking := slides.join(grids, on=Slide.KEY, how="anti")):

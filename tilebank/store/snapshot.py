@@ -138,6 +138,10 @@ class Snapshot:
         """Where each cohort was made."""
         return {record.cohort: record.origin for record in self.find(CohortOrigin)}
 
+    def require_cohorts(self, *names: str) -> None:
+        if unknown := sorted(set(names) - self.origins.keys()):
+            raise QueryError(f"The store has no cohort {unknown[0]!r}. It has: {listing(sorted(self.origins), 30)}.")
+
     @cached_property
     def damaged(self) -> frozenset[str]:
         """The files in which `verify` found damage."""

@@ -26,9 +26,9 @@ from tilebank.ingest.readers.qupath import QuPathFrame, may_be_cropped
 from tilebank.names import file_name
 from tilebank.output.files import write_file
 from tilebank.output.progress import log, progress
+from tilebank.query.cohort import Cohorts, select
 from tilebank.store import tilings
 from tilebank.store.bank import Bank
-from tilebank.store.maintain.editing import require_cohort
 from tilebank.store.records import Grid, Outcome, Slide
 from tilebank.store.snapshot import Snapshot
 
@@ -109,18 +109,17 @@ class SlideMap:
         return json.dumps({"type": "FeatureCollection", "features": features}).encode()
 
 
-def find_slide(snapshot: Snapshot, slide_id: str, cohort: str | None) -> Slide:
-    for name in (cohorts := cohort.split("+") if cohort else []):
-        require_cohort(snapshot, name)
-    keys = {"slide_id": slide_id} | ({"cohort": cohorts} if cohorts else {})
-    slides = snapshot.find(Slide, **keys)
-    if len(slides) > 1:
-        raise QueryError(f"The cohorts {listing(s.cohort for s in slides)} all have a slide {slide_id}. Give --cohort.")
-    if not slides:
-        states = listing(outcome.state for outcome in snapshot.find(Outcome, **keys))
-        why = "" if states == "none" else f" ({states})"
+def find_slide(snapshot: Snapshot, slide_id: str, cohort: "Cohorts | None") -> Slide:
+    """The one selected slide of this id."""
+    selected = select(snapshot, cohort)
+    cohorts = selected.ids.filter(slide_id=slide_id)["cohort"].to_list()
+    if len(cohorts) > 1:
+        raise QueryError(f"The cohorts {listing(cohorts)} all have a slide {slide_id}. Give --cohort.")
+    if not cohorts:
+        outcomes = snapshot.find(Outcome, cohort=selected.catalog.cohorts, slide_id=slide_id)
+        why = f" ({listing(outcome.state for outcome in outcomes)})" if outcomes else ""
         raise QueryError(f"The store has no tiles of slide {slide_id!r}{why}. The `slides` table lists those it has.")
-    return slides[0]
+    return snapshot.find(Slide, cohort=cohorts, slide_id=slide_id)[0]
 
 
 def map_slide(snapshot: Snapshot, run: Run, name: str, slide: Slide, device: str | None, **features: Any) -> SlideMap:

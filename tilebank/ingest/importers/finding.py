@@ -1,6 +1,5 @@
 """Finding the feature files under some paths, and choosing one set of them."""
 
-import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -26,6 +25,7 @@ from tilebank.ingest.importers.formats.hdf5_text import text_reader
 from tilebank.names import model_name
 from tilebank.output.files import scratch_in
 from tilebank.output.progress import log, progress
+from tilebank.walk import walk
 
 Readers = Mapping[str, Callable[[Path], list[Features]]]  # by the end of a file's name
 
@@ -61,7 +61,8 @@ def _first_kind(top: Path, kinds: Iterable[Readers], failures: dict[str, str]) -
     """By file, the features of the first kind of file that has any, or that fails."""
     for readers in kinds:
         found, failed = {}, len(failures)
-        for real, path in progress({path.resolve(): path for path in _walk(top, tuple(readers))}.items(), unit="file"):
+        candidates = {path.resolve(): path for path in _candidates(top, tuple(readers))}
+        for real, path in progress(candidates.items(), unit="file"):
             with noting(failures, str(path)):
                 found[real] = next(read for end, read in readers.items() if path.name.lower().endswith(end))(path)
         if any(found.values()) or len(failures) > failed:
@@ -87,18 +88,15 @@ def _unpacked(archive: Path, tools: Readers, failures: dict[str, str], stack: Ex
     ]
 
 
-def _walk(top: Path, ends: tuple[str, ...]) -> Iterator[Path]:
-    def is_candidate(name: str) -> bool:
-        return name.lower().endswith(ends) and not name.startswith("._")  # macOS leaves those on copies
-
-    if is_candidate(top.name):
+def _candidates(top: Path, ends: tuple[str, ...]) -> Iterator[Path]:
+    """The files whose names end so, and the folders too, since a zarr store is one."""
+    if top.name.lower().endswith(ends):
         yield top
-        return
-    seen = set()
-    for folder, folders, names in os.walk(top, followlinks=True):
-        seen.add(Path(folder).resolve())
-        yield from (Path(folder, name) for name in sorted(names + folders) if is_candidate(name))
-        folders[:] = sorted(n for n in folders if not is_candidate(n) and Path(folder, n).resolve() not in seen)
+    elif top.is_dir():
+        for folder, folders, files in walk(top):
+            found = {entry.name for entry in (*folders, *files) if entry.name.lower().endswith(ends)}
+            yield from (folder / name for name in sorted(found))
+            folders[:] = [child for child in folders if child.name not in found]
 
 
 def names_encoder(features: Features, spec: str) -> bool:

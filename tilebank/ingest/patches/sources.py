@@ -24,6 +24,7 @@ from PIL import Image
 
 from tilebank.errors import InputError, listing
 from tilebank.names import Paths, as_paths
+from tilebank.walk import walk
 
 IMAGES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 TARS = (".tar", ".tar.gz", ".tgz")
@@ -99,7 +100,7 @@ def _patches_in(path: Path, prefix: str, stack: ExitStack) -> list[Patch]:
         raise InputError(f"{path} does not exist. Give a folder, an archive or an HDF5 file of patches.")
     try:
         if path.is_dir():
-            files = dict(_walk(os.fspath(path), "", set()))
+            files = dict(_files_below(path))
             images = _images(((name, entry.path, entry.stat().st_size) for name, entry in files.items()), _read, prefix)
             packs = sorted(name for name in files if name.lower().endswith((".zip", *TARS, *ARRAYS)))
             # Archives beside images are usually what the images were unpacked from.
@@ -118,13 +119,11 @@ def _patches_in(path: Path, prefix: str, stack: ExitStack) -> list[Patch]:
     return _images([(path.name, os.fspath(path), path.stat().st_size)], _read, "")
 
 
-def _walk(folder: str, prefix: str, above: set[str]) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    if (real := os.path.realpath(folder)) not in above:  # links may form a loop
-        for entry in list(os.scandir(folder)):
-            if entry.is_dir():
-                yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-            elif not entry.name.startswith("."):
-                yield prefix + entry.name, entry
+def _files_below(top: Path) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Each file with its path from `top`. A folder's name is a label, so one that is linked twice counts twice."""
+    for folder, _, files in walk(top, once=False):
+        prefix = "".join(f"{part}/" for part in folder.relative_to(top).parts)
+        yield from ((prefix + file.name, file) for file in files)
 
 
 def _read(path: str) -> bytes:

@@ -15,6 +15,7 @@ import xxhash
 
 from tilebank.errors import InputError, SlideError, count, listing
 from tilebank.ingest.readers.masks import SEPARATOR, is_mask, suspects
+from tilebank.walk import Listing, list_folder, walk
 
 PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".jp2")
 TIFFS = (".ome.tiff", ".ome.tif", ".ome.btf", ".tiff", ".tif", ".btf", ".tf8", ".qptiff")
@@ -42,7 +43,8 @@ class SlideFile:
     def of(cls, path: Path) -> "SlideFile":
         """A file on its own, or an MRXS file with its folder."""
         parts = path.with_suffix("")
-        extra = _entries(parts) if path.suffix.lower() == ".mrxs" and parts.is_dir() else []
+        has_parts = path.suffix.lower() == ".mrxs" and parts.is_dir()
+        extra = [parts / file.name for file in list_folder(parts).files] if has_parts else []
         return cls(slide_id(path.name), path, (path, *(file for file in extra if file.is_file())))
 
     def fingerprint(self) -> str:
@@ -132,13 +134,14 @@ def find_slides(
     series: dict[Path, dict[Path, SlideFile]] = {}
     for path in (Path(os.path.abspath(path)) for path in paths):  # noqa: PTH100 (a link keeps its own name)
         if path.is_dir():
-            slides = list(_walk(path, set(), inspect))
+            slides = list(_slides_below(path, inspect))
             roots.update((slide.path, path) for slide in slides)
         elif not path.is_file():
             raise InputError(f"{path} does not exist. Give slide files, or folders that hold them.")
         elif _may_be_dicom(path) and any(inspect([path])):
             if path.parent not in series:
-                series[path.parent] = {file: s for s in _slides_in(path.parent, inspect) for file in s.files}
+                beside = _slides_in(list_folder(path.parent), inspect)
+                series[path.parent] = {file: slide for slide in beside for file in slide.files}
             slides = [series[path.parent].get(path) or SlideFile.of(path)]
         else:
             slides = [SlideFile.of(path)]
@@ -174,27 +177,16 @@ def _may_be_dicom(path: Path) -> bool:
     return path.suffix.lower() in DICOM or not (path.suffix[1:].isalpha() or slide_id(path.name) != path.name)
 
 
-def _walk(folder: Path, seen: set[Path], inspect: Inspector) -> Iterator[SlideFile]:
-    if folder.resolve() in seen:  # links may form a loop
-        return
-    seen.add(folder.resolve())
-    slides = _slides_in(folder, inspect)
-    yield from slides
-    parts = {file.parent for slide in slides for file in slide.files}
-    for child in _entries(folder):
-        if child.is_dir() and child not in parts:
-            yield from _walk(child, seen, inspect)
+def _slides_below(top: Path, inspect: Inspector) -> Iterator[SlideFile]:
+    for folder in walk(top):
+        slides = _slides_in(folder, inspect)
+        yield from slides
+        parts = {file.parent for slide in slides for file in slide.files}  # such as a MRXS slide's own folder
+        folder.folders[:] = [child for child in folder.folders if folder.path / child.name not in parts]
 
 
-def _entries(folder: Path) -> list[Path]:
-    try:
-        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError as error:
-        raise InputError(f"{folder} cannot be listed ({error.strerror}). Check its permissions.") from error
-
-
-def _slides_in(folder: Path, inspect: Inspector) -> list[SlideFile]:
-    files = [path for path in _entries(folder) if not path.is_dir()]
+def _slides_in(folder: Listing, inspect: Inspector) -> list[SlideFile]:
+    files = [folder.path / file.name for file in folder.files]
     slides = [SlideFile.of(path) for path in files if path.name.lower().endswith(SCANS + FOREIGN)]
     owners = {name for slide in slides for name in (slide.slide_id, slide.path.name)}
     slides += [
@@ -208,7 +200,7 @@ def _slides_in(folder: Path, inspect: Inspector) -> list[SlideFile]:
         series[member.series].append(member.path)
     for uid, members in series.items():
         alone = len(series) == 1 and not slides
-        name = slide_id(members[0].name) if len(members) == 1 else folder.name if alone else uid
+        name = slide_id(members[0].name) if len(members) == 1 else folder.path.name if alone else uid
         slides.append(SlideFile(name, members[0], tuple(members), doubt))
     return slides
 

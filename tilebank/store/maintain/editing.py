@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from tilebank.errors import InputError, UsageError, listing
-from tilebank.names import identifier
+from tilebank.names import Selected, cohort_name, identifier
 from tilebank.store.bank import Bank
 from tilebank.store.io import files
 from tilebank.store.published.table import republish
@@ -21,11 +21,6 @@ from tilebank.store.records import (
 )
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.draft import Draft, other_patient
-
-
-def require_cohort(snapshot: Snapshot, cohort: str) -> None:
-    if cohort not in snapshot.origins:
-        raise InputError(f"The store has no cohort {cohort!r}. It has: {listing(sorted(snapshot.origins), 30)}.")
 
 
 def reassignment(snapshot: Snapshot, cohort: str, patients: Mapping[str, str], overrule: bool = True) -> list[Event]:
@@ -46,12 +41,13 @@ def reassignment(snapshot: Snapshot, cohort: str, patients: Mapping[str, str], o
     return draft.events()
 
 
-def reassign(bank: Bank, *, cohort: str, patients: Mapping[str, str]) -> int:
+def reassign(bank: Bank, *, cohort: str | Selected, patients: Mapping[str, str]) -> int:
     """Give slides other patients: `patients` maps slide ids to patient ids. Returns the new version."""
+    name = cohort_name(cohort)
 
     def change(snapshot: Snapshot) -> list[Event]:
-        _require_slides(snapshot, cohort, patients.keys())
-        return reassignment(snapshot, cohort, patients)
+        _require_slides(snapshot, name, patients.keys())
+        return reassignment(snapshot, name, patients)
 
     bank.commit(change, "reassign")
     republish(bank)
@@ -92,7 +88,7 @@ def remove(
 
 
 def _require_slides(snapshot: Snapshot, cohort: str, slide_ids: Collection[str]) -> None:
-    require_cohort(snapshot, cohort)
+    snapshot.require_cohorts(cohort)
     known = {r.key[1] for kind in (Slide, Outcome) for r in snapshot.find(kind, cohort=cohort, slide_id=slide_ids)}
     if unknown := sorted(set(slide_ids) - known):
         raise InputError(f"Cohort {cohort} has no slide {listing(unknown)}. Look ids up in the SQL table `slides`.")

@@ -13,7 +13,6 @@ from tilebank.names import person, without_uuid
 from tilebank.store.bank import Bank, Erase
 from tilebank.store.ledger.events import decode
 from tilebank.store.ledger.rows import Drop
-from tilebank.store.maintain.editing import require_cohort
 from tilebank.store.maintain.erasing import ERASING, condemn_unnamed, finish_erasure
 from tilebank.store.maintain.mentions import ERASED, Mentions
 from tilebank.store.records import (
@@ -104,7 +103,7 @@ def forget(
     bank.require_writable()
     patients = [patient] if isinstance(patient, str) else list(patient)
     snapshot = bank.refresh()
-    require_cohort(snapshot, cohort)
+    snapshot.require_cohorts(cohort)
     if lift:
         bank.commit(lambda latest: _lifted(latest, cohort, patients), "lift a forget")
         return None
