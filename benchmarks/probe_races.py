@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks.harness import speedup
 from tests.evaluate.probes import oracles
 from tests.evaluate.probes.vectors import embeddings
+from tilebank.evaluate.presets import SgdSchedule
 from tilebank.evaluate.probes import sgd
 from tilebank.evaluate.probes.logistic import LogisticProbe
 
@@ -96,7 +97,7 @@ def linear(rows, width, classes, steps):
     name, stored, y, _, test_x, test_y = problem(rows, width, classes)
     x = stored.astype(np.float32)
     runs = [sgd.Run(np.arange(rows), np.arange(0), seed) for seed in range(5)]
-    schedule = sgd.Schedule(adamw=False, cosine_by_epoch=False, steps=steps)
+    schedule = SgdSchedule(adamw=False, cosine_by_epoch=False, steps=steps)
     oracles.torch_loop(x[:512], y[:512], steps=1)  # torch's optimisers import a compiler on first use
     weights, our_time = timed(lambda: sgd.fit_linear(stored, y, runs, schedule))
     layers, their_time = timed(lambda: [oracles.torch_loop(x, y, seed=seed, steps=steps) for seed in range(5)])

@@ -112,9 +112,8 @@ def python_reference():
 
 def members(kind, skip):
     first_names = {}
-    for name in dict.fromkeys(
-        name for base in kind.__mro__[::-1] if "tilebank" in base.__module__ for name in vars(base)
-    ):
+    bases = [base for base in reversed(kind.__mro__) if base.__module__.startswith("tilebank")]
+    for name in dict.fromkeys(name for base in bases for name in vars(base)):
         member = getattr(kind, name, None)
         is_property = isinstance(member, property | cached_property)
         if name.startswith("_") or name in skip or not ((is_property or inspect.isroutine(member)) and member.__doc__):

@@ -34,7 +34,7 @@ def repair(
     return repair(Folder.at(location), backup, confirm)
 
 
-def report(folder: str | os.PathLike[str], *, store: "Store | str | None" = None) -> Path:
+def report(folder: str | os.PathLike[str], *, store: "Store | str | os.PathLike[str] | None" = None) -> Path:
     """Write `report.html` into the folder of a study or a run, and return its path."""
     from tilebank.evaluate.report.build import report
 

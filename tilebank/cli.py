@@ -1,4 +1,4 @@
-"""The `tilebank` command. Each module of `commands/` defines one subcommand, as `command`."""
+"""The `tilebank` command. It imports only the module of `commands/` that holds the subcommand asked for."""
 
 import atexit
 import errno
@@ -6,7 +6,6 @@ import gc
 import io
 import logging
 import os
-import pkgutil
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -14,11 +13,19 @@ from typing import Any
 
 import click
 
-from tilebank import commands
 from tilebank.errors import TilebankError, UsageError
 from tilebank.parallel import ulimits
 from tilebank.stopping import stoppable
 
+COMMANDS = {
+    "ingest": "ingest import labels preview encoders",
+    "query": "sql derive export similar",
+    "evaluate": "train predict heatmap probe benchmark report",
+    "store": "status log tag diff restore remove reassign publish gc forget verify backup repair",
+    "exchange": "share pull",
+    "demo": "demo",
+}
+MODULE_OF = {name: module for module, names in COMMANDS.items() for name in names.split()}
 # These run no code but ours, and much of their time would go to starting and ending.
 LIGHT = {"derive", "diff", "export", "forget", "gc", "labels", "log", "publish", "pull", "reassign", "remove"}
 LIGHT |= {"backup", "repair", "restore", "share", "sql", "status", "tag", "verify"}
@@ -41,14 +48,13 @@ class Commands(click.Group):
         return super().main(args, *more, **options)
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        modules = pkgutil.iter_modules(commands.__path__)
-        return sorted(module.name.rstrip("_") for module in modules if not module.name.startswith("_"))
+        return sorted(MODULE_OF)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in self.list_commands(ctx):
+        if cmd_name not in MODULE_OF:
             return None
-        module = "import_" if cmd_name == "import" else cmd_name
-        command: click.Command = import_module(f"tilebank.commands.{module}").command
+        module = import_module(f"tilebank.commands.{MODULE_OF[cmd_name]}")
+        command: click.Command = getattr(module, "import_features" if cmd_name == "import" else cmd_name)
         command.short_help = command.get_short_help_str(limit=200)  # or the list of commands would cut it short
         return command
 

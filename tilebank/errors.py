@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 class TilebankError(Exception):
-    """Names the cause and the next step."""
+    """The base of every error that a user can act on. Its message names the cause and the next step."""
 
 
 class StoreError(TilebankError):
@@ -44,6 +44,10 @@ class InputError(TilebankError):
 
 class UsageError(InputError):
     """An option's value could never be right, whatever the store and the files hold. A command exits with 2."""
+
+
+class OptionError(UsageError, TypeError):
+    """An option is misspelt, is missing, or has a value of the wrong kind or past its limits."""
 
 
 class SlideError(InputError):

@@ -76,7 +76,12 @@ def model_name(name: str) -> str:
 
 def split_names(names: str | Iterable[str]) -> tuple[str, ...]:
     """`"a+b"` and `["a", "b"]` both give `("a", "b")`."""
-    return tuple(part for name in ([names] if isinstance(names, str) else names) for part in name.split("+"))
+    return tuple(part for name in as_list(names) for part in name.split("+"))
+
+
+def as_list(texts: Names) -> list[str]:
+    """One text or several."""
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def as_paths(paths: Paths) -> list[Path]:

@@ -1,1 +1,1 @@
-"""One module per subcommand: it parses, calls the library once and prints. Heavy imports stay inside calls."""
+"""The subcommands. Each parses, calls the library once and prints. Heavy imports stay inside calls."""

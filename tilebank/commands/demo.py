@@ -1,6 +1,8 @@
+"""`demo`, which runs the other commands on synthetic slides."""
+
 import shlex
-from importlib import import_module
 from pathlib import Path
+from typing import cast
 
 import click
 
@@ -29,10 +31,10 @@ BAG = """\
 >>> print(bag.patient_id, bag.vectors.shape, bag.vectors.dtype)"""
 
 
-@click.command("demo")
+@click.command()
 @click.argument("folder", metavar="[DIR]", default="tilebank-demo", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--slides", type=click.Path(exists=True), metavar="DIR", help="Your own slides, not synthetic ones.")
-def command(folder: Path, slides: str | None) -> None:
+def demo(folder: Path, slides: str | None) -> None:
     """Go from slides to a study's report. It prints each command, so that you can repeat it.
 
     \b
@@ -102,6 +104,7 @@ def step(text: str, *words: object) -> None:
     name, *arguments = map(str, words)
     click.secho(f"$ tilebank {shlex.join([name, *arguments])}", bold=True)
     root = click.get_current_context().find_root()
-    chosen = import_module(f"tilebank.commands.{name}").command
+    chosen = cast(click.Group, root.command).get_command(root, name)
+    assert chosen is not None
     with chosen.make_context(name, arguments, parent=root) as context:
         chosen.invoke(context)

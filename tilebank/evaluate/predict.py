@@ -1,6 +1,5 @@
 """`predict`: apply a run's networks to any store that has the same features."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,13 @@ from tilebank.evaluate.experiment import events, targets
 from tilebank.evaluate.experiment.cases import Cases
 from tilebank.evaluate.feed import Feed
 from tilebank.evaluate.objectives import Classes
+from tilebank.evaluate.options import PredictOptions
 from tilebank.evaluate.runs import run_folder
 from tilebank.evaluate.runs.run_folder import Run
 from tilebank.evaluate.train import score
 from tilebank.evaluate.trainer import predict_outputs
 from tilebank.names import model_name, split_names
+from tilebank.options import takes
 from tilebank.output.progress import log
 from tilebank.query.labels.catalog import PATIENT
 from tilebank.store import tilings
@@ -95,41 +96,32 @@ def cases_to_score(run: Run, snapshot: Snapshot, name: str, where: str | None) -
         return replace(cases, slides=cases.slides.with_columns(event=pl.lit(None, pl.String)))
 
 
-def predict(
-    bank: Bank,
-    run: Run | str | os.PathLike[str],
-    *,
-    cohort: str,
-    out: str | os.PathLike[str] | None = None,
-    where: str | None = None,
-    model: Any = None,
-    trust_model: bool = False,
-    device: str | None = None,
-) -> pl.DataFrame:
+@takes(PredictOptions)
+def predict(bank: Bank, options: PredictOptions) -> pl.DataFrame:
     """A row per patient: the mean prediction of the folds that never trained on them, and the number of those `folds`.
 
     `model` is this store's name for the run's model, if it has another. A patient without tiles gets no row. Normal
     tissue is left out if training left it out.
     """
-    run, snapshot, name = Run.open(run), bank.snapshot, "+".join(split_names(cohort))
+    run, snapshot, name = Run.open(options.run), bank.snapshot, "+".join(split_names(options.cohort))  # type: ignore[arg-type]
     objective, folds = run.objective, run.record["folds"]
+    out = None if options.out is None else Path(options.out).expanduser()
     if out is not None:
-        out = Path(out).expanduser()
         if out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".tsv", ".json"):
             raise UsageError(f"Predictions are written as CSV, so {out.name} would be misnamed. End it in .csv.")
         own = {*run_folder.FILES, *run.record.get("files", ())}
         if out.is_dir() or any(out.resolve() == (run.path / name).resolve() for name in own):
             raise InputError(f"{out} is a folder, or one of the run's own files. Give another file as --out.")
-    cases = cases_to_score(run, snapshot, name, where)
+    cases = cases_to_score(run, snapshot, name, options.where)
     seen = trained_on(run, snapshot, cases.cohort.ids)
     unusable = seen.filter(pl.len().over(PATIENT) == folds)
-    cases = with_features(run, cases, model, trust_model)
+    cases = with_features(run, cases, options.model, options.trust_model)
     cases = cases.keep(cases.slides.join(unusable, on=PATIENT, how="anti"), "every fold trained on them")
     log.info(cases.summary())
     if known := seen.join(cases.slides, on=PATIENT, how="semi").n_unique(PATIENT):
         log.info(f"{count(known, 'patient')} took part in the run, and only the fold that held each out scores them.")
 
-    table, feed = cases.table, Feed(cases.bags.sizes, cases.bags.read, device)
+    table, feed = cases.table, Feed(cases.bags.sizes, cases.bags.read, options.device)
     sums, votes = np.zeros((len(table), len(objective.columns))), np.zeros(len(table), int)
     for fold in range(folds):
         bags = table.with_row_index().join(seen.filter(fold=fold), on=PATIENT, how="anti")["index"].sort().to_numpy()
@@ -143,7 +135,7 @@ def predict(
     if "censored" in run.record["settings"]:  # an older run gives the event as typed, like its own table
         table = events.as_numbers(table)
     if out is not None:
-        run_folder.write_csv(table, Path(out))
+        run_folder.write_csv(table, out)
     if "label" in table.columns:
         report_metrics(run, table.drop_nulls())
     return table

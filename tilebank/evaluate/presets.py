@@ -1,10 +1,10 @@
-"""How an aggregator is trained, as data."""
+"""How aggregators and the `sgd` probe are trained, as data. Nothing here imports torch."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilebank.errors import UsageError, listing
-from tilebank.models.aggregators import Architecture
+from tilebank.models.architecture import Architecture
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,24 @@ PRESETS = {
         "abmil-plain": replace(STAMP, architecture=Architecture("abmil", gated=False), mask_padding=True),
     },
     "eva": {"abmil": EVA},
+}
+
+
+@dataclass(frozen=True)
+class SgdSchedule:
+    """How the `sgd` probe is trained. `patience` is in epochs, and the cosine is laid over `steps`."""
+
+    adamw: bool
+    cosine_by_epoch: bool
+    steps: int = 12_500
+    batch_size: int = 256
+    learning_rate: float = 3e-4
+    patience: int | None = None
+
+
+SGD_PRESETS = {
+    "paper": SgdSchedule(adamw=False, cosine_by_epoch=False),
+    "eva": SgdSchedule(adamw=True, cosine_by_epoch=True),
 }
 
 

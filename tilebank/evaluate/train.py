@@ -1,7 +1,6 @@
 """`train`: cross-validate an aggregator on a cohort, test it on others, and write a run folder."""
 
 import io
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -15,14 +14,16 @@ from numpy.typing import NDArray
 from tilebank.errors import count, listing
 from tilebank.evaluate.experiment import events, targets
 from tilebank.evaluate.experiment.cases import Cases
-from tilebank.evaluate.experiment.planning import Plan, plan
+from tilebank.evaluate.experiment.planning import Plan, Settings, plan
 from tilebank.evaluate.feed import Feed, pick_device
 from tilebank.evaluate.metrics import mean_interval
 from tilebank.evaluate.objectives import Objective
+from tilebank.evaluate.options import TrainOptions
 from tilebank.evaluate.runs import folders, run_folder
 from tilebank.evaluate.runs.folders import DamagedRunError, OccupiedError, Record
 from tilebank.evaluate.runs.run_folder import Run
 from tilebank.evaluate.trainer import fit, predict_outputs
+from tilebank.options import takes
 from tilebank.output.progress import log
 from tilebank.query.labels.catalog import IDS, PATIENT
 from tilebank.store.bank import Bank
@@ -31,25 +32,18 @@ from tilebank.store.bank import Bank
 LIMITS = {"pearson": (-1, 1), "r2": (-np.inf, 1), "mae": (0, np.inf)}
 
 
-def train(
-    bank: Bank,
-    *,
-    cohort: str,
-    label: str,
-    model: Any,
-    out: str | os.PathLike[str],
-    device: str | None = None,
-    **options: Any,
-) -> Run:
+@takes(TrainOptions)
+def train(bank: Bank, options: TrainOptions) -> Run:
     """Cross-validate an aggregator by patient, and score each `test` cohort with every fold's network.
 
-    Who: `where`, `patients`, `test`, `test_where`, `tiling`. What: `task`, `event` or `censored`, `positive`. Splits:
-    `folds` (5), `group`, `split`, `seed` (0). How: `aggregator`, `preset`, `epochs`, `patience`, `bag_size`,
-    `batch_size`, `learning_rate`. Calling it again with the same `out` does only what is left, or damaged.
+    Calling it again with the same `out` does only what is left, or damaged.
     """
-    folder, earlier = folders.claim(out, "train")
+    folder, earlier = folders.claim(options.out, "train")
+    device = options.device
     pick_device(device)
-    work = plan(bank, cohort=cohort, label=label, model=model, **options)
+    work = plan(
+        bank, **{name: getattr(options, "splits" if name == "split" else name) for name in Settings.__annotations__}
+    )
     record: Record = run_folder.placed(work.record, work.train.everyone.snapshot, folder) | {"files": {}}
     run, folds = Run(folder, record), range(record["folds"])
     if earlier and has_networks(folder, earlier):

@@ -1,17 +1,18 @@
 """Bringing another store's slides into this one."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import cast
 
 import polars as pl
 
 from tilebank.errors import InputError, StoreError, UsageError, count, listing
 from tilebank.exchange import withdrawing
 from tilebank.exchange.merging import Merge
+from tilebank.exchange.options import PullOptions
 from tilebank.exchange.transfer import Cargo, Moved, Transfer, travelling
-from tilebank.names import RESERVED, identifier, split_names
+from tilebank.names import RESERVED, cohort_names, identifier, split_names
+from tilebank.options import takes
 from tilebank.output.progress import log, size
 from tilebank.store.bank import Bank
 from tilebank.store.checks import check_cohort_name
@@ -54,40 +55,35 @@ class _Offer:
     notes: list[str]
 
 
-def pull(
-    bank: Bank,
-    source: str | os.PathLike[str],
-    *,
-    cohort: str | Iterable[str] | None = None,
-    model: str | Iterable[str] | None = None,
-    rename: Mapping[str, str] | None = None,
-    on_clash: Existing = "refuse",
-    confirm: Callable[[Receipt], bool] = lambda plan: False,
-) -> Pulled:
+@takes(PullOptions)
+def pull(bank: Bank, options: PullOptions) -> Pulled:
     """Copy what this store lacks from a share or any other store. `rename` maps cohorts, models, tilings and labels.
 
     Patients whom the source has withdrawn are erased here first, if `confirm` agrees to the plan. A written copy of
     this store also brings its labels and corrections; where both have changed one, `on_clash="replace"` takes its.
     """
     bank.require_writable()
-    if on_clash not in ("refuse", "keep", "replace"):
-        raise UsageError(f"on_clash must be refuse, keep or replace, not {on_clash!r}.")
-    other = Bank(source)
+    other = Bank(options.source)
     theirs, ours = other.snapshot, bank.refresh()
     if theirs.is_share and leftovers(other):
         _purge_share(other)
-    options = (cohort, model, rename or {}, on_clash)
     if not bank.started:
-        _offer(theirs, ours, *options)  # a mistyped option leaves no empty store
+        _offer(theirs, ours, options)  # a mistyped option leaves no empty store
     with bank.run("pull"):
         # First, so that no clash or mistyped option can hold a withdrawal up.
         news = withdrawing.news(ours, theirs)
-        receipts = [_withdraw(bank, name, ids, confirm) for name, ids in withdrawing.withdrawn(ours, theirs).items()]
+        receipts = [
+            _withdraw(bank, name, ids, options.confirm) for name, ids in withdrawing.withdrawn(ours, theirs).items()
+        ]
         bank.commit(lambda latest: withdrawing.catch_up(latest, theirs, news), "pull")
-        offer = _offer(theirs, bank.snapshot, *options)
-        transfer = Transfer(offer.cargo, bank, on_clash)
+        offer = _offer(theirs, bank.snapshot, options)
+        transfer = Transfer(offer.cargo, bank, cast(Existing, options.on_clash))
         moved = transfer.run()
-        notes = [*offer.notes, *transfer.notes, *withdrawing.inherit(bank, theirs, offer.cargo.origins, not cohort)]
+        notes = [
+            *offer.notes,
+            *transfer.notes,
+            *withdrawing.inherit(bank, theirs, offer.cargo.origins, not options.cohort),
+        ]
         publish(bank)
     for note in notes:
         log.warning(note)
@@ -114,15 +110,15 @@ def _withdraw(bank: Bank, cohort: str, ids: dict[str, set[str]], confirm: Callab
     return receipt
 
 
-def _offer(
-    theirs: Snapshot, ours: Snapshot, cohort: Any, model: Any, rename: Mapping[str, str], on_clash: Existing
-) -> _Offer:
+def _offer(theirs: Snapshot, ours: Snapshot, options: PullOptions) -> _Offer:
     """What to pull under which names, and what is left out."""
+    cohort, model, rename = options.cohort, options.model, options.rename or {}
+    on_clash = cast(Existing, options.on_clash)
     if not theirs.origins:  # withdrawals have emptied it
         cohort, model, rename = None, None, {}
     own_copy = ours.is_copy_of(theirs)
     filled = {*theirs.table(Slide)["cohort"], *(theirs.table(Column)["cohort"] if own_copy else ())}
-    chosen = split_names(cohort) if cohort else sorted(filled)
+    chosen = cohort_names(cohort) if cohort else sorted(filled)
     theirs.require_cohorts(*chosen)
     columns = theirs.find(Column, cohort=chosen)
     identifiers = theirs.models.keys() | {column.name for column in columns}

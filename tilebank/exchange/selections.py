@@ -5,8 +5,6 @@ copied finds its own, and two copies part as soon as one is changed. Where the s
 tells its cohorts, models and labels, and a second hash tells whether a condition is the one that it was made with.
 """
 
-import os
-from collections.abc import Iterable
 from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,8 @@ from typing import Any
 import polars as pl
 
 from tilebank.errors import LedgerError, QueryError, StoreError, listing
-from tilebank.names import identifier, split_names
+from tilebank.exchange.options import ShareOptions
+from tilebank.names import as_list, identifier, split_names
 from tilebank.output.progress import log
 from tilebank.query.cohort import Cohort, select
 from tilebank.store.bank import Bank
@@ -28,23 +27,15 @@ SELECTION, CONDITION = "selection", "condition"  # a share's settings
 class Request:
     """One call of `share`. An option that was left out is None, and `before` is None for a new share."""
 
-    def __init__(
-        self,
-        bank: Bank,
-        share: Snapshot | None,
-        cohort: Any,
-        model: str | Iterable[str] | None,
-        where: str | None,
-        labels: str | Iterable[str] | None,
-        key_file: str | os.PathLike[str] | None,
-    ) -> None:
+    def __init__(self, bank: Bank, share: Snapshot | None, options: ShareOptions) -> None:
+        cohort: Any = options.cohort
         self.bank, self.source, self.settings = bank, bank.snapshot, share.settings if share else {}
         self.listed = hasattr(cohort, "columns") or isinstance(cohort, Cohort)  # ids, which are not remembered
         self.cohort: Any = cohort if self.listed or cohort is None else split_names(cohort)
-        self.models = sorted({self.source.model(name).model for name in split_names(model)}) if model else None
-        self.where = where or None
-        self.labels = labels if labels is None else [labels] if isinstance(labels, str) else list(labels)
-        self.key_file = str(Path(key_file).resolve()) if key_file else None
+        self.models = sorted({self.source.model(name).model for name in split_names(options.model or ())}) or None
+        self.where = options.where or None
+        self.labels = None if options.labels is None else as_list(options.labels)
+        self.key_file = str(Path(options.pseudonym_key).resolve()) if options.pseudonym_key else None
         self.pinned = self.source.version if bank.ref else None
         self.recalled = self._recall(share) if share else None
         self.before = self.recalled

@@ -2,10 +2,9 @@
 
 import hashlib
 import html
-import os
 import re
 import secrets
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +13,7 @@ import polars as pl
 
 from tilebank.errors import ConflictError, InputError, QueryError, count, listing
 from tilebank.exchange.identifiers import refuse_identifiers
+from tilebank.exchange.options import ShareOptions
 from tilebank.exchange.selections import Request
 from tilebank.exchange.sending import (
     earlier_share,
@@ -25,6 +25,7 @@ from tilebank.exchange.sending import (
     write_share,
 )
 from tilebank.exchange.transfer import Cargo, Labels, Moved, travelling
+from tilebank.options import takes
 from tilebank.output.progress import log, size, text_table
 from tilebank.query.cohort import Cohort, select
 from tilebank.query.labels.catalog import SLIDE
@@ -113,29 +114,19 @@ class Shared:
         return " ".join(parts)
 
 
-def share(
-    bank: Bank,
-    destination: str | os.PathLike[str],
-    *,
-    cohort: str | Iterable[str] | None = None,
-    model: str | Iterable[str] | None = None,
-    where: str | None = None,
-    labels: str | Iterable[str] | None = None,
-    pseudonym_key: str | os.PathLike[str] | None = None,
-    dry_run: bool = False,
-    confirm: Callable[[Widening], bool] = lambda added: False,
-) -> Shared:
+@takes(ShareOptions)
+def share(bank: Bank, options: ShareOptions) -> Shared:
     """Write a self-contained store of a selection, or bring an earlier share at `destination` up to date.
 
     Only the `labels` named go with it. `pseudonym_key` is a file, made if missing, whose key replaces the ids.
     As that hides a barcode, `sample_kind` then goes too if some slide is normal tissue.
     In an update, an argument that is left out keeps its earlier value, and `confirm` must agree to a wider selection.
     """
-    snapshot, target = bank.refresh(), share_folder(bank.folder, destination)
+    snapshot, target = bank.refresh(), share_folder(bank.folder, options.destination)
     earlier = earlier_share(snapshot, target)
     # First, so that no refusal or mistyped option can hold a withdrawal up.
-    removed = send_withdrawals(snapshot, target) if earlier and not dry_run else 0
-    request = Request(bank, earlier, cohort, model, where, labels, pseudonym_key)
+    removed = send_withdrawals(snapshot, target) if earlier and not options.dry_run else 0
+    request = Request(bank, earlier, options)
     chosen, wanted = request.choose()
     if not earlier and _with_vectors(chosen, wanted.models)[1].is_empty():  # withdrawals may empty an earlier share
         raise empty_selection()
@@ -145,8 +136,9 @@ def share(
         require_same_ids(earlier, key_id)
     held = set(earlier.table(Slide).select(SLIDE).rows()) if earlier else set()
     slides = _slides(_with_vectors(chosen, wanted.models)[0], key, earlier, held if wanted.closed else None)
-    for name in wanted.models if model else ():
-        _warn_of_gaps(chosen, name)
+    if options.model:
+        for name in wanted.models:
+            _warn_of_gaps(chosen, name)
     chosen, vectors = _with_vectors(_only(chosen, slides), wanted.models)
 
     known = {name for level in ("patient", "slide", "tile") for name in chosen.catalog.names(level)}
@@ -175,9 +167,9 @@ def share(
     widening = _widening(snapshot, request.before, wanted, new, set(vectors["model"])) if request.before else None
     withdrawn = len({record.patient for record in snapshot.erasures})
     shared = Shared(_contents(cargo, vectors), list(levels), ids, key is not None, withdrawn, widening=widening)
-    if dry_run:
+    if options.dry_run:
         return shared
-    if widening and not confirm(widening):
+    if widening and not options.confirm(widening):
         raise ConflictError(f"{widening} Nothing was added. To send it, share with `confirm=lambda added: True`.")
     log.info(f"This leaves the store:\n{shared.plan}")
     moved = write_share(cargo, target, shared.card, key_id, request.remember(wanted, vectors))

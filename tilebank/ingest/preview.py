@@ -1,7 +1,6 @@
 """One HTML page of a cohort's previews, with the slides that deserve a look first."""
 
 import base64
-import os
 from dataclasses import dataclass, replace
 from html import escape
 from pathlib import Path
@@ -10,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from tilebank.errors import InputError, MissingDataError, UsageError, count, listing
+from tilebank.ingest.options import PreviewOptions
 from tilebank.ingest.tiles.previews import KEPT, TINTS
+from tilebank.options import takes
 from tilebank.output.files import write_file
 from tilebank.query.cohort import Cohorts, select
 from tilebank.store.bank import Bank
@@ -46,15 +47,14 @@ class _Card:
     picture: Attachment | bytes | None
 
 
-def preview(
-    bank: Bank, *, cohort: str, out: str | os.PathLike[str], tiling: str | None = None, pictures: int = 500
-) -> Path:
+@takes(PreviewOptions)
+def preview(bank: Bank, options: PreviewOptions) -> Path:
     """Write one self-contained page: slides that were not stored, then outliers, then the rest.
 
     The first `pictures` slides show their preview, and the others their numbers alone.
     """
-    snapshot, out = bank.snapshot, Path(out)
-    cohort, keys = _selected(snapshot, cohort)
+    snapshot, out = bank.snapshot, Path(options.out)
+    cohort, keys = _selected(snapshot, options.cohort)
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"{out} is no name for a web page. End it in .html.")
     previews, outcomes = snapshot.find(Attachment, **keys, name="preview"), snapshot.find(Outcome, **keys)
@@ -65,7 +65,7 @@ def preview(
         )
     first = first_twins(snapshot)
     distinct = [name for name in tilings if first.get(name, name) == name or first[name] not in tilings]
-    if (tiling := tiling or (distinct[0] if len(distinct) == 1 else "")) not in tilings:
+    if (tiling := options.tiling or (distinct[0] if len(distinct) == 1 else "")) not in tilings:
         raise InputError(f"Cohort {cohort} has previews under {listing(tilings, 20)}. Choose one with --tiling.")
     problems = {outcome.slide_id: _problem(outcome) for outcome in outcomes if outcome.tiling == tiling}
     stored = _stored(snapshot, keys, tiling, {p.slide_id: p for p in previews if p.tiling == tiling})
@@ -82,7 +82,7 @@ def preview(
         "<p>Unmarked: glass that was never read, and the margin narrower than a tile."
         + "".join(f'<i style="background:rgb{colour}"></i>{meaning}' for meaning, colour in key.items())
     )
-    figures = "".join(_figure(snapshot, card, place < pictures) for place, card in enumerate(cards))
+    figures = "".join(_figure(snapshot, card, place < options.pictures) for place, card in enumerate(cards))
     write_file(out.resolve(), f"{head}</p><main>{figures}</main></html>".encode())
     return out
 

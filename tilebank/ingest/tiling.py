@@ -1,44 +1,36 @@
 """The named, fixed rules by which slides are cut into tiles."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from tilebank.errors import UsageError
+from tilebank.options import Choice, Count, Number, Options
 
 # tissue: the edge test and faint tissue, after skipping glass, and without ink on bare glass.
 # stamp: the edge test alone, on every tile of level 0, as in STAMP 1. none: every tile is kept.
 BACKGROUNDS = ("tissue", "stamp", "none")
 # raw: the scanner's values, which encoders were trained on. srgb: through the slide's ICC profile, if it has one.
 COLOURS = ("raw", "srgb")
+OVERLAP = Number("How much of its edge a tile shares with its neighbour.", "SHARE", least=0, most=0.9)
+GIVEN_MPP = (0.01, 1000)  # the scales that a user may state for a slide
 
 
 @dataclass(frozen=True)
-class Tiling:
+class Tiling(Options):
     """`overlap` is a share of the edge. `max_tiles` keeps a sample of each slide's tiles, drawn by `seed`."""
 
-    tile_um: float = 256.0
-    tile_px: int = 224
-    background: str = "tissue"
-    overlap: float = 0.0
-    max_tiles: int | None = None
-    seed: int = 0
-    colour: str = "raw"
+    tile_um: Annotated[float, Number("A tile's edge in µm.", least=1, most=100_000)] = 256
+    tile_px: Annotated[int, Count("A tile's edge in pixels.", least=16, most=4096)] = 224
+    background: Annotated[str, Choice("The rule by which tiles are dropped.", among=BACKGROUNDS)] = "tissue"
+    overlap: Annotated[float, OVERLAP] = 0
+    max_tiles: Annotated[int | None, Count("Keep a sample of each slide's tiles.")] = None
+    seed: Annotated[int, Count("That sample's seed.", least=0)] = 0
+    colour: Annotated[str, Choice("srgb applies a slide's ICC profile.", among=COLOURS)] = "raw"
 
     def __post_init__(self) -> None:
-        for option, value, allowed, valid in (
-            ("--tile-um", self.tile_um, "from 1 to 100,000", 1 <= self.tile_um <= 100_000),
-            ("--tile-px", self.tile_px, "a whole number from 16 to 4,096", self.tile_px in range(16, 4097)),
-            ("--background", self.background, " or ".join(BACKGROUNDS), self.background in BACKGROUNDS),
-            ("--overlap", self.overlap, "a share of the edge from 0 to 0.9", 0 <= self.overlap <= 0.9),
-            ("--max-tiles", self.max_tiles, "1 or more", self.max_tiles is None or self.max_tiles >= 1),
-            ("--seed", self.seed, "0 or more", self.seed >= 0),
-            ("--colour", self.colour, " or ".join(COLOURS), self.colour in COLOURS),
-        ):
-            if not valid:
-                raise UsageError(f"{option} cannot be {value!r}. It must be {allowed}.")
+        super().__post_init__()
         # One rule has one spelling, so that equal names mean equal records.
         object.__setattr__(self, "tile_um", float(self.tile_um))
-        object.__setattr__(self, "tile_px", int(self.tile_px))
         object.__setattr__(self, "overlap", float(self.overlap))
         object.__setattr__(self, "seed", self.seed if self.max_tiles else 0)
 

@@ -3,30 +3,17 @@
 Vectors are (bags, tiles, dim) of any float type. A mask is (bags, tiles), true for real tiles, or None without padding.
 """
 
-from dataclasses import dataclass
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tilebank.models.architecture import Architecture
+
 HEADS = 8
 # Large bags are widened to float32 this many tiles at a time.
 CHUNK = 16384
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """The shape of an aggregator. `attention_width`, `gated`, `relu` and `dropout` are ABMIL's."""
-
-    kind: str
-    width: int = 512
-    attention_width: int = 256
-    gated: bool = True
-    relu: bool = True
-    dropout: float = 0.0
-    head_widths: tuple[int, ...] = ()
-    one_logit: bool = False  # two classes share one output
 
 
 def masked_softmax(scores: Tensor, mask: Tensor | None) -> Tensor:

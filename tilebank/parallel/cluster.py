@@ -7,10 +7,10 @@ from functools import cache, partial
 from queue import Queue
 from typing import Any, Self
 
-from tilebank.errors import UsageError
+from tilebank.parallel.options import MAX_WORKERS
 from tilebank.parallel.pool import Pool, Process, Task, Worker, WorkerLost, cpus, share_of, take
 
-RETRIES, MOST_WORKERS = 2, 4096
+RETRIES = 2
 
 
 class Team:
@@ -28,11 +28,9 @@ class Team:
         workers: int | None = None,
         gpus: bool = True,
         cores: int | None = None,
-        most: int = MOST_WORKERS,
+        most: int = MAX_WORKERS,
         ray: str | None = None,
     ) -> None:
-        if workers is not None and not 1 <= workers <= MOST_WORKERS:
-            raise UsageError(f"--workers cannot be {workers}. Give a number from 1 to {MOST_WORKERS:,}.")
         self._make = cache(make)
         members: Sequence[Worker] = []
         if ray:

@@ -12,6 +12,7 @@ import polars as pl
 
 from tilebank.errors import MissingDataError, QueryError, count, listing
 from tilebank.names import Frame, Names, split_names
+from tilebank.options import plain_errors
 from tilebank.output.progress import log
 from tilebank.query import normal_tissue, splits
 from tilebank.query.bags import pairing
@@ -99,6 +100,7 @@ class Cohort:
         """Whether a label belongs to a `patient`, a `slide` or a `tile`."""
         return self.catalog.level(label)
 
+    @plain_errors
     def labels(self, *labels: str, text: bool = False) -> pl.DataFrame:
         """A row per selected slide, with these patient and slide labels. With `text` they are as typed."""
         names = list(dict.fromkeys(map(self.catalog.label, labels)))
@@ -107,6 +109,7 @@ class Cohort:
         self._require_none_erased()
         return self.catalog.of_slides(self.ids, names, text)
 
+    @plain_errors
     def where(self, condition: str, params: Any = None) -> "Cohort":
         """The slides that meet a SQL condition on `patients` and `slides`, and so the patients who have one."""
         if not isinstance(condition, str):
@@ -153,11 +156,13 @@ class Cohort:
         log.warning(f"Left out {count(len(gone), 'slide')} of {REASON}{patients}. {HOW_TO_ASK}")
         return kept
 
+    @plain_errors
     def having(self, models: Names, tiling: str | None = None) -> "Cohort":
         """Only the slides that have all these models."""
         choice = pairing.choose(self.snapshot, self.ids, models, tiling)
         return replace(self, ids=choice.complete, steps=(*self.steps, f"having {'+'.join(choice.models)}"))
 
+    @plain_errors
     def subsample(self, n: int, stratify: Strata = None, seed: int = 0) -> "Cohort":
         """`n` patients in the class ratio of the whole. For one seed, a smaller subsample lies within a larger."""
         if not isinstance(n, int | np.integer) or not 0 < n <= len(self):
@@ -165,6 +170,7 @@ class Cohort:
         order = splits.nested_order(self._strata(stratify), splits.lottery(self.patient_ids, "subsample", seed))
         return self._narrow(self.patient_ids[order[:n]], PATIENT, f"subsample of {n}, seed {seed}")
 
+    @plain_errors
     def groups(self, group: str | None = None) -> pl.DataFrame:
         """A `group` number per patient, equal for those who share a copy of a slide or a value of `group`."""
         links = [splits.copies(self.snapshot, self.ids)]
@@ -172,6 +178,7 @@ class Cohort:
             links.append(self.labels(group).select(*PATIENT, link=self.catalog.label(group)))
         return self.patient_ids.with_columns(group=splits.connect(self.patient_ids, links))
 
+    @plain_errors
     def folds(self, k: int = 5, stratify: Strata = None, seed: int = 0, group: str | None = None) -> list[Fold]:
         """`k` (train, test) pairs that test each patient once. No value of `group`, say a site, is on both sides."""
         groups = self.groups(group)["group"].to_numpy()
@@ -213,6 +220,7 @@ class Cohort:
             log.warning(f"The split leaves out {count(left, 'selected patient')}.")
         return sides
 
+    @plain_errors
     def bags(
         self,
         models: Names,
@@ -245,6 +253,7 @@ class Cohort:
         listed, classes = (None if each is None else list(each) for each in (labels, classes))
         return Bags(bags, choice.models, choice.tiling, per, size, seed, listed, classes)
 
+    @plain_errors
     def tiles(
         self,
         models: Names,
@@ -262,12 +271,22 @@ class Cohort:
         slides = self.labels(*(name for name in names if name not in per_tile))
         return TileMatrix(pieces, slides, lambda piece: read(piece, per_tile), choice.models, choice.tiling)
 
-    def pooled(self, models: Names, label: Names | None = None, *, per: str = "patient", **options: Any) -> Matrix:
-        """The mean vector of each patient's or slide's tiles, as float32. `options` are those of `bags`."""
+    @plain_errors
+    def pooled(
+        self,
+        models: Names,
+        label: Names | None = None,
+        *,
+        per: str = "patient",
+        where: str | None = None,
+        tiling: str | None = None,
+        shared_tiles: bool = False,
+    ) -> Matrix:
+        """The mean vector of each patient's or slide's tiles, as float32. The options are those of `bags`."""
         labels = [label] if isinstance(label, str) else list(label or ())
         cohort = self.described_by(labels)
         frame = cohort._per(per, labels)
-        return pool(cohort.bags(models, per=per, **options), frame)
+        return pool(cohort.bags(models, per=per, where=where, tiling=tiling, shared_tiles=shared_tiles), frame)
 
     def at(self, snapshot: Snapshot) -> "Cohort":
         """The same slides at another version of their store, as far as it has them."""

@@ -1,17 +1,16 @@
 """Any selection, written as the folder of features and tables that another tool reads."""
 
-import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from tilebank.errors import InputError, QueryError, UsageError, count, listing
-from tilebank.names import file_name
+from tilebank.errors import InputError, QueryError, count, listing
+from tilebank.names import as_list, file_name
+from tilebank.options import takes
 from tilebank.output.files import LOCK, PARTIAL, remove_unlocked, scratch_in
 from tilebank.output.progress import log, progress
 from tilebank.output.spreadsheets import escape_formulas
@@ -19,53 +18,36 @@ from tilebank.query.bags import pairing
 from tilebank.query.cohort import Cohort, select, version_to_read
 from tilebank.query.export_formats import FORMATS, Item
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
+from tilebank.query.options import ExportOptions
 from tilebank.store import tilings
 from tilebank.store.bank import Bank
 from tilebank.store.records import Slide
 
 
-def export(
-    bank: Bank,
-    folder: str | os.PathLike[str],
-    *,
-    model: str | Iterable[str],
-    format: str,
-    cohort: Any = None,
-    where: str | None = None,
-    patients: int | None = None,
-    stratify: str | None = None,
-    seed: int = 0,
-    labels: Sequence[str] | None = None,
-    tiling: str | None = None,
-    shared_tiles: bool = False,
-    mpp: float | None = None,
-    tile_um: float | None = None,
-) -> pl.DataFrame:
+@takes(ExportOptions)
+def export(bank: Bank, options: ExportOptions) -> pl.DataFrame:
     """Write a file per slide, with a slide table and a clinical table, into a new folder. Returns the files.
 
-    `cohort` is names or a Cohort, and `patients` draws a subsample. Only the `labels` named are written, and
+    `patients` draws a subsample. Only the `labels` named are written, and
     a patient's label leaves out normal tissue. `mpp` and `tile_um` serve slides that were stored without.
     """
-    folder = Path(folder)
-    if format not in FORMATS:
-        raise UsageError(f"There is no format {format!r}. Choose among {listing(FORMATS)}.")
+    folder, format, labels = Path(options.folder), options.format, as_list(options.labels or ())
     if folder.exists():
         remove_unlocked(folder)
         _require_empty(folder)
-    if stratify and patients is None:
-        raise UsageError("--stratify is for a subsample. Give its size with --patients.")
-    if not all(0 < size < math.inf for size in (mpp, tile_um) if size is not None):
-        raise UsageError("--mpp and --tile-um must be positive numbers.")
-    chosen = select(version_to_read(bank, cohort), cohort, where).described_by(labels or ())
-    chosen = chosen if patients is None else chosen.subsample(patients, stratify, seed)
+    chosen = select(version_to_read(bank, options.cohort), options.cohort, options.where).described_by(labels)
+    if options.patients is not None:
+        chosen = chosen.subsample(options.patients, options.stratify, options.seed)
     snapshot = chosen.snapshot
-    choice = pairing.choose(snapshot, chosen.ids, model, tiling)
-    pieces, read_labels = pairing.pair(chosen.catalog, choice, None, None, shared_tiles, any_scale=True)
+    choice = pairing.choose(snapshot, chosen.ids, options.model, options.tiling)
+    pieces, read_labels = pairing.pair(chosen.catalog, choice, None, None, options.shared_tiles, any_scale=True)
     slides = _named(
         pl.DataFrame([piece[:3] for piece in pieces], dict.fromkeys(IDS, str), orient="row")
         .join(choice.files.unique(SLIDE).select(*SLIDE, "layout", "tile_um"), on=SLIDE, maintain_order="left")
         .join(snapshot.table(Slide).select(*SLIDE, "mpp", "width", "height"), on=SLIDE, maintain_order="left")
-        .with_columns(pl.col("mpp").fill_null(pl.lit(mpp)), pl.col("tile_um").fill_null(pl.lit(tile_um)))
+        .with_columns(
+            pl.col("mpp").fill_null(pl.lit(options.mpp)), pl.col("tile_um").fill_null(pl.lit(options.tile_um))
+        )
     )
     _require_geometry(slides, format)
     levels = _labels_named(chosen, labels, format)
@@ -92,9 +74,9 @@ def export(
     return slides.select(*IDS, tiles=pl.Series([piece.tiles for piece in pieces]), file=pl.Series(files))
 
 
-def _labels_named(chosen: Cohort, labels: Sequence[str] | None, format: str) -> dict[str, list[str]]:
+def _labels_named(chosen: Cohort, labels: list[str], format: str) -> dict[str, list[str]]:
     """By level."""
-    wanted = {chosen.catalog.label(name) for name in ([labels] if isinstance(labels, str) else labels or ())}
+    wanted = {chosen.catalog.label(name) for name in labels}
     levels = {
         level: [name for name in chosen.catalog.names(level) if name in wanted]
         for level in ("patient", "slide", "tile")

@@ -1,7 +1,6 @@
 """The stored tiles that are most like a tile, a slide or an image."""
 
 import os
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,12 +13,13 @@ from tilebank.errors import (
     QueryError,
     StoreError,
     UnreachableError,
-    UsageError,
     count,
     listing,
 )
 from tilebank.names import split_names
+from tilebank.options import takes
 from tilebank.output.progress import log
+from tilebank.search.options import SimilarOptions
 from tilebank.store.bank import Bank
 from tilebank.store.published import neighbours
 from tilebank.store.published.neighbours import Searcher
@@ -31,50 +31,28 @@ from tilebank.store.write.entries import as_json
 if TYPE_CHECKING:
     from tilebank.query.cohort import Cohorts
 
-MOST_RESULTS = 100_000
 RESULT = ("cohort", "patient_id", "slide_id", "x", "y", "distance")
 
 
-def similar(
-    bank: Bank,
-    *,
-    model: str,
-    slide: str | None = None,
-    at: Sequence[float] | None = None,
-    image: Any = None,
-    vector: Any = None,
-    k: int = 10,
-    cohort: str | Iterable[str] | None = None,
-    where: str | None = None,
-    slide_cohort: str | None = None,
-    tiling: str | None = None,
-    same_patient: bool = False,
-    encoder: Any = None,
-    exact: bool = False,
-    sheet: str | os.PathLike[str] | None = None,
-) -> pl.DataFrame:
+@takes(SimilarOptions)
+def similar(bank: Bank, options: SimilarOptions) -> pl.DataFrame:
     """The `k` nearest tiles by cosine distance, nearest first.
 
     The query is the tile of `slide` that holds the point `at` (in µm), the mean of all its tiles, an `image` (a file
     or an RGB array), or a `vector`. The slide's own patient is left out unless `same_patient`. A large store is indexed
     on first use, unless `exact`. `sheet` is a picture file to draw the tiles in.
     """
-    if sum(query is not None for query in (slide, image, vector)) != 1 or (at is not None and slide is None):
-        raise UsageError("Give one query: --slide (with --at X,Y for one of its tiles), --image, or a vector.")
-    if not 1 <= k <= MOST_RESULTS:
-        raise UsageError(f"-k must be from 1 to {MOST_RESULTS:,}, not {k}.")
-    if sheet and Path(sheet).suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        raise UsageError(f"The contact sheet {sheet} must be a .png or .jpg file.")
-    if "+" in model:
-        raise QueryError(f"A search takes one model. Choose one of {listing(split_names(model))}.")
+    tiling, vector, image = options.tiling, options.vector, options.image
+    if "+" in options.model:
+        raise QueryError(f"A search takes one model. Choose one of {listing(split_names(options.model))}.")
     snapshot = bank.snapshot
-    stored = snapshot.model(model)
+    stored = snapshot.model(options.model)
     tiles = neighbours.searcher(snapshot, stored.model)
-    grids, source = _selected(tiles, cohort, where), None
-    if slide is not None:
-        source = _source(tiles, grids, slide, slide_cohort, tiling)
+    grids, source = _selected(tiles, options.cohort, options.where), None
+    if options.slide is not None:
+        source = _source(tiles, grids, options.slide, options.slide_cohort, tiling)
         tiling = source["tiling"]
-        vector, source["x"], source["y"] = _slide_query(tiles, source, at)
+        vector, source["x"], source["y"] = _slide_query(tiles, source, options.at)
     grids = _one_tiling(grids, tiling, "the slides to search")
     compared = grids if source is None else pl.concat([grids, tiles.grids.filter(number=source["number"])])
     require_one_scale(snapshot, compared, (stored.model,), grids["tiling"][0])
@@ -84,19 +62,19 @@ def similar(
             image,
             stored,
             snapshot.get(Reference, stored.model),
-            model,
-            encoder,
+            options.model,
+            options.encoder,
             snapshot.get(TilingRule, grids["tiling"][0]),
         )
     vector = np.asarray(vector, np.float64).ravel()
     if len(vector) != stored.dim or not 0 < np.linalg.norm(vector) < np.inf:
         raise QueryError(f"The query must be {stored.dim} finite numbers, not all zero, to have a cosine distance.")
-    if source and not same_patient:
+    if source and not options.same_patient:
         grids = grids.filter((grids["cohort"] != source["cohort"]) | (grids["patient_id"] != source["patient_id"]))
         if grids.is_empty():
             raise QueryError(f"No other patient has {stored.model} tiles to search. Add --same-patient.")
 
-    exact = exact or bank.ref is not None or grids["rows"].sum() < neighbours.INDEX_FROM
+    exact = options.exact or bank.ref is not None or grids["rows"].sum() < neighbours.INDEX_FROM
     if not exact and tiles.wants_index:
         try:
             neighbours.build_index(bank, stored.model)
@@ -105,10 +83,10 @@ def similar(
             raise
         except StoreError as error:
             log.warning(f"{error} Tiles without an index are searched exactly.")
-    found = tiles.nearest(vector, grids["number"].to_list(), k, exact)
+    found = tiles.nearest(vector, grids["number"].to_list(), options.k, exact)
     found = tiles.grids[found["number"]].select("cohort", "patient_id", "slide_id", "tile_um").hstack(found)
-    if sheet:
-        _draw(tiles, found, source if at is not None else None, image, Path(sheet))
+    if options.sheet:
+        _draw(tiles, found, source if options.at is not None else None, image, Path(options.sheet))
     return found.select(RESULT)
 
 
@@ -160,13 +138,11 @@ def _source(
     return _one_tiling(grids, tiling, f"slide {slide}").row(0, named=True)
 
 
-def _slide_query(tiles: Searcher, grid: dict[str, Any], at: Sequence[float] | None) -> tuple[np.ndarray, Any, Any]:
+def _slide_query(tiles: Searcher, grid: dict[str, Any], at: Any) -> tuple[np.ndarray, Any, Any]:
     if at is None:
         return tiles.vectors(grid["number"]).mean(axis=0), None, None
     if grid["layout"] != "tiles":
         raise QueryError(f"The {tiles.model} rows of slide {grid['slide_id']} have no positions. Leave out --at.")
-    if len(at) != 2 or not np.isfinite(at).all():
-        raise UsageError(f"--at takes two finite numbers, x and y in µm. Got {at}.")
     xy, edge = tiles.xy(grid["number"]), grid["tile_um"]
     # A corner copied from a result names its own tile, even rounded and among overlapping tiles.
     offsets = np.asarray(at) - xy

@@ -13,6 +13,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 from tests.evaluate.probes import oracles
 from tests.evaluate.probes.vectors import embeddings
 from tilebank.errors import InputError
+from tilebank.evaluate.presets import SGD_PRESETS
 from tilebank.evaluate.probes import sgd
 from tilebank.evaluate.probes.logistic import LogisticProbe
 from tilebank.evaluate.probes.ridge import variable_genes
@@ -57,7 +58,7 @@ def test_constant_vectors_predict_every_class_alike():
 @pytest.mark.parametrize("classes", [2, 3])
 def test_stacked_runs_end_at_the_weights_of_plain_torch_loops(preset, classes):
     x, y, _ = embeddings(700, 12, classes)
-    schedule = replace(sgd.PRESETS[preset], steps=40)
+    schedule = replace(SGD_PRESETS[preset], steps=40)
     runs = [sgd.Run(np.arange(700), NO_ROWS, 0), sgd.Run(np.arange(200, 500), NO_ROWS, 1)]
     for run, weights in zip(runs, sgd.fit_linear(x, y, runs, schedule), strict=True):
         start, rows = sgd.draw(run, weights.shape, schedule)
@@ -83,7 +84,7 @@ class Epochs:
 def test_validation_keeps_an_early_epoch_when_training_harms_it():
     x, y, _ = embeddings(400, 8, 2, signal=2)
     y[300:] = 1 - y[300:]
-    schedule = replace(sgd.PRESETS["paper"], steps=300, learning_rate=0.003)
+    schedule = replace(SGD_PRESETS["paper"], steps=300, learning_rate=0.003)
     runs = [sgd.Run(np.arange(300), rows, 0) for rows in (np.arange(300, 400), NO_ROWS)]
     best, last = (
         balanced_accuracy_score(y[300:], sgd.predict_proba(weights, x[300:]).argmax(1))
@@ -94,7 +95,7 @@ def test_validation_keeps_an_early_epoch_when_training_harms_it():
 
 def test_divergence_is_an_error():
     x, y, _ = embeddings(50, 4, 3)
-    schedule = replace(sgd.PRESETS["paper"], steps=20, learning_rate=1e38)
+    schedule = replace(SGD_PRESETS["paper"], steps=20, learning_rate=1e38)
     with pytest.raises(InputError, match="diverged"):
         sgd.fit_linear(x * 100, y, [sgd.Run(np.arange(50), NO_ROWS, 0)], schedule)
 

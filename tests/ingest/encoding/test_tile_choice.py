@@ -16,7 +16,7 @@ from tests.ingest.service.tools import contents, ingest, make_slides, states
 from tests.ingest.slides import make_slide, reference_tile
 from tests.models.makers import stub
 from tilebank.errors import ConflictError, QueryError, UsageError
-from tilebank.ingest.encoding.tile_choice import TileOptions
+from tilebank.ingest.encoding.tile_choice import TileChoice
 from tilebank.ingest.readers import open_slide
 from tilebank.ingest.readers.sampler import Sampler
 from tilebank.ingest.service import extraction
@@ -36,7 +36,7 @@ LARGE = stub(detail, "large", input_px=448, tile_um=128, tile_px=512)
 
 
 def chosen(*models, **options):
-    tilings = TileOptions.take(options).choose(*resolve_all(models))
+    tilings = TileChoice.of(**options).choose(*resolve_all(models))
     return {name: " ".join(tiling.name for tiling in own) for name, own in tilings.items()}
 
 
@@ -48,7 +48,7 @@ def test_no_default_enlarges_the_tile_of_any_encoder_in_the_catalogue():
     encoders, slide_encoders = resolve_all(list(builtin()))
     for options in ({}, {"tile_um": 100}, {"tile_um": "native"}):
         for readers in ([], slide_encoders):
-            given = TileOptions.take(dict(options)).choose(encoders, readers)
+            given = TileChoice.of(**options).choose(encoders, readers)
             assert all(t.tile_px >= (e.resize_px or e.input_px or 0) for e in encoders for t in given[e.name])
 
 

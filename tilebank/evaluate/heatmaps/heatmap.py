@@ -18,22 +18,23 @@ from tilebank.evaluate.experiment.cases import Cases
 from tilebank.evaluate.feed import pick_device
 from tilebank.evaluate.heatmaps.drawing import ATTENTION, EVIDENCE, Panel, Sheet, Strip, draw, evidence_scale
 from tilebank.evaluate.heatmaps.saliency import Saliency, average, explain
+from tilebank.evaluate.options import AnyRun, HeatmapOptions
 from tilebank.evaluate.predict import trained_on, with_features
 from tilebank.evaluate.runs import run_folder
 from tilebank.evaluate.runs.run_folder import Run
 from tilebank.ingest.originals import reopened
 from tilebank.ingest.readers.qupath import QuPathFrame, may_be_cropped
 from tilebank.names import file_name
+from tilebank.options import takes
 from tilebank.output.files import write_file
 from tilebank.output.progress import log, progress
-from tilebank.query.cohort import Cohorts, select
+from tilebank.query.cohort import Cohorts, select, version_to_read
 from tilebank.store import tilings
 from tilebank.store.bank import Bank
 from tilebank.store.records import Grid, Outcome, Slide
 from tilebank.store.snapshot import Snapshot
 
-MOST_TOP_TILES, TILE_PX, THUMBNAIL_PX = 16, 448, 1200
-AnyRun = Run | str | os.PathLike[str]
+TILE_PX, THUMBNAIL_PX = 448, 1200
 
 
 @dataclass(frozen=True)
@@ -145,7 +146,7 @@ def slide_maps(
     snapshot: Snapshot, run: AnyRun | Iterable[AnyRun], slide: Slide, device: str | None = None, **features: Any
 ) -> list[SlideMap]:
     """A map for each run, named by as much of its path as tells the runs apart."""
-    opened = [Run.open(each) for each in ([run] if isinstance(run, Run | str | os.PathLike) else run)]
+    opened = [Run.open(each) for each in (run if isinstance(run, Iterable) and not isinstance(run, str) else [run])]
     unique = {each.path.resolve(): each for each in opened}
     if not unique:
         raise UsageError("Name at least one run.")
@@ -180,35 +181,26 @@ def frame_without_file(slide: Slide) -> QuPathFrame:
     return QuPathFrame((slide.mpp, slide.mpp), (left, top))
 
 
-def heatmap(
-    bank: Bank,
-    run: AnyRun | Iterable[AnyRun],
-    *,
-    slide: str,
-    out: str | os.PathLike[str],
-    cohort: str | None = None,
-    top: int = 8,
-    slide_file: str | os.PathLike[str] | None = None,
-    model: Any = None,
-    trust_model: bool = False,
-    device: str | None = None,
-) -> pl.DataFrame:
+@takes(HeatmapOptions)
+def heatmap(bank: Bank, options: HeatmapOptions) -> pl.DataFrame:
     """Map one slide with one run or several, each by the folds that never trained on its patient.
 
     Writes one picture, and for each run a table of tiles and GeoJSON for QuPath. Returns a row per file.
     """
-    if not 0 <= top <= MOST_TOP_TILES:
-        raise UsageError(f"--top must be from 0 to {MOST_TOP_TILES}. Got {top}.")
-    snapshot, folder = bank.snapshot, Path(out).expanduser()
+    snapshot, folder = version_to_read(bank, options.cohort), Path(options.out).expanduser()
     if folder.is_file():
         raise InputError(f"{folder} is a file. Give a folder as --out.")
-    record = find_slide(snapshot, slide, cohort)
-    stem = f"{record.cohort}-{slide}" if len(snapshot.find(Slide, slide_id=slide)) > 1 else slide
-    with reopened(snapshot, record, slide_file) as reader:
+    record = find_slide(snapshot, options.slide, options.cohort)
+    stem = (
+        f"{record.cohort}-{options.slide}" if len(snapshot.find(Slide, slide_id=options.slide)) > 1 else options.slide
+    )
+    with reopened(snapshot, record, options.slide_file) as reader:
         if reader is None:
             log.info("Without the slide there is no thumbnail and there are no tile images. --slide-file gives it.")
-        maps = slide_maps(snapshot, run, record, device, model=model, trust_model=trust_model)
-        figure, picture = draw(sheet(record, maps, reader, top)), io.BytesIO()
+        maps = slide_maps(
+            snapshot, options.run, record, options.device, model=options.model, trust_model=options.trust_model
+        )
+        figure, picture = draw(sheet(record, maps, reader, options.top)), io.BytesIO()
         frame = QuPathFrame.of(reader) if reader else frame_without_file(record)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
@@ -221,5 +213,5 @@ def heatmap(
         run_folder.write_csv(each.table(), table)
         write_file(shapes, each.geojson(frame))
         files += [(each.name, " ".join(map(str, each.folds)), str(path)) for path in (table, shapes)]
-    log.info(f"Mapped {count(max(len(each.xy) for each in maps), 'tile')} of {slide}.")
+    log.info(f"Mapped {count(max(len(each.xy) for each in maps), 'tile')} of {options.slide}.")
     return pl.DataFrame(files, ["run", "folds", "file"], orient="row")

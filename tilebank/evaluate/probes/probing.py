@@ -11,6 +11,7 @@ import polars as pl
 import xxhash
 
 from tilebank.errors import InputError, QueryError, count, listing
+from tilebank.evaluate.options import ProbeOptions
 from tilebank.evaluate.probes import results
 from tilebank.evaluate.probes.protocols import Protocol, Result, Task, checked_protocol, spellings
 from tilebank.evaluate.probes.samples import EXPRESSION, Samples, gather
@@ -28,6 +29,7 @@ from tilebank.evaluate.runs import folders, run_folder
 from tilebank.evaluate.runs.folders import OccupiedError, Record
 from tilebank.ingest.spots.expression import read_genes
 from tilebank.names import identifier, split_names
+from tilebank.options import takes
 from tilebank.output.progress import log, progress
 from tilebank.query.cohort import Cohort, select
 from tilebank.store.bank import Bank
@@ -37,7 +39,24 @@ MOST_CLASSES = 1000
 UNITS = ("tile", "slide", "patient")
 
 
-def probe(
+@takes(ProbeOptions)
+def probe(bank: Bank, options: ProbeOptions) -> pl.DataFrame:
+    """Score frozen vectors with `logistic`, `sgd`, `ridge` or `abmil`. Writes a run folder and returns its summary.
+
+    Each of `models` is scored on its own, and may be a concatenation; `mean_token` adds each one's CLS+mean. A sample
+    is a tile, a slide or a patient (`per`), by default as the label is. `splits` is a label, a table, or "none"; by
+    default the label `split` is used if there is one, and otherwise `folds` folds by patient for each seed. `test`
+    names cohorts to report on instead. `shots` adds fits on that many samples a class. Of two classes, AUPRC and F1 are
+    those of `positive`.
+
+    Options of one protocol: `preset` and `steps` (sgd); `epochs` and `bag_size` (abmil); `learning_rate`, `batch_size`,
+    `patience` and `device` (both); `genes` (ridge, whose label is "expression" or numeric labels joined by +).
+    """
+    given = {name: value for name, value in vars(options).items() if value is not None}
+    return _probe(bank, **given)
+
+
+def _probe(
     bank: Bank,
     *,
     cohort: str,
@@ -58,17 +77,6 @@ def probe(
     positive: str | None = None,
     **options: Any,
 ) -> pl.DataFrame:
-    """Score frozen vectors with `logistic`, `sgd`, `ridge` or `abmil`. Writes a run folder and returns its summary.
-
-    Each of `models` is scored on its own, and may be a concatenation; `mean_token` adds each one's CLS+mean. A sample
-    is a tile, a slide or a patient (`per`), by default as the label is. `splits` is a label, a table, or "none"; by
-    default the label `split` is used if there is one, and otherwise `folds` folds by patient for each seed. `test`
-    names cohorts to report on instead. `shots` adds fits on that many samples a class. Of two classes, AUPRC and F1 are
-    those of `positive`.
-
-    Options of one protocol: `preset` and `steps` (sgd); `epochs` and `bag_size` (abmil); `learning_rate`, `batch_size`,
-    `patience` and `device` (both); `genes` (ridge, whose label is "expression" or numeric labels joined by +).
-    """
     options, shots = {key: value for key, value in options.items() if value is not None}, sorted(set(shots))
     method = checked_protocol(protocol, options, folds=folds, seeds=seeds, seed=seed, shots=shots)
     folder, earlier = folders.claim(out, "probe")

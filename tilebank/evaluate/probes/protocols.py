@@ -61,7 +61,7 @@ def _logistic(task: Task, model: str, folds: Sequence[Fold]) -> Iterator[Result]
 
 
 def _schedule(options: dict[str, Any]) -> Any:
-    from tilebank.evaluate.probes.sgd import PRESETS
+    from tilebank.evaluate.presets import SGD_PRESETS as PRESETS
 
     if (name := options.get("preset", "paper")) not in PRESETS:
         raise UsageError(f"There is no preset {name!r}. Choose from {listing(PRESETS)}.")

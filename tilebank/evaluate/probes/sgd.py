@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from sklearn.utils.class_weight import compute_sample_weight
 
 from tilebank.errors import InputError
+from tilebank.evaluate.presets import SgdSchedule
 from tilebank.output.progress import progress
 
 Array = NDArray[Any]
@@ -17,21 +18,6 @@ Array = NDArray[Any]
 # The batches of this many runs fit in a processor's cache.
 RUNS_TOGETHER = 5
 MOMENTUM, BETA2, EPSILON, WEIGHT_DECAY = 0.9, 0.999, 1e-8, 0.01
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """`patience` is in epochs. The cosine is laid over `steps`, whether it advances by step or by epoch."""
-
-    adamw: bool
-    cosine_by_epoch: bool
-    steps: int = 12_500
-    batch_size: int = 256
-    learning_rate: float = 3e-4
-    patience: int | None = None
-
-
-PRESETS = {"paper": Schedule(adamw=False, cosine_by_epoch=False), "eva": Schedule(adamw=True, cosine_by_epoch=True)}
 
 
 @dataclass(frozen=True)
@@ -43,7 +29,7 @@ class Run:
     seed: int
 
 
-def draw(run: Run, shape: tuple[int, int], schedule: Schedule) -> tuple[Array, Array]:
+def draw(run: Run, shape: tuple[int, int], schedule: SgdSchedule) -> tuple[Array, Array]:
     """A run's first weights, as `torch.nn.Linear` draws them, and its (steps, batch) rows, with -1 as padding."""
     rng = np.random.default_rng(run.seed)
     start = rng.uniform(-1, 1, shape).astype(np.float32) / np.float32(np.sqrt(shape[1] - 1))
@@ -54,7 +40,7 @@ def draw(run: Run, shape: tuple[int, int], schedule: Schedule) -> tuple[Array, A
     return start, epochs.reshape(-1, schedule.batch_size)[: schedule.steps]
 
 
-def fit_linear(x: Array, y: Array, runs: Sequence[Run], schedule: Schedule, device: Any = "cpu") -> Array:
+def fit_linear(x: Array, y: Array, runs: Sequence[Run], schedule: SgdSchedule, device: Any = "cpu") -> Array:
     """Train on class numbers `y`. Returns (runs, logits, width + 1), the bias last; two classes share one logit."""
     # A column of ones carries the bias. Padding points at a last row of zeros, which has no gradient.
     table = np.zeros((len(x) + 1, x.shape[1] + 1), np.float16 if x.dtype == np.float16 else np.float32)
@@ -95,7 +81,9 @@ class _BestEpoch:
             self.best, self.waited, self.weights = score, 0, weights.clone()
 
 
-def _fit_together(vectors: torch.Tensor, y: Array, runs: Sequence[Run], schedule: Schedule, bar: Any) -> torch.Tensor:
+def _fit_together(
+    vectors: torch.Tensor, y: Array, runs: Sequence[Run], schedule: SgdSchedule, bar: Any
+) -> torch.Tensor:
     def tensor(array: Array, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.as_tensor(array, dtype=dtype, device=vectors.device)
 

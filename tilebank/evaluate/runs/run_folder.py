@@ -16,6 +16,7 @@ from polars import selectors
 from tilebank.errors import InputError, listing
 from tilebank.evaluate.experiment import events
 from tilebank.evaluate.objectives import Classes, Objective, Regression, Survival
+from tilebank.evaluate.options import AnyRun
 from tilebank.evaluate.runs import folders, local_paths, unhashed
 from tilebank.evaluate.runs.folders import FORMAT, RECORD, DamagedRunError, Record
 from tilebank.output.files import write_file
@@ -131,8 +132,8 @@ class Run:
     record: dict[str, Any]
 
     @classmethod
-    def open(cls, run: "str | os.PathLike[str] | Self") -> Self:
-        path = run.path if isinstance(run, Run) else Path(run).expanduser()
+    def open(cls, run: AnyRun) -> Self:
+        path = Path(run if isinstance(run, str | os.PathLike) else run.path).expanduser()
         record = folders.read_record(path)
         if record["kind"] != "train":
             raise InputError(f"{path} holds the results of `{record['kind']}`. Give a folder written by `train`.")

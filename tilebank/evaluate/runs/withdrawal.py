@@ -1,12 +1,13 @@
 """`forget`, and the runs that used the patient."""
 
-from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilebank.errors import InputError, UsageError, count
+from tilebank.evaluate.options import ForgetOptions
 from tilebank.evaluate.runs.mentions import RunMention, Search, Withdrawn
-from tilebank.names import Paths, as_paths, person
+from tilebank.names import as_list, as_paths, cohort_name, person
+from tilebank.options import takes
 from tilebank.store.bank import Bank
 from tilebank.store.maintain import forget as erasure
 from tilebank.store.snapshot import Snapshot
@@ -34,15 +35,8 @@ class RunsReceipt(erasure.Receipt):
         return "\n".join(lines)
 
 
-def forget(
-    bank: Bank,
-    *,
-    cohort: str,
-    patient: str | Collection[str],
-    confirm: Callable[[RunsReceipt], bool] = lambda plan: True,
-    lift: bool = False,
-    runs: Paths = (),
-) -> RunsReceipt | None:
+@takes(ForgetOptions)
+def forget(bank: Bank, options: ForgetOptions) -> RunsReceipt | None:
     """Erase a patient for good. Only keyed hashes stay, so that nothing brings them back unasked.
 
     `confirm` sees the plan first; if it declines, nothing changes and None is returned. `lift` erases nothing: it
@@ -52,8 +46,8 @@ def forget(
     `runs` are folders to search for the `train`, `probe` and study folders that used the patient. The `runs` of the
     plan and the receipt give each one's `path`, `kind`, `use` and the `files` that name them. Nothing there is deleted.
     """
-    places = [place.expanduser() for place in as_paths(runs)]
-    if places and lift:
+    places = [place.expanduser() for place in as_paths(options.runs)]
+    if places and options.lift:
         raise UsageError("--lift erases nothing, so there are no runs to list. Leave out --runs.")
     if absent := [place for place in places if not place.is_dir()]:
         raise InputError(f"{absent[0]} is no folder, so nothing was erased. Give --runs the one that holds your runs.")
@@ -67,7 +61,11 @@ def forget(
         search = search or Search(_withdrawn(bank.snapshot, receipt), places)
         return RunsReceipt(**vars(receipt), searched=places, runs=search.found, unread=search.unread)
 
-    receipt = erasure.forget(bank, cohort=cohort, patient=patient, confirm=lambda p: confirm(with_runs(p)), lift=lift)
+    def confirm(plan: erasure.Receipt) -> bool:
+        return options.confirm(with_runs(plan))
+
+    cohort, patients = cohort_name(options.cohort), as_list(options.patient)
+    receipt = erasure.forget(bank, cohort, patients, confirm, lift=options.lift)
     return with_runs(receipt) if receipt else None
 
 

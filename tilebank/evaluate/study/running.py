@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -11,12 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
-from tilebank.errors import InputError, UsageError, count, listing
+from tilebank.errors import InputError, count, listing
+from tilebank.evaluate.options import BenchmarkOptions
 from tilebank.evaluate.runs import folders, local_paths, run_folder
 from tilebank.evaluate.runs.folders import DamagedRunError
 from tilebank.evaluate.study.cells import Cell, View, Worker
 from tilebank.evaluate.study.spec import Study, read_study, stored_name
-from tilebank.names import split_names
+from tilebank.names import as_list, split_names
+from tilebank.options import takes
 from tilebank.output.files import write_file
 from tilebank.output.progress import log, progress, text_table
 from tilebank.parallel.cluster import Team
@@ -33,50 +34,40 @@ RECORDED_OF_TASK = ("name", "label", "positive", "kind", "cancer", "metric", "he
 RECORDED_OF_CELL = ("task", "model", "stored", "tokens", "command", "method", "patients", "cohorts", "folder", "marker")
 
 
-def benchmark(
-    bank: Bank,
-    study: PathLike,
-    *,
-    out: PathLike,
-    models: str | Iterable[str] = (),
-    downloads: PathLike | None = None,
-    dry_run: bool = False,
-    shard: str | None = None,
-    ray: str | None = None,
-    workers: int | None = None,
-    device: str | None = None,
-) -> pl.DataFrame:
+@takes(BenchmarkOptions)
+def benchmark(bank: Bank, options: BenchmarkOptions) -> pl.DataFrame:
     """Run a study file, or an example by name, and write its report. A second call does only what is new or damaged.
 
     Returns a row for each task, model and method, with its score. With `dry_run`, or while other shards are at work,
     it returns a row for each cell and its state instead. `models` replace the file's. `downloads` is a folder of public
     data sets, which are ingested first. The numbers do not depend on `shard`, `ray` or `workers`.
     """
+    downloads, device = options.downloads, options.device
     from tilebank.evaluate.study.downloads import ingest_downloads
     from tilebank.evaluate.study.planning import Planner
     from tilebank.parallel.shards import Shard
 
-    spec, text = read_study(study, [models] if isinstance(models, str) else list(models))
-    part, folder = Shard.parse(shard), _claim(out)
-    if downloads is not None and shard is not None:
-        raise UsageError("Shards cannot share the ingest of --downloads. Leave out one of the two options.")
-    failures = {} if downloads is None else ingest_downloads(bank, spec, Path(downloads), dry_run, device)
-    if downloads is not None and not (bank.started or failures or dry_run):
+    spec, text = read_study(options.study, as_list(options.models))
+    part, folder = Shard.parse(options.shard), _claim(options.out)
+    failures = {} if downloads is None else ingest_downloads(bank, spec, Path(downloads), options.dry_run, device)
+    if downloads is not None and not (bank.started or failures or options.dry_run):
         raise InputError(f"None of the study's data sets is in {downloads}. Give the folder that holds them.")
     location = f"{bank.folder.root}@{bank.refresh().version}"
     plan = Planner(spec, View(Bank(location) if bank.started else bank), folder)
-    plan.check(may_be_empty=dry_run and downloads is not None)
+    plan.check(may_be_empty=options.dry_run and downloads is not None)
     mine = [cell for cell in plan.cells if cell.name in part]
     left = _unfinished(mine, folder)
     _announce(plan, mine, left)
-    if dry_run:
+    if options.dry_run:
         return _states(mine, left)
 
     folders.write_record(folder, _record(plan))
-    _keep_copy(spec, text, Path(study).expanduser(), folder)
+    _keep_copy(spec, text, Path(options.study).expanduser(), folder)
     for cell in left:  # a damaged one must not pass for finished, with other shards or in the report
         (folder / cell.folder / cell.marker).unlink(missing_ok=True)
-    failures |= _run(plan, left, partial(Worker, location, folder, spec.threads, device), device, workers, ray)
+    failures |= _run(
+        plan, left, partial(Worker, location, folder, spec.threads, device), device, options.workers, options.ray
+    )
 
     result = _states(mine, [cell for cell in left if not cell.finished(folder)])
     finished = [cell.finished(folder) for cell in plan.cells]

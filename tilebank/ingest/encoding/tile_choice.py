@@ -6,14 +6,13 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
-from tilebank.errors import ConflictError, UsageError
+from tilebank.errors import ConflictError
+from tilebank.ingest.options import NATIVE
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.encoder import Encoder, Record, SlideEncoder
 from tilebank.models.tile.runner import Runner
 from tilebank.store.records import Vectors
 from tilebank.store.snapshot import Snapshot
-
-NATIVE = "native"
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class TileOptions:
+class TileChoice:
     """The tiling options of an ingest. `base` has the defaults in place of those that were not `given`."""
 
     base: Tiling
@@ -34,15 +33,11 @@ class TileOptions:
     native: bool
 
     @classmethod
-    def take(cls, options: dict[str, Any]) -> "TileOptions":
-        """Take the tiling's options out of `options`."""
-        given = {name: value for name in Tiling().rule if (value := options.pop(name, None)) is not None}
-        size = given.get("tile_um")
-        if isinstance(size, str) and size.lower() != NATIVE:
-            raise UsageError(f"--tile-um cannot be {size!r}. It must be a number or {NATIVE}.")
-        if isinstance(size, str):
+    def of(cls, **given: Any) -> "TileChoice":
+        """From the fields of `Tiling` that were given. `tile_um` may also be `native`."""
+        if native := given.get("tile_um") == NATIVE:
             del given["tile_um"]
-        return cls(Tiling(**given), frozenset(given), native=isinstance(size, str))
+        return cls(Tiling(**given), frozenset(given), native)
 
     def cuts(
         self, runner: Runner, encoders: Sequence[Encoder], slide_encoders: Sequence[SlideEncoder] = ()

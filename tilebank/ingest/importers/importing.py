@@ -1,6 +1,5 @@
 """One run of `import`: storing what is left to do, and saying what happened."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,8 +19,10 @@ from tilebank.ingest.importers.makers import other_maker, require_one_encoder
 from tilebank.ingest.importers.placing import UNPLACED
 from tilebank.ingest.importers.planning import Job, Plan, Request, plan_import, table_entry
 from tilebank.ingest.importers.tilings import is_under
+from tilebank.ingest.options import ImportOptions
 from tilebank.ingest.tables.slide_table import read_slide_table
-from tilebank.names import RESERVED, Paths, as_paths, model_name
+from tilebank.names import RESERVED, as_paths, cohort_name, model_name
+from tilebank.options import takes
 from tilebank.output.progress import log, progress
 from tilebank.store.bank import Bank
 from tilebank.store.checks import check_cohort_name
@@ -37,44 +38,32 @@ FILES_PER_COMMIT = 256
 THREADS = 4  # each holds one slide; most of their time is spent waiting for the disk
 
 
-def import_features(
-    bank: Bank,
-    paths: Paths,
-    *,
-    cohort: str,
-    model: str,
-    slide_table: Any = None,
-    slides: Paths = (),
-    mpp: float | None = None,
-    tile_um: float | None = None,
-    encoder: str | None = None,
-    tiling: str | None = None,
-    axes: str | None = None,
-    replace: bool = False,
-) -> pl.DataFrame:
+@takes(ImportOptions)
+def import_features(bank: Bank, options: ImportOptions) -> pl.DataFrame:
     """Store the features in files and folders under `model`, and return a row for each slide.
 
     Pixel coordinates need a scale: the slide files (`slides`), an mpp column in `slide_table`, `mpp` or `tile_um`.
     Rows without one are stored unplaced. If some files fail, the others are stored and an InputError names them.
     With `slides`, a few tiles are encoded again to prove that `encoder` made them.
     """
+    cohort, paths = cohort_name(options.cohort), as_paths(options.paths)
     bank.require_writable()
     check_cohort_name(cohort)
-    if (model := model_name(model)) in RESERVED:
+    if (model := model_name(options.model)) in RESERVED:
         raise UsageError(f"{model!r} is a fixed column, so it cannot name a model. Choose another name.")
-    if not all(0 < size < math.inf for size in (mpp, tile_um) if size is not None) or axes not in (None, "xy", "yx"):
-        raise UsageError("--mpp and --tile-um must be positive numbers, and --axes xy or yx.")
-    table = read_slide_table(slide_table)
-    run = _Run(bank, Request(cohort, model, table, mpp, tile_um, tiling, axes, replace))
+    table = read_slide_table(options.slide_table)
+    run = _Run(
+        bank, Request(cohort, model, table, options.mpp, options.tile_um, options.tiling, options.axes, options.replace)
+    )
     with ExitStack() as stack:
-        found = find_features(as_paths(paths), run.failures, stack)
+        found = find_features(paths, run.failures, stack)
         if not found and not run.failures:
             raise InputError(
-                f"No features are in {listing(as_paths(paths))}. Give .h5, .pt, .npy, .npz or .zarr files, "
+                f"No features are in {listing(paths)}. Give .h5, .pt, .npy, .npz or .zarr files, "
                 "a table with an id column and numbered columns, or an archive of such files."
             )
-        folders = as_paths(slides)
-        found = choose(found, model, encoder, can_prove=bool(folders)) if found else []
+        folders = as_paths(options.slides)
+        found = choose(found, model, options.encoder, can_prove=bool(folders)) if found else []
         table.check(table_entry(features, table) for features in found if features.kind != "patient")
         originals = {}
         if folders:
@@ -84,8 +73,8 @@ def import_features(
         snapshot = bank.refresh()
         run.check_model(snapshot, found)
         run.plan = plan_import(snapshot, run.request, found, originals, run.failures)
-        if encoder and folders and run.plan.jobs:
-            run.prove(encoder)
+        if options.encoder and folders and run.plan.jobs:
+            run.prove(options.encoder)
         require_one_encoder(snapshot, run.request, run.plan.jobs)
         run.store_all()
     return run.report()

@@ -9,6 +9,7 @@ from functools import cached_property
 import polars as pl
 
 from tilebank.errors import InputError, count, listing
+from tilebank.ingest.options import LEVELS
 from tilebank.ingest.tables.read import PATIENT_COLUMNS, SLIDE_COLUMNS, Table
 from tilebank.ingest.tables.rewritten_ids import NumberIds, restore_ids
 from tilebank.ingest.tables.slide_table import SlideNames, patient_column, slide_name
@@ -16,7 +17,6 @@ from tilebank.names import NUMBER, without_uuid
 from tilebank.output.progress import log
 from tilebank.store.records import Slide
 
-LEVELS = ("patient", "slide")
 _SURELY_SLIDES = ("filename", "slide_id", "slide_name")  # `path` or `slide` may be a finding
 
 

@@ -1,23 +1,25 @@
 """Loading a clinical or slide table into a cohort."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import polars as pl
 
-from tilebank.dates import ORDERS
-from tilebank.errors import InputError, UsageError, count, listing
-from tilebank.ingest.labels.keys import LEVELS, Ids, id_columns
+from tilebank.errors import InputError, count, listing
+from tilebank.ingest.labels.condition import Condition
+from tilebank.ingest.labels.keys import Ids, id_columns
 from tilebank.ingest.labels.levels import Rows, report_rows
 from tilebank.ingest.labels.merge import Merge
 from tilebank.ingest.labels.rows import only, primary_disease, stack_splits, usable_rows
 from tilebank.ingest.labels.summary import summarise
 from tilebank.ingest.labels.values import Values, label_columns, label_name, label_names, label_values
+from tilebank.ingest.options import LabelOptions
 from tilebank.ingest.tables.read import Table, read_table
 from tilebank.ingest.tables.slide_table import slide_patients
-from tilebank.names import tcga_patient
+from tilebank.names import as_list, cohort_name, tcga_patient
+from tilebank.options import takes
 from tilebank.output.progress import log
 from tilebank.store.bank import Bank
 from tilebank.store.checks import check_cohort_name
@@ -27,60 +29,39 @@ from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.draft import other_patient
 
 
-class Condition(Protocol):
-    """Chooses among a table's rows."""
+@takes(LabelOptions)
+def add_labels(bank: Bank, options: LabelOptions) -> pl.DataFrame:
+    """Load a file or a polars or pandas frame as labels, and return a row about each label.
 
-    @property
-    def words(self) -> Collection[str]:
-        """Every name that it may read."""
-
-    def holds(self, ids: pl.DataFrame, labels: pl.DataFrame, known: list[str]) -> pl.Series:
-        """For each row of these ids and labels, whether it is wanted. `known` names all the table's labels."""
-
-
-def add_labels(
-    bank: Bank,
-    table: Any,
-    *,
-    cohort: str,
-    id_column: str | None = None,
-    level: str | None = None,
-    columns: Sequence[str] = (),
-    missing: Collection[str] = (),
-    keep: Collection[str] = (),
-    sheet: str | None = None,
-    ahead: bool = False,
-    where: Condition | None = None,
-    dates: str | None = None,
-    clear: bool = False,
-) -> pl.DataFrame:
-    """Load a file or a polars or pandas frame as labels, and return a row about each label."""
+    Its values replace what the patients or slides in it had in those columns. An empty cell changes nothing, unless
+    `clear` is set. `where` is a SQL condition on the table's rows, and `dates` the order of their dates: dmy, mdy or
+    ymd. `missing` adds words for a missing value, and `keep` takes some off the list. With `ahead`, the table loads
+    even if it names none of the cohort's slides so far.
+    """
+    cohort, level = cohort_name(options.cohort), options.level
+    where = None if options.where is None else Condition(options.where)
     bank.require_writable()
     check_cohort_name(cohort)
-    if level not in (None, *LEVELS):
-        raise UsageError(f"level must be patient or slide, not {level!r}.")
-    if dates not in (None, *ORDERS):
-        raise UsageError(f"dates must be dmy, mdy or ymd, not {dates!r}.")
     snapshot = bank.refresh()
     ids = Ids(snapshot.find(Slide, cohort=cohort))
-    table = stack_splits(read_table(table, sheet=sheet), ids.known["slide"], ids.known["patient"])
-    table = replace(table, missing=_words(missing), keep=_words(keep))
-    keyed_by = id_columns(table, ids, id_column, level)
-    if id_column and not level:
-        level = next(level for level, column in keyed_by.items() if column == table.require(id_column))
+    table = stack_splits(read_table(options.table, sheet=options.sheet), ids.known["slide"], ids.known["patient"])
+    table = replace(table, missing=as_list(options.missing), keep=as_list(options.keep))
+    keyed_by = id_columns(table, ids, options.id_column, level)
+    if options.id_column and not level:
+        level = next(level for level, column in keyed_by.items() if column == table.require(options.id_column))
     table = usable_rows(ids.restored(table, keyed_by), keyed_by, ids, snapshot, cohort)
     table = primary_disease(table, list(keyed_by.values()), where.words if where else ())
-    names = label_names(table, keyed_by.values(), _words(columns), snapshot.models)
-    values = label_values(table, names, dates)
+    names = label_names(table, keyed_by.values(), as_list(options.columns), snapshot.models)
+    values = label_values(table, names, options.dates)
     if where:
-        kept = _wanted(where, table, keyed_by, ids, values, cohort, snapshot.models, dates)
+        kept = _wanted(where, table, keyed_by, ids, values, cohort, snapshot.models, options.dates)
         places = kept.arg_true().to_list()
         table, values = only(table, kept), {name: [cells[at] for at in places] for name, cells in values.items()}
 
     assigned = _assignments(table, keyed_by, ids)
     ids = Ids([replace(s, patient_id=assigned[s.slide_id]) if s.slide_id in assigned else s for s in ids.slides])
     keys = {at: ids.keys(table.frame[column], at) for at, column in keyed_by.items()}
-    if ids.slides and not sum(ids.report(table, keyed_by[at], at, keys[at]) for at in keys) and not ahead:
+    if ids.slides and not sum(ids.report(table, keyed_by[at], at, keys[at]) for at in keys) and not options.ahead:
         raise ids.no_match(table, cohort, *next(iter(keyed_by.items())))
     if empty := [name for name, cells in values.items() if not any(cells)]:
         log.info(f"{count(len(empty), 'column')} without any value: {listing(empty, 3)}.")
@@ -88,7 +69,7 @@ def add_labels(
     rows = {at: Rows(at, own) for at, own in keys.items() if level in (None, at)}
     barcodes = ids.barcodes(table.frame[keyed_by["slide"]]) if "slide" in keys else {}
 
-    merge = Merge(snapshot, cohort, values, rows, clear)
+    merge = Merge(snapshot, cohort, values, rows, options.clear)
     report_rows(merge.columns, table.rows, could_be_slides="slide" in keys)
     if not merge.labels and len(keyed_by) == 1:
         raise InputError(f"{table.name} has no label to load beside {listing(keyed_by.values())}. Correct the table.")
@@ -96,7 +77,7 @@ def add_labels(
     def change(snapshot: Snapshot) -> Iterator[Event]:
         nonlocal merge
         if snapshot.events is not merge.snapshot.events:
-            merge = Merge(snapshot, cohort, values, rows, clear)
+            merge = Merge(snapshot, cohort, values, rows, options.clear)
         for slide in snapshot.find(Slide, cohort=cohort, slide_id=assigned.keys()):
             if not slide.patient_guessed and slide.patient_id not in (slide.slide_id, assigned[slide.slide_id]):
                 raise other_patient(slide, assigned[slide.slide_id])
@@ -114,10 +95,6 @@ def add_labels(
         log.info("Nothing changed.")
     merge.report()
     return summarise(merge.labels, {name: _read_as_missing(table, names[name], values[name]) for name in merge.labels})
-
-
-def _words(words: Collection[str]) -> list[str]:
-    return [words] if isinstance(words, str) else list(words)
 
 
 def _read_as_missing(table: Table, column: str, values: Values) -> Counter[str]:

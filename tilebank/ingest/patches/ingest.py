@@ -15,13 +15,15 @@ import polars as pl
 from tilebank.errors import ConflictError, InputError, UsageError, count, listing
 from tilebank.ingest.encoding.outputs import embeddings, require_recipes
 from tilebank.ingest.encoding.repeating import require_repeatable
-from tilebank.ingest.encoding.tile_choice import TileOptions
+from tilebank.ingest.encoding.tile_choice import TileChoice
+from tilebank.ingest.options import EncodingOptions, PatchOptions
 from tilebank.ingest.patches.labels import describe
 from tilebank.ingest.patches.sources import UNREADABLE, Patch, find_patches, fingerprint
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.catalogue import resolve_all
 from tilebank.models.tile.runner import Runner, check_device
-from tilebank.names import Paths
+from tilebank.names import cohort_name
+from tilebank.options import takes
 from tilebank.output.progress import log, progress
 from tilebank.parallel.pool import cpus
 from tilebank.store.bank import Bank
@@ -46,29 +48,20 @@ class _Job:
     missing: tuple[str, ...]
 
 
-def ingest_patches(
-    bank: Bank,
-    paths: Paths,
-    *,
-    cohort: str,
-    models: Any,
-    tile_table: Any = None,
-    pattern: str | None = None,
-    tile_px: int | None = None,
-    mpp: float | None = None,
-    **runner_options: Any,
-) -> pl.DataFrame:
+@takes(PatchOptions)
+def ingest_patches(bank: Bank, options: PatchOptions) -> pl.DataFrame:
     """Encode the images in folders, ZIP or TAR archives or HDF5 arrays. Returns one row of counts.
 
     A patch's `label` is its folder, unless `tile_table` (a file or frame with `path`, optionally `patient_id` and
     `split`, and labels) or the named groups of the regular expression `pattern` say otherwise. Running it again encodes
-    only what is new, and takes over corrected labels. Other options, such as `mean_token`, are the encoder runner's.
+    only what is new, and takes over corrected labels.
     """
-    tiles = TileOptions.take({"tile_px": tile_px})
+    cohort = cohort_name(options.cohort)
+    tiles = TileChoice.of(**options.of_tiling)
     with ExitStack() as stack:
-        found = find_patches(paths, stack)
-        frame, absent = describe(found, tile_table, pattern)
-        runner = tile_runner(bank, cohort, models, runner_options)
+        found = find_patches(options.paths, stack)
+        frame, absent = describe(found, options.tile_table, options.pattern)
+        runner = tile_runner(bank, cohort, options)
         cuts = tiles.cuts(runner, runner.encoders)
         tiles.require_choice(bank.snapshot, cuts, lambda tiling: patch_tiling(tiling.tile_px).tiling)
         if unknown := frame["patient_id"].null_count():
@@ -83,7 +76,7 @@ def ingest_patches(
                 tiling = patch_tiling(cut.tiling.tile_px)
                 jobs = list(_plan(bank.snapshot, frame, patches, cohort, tiling.tiling, cut.models))
                 require_repeatable(bank.snapshot, runner, {model for job in jobs for model in job.missing})
-                waiting = [replace(job, slide=replace(job.slide, mpp=mpp or job.slide.mpp)) for job in jobs]
+                waiting = [replace(job, slide=replace(job.slide, mpp=options.mpp or job.slide.mpp)) for job in jobs]
                 encoded = max(encoded, _run(bank, runner, waiting, patches, tiling, failed))
             publish(bank)
     if failed:
@@ -98,15 +91,15 @@ def patch_tiling(tile_px: int) -> TilingRule:
     return TilingRule(f"patches-{edge}px", {"patches": True, "tile_px": edge})
 
 
-def tile_runner(bank: Bank, cohort: str, models: Any, options: dict[str, Any]) -> Runner:
+def tile_runner(bank: Bank, cohort: str, options: EncodingOptions) -> Runner:
     """A runner whose outputs the store will accept into this cohort."""
     bank.require_writable()
     check_cohort_name(cohort)
-    encoders, slide_encoders = resolve_all(models)
+    encoders, slide_encoders = resolve_all(options.models)
     if slide_encoders or not encoders:
         raise UsageError("Patches and spots need tile encoders. `tilebank encoders` lists them.")
-    check_device(options.get("device"))
-    runner = Runner(encoders, **options)
+    check_device(options.device)
+    runner = Runner(encoders, **options.of_runner)
     require_recipes(bank.refresh(), runner.outputs)
     return runner
 

@@ -11,10 +11,10 @@ from tilebank.errors import SlideError
 from tilebank.ingest.readers.pyramid import verified
 from tilebank.ingest.readers.sampler import Blocks, Sampler
 from tilebank.ingest.readers.scan import Level, Pixels, Scan
+from tilebank.ingest.tiling import GIVEN_MPP
 
 # From a 200x objective to a 1x one. Headers outside it hold a placeholder, such as 72 dpi, or the wrong unit.
 CREDIBLE_MPP = (0.05, 10.0)
-GIVEN_MPP = (0.01, 1000.0)
 MAX_EDGE_PX = 2_000_000
 MAX_EDGE_UM = 500_000
 

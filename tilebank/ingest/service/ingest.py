@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from typing import Any
 
 import polars as pl
 
-from tilebank.errors import InputError, UsageError, count, listing
+from tilebank.errors import InputError, count, listing
 from tilebank.ingest.encoding.outputs import require_recipes
 from tilebank.ingest.encoding.repeating import require_repeatable
-from tilebank.ingest.encoding.tile_choice import TileOptions
+from tilebank.ingest.encoding.tile_choice import TileChoice
+from tilebank.ingest.options import SlideOptions
 from tilebank.ingest.readers import SlideFile
-from tilebank.ingest.readers.slide import GIVEN_MPP
 from tilebank.ingest.service.dispatch import Setup
 from tilebank.ingest.service.estimate import describe_tiles, estimate
 from tilebank.ingest.service.inbox import Inbox
@@ -24,9 +23,9 @@ from tilebank.ingest.tiles.prefetch import Readers
 from tilebank.models import weights
 from tilebank.models.catalogue import resolve_all
 from tilebank.models.tile.runner import Runner, check_device
-from tilebank.names import Paths, as_paths
+from tilebank.names import as_paths, cohort_name
+from tilebank.options import takes
 from tilebank.output.progress import log
-from tilebank.parallel.cluster import MOST_WORKERS
 from tilebank.parallel.shards import Shard
 from tilebank.store.bank import Bank
 from tilebank.store.checks import check_cohort_name
@@ -34,63 +33,37 @@ from tilebank.store.published.table import publish
 from tilebank.store.records import Slide, TilingRule
 from tilebank.store.write.draft import require_same
 
-RANGES = {
-    "mpp": GIVEN_MPP,
-    "timeout": (0.1, 1e6),
-    "settle": (0, 1e6),
-    "readers": (1, 256),
-    "workers": (1, MOST_WORKERS),
-}
 
-
-def ingest(
-    bank: Bank,
-    paths: Paths = (),
-    *,
-    cohort: str,
-    models: Any,
-    slide_table: Any = None,
-    mpp: float | None = None,
-    replace: bool = False,
-    dry_run: bool = False,
-    watch: bool = False,
-    settle: float = 5,
-    timeout: float = 600,
-    readers: int | None = None,
-    workers: int | None = None,
-    shard: str | None = None,
-    ray: str | None = None,
-    **options: Any,
-) -> pl.DataFrame:
+@takes(SlideOptions)
+def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
     """Cut slides into tiles, and store each model's vectors. Running it again does only what is left.
 
     Returns a row for each slide, with its state. If any failed, the others are stored and IngestError is raised.
-    Other options are the tiling's (`tile_um`, which may be "native", `tile_px`, `background`, `overlap`, `max_tiles`,
-    `seed`, `colour`) and the encoders' (`mean_token`, `device`, `precision`, `batch_size`, `compile`). docs/ingest.md
-    explains them all.
     """
-    tiles, paths, part = TileOptions.take(options), as_paths(paths), Shard.parse(shard)
-    _check_numbers(mpp=mpp, timeout=timeout, settle=settle, readers=readers, workers=workers)
+    tiles, paths, part = TileChoice.of(**options.of_tiling), as_paths(options.paths), Shard.parse(options.shard)
+    cohort = cohort_name(options.cohort)
     check_cohort_name(cohort)
-    encoders, slide_encoders = resolve_all(models)
+    encoders, slide_encoders = resolve_all(options.models)
     if not encoders and not slide_encoders:
         raise InputError("Name at least one model. `tilebank encoders` lists them.")
-    table, watch = read_slide_table(slide_table), watch and not dry_run
+    table, watch = read_slide_table(options.slide_table), options.watch and not options.dry_run
 
     def ours(files: list[SlideFile]) -> list[SlideFile]:
         return [file for file in files if file.slide_id in part]
 
     with ExitStack() as stack:
-        pool = stack.enter_context(closing(Readers(readers, timeout)))
+        pool = stack.enter_context(closing(Readers(options.readers, options.timeout)))
         files = pool.find(paths)
         if not watch:
             if not files and (encoders or paths):
                 raise InputError(f"Found no slides in {listing(paths)}. Give slide files, or folders that hold them.")
             table.check(file.slide_id for file in files)
-        _check_machines(options.get("device"), ray, connect=not (dry_run or bank.started))
+        _check_machines(options.device, options.ray, connect=not (options.dry_run or bank.started))
         weights.check([*encoders, *slide_encoders])
-        absent = [encoder for encoder in encoders if dry_run and encoder.weights and not weights.locate(encoder)]
-        runner = Runner([encoder for encoder in encoders if encoder not in absent], **options)
+        absent = [
+            encoder for encoder in encoders if options.dry_run and encoder.weights and not weights.locate(encoder)
+        ]
+        runner = Runner([encoder for encoder in encoders if encoder not in absent], **options.of_runner)
         require_recipes(snapshot := bank.refresh(), runner.outputs)
         chosen = tiles.choose(encoders, slide_encoders)
         cuts = tiles.cuts(runner, encoders, slide_encoders)
@@ -99,8 +72,8 @@ def ingest(
             if held := snapshot.get(TilingRule, cut.tiling.name):
                 require_same(held, TilingRule(cut.tiling.name, cut.tiling.rule))
         check_inputs(snapshot, [] if absent else slide_encoders, runner.outputs)
-        planner = Planner(cohort, cuts, pool, table, mpp, replace, overrule=replace)
-        if dry_run:
+        planner = Planner(cohort, cuts, pool, table, options.mpp, options.replace, overrule=options.replace)
+        if options.dry_run:
             plan = planner.plan(snapshot, ours(files)) if encoders else Plan()
             models = {model for job in plan.jobs for model in job.cut.models} & runner.outputs.keys()
             require_repeatable(snapshot, runner, models, files)
@@ -111,12 +84,16 @@ def ingest(
 
         action = f"ingest {', '.join(encoder.name for encoder in [*encoders, *slide_encoders])} into {cohort}"
         entry = stack.enter_context(bank.run(action))
-        setup = Setup(bank, entry, encoders, options, readers, timeout, workers, ray)
+        setup = Setup(
+            bank, entry, encoders, options.of_runner, options.readers, options.timeout, options.workers, options.ray
+        )
         slide_tilings = {e.name: chosen[e.name][0].name if chosen[e.name] else None for e in slide_encoders}
         run = Run(bank, planner, runner, setup, slide_encoders, slide_tilings, stack)
         if watch:
             log.info(f"Watching {listing(paths)}. Stop with Ctrl-C.")
-            return as_frame(run.watch(Inbox(lambda: ours(pool.find(paths)), slide_table, table, settle)))
+            return as_frame(
+                run.watch(Inbox(lambda: ours(pool.find(paths)), options.slide_table, table, options.settle))
+            )
         named = [file.slide_id for file in files] or [s.slide_id for s in bank.snapshot.find(Slide, cohort=cohort)]
         results = run.process(ours(files)) if encoders else run.encode_stored([n for n in named if n in part])
         # Where no shard has anything to do, the first one makes up for a publisher that was killed.
@@ -125,13 +102,6 @@ def ingest(
         else:
             log.info("The shard that finishes last publishes tiles.lance. SQL and bags see these slides already.")
         return _report(results, "Running it again does only what is left.")
-
-
-def _check_numbers(**values: float | None) -> None:
-    for name, value in values.items():
-        low, high = RANGES[name]
-        if value is not None and not low <= value <= high:
-            raise UsageError(f"--{name} cannot be {value}. It must be from {low:g} to {high:,.0f}.")
 
 
 def _check_machines(device: str | None, ray: str | None, *, connect: bool) -> None:

@@ -19,7 +19,8 @@ from tilebank.ingest.service.slide_encoders import encode_slides
 from tilebank.models.encoder import SlideEncoder
 from tilebank.models.tile.runner import Runner
 from tilebank.output.progress import log
-from tilebank.parallel.cluster import MOST_WORKERS, Team
+from tilebank.parallel.cluster import Team
+from tilebank.parallel.options import MAX_WORKERS
 from tilebank.store.bank import Bank
 from tilebank.store.published.table import publish
 from tilebank.store.records import Commit, Outcome, Slide, Vectors
@@ -128,7 +129,7 @@ class Run:
 
     def _extract(self, plan: Plan) -> list[Result]:
         passes = plan.passes
-        most = len(passes) if self.publish_at == math.inf else MOST_WORKERS  # a watcher gets more to do later
+        most = len(passes) if self.publish_at == math.inf else MAX_WORKERS  # a watcher gets more to do later
         self.team, results = self.team or self.stack.enter_context(self.setup.hire(most)), []
         with closing(Meter(len(passes), sum(job.positions for job in plan.jobs))) as meter:
             for result in dispatch(self.setup, self.team, passes, self.runner, self.planner.readers, meter):

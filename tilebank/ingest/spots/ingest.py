@@ -13,7 +13,8 @@ import xxhash
 from tilebank.errors import ConflictError, InputError, SlideError, count, listing
 from tilebank.ingest.encoding.outputs import embeddings
 from tilebank.ingest.encoding.repeating import require_repeatable
-from tilebank.ingest.encoding.tile_choice import Cut, TileOptions
+from tilebank.ingest.encoding.tile_choice import Cut, TileChoice
+from tilebank.ingest.options import SpotOptions
 from tilebank.ingest.patches.ingest import patch_tiling, read_ahead, tile_runner
 from tilebank.ingest.patches.sources import ARRAYS, UNREADABLE, Patch, array_patches
 from tilebank.ingest.readers import open_slide
@@ -23,7 +24,8 @@ from tilebank.ingest.tables.slide_table import SlideTable, read_slide_table
 from tilebank.ingest.tiles.cutting import cut_tiles
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.tile.runner import Runner
-from tilebank.names import Paths
+from tilebank.names import cohort_name
+from tilebank.options import takes
 from tilebank.output.progress import log, progress
 from tilebank.store.bank import Bank
 from tilebank.store.published.table import publish
@@ -32,38 +34,26 @@ from tilebank.store.write.batch import write
 from tilebank.store.write.entries import Embedding, Entry, grid_id, normalised
 
 
-def ingest_spots(
-    bank: Bank,
-    paths: Paths,
-    *,
-    cohort: str,
-    models: Any,
-    spots: Any,
-    counts: Any = None,
-    genes: Any = None,
-    slide_table: Any = None,
-    mpp: float | None = None,
-    tile_um: float | str = 112,
-    tile_px: int | None = None,
-    **runner_options: Any,
-) -> pl.DataFrame:
+@takes(SpotOptions)
+def ingest_spots(bank: Bank, options: SpotOptions) -> pl.DataFrame:
     """Encode a tile around each spot of some slides or large images, or HEST's ready patches. Returns a row a section.
 
     `spots` has the centres in pixels, and `counts` the expression: each a frame, a file, one file for each image, or a
     folder of files named like the images. Counts default to the `.h5ad` in `spots`, or the file beside it (`B4.tsv.gz`
-    for `B4_selection.tsv`). `genes` stores only those. Other options, such as `mean_token`, are the encoder runner's.
+    for `B4_selection.tsv`). `genes` stores only those.
     """
-    tiles = TileOptions.take({"tile_um": tile_um, "tile_px": tile_px, "background": "none"})
-    patients = read_slide_table(slide_table)
-    sections = find_sections(paths, spots, counts)
+    cohort = cohort_name(options.cohort)
+    tiles = TileChoice.of(**options.of_tiling, background="none")
+    patients = read_slide_table(options.slide_table)
+    sections = find_sections(options.paths, options.spots, options.counts)
     patients.check(section.image.slide_id for section in sections)
-    wanted = None if genes is None else read_genes(genes)
-    runner = tile_runner(bank, cohort, models, runner_options)
+    wanted = None if options.genes is None else read_genes(options.genes)
+    runner = tile_runner(bank, cohort, options)
     cuts = tiles.cuts(runner, runner.encoders)
     tiles.require_choice(bank.snapshot, cuts, _spot_tiling)
     tiles.require_choice(bank.snapshot, cuts, lambda tiling: patch_tiling(tiling.tile_px).tiling)
     require_repeatable(bank.snapshot, runner, runner.outputs)
-    run = _Run(bank, runner, cohort, patients, wanted, mpp)
+    run = _Run(bank, runner, cohort, patients, wanted, options.mpp)
     rows, failures = [], []
     for section in progress(sections, unit="section"):
         try:

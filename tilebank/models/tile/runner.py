@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilebank.errors import EncoderError, InputError, SlideError, UsageError, count
+from tilebank.errors import EncoderError, InputError, SlideError, count
 from tilebank.models import recipes, weights
 from tilebank.models.drawn import drawn_tiles
-from tilebank.models.encoder import PRECISIONS, Encoder, Output
+from tilebank.models.encoder import Encoder, Output
 from tilebank.output.progress import log
 
 if TYPE_CHECKING:
@@ -52,10 +52,6 @@ class Runner:
         batch_size: int | None = None,
         compile: bool | None = None,
     ) -> None:
-        if precision not in (None, *PRECISIONS):
-            raise UsageError(f"There is no precision {precision!r}. Choose among {', '.join(PRECISIONS)}.")
-        if batch_size is not None and not 1 <= batch_size <= 4096:
-            raise UsageError(f"A batch cannot hold {batch_size} tiles. Choose from 1 to 4096.")
         weights.check(encoders)
         self.encoders, self.expected_tiles = encoders, 0
         self.outputs: dict[str, Output] = {}

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack, overload
 
 import numpy as np
 
 from tilebank.errors import MissingDataError, count, listing
+from tilebank.options import require_known
 from tilebank.parallel.threads import side_by_side
 from tilebank.query.bags.gather import Array, Piece
 from tilebank.query.bags.maps import require_present
@@ -19,6 +20,16 @@ if TYPE_CHECKING:
     from tilebank.query.bags.loader import Loader
 
 GROUP_BYTES = 1 << 23  # of the bags that a pass reads at a time
+
+
+class LoaderOptions(TypedDict, total=False):
+    shuffle: bool
+    drop_last: bool
+    pin_memory: bool
+    num_workers: int
+    multiprocessing_context: Any
+    rank: int | None
+    world_size: int | None
 
 
 class Bags(BagReader, Sequence[Bag]):
@@ -61,7 +72,7 @@ class Bags(BagReader, Sequence[Bag]):
     def _blank(self, index: int) -> tuple[Bag, Callable[[], None]]:
         """A bag, and what fills in its vectors."""
         if "torch" in sys.modules and "tilebank.query.bags.loader" not in sys.modules:
-            import tilebank.query.bags.loader  # noqa: F401 (teaches torch's default collation to pad bags)
+            from tilebank.query.bags import loader  # noqa: F401 (teaches torch's default collation to pad bags)
         rows, unchecked_before = self.draw(index, self.epoch)
         tiles = self.sizes[index] if rows is None else len(rows)
         vectors, xy, slide_ids = np.empty((tiles, self.dim), self.dtype), np.empty((tiles, 2)), np.empty(tiles, object)
@@ -75,10 +86,11 @@ class Bags(BagReader, Sequence[Bag]):
         bag = Bag(vectors, xy, slide_ids, first.cohort, first.patient_id, label, self.targets[index])
         return bag, partial(self.fill, index, rows, vectors, unchecked_before)
 
-    def loader(self, batch_size: int = 1, **options: Any) -> "Loader":
+    def loader(self, batch_size: int = 1, **options: Unpack[LoaderOptions]) -> "Loader":
         """Padded, masked, prefetched torch batches. `options` are the fields of `Loader`."""
         from tilebank.query.bags.loader import Loader
 
+        require_known(options, LoaderOptions.__annotations__, "`loader`")
         return Loader(self, batch_size, **options)
 
     def __repr__(self) -> str:

@@ -47,11 +47,7 @@ def sql(
     memory_gb: float | None = None,
     cohorts: Collection[str] | None = None,
 ) -> Any:
-    """The result as a polars frame, or for `format="arrow"` as an Arrow table, or for "batches" as an iterator of them.
-
-    With `output`, it is streamed there as csv, json, parquet or table, and the number of rows is returned.
-    `params` is a dict for `$name` or a list for `$1`. `cohorts` hides the others.
-    """
+    """Run a query on this version. `Store.sql` describes the arguments and the result."""
     write = formats.writer(format, output, snapshot.folder.root)
     memory = memory_limit(memory_gb)
     batches = _started(_batches(snapshot, cohorts, query, bound(params), memory))

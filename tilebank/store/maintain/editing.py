@@ -4,9 +4,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from tilebank.errors import InputError, UsageError, listing
-from tilebank.names import Selected, cohort_name, identifier
+from tilebank.names import Selected, as_list, cohort_name, identifier
+from tilebank.options import takes
 from tilebank.store.bank import Bank
 from tilebank.store.io import files
+from tilebank.store.options import RemoveOptions
 from tilebank.store.published.table import republish
 from tilebank.store.records import (
     Column,
@@ -54,16 +56,11 @@ def reassign(bank: Bank, *, cohort: str | Selected, patients: Mapping[str, str])
     return bank.snapshot.version
 
 
-def remove(
-    bank: Bank,
-    *,
-    cohort: str | None = None,
-    slides: Collection[str] = (),
-    model: str | None = None,
-    label: str | None = None,
-) -> int:
+@takes(RemoveOptions)
+def remove(bank: Bank, options: RemoveOptions) -> int:
     """Take out slides, a model (everywhere, in a cohort or from some slides) or a label. Older versions keep them."""
-    slides = [slides] if isinstance(slides, str) else slides
+    cohort = None if options.cohort is None else cohort_name(options.cohort)
+    slides, model, label = as_list(options.slides), options.model, options.label
     if not (slides or model or label) or (label and (slides or model)) or (slides and cohort is None):
         raise UsageError("Name what to remove: slides and their cohort, a model, or a label.")
 

@@ -87,21 +87,10 @@ class Row(NamedTuple):
 
 
 def forget(
-    bank: Bank,
-    *,
-    cohort: str,
-    patient: str | Collection[str],
-    confirm: Callable[[Receipt], bool] = lambda plan: True,
-    lift: bool = False,
+    bank: Bank, cohort: str, patients: list[str], confirm: Callable[[Receipt], bool], *, lift: bool
 ) -> Receipt | None:
-    """Erase a patient for good. Only keyed hashes stay, so that nothing brings them back unasked.
-
-    A TCGA or CPTAC barcode, or a UUID, is one person, who is erased from every cohort.
-    `confirm` sees the plan first; if it declines, nothing changes and None is returned. `lift` erases nothing: it
-    removes those hashes, so that the patient may be ingested again.
-    """
+    """Erase these patients from the store, or with `lift` let them be ingested again. `Store.forget` has the rules."""
     bank.require_writable()
-    patients = [patient] if isinstance(patient, str) else list(patient)
     snapshot = bank.refresh()
     snapshot.require_cohorts(cohort)
     if lift:

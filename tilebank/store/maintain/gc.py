@@ -8,13 +8,15 @@ from datetime import timedelta
 
 import polars as pl
 
-from tilebank.errors import UsageError, count
+from tilebank.errors import count
+from tilebank.options import takes
 from tilebank.output.progress import log, size
 from tilebank.store.bank import Bank, Erase
 from tilebank.store.io.folder import CLOCK_DRIFT, Folder
 from tilebank.store.ledger.heads import HEAD
 from tilebank.store.ledger.rows import Drop
 from tilebank.store.maintain.erasing import delete_dropped, erased_files, finish_erasure, lost_since
+from tilebank.store.options import GcOptions
 from tilebank.store.published import table
 from tilebank.store.records import (
     CONTENT_KINDS,
@@ -52,17 +54,16 @@ class Collected:
         )
 
 
-def gc(bank: Bank, *, keep_days: float = 14, orphan_hours: float = 24, dry_run: bool = False) -> Collected:
+@takes(GcOptions)
+def gc(bank: Bank, options: GcOptions) -> Collected:
     """Delete the files of versions older than `keep_days`, and files that no commit named within `orphan_hours`."""
-    if not (keep_days >= 0 and orphan_hours >= 0):
-        raise UsageError(f"The days and hours to keep must be 0 or more, not {keep_days} and {orphan_hours}.")
-    if dry_run:
+    if options.dry_run:
         bank.refresh()
-        return _plan(bank.latest, keep_days, orphan_hours, _clock_lead(bank.folder))[0]
+        return _plan(bank.latest, options.keep_days, options.orphan_hours, _clock_lead(bank.folder))[0]
     plans: list[Collected] = []
 
     def change(snapshot: Snapshot) -> list[Event | Erase]:
-        plan, drop = _plan(snapshot, keep_days, orphan_hours, lead)
+        plan, drop = _plan(snapshot, options.keep_days, options.orphan_hours, lead)
         plans.append(plan)
         already = {record.file for record in snapshot.find(Condemned)}
         horizon = [Setting("oldest", str(plan.oldest))] if drop else []
@@ -77,7 +78,7 @@ def gc(bank: Bank, *, keep_days: float = 14, orphan_hours: float = 24, dry_run: 
         table.republish(bank)  # so that it names no file that is about to go
         delete_dropped(bank)
         if (published := table.open_published(bank.folder)) is not None:
-            keep = min(table.KEEP_MANIFESTS, timedelta(days=min(keep_days, 1)))
+            keep = min(table.KEEP_MANIFESTS, timedelta(days=min(options.keep_days, 1)))
             table.drop_old_manifests(published, bank.folder, keep)
     metadata_bytes = max(before - _metadata_bytes(bank), 0)
     return replace(plans[-1], files=erased | plans[-1].files, metadata_bytes=metadata_bytes, dry_run=False)

@@ -11,11 +11,6 @@ if TYPE_CHECKING:
     from tilebank.api import Store
 
 
-def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that were typed, so that each default stands once, in the library."""
-    return {name: value for name, value in options.items() if value is not None and value != ()}
-
-
 def open_or_start(location: str) -> "Store":
     """A missing store is created by the first write, so that wrong arguments leave none behind."""
     from tilebank.api import Store

@@ -1,0 +1,113 @@
+"""The commands that learn from a store, and report on it."""
+
+from typing import Any
+
+import click
+
+import tilebank
+from tilebank.commands.parameters import STORE, argument, given, option, options_of
+from tilebank.commands.running import open_or_start, print_csv, results_only
+from tilebank.evaluate.options import BenchmarkOptions, HeatmapOptions, PredictOptions, ProbeOptions, TrainOptions
+from tilebank.options import Text
+
+
+@click.command()
+@STORE
+@options_of(TrainOptions)
+def train(store: str, **options: Any) -> None:
+    """Cross-validate an aggregator by patient, and print each metric with its 95% interval.
+
+    Running it again does only what is left.
+
+    \b
+    $ tilebank train study.bank --cohort tcga --label msi --model uni --test cptac --out runs/msi
+    """
+    print_csv(tilebank.open(store).train(**given(options)).summary)
+
+
+@click.command()
+@argument("run", "RUN")
+@STORE
+@options_of(PredictOptions)
+def predict(run: str, store: str, **options: Any) -> None:
+    """Score each patient of a cohort with a trained run.
+
+    \b
+    $ tilebank predict runs/msi partner.bank --cohort kiel --out kiel.csv
+    """
+    predictions = tilebank.open(store).predict(run, **given(options))
+    if options["out"] is None:
+        print_csv(predictions)
+
+
+@click.command()
+@argument("runs", "RUN...", nargs=-1, required=True)
+@STORE
+@options_of(HeatmapOptions)
+def heatmap(runs: tuple[str, ...], store: str, **options: Any) -> None:
+    """Draw where in a slide the predictions of one or more runs come from.
+
+    \b
+    $ tilebank heatmap runs/msi-uni runs/msi-conch study.bank --slide S1 --out maps
+    """
+    print_csv(tilebank.open(store).heatmap(runs, **given(options)))
+
+
+@click.command()
+@STORE
+@options_of(ProbeOptions)
+def probe(store: str, **options: Any) -> None:
+    """Score frozen vectors with a linear probe, ridge regression or eva's ABMIL.
+
+    \b
+    $ tilebank probe study.bank --cohort idc --label label --model uni --model virchow2 --out runs/idc
+    $ tilebank probe study.bank --cohort her2st --label expression --model uni --protocol ridge --out runs/st
+    """
+    print_csv(tilebank.open(store).probe(**given(options)))
+
+
+def print_example(context: click.Context, _: click.Parameter, name: str | None) -> None:
+    if name is not None:
+        from tilebank.evaluate.study.spec import example
+
+        click.echo(example(name), nl=False)
+        context.exit()
+
+
+@click.command()
+@STORE
+@argument("study", "STUDY.toml")
+@options_of(BenchmarkOptions)
+@click.option(
+    "--example",
+    type=click.Choice(["starter", "benchmark-paper", "atlas"]),
+    is_eager=True,
+    expose_value=False,
+    callback=print_example,
+    help="Print this study, to save and edit. Its name also works as STUDY.toml.",
+)
+def benchmark(store: str, study: str, **options: Any) -> None:
+    """Run a study of tasks, models and methods, and write its report.
+
+    Running it again does only what is left. Of several shards, the last to finish writes the report.
+
+    \b
+    $ tilebank benchmark --example starter > study.toml
+    $ tilebank benchmark study.bank study.toml --out results
+    $ tilebank benchmark atlas.bank atlas --downloads ~/downloads --model uni --model virchow2 --out atlas
+    """
+    opened = open_or_start(store) if options["downloads"] else tilebank.open(store)
+    with results_only(lasting=bool(options["ray"])) as results:
+        print_csv(opened.benchmark(study, **given(options)), results)
+
+
+@click.command()
+@argument("folder", "DIR")
+@option("store", Text("For heatmaps and sites.", "STORE", unset="the run's, if it is a local folder"))
+def report(folder: str, store: str | None) -> None:
+    """Write report.html for a study, or for one run of train or probe, and print its path.
+
+    \b
+    $ tilebank report runs/msi
+    """
+    click.echo(tilebank.report(folder, store=store))

@@ -1,0 +1,60 @@
+"""The options of `similar`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from tilebank.errors import UsageError
+from tilebank.models.encoder import Encoder
+from tilebank.names import FilePath
+from tilebank.options import Count, File, Flag, Option, Options, Text
+from tilebank.store.options import SOME_COHORTS, TILING, WHERE
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+    from PIL.Image import Image
+
+    from tilebank.query.cohort import Cohorts
+
+IMAGE = Option("The query: a picture of one tile, at the tiling's scale.", "FILE")
+ENCODER = Option("What encodes --image, if the model's name is not an encoder's.", "ENCODER")
+
+
+class Point(Option):
+    """Two numbers, or the text `X,Y`."""
+
+    def checked(self, value: str | Sequence[float]) -> tuple[float, float]:
+        try:
+            x, y = map(float, value.split(",") if isinstance(value, str) else value)
+        except (TypeError, ValueError):
+            raise ValueError("X,Y in µm, such as 512,1024") from None
+        if not abs(x) + abs(y) < float("inf"):
+            raise ValueError("two finite numbers")
+        return x, y
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimilarOptions(Options):
+    model: Annotated[str, Text("The model whose vectors to compare.", "M")]
+    slide: Annotated[str | None, Text("The query: this slide's mean vector, or its tile --at a point.", "ID")] = None
+    at: Annotated["ArrayLike | None", Point("A point of the slide, in µm.", "X,Y")] = None
+    image: Annotated["FilePath | ArrayLike | Image | None", IMAGE] = None
+    vector: "ArrayLike | None" = None
+    k: Annotated[int, Count("How many tiles to list.", flags="-k", most=100_000)] = 10
+    cohort: Annotated["Cohorts | None", SOME_COHORTS] = None
+    where: Annotated[str | None, WHERE] = None
+    same_patient: Annotated[bool, Flag("Search the slide's own patient too.")] = False
+    slide_cohort: Annotated[str | None, Text("The query slide's cohort, if several have that id.", "NAME")] = None
+    tiling: Annotated[str | None, TILING] = None
+    encoder: Annotated[str | Encoder | None, ENCODER] = None
+    exact: Annotated[bool, Flag("Compare with every tile; neither build nor use an index.")] = False
+    sheet: Annotated[FilePath | None, File("Draw the tiles in this .png or .jpg file.", "FILE")] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        queries = [query for query in (self.slide, self.image, self.vector) if query is not None]
+        if len(queries) != 1 or (self.at is not None and self.slide is None):
+            raise UsageError("Give one query: --slide (with --at X,Y for one of its tiles), --image, or a vector.")
+        if self.sheet and Path(self.sheet).suffix.lower() not in (".png", ".jpg", ".jpeg"):
+            raise UsageError(f"The contact sheet {self.sheet} must be a .png or .jpg file.")
