@@ -80,7 +80,7 @@ INGEST slides --model typo | 1 | `tilebank encoders` lists them
 INGEST slides --slide-table clinical.csv | 1 | A slide table needs
 INGEST slides --shard 4/4 | 2 | Give I/N
 INGEST slides --overlap 2 | 2 | --overlap
-INGEST slides --mpp nan | 2 | not a finite number
+INGEST slides --mpp nan | 2 | --mpp cannot be nan
 INGEST slides --device typo | 1 | no device 'typo'
 INGEST slides --tile-table clinical.csv | 2 | needs --patches
 ingest notes.txt/new.bank slides --cohort c --model mean_rgb | 1 | Check the path
@@ -132,7 +132,7 @@ preview S --cohort c --out notes.txt | 2 | End it in .html
 similar S --model m | 2 | Give either
 similar S --model m --slide typo | 1 | Those that have are
 similar S --model m --image notes.txt | 1 | Give a PNG or JPEG
-SIMILAR --at 1 | 2 | not X,Y
+SIMILAR --at 1 | 2 | It must be X,Y
 SIMILAR --at 9e9,0 | 1 | The nearest is at
 SIMILAR --where false | 1 | None of the selected
 SIMILAR --sheet notes.txt | 2 | .png or .jpg

@@ -18,7 +18,8 @@ BUSY = """
 import hashlib, os, signal, sys
 from functools import partial
 from pathlib import Path
-from tilebank import stopping, workers
+from tilebank import stopping
+from tilebank.parallel import pool
 from tilebank.output.files import replacing
 
 WORK = '''
@@ -36,7 +37,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_IGN if sys.argv[1] == "nohup" else signal.SIG_DFL)
 with stopping.stoppable():
     if sys.argv[1] == "worker":
-        workers.Pool([workers.Process({})]).submit(partial(exec, WORK.format(NATIVE), {})).result()
+        pool.Pool([pool.Process({})]).submit(partial(exec, WORK.format(NATIVE), {})).result()
     exec(WORK.format(NATIVE if sys.argv[1] == "native" else WAIT))
 """
 EXPORT = """

@@ -19,7 +19,7 @@ def limited(flag, kb, *arguments):
 def test_the_budget_is_what_can_still_be_mapped(flag):
     script = """
 import mmap, runpy, tilebank
-available_memory = runpy.run_path(f"{tilebank.__path__[0]}/query/memory.py")["available_memory"]
+available_memory = runpy.run_path(f"{tilebank.__path__[0]}/parallel/memory.py")["available_memory"]
 held = mmap.mmap(-1, 300 << 20, mmap.MAP_PRIVATE)
 room = available_memory()
 mmap.mmap(-1, room - (8 << 20), mmap.MAP_PRIVATE).close()

@@ -225,7 +225,7 @@ def test_regression_and_survival_run_only_when_asked(shared, tmp_path):
         ({"task": "survival"}, "needs --event"),
         ({"label": "months", "event": "site"}, "must be 1"),
         ({"positive": "high"}, "one of two classes"),
-        ({"epochs": 0}, "--epochs must"),
+        ({"epochs": 0}, "--epochs cannot be 0"),
         ({"preset": "eva", "aggregator": "mean"}, "no aggregator"),
     ],
 )

@@ -172,7 +172,7 @@ def test_models_without_a_recipe_and_changed_vectors_clash(store, partner):
 
 @pytest.mark.parametrize("pseudonyms", [False, True])
 def test_a_withdrawal_travels_even_in_a_fresh_share(home, partner, tmp_path, cli, pseudonyms):
-    options = {"cohort": "c", "labels": "msi", "pseudonym_key": pseudonyms and tmp_path / "key"}
+    options = {"cohort": "c", "labels": "msi", "pseudonym_key": tmp_path / "key" if pseudonyms else None}
     ids = home.share(tmp_path / "old", **options).ids.filter(slide_id=C).row(0)[3:]
     partner.pull(tmp_path / "old")
     secrets = (*ids, "withheld-value", vectors(f"{C}/m")[0])

@@ -77,7 +77,7 @@ def test_a_slide_encoder_without_a_tile_of_its_own_follows_its_inputs():
 
 
 def test_a_size_that_is_neither_a_number_nor_native_is_refused(store, cli, tmp_path):
-    with pytest.raises(UsageError, match="a number or native"):
+    with pytest.raises(UsageError, match="a number from 1 to 100,000, or native"):
         store.ingest(tmp_path, cohort="c", models="mean_rgb", tile_um="makers")
     cli("ingest", tmp_path / "s", tmp_path, "--cohort", "c", "--model", "mean_rgb", "--tile-um", "makers", status=2)
 

@@ -13,7 +13,7 @@ import tilebank
 from tests.ingest.service.tools import contents, ingest, make_slides, states
 from tests.ingest.slides import make_blank, make_slide
 from tilebank.errors import ConflictError, InputError
-from tilebank.ingest.service.ingest import IngestError
+from tilebank.ingest.service import IngestError
 from tilebank.models import Encoder
 from tilebank.store.records import Attachment, Grid, Slide, TilingRule, Vectors
 from tilebank.store.write.batch import write

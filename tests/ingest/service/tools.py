@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.ingest.slides import make_slide
-from tilebank.ingest.service.ingest import IngestError
+from tilebank.ingest.service import IngestError
 from tilebank.store.records import Grid, Vectors
 
 TRAPS = str(Path(__file__).parent / "traps")

@@ -14,6 +14,10 @@ class Condition:
 
     condition: str
 
+    def __post_init__(self) -> None:
+        if not self.condition.strip():
+            raise QueryError("A condition is SQL text, such as 'age > 60'. This one is empty.")
+
     @cached_property
     def words(self) -> set[str]:
         from tilebank.query.engine.sql_text import words
