@@ -20,7 +20,7 @@ import tilebank
 from benchmarks import probe_races
 from benchmarks.harness import DATA, SCRATCH, Figure, cpu_time, race, speedup
 from tests.evaluate.probes import oracles
-from tilebank.evaluate.runs.run_folder import read_csv
+from tilebank.evaluate.runs.tables import read_csv
 
 IDC, HER2ST = DATA / "patches/idc/idc_70_patients.tar.gz", DATA / "spatial/her2st"
 MODEL, BY_PATIENT = "dino_vits16", r"^(?P<patient>\d+)/"

@@ -96,7 +96,7 @@ def logistic(*shape):
 def linear(rows, width, classes, steps):
     name, stored, y, _, test_x, test_y = problem(rows, width, classes)
     x = stored.astype(np.float32)
-    runs = [sgd.Run(np.arange(rows), np.arange(0), seed) for seed in range(5)]
+    runs = [sgd.Fit(np.arange(rows), np.arange(0), seed) for seed in range(5)]
     schedule = SgdSchedule(adamw=False, cosine_by_epoch=False, steps=steps)
     oracles.torch_loop(x[:512], y[:512], steps=1)  # torch's optimisers import a compiler on first use
     weights, our_time = timed(lambda: sgd.fit_linear(stored, y, runs, schedule))

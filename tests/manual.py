@@ -46,7 +46,7 @@ API = {
     ),
     "tilebank.query.bags.matrices.TileMatrix": "vectors frame",
     "tilebank.query.bags.matrices.Matrix": "vectors frame",
-    "tilebank.evaluate.runs.run_folder.Run": "path summary metrics splits left_out",
+    "tilebank.evaluate.runs.training_run.Run": "path summary metrics splits left_out",
     "tilebank.report": "",
     "tilebank.evaluate.delong": "",
 }
@@ -54,7 +54,8 @@ API = {
 INTERNAL = {
     "Cohort": "at whole_names",
     "Bags": "start_pass sample read fill",
-    "Run": "read table check weights description save network",
+    "Run": "read table check weights description save network of write write_participants require_same_as scored "
+    "settings models tiling training cohorts positive hashes method compared scored_cohorts status",
 }
 
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
     import tilebank.evaluate.heatmaps.heatmap
     import tilebank.evaluate.predict
-    import tilebank.evaluate.probes.probing
+    import tilebank.evaluate.probes.probe
     import tilebank.evaluate.runs.withdrawal
     import tilebank.evaluate.study.running
     import tilebank.evaluate.train
@@ -199,7 +199,7 @@ class Store:
     train = Method(tilebank.evaluate.train.train)
     predict = Method(tilebank.evaluate.predict.predict)
     heatmap = Method(tilebank.evaluate.heatmaps.heatmap.heatmap)
-    probe = Method(tilebank.evaluate.probes.probing.probe)
+    probe = Method(tilebank.evaluate.probes.probe.probe)
     benchmark = Method(tilebank.evaluate.study.running.benchmark)
 
     status = Method(tilebank.store.maintain.status.status)

@@ -150,7 +150,7 @@ class Options:
     def __post_init__(self) -> None:
         for each, option in declared(type(self)):
             if (value := getattr(self, each.name)) is not None or each.default is MISSING:
-                object.__setattr__(self, each.name, check(each.name, option, value))
+                object.__setattr__(self, each.name, check(option.flag(each.name), option, value))
 
 
 def declared(kind: Any) -> list[tuple[Field, Option]]:
@@ -165,10 +165,11 @@ def like(kind: type, name: str, **changes: Any) -> Option:
 
 
 def check(name: str, option: Option, value: Any) -> Any:
+    """The value in its plain form, or an OptionError that calls the option `name`."""
     try:
         return option.checked(value)
     except ValueError as allowed:
-        raise OptionError(f"{option.flag(name)} cannot be {value!r}. It must be {allowed}.") from None
+        raise OptionError(f"{name} cannot be {value!r}. It must be {allowed}.") from None
 
 
 def require_known(given: Iterable[str], known: Collection[str], owner: str, noun: str = "option") -> None:

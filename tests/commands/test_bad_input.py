@@ -157,7 +157,7 @@ heatmap run S --slide c-000 --cohort typo --out out | 1 | It has: c
 heatmap run S --slide c-000 --out notes.txt | 1 | notes.txt
 heatmap run S --slide c-000 --out out --slide-file typo.tif | 1 | Check the path
 probe S --cohort c --label typo --model m --out out | 1 | msi, age
-PROBE --out out --where false | 1 | Check the label and --where
+PROBE --out out --where false | 1 | Check the selection
 PROBE --out out --split typo.csv | 1 | typo.csv is not a file
 PROBE --out out --positive typo | 1 | --positive
 PROBE --out out --steps 3 | 2 | Leave it out

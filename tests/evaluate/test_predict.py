@@ -8,7 +8,7 @@ import pytest
 import tilebank
 from tests.evaluate.stores import QUICK, RECIPE, add_cohort
 from tilebank.errors import InputError, QueryError
-from tilebank.evaluate.runs import run_folder
+from tilebank.evaluate.runs.tables import read_csv, write_csv
 
 STRENGTH = {"low": -40, "mid": 0, "high": 40}
 
@@ -88,8 +88,8 @@ def test_damaged_and_newer_runs_are_named(trained, tmp_path):
 
 def test_ids_survive_a_table_and_none_becomes_a_formula(tmp_path):
     ids = ["007", "1e3", "=cmd()", "'=1", "@x", "+", "-1", "-2+f(x)", 'a,"b"\nc', "NA", "病理"]
-    run_folder.write_csv(pl.DataFrame({"patient_id": ids}), tmp_path / "t.csv")
-    assert run_folder.read_csv(tmp_path / "t.csv")["patient_id"].to_list() == ids
+    write_csv(pl.DataFrame({"patient_id": ids}), tmp_path / "t.csv")
+    assert read_csv(tmp_path / "t.csv")["patient_id"].to_list() == ids
     assert pl.read_csv(tmp_path / "t.csv")["patient_id"][[2, 4, 7]].to_list() == ["'=cmd()", "'@x", "'-2+f(x)"]
 
 

@@ -11,9 +11,11 @@ from sklearn.model_selection import StratifiedKFold, train_test_split
 import tilebank
 from tests.evaluate.stores import QUICK, RECIPE, add_cohort
 from tests.ingest.slides import make_blank, make_slide
-from tilebank.errors import InputError, QueryError
+from tilebank.errors import InputError
 from tilebank.evaluate import train
-from tilebank.evaluate.runs.run_folder import Run
+from tilebank.evaluate.experiment.for_training import plan_training
+from tilebank.evaluate.options import TrainOptions
+from tilebank.evaluate.runs.training_run import Run
 
 N = 30
 MSI = ["MSI", "MSS", "MSS"] * (N // 3)
@@ -53,7 +55,7 @@ def own(source, tmp_path):
 
 
 def plan(store, **options):
-    return train.plan(store.bank, **BASE | options)
+    return plan_training(store.bank.snapshot, TrainOptions(**BASE | options, out=""))
 
 
 def test_the_command_writes_predictions_metrics_and_provenance(source, shared, cli, tmp_path):
@@ -119,34 +121,37 @@ def test_a_folder_takes_new_test_cohorts_but_never_another_run(own, tmp_path):
 def test_every_model_gets_the_same_folds_and_missing_vectors_are_counted(shared):
     full, joined = plan(shared, seed=3), plan(shared, model="m+other", seed=3)
     assert joined.splits.equals(full.splits.filter(pl.col("patient_id") != "029"))
-    assert joined.record["cohorts"]["tcga"]["left_out"] == {"no m+other vectors": 1} and joined.train.bags.dim == 32
+    assert joined.participants[0].counts["left_out"] == {"no m+other vectors": 1} and joined.samples.bags().dim == 32
     assert not plan(shared, seed=4).splits.equals(full.splits)
 
 
 def test_where_subsamples_groups_and_supplied_splits(shared):
-    counts = plan(shared, where="site != 'site 0'", patients=15).record["cohorts"]["tcga"]
+    drawn = plan(shared, where="site != 'site 0'", patients=15)
+    counts = drawn.participants[0].counts
     assert counts["left_out"] == {"not selected by the condition": 5, "not in the subsample": 10}
-    assert counts["classes"] == {"MSI": 5, "MSS": 10}
+    assert drawn.class_counts(drawn.participants[0]) == {"MSI": 5, "MSS": 10}
 
     tested = plan(shared, group="site").splits.filter(part="test")
     assert tested.n_unique([pl.col("patient_id").cast(int) // 5, "fold"]) == 6
     given = plan(shared, split="part")
-    assert [list(given.bags(0, part)) for part in ("validation", "test")] == [[*range(15, 21)], [*range(21, 27)]]
-    assert list(plan(shared, split="site").bags(5, "test")) == [*range(25, 30)]
+    assert [list(given.folds[0].parts[part]) for part in ("validation", "test")] == [[*range(15, 21)], [*range(21, 27)]]
+    assert list(plan(shared, split="site").folds[5].parts["test"]) == [*range(25, 30)]
 
 
 def test_the_stamp_preset_deals_the_papers_splits(shared):
     stamp, labels = plan(shared, preset="stamp", folds=5), np.array(MSI)
     for fold, (rest, test) in enumerate(StratifiedKFold(5, shuffle=True, random_state=1337).split(labels, labels)):
         validation = train_test_split(rest, stratify=labels[rest], random_state=1337)[1]
-        assert set(stamp.bags(fold, "test")) == set(test) and set(stamp.bags(fold, "validation")) == set(validation)
+        assert set(stamp.folds[fold].parts["test"]) == set(test) and set(stamp.folds[fold].parts["validation"]) == set(
+            validation
+        )
 
 
 def test_a_large_cohort_stops_on_patients_outside_the_test_fold(store):
     add_cohort(store, "tcga", [0] * 150, msi=MSI * 5)
     work = plan(store)
     for fold in range(3):
-        parts = [set(work.bags(fold, part)) for part in ("train", "validation", "test")]
+        parts = [set(work.folds[fold].parts[part]) for part in ("train", "validation", "test")]
         assert [len(part) for part in parts] == [80, 20, 50] and len(set.union(*parts)) == 150
 
 
@@ -166,7 +171,7 @@ def test_random_labels_on_features_of_the_patient_score_at_chance(store, tmp_pat
         run = store.train(cohort="c", label=label, model="m", out=tmp_path / label, **QUICK)
         assert len(run.predictions()) == rows and run.predictions().n_unique(["patient_id", "fold"]) == 40
         assert 0.2 < run.summary["pooled"][0] < 0.75
-    with pytest.raises(QueryError, match="on both sides"):
+    with pytest.raises(InputError, match="on two sides"):
         store.train(cohort="c", label="coin", model="m", split="part", out=tmp_path / "leaky")
 
 
@@ -178,7 +183,7 @@ def test_a_copied_slide_never_sits_on_both_sides(own):
         own.add_labels(pl.DataFrame({"patient_id": ["twin"], "msi": ["MSI"]}), cohort=cohort)
     work = plan(own, test="cptac")
     assert work.splits.filter(pl.col("patient_id").is_in(["000", "twin"])).n_unique(["fold", "part"]) == 3
-    assert work.record["cohorts"]["cptac"]["left_out"]["has a copy of a training slide"] == 1
+    assert work.participants[1].counts["left_out"]["has a copy of a training slide"] == 1
 
 
 def test_a_rare_class_is_announced_and_its_undefined_metrics_stay_empty(source, cli, tmp_path):
@@ -261,5 +266,5 @@ def test_a_test_patient_known_by_an_unselected_slide_is_left_out(own):
     for cohort, patient in ("tcga", "000"), ("cptac", "001"):
         copy = {"slide_id": "frozen", "model": "m", "vectors": np.ones((1, 16), np.float32), "recipe": RECIPE}
         own.add(cohort=cohort, patient_id=patient, xy=[[0, 0]], tile_um=256, **copy)
-    counts = plan(own, where="slide_id != 'frozen'", test="cptac").record["cohorts"]["cptac"]
+    counts = plan(own, where="slide_id != 'frozen'", test="cptac").participants[1].counts
     assert counts["left_out"]["has a copy of a training slide"] == 1

@@ -10,7 +10,8 @@ from polars.testing import assert_frame_equal
 import tilebank
 from tests.query.makers import add
 from tilebank.errors import QueryError
-from tilebank.evaluate.experiment import planning
+from tilebank.evaluate.experiment.for_training import plan_training
+from tilebank.evaluate.options import TrainOptions
 from tilebank.names import SAMPLE_CODE
 from tilebank.query.labels.sample_kinds import kind_in_words
 
@@ -155,7 +156,7 @@ def test_training_is_that_of_a_store_without_them(tcga, store, tmp_path):
     counts = run.record["cohorts"]["x"]
     assert (counts["left_out"], counts["slides_left_out"]) == ({"normal tissue": 1}, {"normal tissue": 6})
     assert set(run.left_out["slide_id"]) == NORMALS
-    tested = planning.plan(tcga.bank, **TRAIN, test="away").tests[0]
+    tested = plan_training(tcga.bank.snapshot, TrainOptions(**TRAIN, test="away", out="")).participants[1]
     assert set(tested.slides["slide_id"]) == TUMORS
 
 
@@ -177,7 +178,8 @@ def test_a_probe_is_that_of_a_store_without_them(tcga, store, tmp_path, per):
     tcga.probe(**options, out=tmp_path / "a")
     fill(store, TUMORS).probe(**options, out=tmp_path / "b")
     assert (tmp_path / "a/predictions.csv").read_text() == (tmp_path / "b/predictions.csv").read_text()
-    assert json.loads((tmp_path / "a/run.json").read_text())["normal_left_out"] == {"slides": 7, "patients": 1}
+    counts = json.loads((tmp_path / "a/run.json").read_text())["cohorts"]["x"]
+    assert (counts["left_out"], counts["slides_left_out"]) == ({"normal tissue": 1}, {"normal tissue": 6})
 
 
 def test_a_study_counts_them(tcga, cli, tmp_path):

@@ -70,4 +70,18 @@ class Survival(OneNumber):
         return {"c_index": metrics.concordance(targets[:, 0], targets[:, 1], scores[:, 0])}
 
 
+@dataclass(frozen=True)
+class SeveralNumbers:
+    """What ridge regression predicts: a column of targets for each of `names`, which are labels or genes."""
+
+    names: tuple[str, ...]
+    choose_most_variable: bool = False  # each fold takes only the genes that vary most in its training spots
+    task: ClassVar = "ridge"
+
+    @property
+    def roles(self) -> list[str]:
+        """The columns of a table of samples that hold them."""
+        return [f"label {name}" for name in self.names]
+
+
 Objective = Classes | Regression | Survival

@@ -1,7 +1,7 @@
 """The options of `train`, `probe`, `predict`, `heatmap`, `benchmark` and `forget`."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
@@ -53,6 +53,8 @@ class ExperimentOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if isinstance(self.test, Iterator):  # it is read more than once
+            object.__setattr__(self, "test", tuple(self.test))
         if self.split is not None:
             if self.splits is not None:
                 raise UsageError("`split` is another name for `splits`. Give only one.")
@@ -124,6 +126,10 @@ class ProbeOptions(ExperimentOptions):
         if extra := [name for name in given if name not in PROTOCOL_OPTIONS[self.protocol]]:
             flag = f"--{extra[0].replace('_', '-')}"
             raise UsageError(f"{flag} is not an option of the {self.protocol} protocol. Leave it out.")
+
+    @property
+    def all_seeds(self) -> range:
+        return range(self.seed, self.seed + self.seeds)
 
     def sgd_schedule(self) -> SgdSchedule:
         changes = _given(self, "steps", "learning_rate", "batch_size", "patience")

@@ -9,17 +9,20 @@ import polars as pl
 
 from tilebank.errors import InputError, QueryError, UsageError, count, listing
 from tilebank.evaluate.experiment import events, targets
-from tilebank.evaluate.experiment.cases import Cases
+from tilebank.evaluate.experiment.experiment import features
+from tilebank.evaluate.experiment.participants import Participants
+from tilebank.evaluate.experiment.samples import Samples
 from tilebank.evaluate.feed import Feed
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.options import PredictOptions
-from tilebank.evaluate.runs import run_folder
-from tilebank.evaluate.runs.run_folder import Run
-from tilebank.evaluate.train import score
+from tilebank.evaluate.runs.records import differences
+from tilebank.evaluate.runs.tables import write_csv
+from tilebank.evaluate.runs.training_run import FILES, Run
 from tilebank.evaluate.trainer import predict_outputs
 from tilebank.names import model_name, split_names
 from tilebank.options import takes
 from tilebank.output.progress import log
+from tilebank.query.cohort import Cohorts, version_to_read
 from tilebank.query.labels.catalog import PATIENT
 from tilebank.store import tilings
 from tilebank.store.bank import Bank
@@ -28,23 +31,23 @@ from tilebank.store.scales import require_one_scale
 from tilebank.store.snapshot import Snapshot
 
 
-def with_features(run: Run, cases: Cases, model: Any = None, trust_model: bool = False) -> Cases:
-    """The cases that have the run's features. Another recipe or tiling is refused, and so is a flawed run."""
+def with_features(run: Run, participants: Participants, model: Any = None, trust_model: bool = False) -> Participants:
+    """The participants who have the run's features. Another recipe or tiling is refused, and so is a flawed run."""
     if run.flaw:
-        column = run.record["settings"]["event"]
+        column = run.settings["event"]
         raise InputError(
             f"The run took {column} for the event, so its risks are wrong. Train with --censored {column}."
         )
-    snapshot, trained, tiling = cases.everyone.snapshot, run.record["models"], run.record["tiling"]
+    snapshot, trained, tiling = participants.everyone.snapshot, run.models, run.tiling
     models = split_names(model or trained)
     if own := tilings.by_model(tiling["name"]):  # this store may call the models otherwise
         named = {model_name(new): own[old] for old, new in zip(trained, models, strict=False)}
         tiling = tiling | {"name": tilings.joint_name(named)}
-    held = run_folder.features(snapshot, models, tiling["name"])
+    held = features(snapshot, models, tiling["name"])
     if len(held["models"]) != len(trained):
         raise InputError(f"The run was trained on {'+'.join(trained)}. Give --model as many models, in that order.")
     for (name, old), new in zip(trained.items(), held["models"].values(), strict=True):
-        if changes := run_folder.differences(old | {"origin": None}, new | {"origin": None}):
+        if changes := differences(old | {"origin": None}, new | {"origin": None}):
             raise QueryError(
                 f"The run is pinned to another recipe of {name} ({listing(changes)}). "
                 "Encode the slides with the run's recipe, which its run.json gives."
@@ -54,74 +57,77 @@ def with_features(run: Run, cases: Cases, model: Any = None, trust_model: bool =
                 f"{name} has no recipe, and this store's is not the one that the run was trained on, so nothing shows "
                 "that one encoder made both. If it did, pass --trust-model."
             )
-    per_slide = next(iter(run.record["cohorts"].values()))["per"] == "slide"
-    cases = cases.having(models, tiling["name"], per_slide)
-    if changes := run_folder.differences(tiling, held["tiling"]):
+    per_slide = next(iter(run.cohorts.values()))["per"] == "slide"
+    participants = participants.with_models(models, tiling["name"], "slide" if per_slide else None)
+    if changes := differences(tiling, held["tiling"]):
         raise QueryError(f"The run is pinned to another tiling ({listing(changes)}). Ingest the slides with its rule.")
     if run.record["store"]["uuid"] == snapshot.uuid:  # a tiling of release 0.2.0 may hold other scales than the run's
-        both = [slides.select(Slide.KEY) for slides in (run.table("slides.csv"), cases.cohort.ids)]
-        require_one_scale(snapshot, pl.concat(both), cases.models, tiling["name"])
-    return cases
+        both = [slides.select(Slide.KEY) for slides in (run.table("slides.csv"), participants.cohort.ids)]
+        require_one_scale(snapshot, pl.concat(both), participants.models, tiling["name"])
+    return participants
 
 
 def trained_on(run: Run, snapshot: Snapshot, slides: pl.DataFrame) -> pl.DataFrame:
     """The patient and `fold` wherever a fold learned from one of these slides' patients, under any name."""
     used, splits = run.table("slides.csv"), run.table("splits.csv")
     seen = splits.filter(pl.col("part") != "test")
+    numbers = pl.col("fold").sort().cast(pl.String).str.join(" ").alias("tested in")
+    tested_in = splits.filter(part="test").group_by(PATIENT).agg(numbers)
     names = {origin: name for name, origin in run.record["origins"].items()}
     renamed = {name: names[origin] for name, origin in snapshot.origins.items() if origin in names}
     then = pl.col("cohort").replace_strict(renamed, default=None, return_dtype=pl.String)
     found = [slides.join(seen, left_on=[then, "patient_id"], right_on=PATIENT).select(*PATIENT, "fold")]
     for kind, column in (Slide, "fingerprint"), (Vectors, "content"):
-        # Copies of a slide are tested in one fold. What several folds tested is a placeholder.
-        links = used.join(splits.filter(part="test"), on=PATIENT, how="left")
-        links = links.filter(pl.col("fold").n_unique().over(column) == 1).drop("fold").join(seen, on=PATIENT)
+        # Copies of a slide are tested in the same folds. What different folds tested is a placeholder.
+        links = used.join(tested_in, on=PATIENT, how="left")
+        links = links.filter(pl.col("tested in").n_unique().over(column) == 1).join(seen, on=PATIENT)
         here = snapshot.table(kind).select("cohort", "slide_id", column).join(slides, on=["cohort", "slide_id"])
         found.append(here.join(links.select(column, "fold"), on=column).select(*PATIENT, "fold"))
     return pl.concat(found).unique()
 
 
-def cases_to_score(run: Run, snapshot: Snapshot, name: str, where: str | None) -> Cases:
-    """With the run's labels, if the cohort has them and they can be read. They only serve the metrics."""
-    label, status = run.record["settings"]["label"], events.Status.of(run.record["settings"])
-    without_normal = run.record.get("normal_tissue") == run_folder.LEFT_OUT
+def _to_score(run: Run, snapshot: Snapshot, cohort: Cohorts, where: str | None) -> Participants:
+    """The selected patients, with the run's labels if they have them. Those only serve the metrics."""
     try:
-        cases = Cases.of(snapshot, name, where, label, status, without_normal)
+        labelled = Participants.of(snapshot, cohort, where, {"label": run.label}, run.status, run.leaves_normal_out)
     except QueryError:
-        return Cases.of(snapshot, name, where, without_normal=without_normal)
+        return Participants.of(snapshot, cohort, where, without_normal=run.leaves_normal_out)
     try:
-        return targets.respelled(cases, run.objective, label.lower()).with_events()
+        return targets.respelled(labelled, run.objective).with_events()
     except InputError as error:
         log.warning(f"No metrics: {error}")
-        return replace(cases, slides=cases.slides.with_columns(event=pl.lit(None, pl.String)))
+        return replace(labelled, slides=labelled.slides.with_columns(event=pl.lit(None, pl.String)))
 
 
 @takes(PredictOptions)
 def predict(bank: Bank, options: PredictOptions) -> pl.DataFrame:
-    """A row per patient: the mean prediction of the folds that never trained on them, and the number of those `folds`.
+    """Score each patient by the mean of the folds that never trained on them. `folds` counts those.
 
     `model` is this store's name for the run's model, if it has another. A patient without tiles gets no row. Normal
     tissue is left out if training left it out.
     """
-    run, snapshot, name = Run.open(options.run), bank.snapshot, "+".join(split_names(options.cohort))  # type: ignore[arg-type]
-    objective, folds = run.objective, run.record["folds"]
+    run, snapshot = Run.open(options.run), version_to_read(bank, options.cohort)
+    objective, folds = run.objective, len(run.folds)
     out = None if options.out is None else Path(options.out).expanduser()
     if out is not None:
         if out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".tsv", ".json"):
             raise UsageError(f"Predictions are written as CSV, so {out.name} would be misnamed. End it in .csv.")
-        own = {*run_folder.FILES, *run.record.get("files", ())}
+        own = {*FILES, *run.hashes}
         if out.is_dir() or any(out.resolve() == (run.path / name).resolve() for name in own):
             raise InputError(f"{out} is a folder, or one of the run's own files. Give another file as --out.")
-    cases = cases_to_score(run, snapshot, name, options.where)
-    seen = trained_on(run, snapshot, cases.cohort.ids)
+    participants = _to_score(run, snapshot, options.cohort, options.where)
+    seen = trained_on(run, snapshot, participants.cohort.ids)
     unusable = seen.filter(pl.len().over(PATIENT) == folds)
-    cases = with_features(run, cases, options.model, options.trust_model)
-    cases = cases.keep(cases.slides.join(unusable, on=PATIENT, how="anti"), "every fold trained on them")
-    log.info(cases.summary())
-    if known := seen.join(cases.slides, on=PATIENT, how="semi").n_unique(PATIENT):
+    participants = with_features(run, participants, options.model, options.trust_model)
+    participants = participants.keep(
+        participants.slides.join(unusable, on=PATIENT, how="anti"), "every fold trained on them"
+    )
+    log.info(participants.summary())
+    if known := seen.join(participants.slides, on=PATIENT, how="semi").n_unique(PATIENT):
         log.info(f"{count(known, 'patient')} took part in the run, and only the fold that held each out scores them.")
 
-    table, feed = cases.table, Feed(cases.bags.sizes, cases.bags.read, options.device)
+    samples = Samples.of_bags(participants)
+    table, feed = samples.table, Feed(samples.bags().sizes, samples.bags().read, options.device)
     sums, votes = np.zeros((len(table), len(objective.columns))), np.zeros(len(table), int)
     for fold in range(folds):
         bags = table.with_row_index().join(seen.filter(fold=fold), on=PATIENT, how="anti")["index"].sort().to_numpy()
@@ -132,25 +138,25 @@ def predict(bank: Bank, options: PredictOptions) -> pl.DataFrame:
     if isinstance(objective, Classes):
         table = table.with_columns(predicted=np.array(objective.names)[sums.argmax(1)])
     table = table.with_columns(folds=votes)
-    if "censored" in run.record["settings"]:  # an older run gives the event as typed, like its own table
+    if "censored" in run.settings:  # an older run gives the event as typed, like its own table
         table = events.as_numbers(table)
     if out is not None:
-        run_folder.write_csv(table, out)
+        write_csv(table, out)
     if "label" in table.columns:
-        report_metrics(run, table.drop_nulls())
+        _report_metrics(run, table.drop_nulls())
     return table
 
 
-def report_metrics(run: Run, table: pl.DataFrame) -> None:
+def _report_metrics(run: Run, table: pl.DataFrame) -> None:
     objective = run.objective
     if isinstance(objective, Classes):
         table = table.filter(pl.col("label").is_in(objective.names))
     if table.is_empty():
         return
     try:
-        values = score(table, objective)
+        values = targets.score(table, objective)
     except InputError as error:  # the predictions stand without the labels
         return log.warning(f"No metrics: {error}")
     shown = ", ".join(f"{name} {'undefined' if np.isnan(v) else f'{v:.3f}'}" for name, v in values.items())
-    positive = f" The positive class is {run.record['positive']}." if run.record["positive"] else ""
+    positive = f" The positive class is {run.positive}." if run.positive else ""
     log.info(f"On {count(table.n_unique(PATIENT), 'labelled patient')}: {shown}.{positive}")

@@ -269,7 +269,7 @@ class Cohort:
         choice = pairing.choose(self.snapshot, self.described_by(names).ids, models, tiling)
         pieces, read = pairing.pair(self.catalog, choice, None, where, shared_tiles)
         slides = self.labels(*(name for name in names if name not in per_tile))
-        return TileMatrix(pieces, slides, lambda piece: read(piece, per_tile), choice.models, choice.tiling)
+        return TileMatrix(pieces, slides, read, per_tile, choice.models, choice.tiling)
 
     @plain_errors
     def pooled(

@@ -4,6 +4,7 @@ import hashlib
 import json
 import secrets
 from collections.abc import Collection, Iterable, Mapping
+from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ from tilebank.store.records import (
     UNVERSIONED_KINDS,
     Attachment,
     CohortOrigin,
+    Column,
     Damaged,
     Forgotten,
     Grid,
@@ -68,13 +70,24 @@ def marks(keys: Iterable[str], origin: str, **ids: str | None) -> set[str]:
 class Snapshot:
     """`find` and `get` give records, and suit a few lookups; `table` gives all of one kind as a polars frame."""
 
-    def __init__(self, folder: Folder, events: Events, version: int) -> None:
+    def __init__(self, folder: Folder, events: Events, version: int, label_rules: tuple[Column, ...] = ()) -> None:
         self.folder, self.events, self.version = folder, events, version
+        self.label_rules = label_rules  # derived labels that only this object has, such as a study's
         self.scratch: list[str] = []  # files that a change to this version wrote, which go if it does not land
         self._tables: dict[type[Record], pl.DataFrame] = {}
 
     def at(self, version: int) -> "Snapshot":
-        return Snapshot(self.folder, self.events, version)
+        return Snapshot(self.folder, self.events, version, self.label_rules)
+
+    def with_label_rules(self, rules: Iterable[Column]) -> "Snapshot":
+        """This version with further derived labels, which are not stored. It shares the tables built so far."""
+        ruled = copy(self)
+        ruled.label_rules = tuple(rules)
+        return ruled
+
+    def labels(self) -> list[Column]:
+        """Every cohort's labels, stored or given by a rule."""
+        return list({column.key: column for column in (*self.find(Column), *self.label_rules)}.values())
 
     def history(self, kind: type[Record]) -> pa.Table:
         """Every event of a kind up to this version, oldest first."""

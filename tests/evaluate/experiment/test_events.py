@@ -11,8 +11,10 @@ from polars.testing import assert_frame_equal
 import tilebank
 from tests.evaluate.stores import add_cohort
 from tilebank.errors import InputError, UsageError
-from tilebank.evaluate.experiment import events, planning
-from tilebank.evaluate.runs.run_folder import Run
+from tilebank.evaluate.experiment import events
+from tilebank.evaluate.experiment.for_training import plan_training
+from tilebank.evaluate.options import TrainOptions
+from tilebank.evaluate.runs.training_run import Run
 
 N = 30
 DIED = [i % 3 > 0 for i in range(N)]
@@ -44,7 +46,7 @@ def bank(tmp_path_factory):
 
 
 def plan(store, **options):
-    return planning.plan(store.bank, **BASE | options)
+    return plan_training(store.bank.snapshot, TrainOptions(**BASE | options, out=""))
 
 
 @pytest.mark.parametrize(
@@ -91,8 +93,8 @@ def test_a_legend_in_a_name_counts_before_its_words(name, meaning):
 def test_every_spelling_gives_the_same_events_and_folds(bank, option, columns):
     for column in columns.split():
         work = plan(bank, **{option: column})
-        assert events.happened(work.train.table["event"]).to_list() == DIED, column
-        counts = work.record["cohorts"]["c"]
+        assert events.happened(work.samples.table["event"]).to_list() == DIED, column
+        counts = work.participants[0].counts
         assert (counts["events"], counts["censored"]) == (20, 10)
         assert (*counts["event_values"], *counts["censored_values"]) == SPELLINGS[column]
         assert_frame_equal(work.splits, plan(bank, event="dead").splits)
@@ -174,5 +176,5 @@ def test_the_real_breast_cohort_has_its_events(data, store):
                 cohort="c", patient_id=patient, slide_id=patient, model="m", vectors=np.full((1, 2), 1.0 + number)
             )
     store.add_labels(rows, cohort="c")
-    counts = plan(store, censored="censorship").record["cohorts"]["c"]
+    counts = plan(store, censored="censorship").participants[0].counts
     assert 0 < counts["events"] == (rows["censorship"] == "0.0").sum() < counts["censored"]

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from torch.utils.data import DataLoader, TensorDataset
 
-from tilebank.evaluate.runs.run_folder import read_csv
+from tilebank.evaluate.runs.tables import read_csv
 
 STRENGTHS = np.logspace(-8, 4, 15)
 

@@ -11,7 +11,7 @@ from tests.evaluate.probes import oracles
 from tests.evaluate.probes.vectors import embeddings
 from tests.ingest.patches.sets import write_patches
 from tilebank.errors import InputError, QueryError
-from tilebank.evaluate.runs.run_folder import read_csv
+from tilebank.evaluate.runs.tables import read_csv
 from tilebank.store.records import Slide, TilingRule
 from tilebank.store.write.batch import Batch
 from tilebank.store.write.entries import Embedding, Entry

@@ -59,7 +59,7 @@ def test_constant_vectors_predict_every_class_alike():
 def test_stacked_runs_end_at_the_weights_of_plain_torch_loops(preset, classes):
     x, y, _ = embeddings(700, 12, classes)
     schedule = replace(SGD_PRESETS[preset], steps=40)
-    runs = [sgd.Run(np.arange(700), NO_ROWS, 0), sgd.Run(np.arange(200, 500), NO_ROWS, 1)]
+    runs = [sgd.Fit(np.arange(700), NO_ROWS, 0), sgd.Fit(np.arange(200, 500), NO_ROWS, 1)]
     for run, weights in zip(runs, sgd.fit_linear(x, y, runs, schedule), strict=True):
         start, rows = sgd.draw(run, weights.shape, schedule)
         assert sorted(rows[: -(-len(run.train) // 256)].ravel().tolist())[-len(run.train) :] == run.train.tolist()
@@ -85,7 +85,7 @@ def test_validation_keeps_an_early_epoch_when_training_harms_it():
     x, y, _ = embeddings(400, 8, 2, signal=2)
     y[300:] = 1 - y[300:]
     schedule = replace(SGD_PRESETS["paper"], steps=300, learning_rate=0.003)
-    runs = [sgd.Run(np.arange(300), rows, 0) for rows in (np.arange(300, 400), NO_ROWS)]
+    runs = [sgd.Fit(np.arange(300), rows, 0) for rows in (np.arange(300, 400), NO_ROWS)]
     best, last = (
         balanced_accuracy_score(y[300:], sgd.predict_proba(weights, x[300:]).argmax(1))
         for weights in sgd.fit_linear(x, y, runs, schedule)
@@ -97,7 +97,7 @@ def test_divergence_is_an_error():
     x, y, _ = embeddings(50, 4, 3)
     schedule = replace(SGD_PRESETS["paper"], steps=20, learning_rate=1e38)
     with pytest.raises(InputError, match="diverged"):
-        sgd.fit_linear(x * 100, y, [sgd.Run(np.arange(50), NO_ROWS, 0)], schedule)
+        sgd.fit_linear(x * 100, y, [sgd.Fit(np.arange(50), NO_ROWS, 0)], schedule)
 
 
 def test_genes_are_ranked_by_variance_on_the_given_rows_among_those_seen_in_every_section():

@@ -21,7 +21,7 @@ from tilebank.evaluate.report.build import report
 from tilebank.evaluate.report.findings import Findings
 from tilebank.evaluate.report.results import Predictions
 from tilebank.evaluate.runs.folders import write_record
-from tilebank.evaluate.runs.run_folder import Run
+from tilebank.evaluate.runs.training_run import Run
 
 FACTS = """
 [model.strong]

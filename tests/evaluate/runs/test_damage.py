@@ -13,7 +13,7 @@ from tests.evaluate.study.stores import make_store, weights, write
 from tilebank.errors import InputError
 from tilebank.evaluate.report.results import Results
 from tilebank.evaluate.runs import folders
-from tilebank.evaluate.runs.run_folder import Run
+from tilebank.evaluate.runs.training_run import Run
 
 TRAIN = {"cohort": "home", "label": "msi", "model": "strong", "aggregator": "mean", "epochs": 1, "folds": 2}
 DAMAGES = ["cut", "zeroed", "flipped", "missing", "swapped"]

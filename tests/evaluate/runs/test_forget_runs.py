@@ -72,7 +72,7 @@ def test_the_plan_the_receipt_and_a_later_call_list_the_same_runs(lab, own):
             ["home.txt", "maps/H1.applied.csv", "maps/H1.applied.geojson", "maps/H1.png"],
         ),
         "deep/tested": ("train", "only scored", ["predictions.csv"]),
-        "probe": ("probe", "trained on", ["folds.csv", "predictions.csv"]),
+        "probe": ("probe", "trained on", ["folds.csv", "predictions.csv", "slides.csv"]),
         "trained": ("train", "trained on", ["predictions.csv", "slides.csv", "splits.csv"]),
         "without": ("train", "only named", ["left_out.csv", "run.json"]),
     }
@@ -115,7 +115,7 @@ def test_a_person_is_found_where_another_cohort_ran_under_their_earlier_id(lab, 
     own.reassign(cohort="away", patients={"A3": "TCGA-AA-0001"})
     receipt = own.forget(cohort="home", patient=["TCGA-AA-0001", "P5"], runs=lab / "runs")
     found = listed(receipt, lab / "runs")
-    assert found["namesake"] == ("probe", "trained on", ["folds.csv", "predictions.csv"])
+    assert found["namesake"] == ("probe", "trained on", ["folds.csv", "predictions.csv", "slides.csv"])
     assert found["applied"][1] == found["deep/tested"][1] == "trained on" and "foreign" not in found
 
 

@@ -10,7 +10,6 @@ import tilebank
 from tests.evaluate.study.stores import TASK, make_store, write
 from tilebank.errors import InputError
 from tilebank.evaluate.runs import local_paths
-from tilebank.evaluate.study.designs import digest
 from tilebank.evaluate.study.spec import read_study
 
 
@@ -30,23 +29,6 @@ def test_a_study_holds_no_absolute_path_and_goes_on_after_a_move(tmp_path, monke
     assert list((moved / "out/report/figures").glob("heatmap-*"))
     states = tilebank.open(moved / "s.bank").benchmark(moved / "out/study.toml", out=moved / "out", dry_run=True)
     assert set(states["state"]) == {"done"}
-
-
-def test_a_probe_that_was_named_by_the_path_of_its_splits_is_not_run_again(tmp_path, monkeypatch):
-    store = make_store(tmp_path / "s.bank", {"home": 20}, ["strong"])
-    (splits := tmp_path / "parts.csv").write_text("patient_id,fold\n000,0\n")
-    task = f'[[task]]\ncohort = "home"\nlabel = "msi"\nprobes = ["ridge"]\nprobe.splits = "{splits}"'
-    study, named = write(tmp_path, ["strong"], task=task.replace("msi", "burden"), quick=""), {}
-
-    def noting(options, *parts):
-        return named.setdefault(options["splits"], digest(options, *parts))
-
-    monkeypatch.setattr("tilebank.evaluate.study.designs.digest", noting)
-    new = store.benchmark(study, out=tmp_path / "out", dry_run=True)["folder"][0]
-    old = new.replace(named["file"], named[str(splits)])
-    (tmp_path / "out" / old).mkdir(parents=True)
-    (tmp_path / "out" / "run.json").write_text('{"format": 1, "kind": "study"}')
-    assert store.benchmark(study, out=tmp_path / "out", dry_run=True)["folder"].to_list() == [old] != [new]
 
 
 def test_the_absolute_paths_of_a_released_study_are_read_and_not_reported(tmp_path):

@@ -13,7 +13,6 @@ import tilebank
 from tests.evaluate.study.stores import QUICK, TASK, make_store, table, weights, write
 from tests.ingest.service.tools import LOOPBACK, ray_cluster, until
 from tilebank.errors import InputError
-from tilebank.evaluate.study.cells import View
 from tilebank.evaluate.study.planning import Planner
 from tilebank.evaluate.study.spec import example, read_study
 
@@ -140,15 +139,15 @@ def test_every_fault_is_named_before_anything_runs(small, tmp_path):
         (f'models = ["strong"]{TASK}{TASK}', "Two tasks"),
         (f'models = ["strong"]{TASK}base = "x"', "no earlier task"),
         (f'models = ["strong"]{TASK}train = {{ epoch = 3 }}', "Is it `epochs`"),
-        (f'models = ["strong"]{TASK}aggregators = ["abmil", "lstm"]', "no aggregator 'lstm'"),
+        (f'models = ["strong"]{TASK}aggregators = ["abmil", "lstm"]', "cannot be 'lstm'"),
         (f'models = ["strong"]{TASK}probes = ["svm"]', "logistic"),
         (f'models = ["strong"]{TASK}metric = "pearson"', "has no pearson"),
         (f'models = ["strong"]\naverages = [["strong", "uni"]]{TASK}', "two or more of the study's models"),
         (f'models = ["strong"]{TASK}rule = "burden > $cut"', r"Set `cut` under \[values\]"),
         (f'models = ["strong"]{TASK}rule = {{ awya = "burden > 0" }}', "Is it `away`"),
-        (f'models = ["strong"]{TASK}probes = ["logistic"]\nprobe = {{ shots = 5 }}', r"`shots` must be list"),
+        (f'models = ["strong"]{TASK}probes = ["logistic"]\nprobe = {{ shots = "4" }}', r"`shots` cannot be"),
         (f'models = ["strong"]{TASK}probes = ["logistic"]\npositive = "high"', "one of two classes"),
-        (f'models = ["strong"]{TASK}train = {{ group = 1 }}', "`group` must be str"),
+        (f'models = ["strong"]{TASK}train = {{ group = 1 }}', "`group` cannot be 1"),
         (f'models = ["strong"]{TASK}fewest_cases = 13', "under 13 cases"),
     ],
 )
@@ -290,7 +289,7 @@ def test_a_models_runs_have_the_same_names_whichever_model_is_checked_first(tmp_
     models = [*MODELS, "left", "strong+left", "strong+weak"]
 
     def names(models):
-        plan = Planner(read_study(write(tmp_path, models), [])[0], View(store.bank), tmp_path)
+        plan = Planner(read_study(write(tmp_path, models), [])[0], store.bank.snapshot, tmp_path)
         plan.check(may_be_empty=False)
         return [(cell.folder, cell.marker) for cell in plan.cells], plan.notes
 

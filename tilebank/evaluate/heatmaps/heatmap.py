@@ -14,14 +14,15 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tilebank.errors import InputError, QueryError, UsageError, count, listing
-from tilebank.evaluate.experiment.cases import Cases
+from tilebank.evaluate.experiment.participants import Participants
+from tilebank.evaluate.experiment.samples import Samples
 from tilebank.evaluate.feed import pick_device
 from tilebank.evaluate.heatmaps.drawing import ATTENTION, EVIDENCE, Panel, Sheet, Strip, draw, evidence_scale
 from tilebank.evaluate.heatmaps.saliency import Saliency, average, explain
 from tilebank.evaluate.options import AnyRun, HeatmapOptions
 from tilebank.evaluate.predict import trained_on, with_features
-from tilebank.evaluate.runs import run_folder
-from tilebank.evaluate.runs.run_folder import Run
+from tilebank.evaluate.runs.tables import write_csv
+from tilebank.evaluate.runs.training_run import Run
 from tilebank.ingest.originals import reopened
 from tilebank.ingest.readers.qupath import QuPathFrame, may_be_cropped
 from tilebank.names import file_name
@@ -51,12 +52,12 @@ class SlideMap:
     @property
     def subjects(self) -> list[str]:
         """What each column of the saliency is about."""
-        return self.run.record["classes"] or self.run.objective.columns
+        return list(self.run.classes) or self.run.objective.columns
 
     @property
     def shown(self) -> list[int]:
         """The columns worth a map: of two classes, one is the mirror image of the other."""
-        return [n for n, name in enumerate(self.subjects) if self.run.record["positive"] in (None, name)]
+        return [n for n, name in enumerate(self.subjects) if self.run.positive in (None, name)]
 
     def table(self) -> pl.DataFrame:
         columns = {"x": self.xy[:, 0], "y": self.xy[:, 1]}
@@ -67,8 +68,8 @@ class SlideMap:
         return pl.DataFrame(columns)
 
     def panels(self) -> Iterator[Panel]:
-        names, label = self.subjects, self.run.record["settings"]["label"]
-        source = ": ".join(dict.fromkeys([self.name, "+".join(self.run.record["models"])]))
+        names, label = self.subjects, self.run.label
+        source = ": ".join(dict.fromkeys([self.name, "+".join(self.run.models)]))
         title = f"{source}, fold {listing(self.folds, 10)}"
         for column in self.shown:
             name, value = names[column], self.saliency.bag[column]
@@ -124,13 +125,13 @@ def find_slide(snapshot: Snapshot, slide_id: str, cohort: "Cohorts | None") -> S
 
 
 def map_slide(snapshot: Snapshot, run: Run, name: str, slide: Slide, device: str | None, **features: Any) -> SlideMap:
-    cases = Cases.of(snapshot, slide.cohort, None)
-    own = cases.slides.filter(patient_id=slide.patient_id)
-    folds = sorted(set(range(run.record["folds"])) - set(trained_on(run, snapshot, own)["fold"]))
+    everyone = Participants.of(snapshot, slide.cohort)
+    own = everyone.slides.filter(patient_id=slide.patient_id)
+    folds = sorted(set(run.folds) - set(trained_on(run, snapshot, own)["fold"]))
     if not folds:
         raise InputError(f"Every fold of {run.path} trained on patient {slide.patient_id}. Choose a test slide.")
-    alone = replace(cases, slides=own.filter(slide_id=slide.slide_id), dropped=cases.dropped.clear())
-    bags = with_features(run, alone, **features).bags
+    alone = replace(everyone, slides=own.filter(slide_id=slide.slide_id), dropped=everyone.dropped.clear())
+    bags = Samples.of_bags(with_features(run, alone, **features)).bags()
     keys = {"cohort": slide.cohort, "slide_id": slide.slide_id, "grid": bags.pieces[0][0].grid}
     bag, grid = bags[0], next(iter(snapshot.find(Grid, **keys, tiling=tilings.names_in(bags.tiling))), None)
     if grid is None or grid.layout != "tiles":
@@ -156,7 +157,7 @@ def slide_maps(
 
 
 def sheet(slide: Slide, maps: list[SlideMap], reader: Any = None, top: int = 8) -> Sheet:
-    """What `heatmap_figure.draw` draws. `reader` comes from `reopened`."""
+    """What `drawing.draw` draws. `reader` comes from `reopened`."""
     title = f"Slide {slide.slide_id}, patient {slide.patient_id} ({slide.cohort})\n"
     title += "Drawn by folds that never trained on this patient. For research only."
     panels = [panel for each in maps for panel in each.panels()]
@@ -210,7 +211,7 @@ def heatmap(bank: Bank, options: HeatmapOptions) -> pl.DataFrame:
     files: list[tuple[str | None, str | None, str]] = [(None, None, str(path))]
     for each in maps:
         table, shapes = (folder / f"{file_name(f'{stem}.{each.name}', set())}.{end}" for end in ("csv", "geojson"))
-        run_folder.write_csv(each.table(), table)
+        write_csv(each.table(), table)
         write_file(shapes, each.geojson(frame))
         files += [(each.name, " ".join(map(str, each.folds)), str(path)) for path in (table, shapes)]
     log.info(f"Mapped {count(max(len(each.xy) for each in maps), 'tile')} of {options.slide}.")

@@ -1,7 +1,6 @@
 """A probe's tables: scores by fold, their summary, predictions, and who was on which side."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,42 +8,30 @@ import polars as pl
 
 from tilebank.errors import count
 from tilebank.evaluate import metrics
-from tilebank.evaluate.probes.protocols import Result, Task
-from tilebank.evaluate.probes.samples import Samples
-from tilebank.evaluate.probes.splits import Fold
-from tilebank.evaluate.runs import folders, run_folder
+from tilebank.evaluate.experiment.folds import Fold
+from tilebank.evaluate.experiment.for_probing import ProbeExperiment, with_mean_token
+from tilebank.evaluate.experiment.samples import Samples
+from tilebank.evaluate.objectives import Classes
+from tilebank.evaluate.probes.protocols import FoldScores
 from tilebank.output.progress import log
 
 
-def describe(task: Task) -> dict[str, Any]:
-    """What `run.json` says of the samples and their target."""
-    named = task.samples.ids.filter(~task.samples.anonymous)
-    counts: dict[str, Any] = {"samples": len(task.y), "patients": named.n_unique(["cohort", "patient_id"])}
-    if task.samples.normal_left_out["slides"]:
-        counts["normal_left_out"] = task.samples.normal_left_out
-    if task.y.ndim == 2:
-        return {"metric": "pearson", **counts}
-    classes = dict(zip(task.names, np.bincount(task.y).tolist(), strict=True))
-    positive = task.names[task.objective.positive] if len(classes) == 2 else None
-    return {"metric": "balanced_accuracy", **counts, "classes": classes, "positive": positive}
-
-
-def write(
-    folder: Path, record: dict[str, Any], task: Task, folds: Sequence[Fold], fitted: dict[str, list[Result]]
-) -> pl.DataFrame:
-    """Write the run folder from each model's result on each fold, and return the summary."""
-    scored = [_score(task, model, *pair) for model, found in fitted.items() for pair in zip(folds, found, strict=True)]
+def tables(experiment: ProbeExperiment, fitted: dict[str, list[FoldScores]], metric: str) -> dict[str, pl.DataFrame]:
+    """The tables of the run folder, by name, from each model's scores on each fold."""
+    scored = [
+        _score(experiment, model, fold, result)
+        for model, results in fitted.items()
+        for fold, result in zip(experiment.folds, results, strict=True)
+    ]
     scores, details = (pl.concat(frames, how="vertical_relaxed") for frames in zip(*scored, strict=True))
-    if undefined := scores[record["metric"]].null_count():
+    if undefined := scores[metric].null_count():
         log.warning(f"The means leave out {count(undefined, 'fold')} whose test samples all have the same label.")
-    tables = {"metrics": scores, "genes" if task.y.ndim == 2 else "predictions": details}
-    tables |= {"summary": summarise(scores, record["metric"]), "folds": _sides(task.samples, folds)}
-    record = record | {"files": {}}
-    run_folder.write_tables(folder, record, **tables)
-    folders.write_record(folder, record | {"complete": True})
-    positive = record.get("positive")
-    log.info(f"Wrote {folder}." + (f" The positive class is {positive}." if positive else ""))
-    return tables["summary"]
+    return {
+        "metrics": scores,
+        "predictions" if experiment.classes else "genes": details,
+        "summary": summarise(scores, metric),
+        "folds": _sides(experiment.samples, experiment.folds),
+    }
 
 
 def _keys(fold: Fold, **first: str) -> pl.DataFrame:
@@ -52,18 +39,22 @@ def _keys(fold: Fold, **first: str) -> pl.DataFrame:
     return pl.DataFrame(first | numbers, schema_overrides=dict.fromkeys(numbers, pl.Int64))
 
 
-def _score(task: Task, model: str, fold: Fold, result: Result) -> tuple[pl.DataFrame, pl.DataFrame]:
+def _score(
+    experiment: ProbeExperiment, model: str, fold: Fold, result: FoldScores
+) -> tuple[pl.DataFrame, pl.DataFrame]:
     """One row of metrics, and its details: a row for each test sample, or for each gene."""
-    truth, values = task.y[fold.test], dict[str, Any]()
-    if result.columns is None:
-        values |= task.objective.metrics(truth, result.scores)
+    truth, objective = experiment.targets[fold.test], experiment.objective
+    values: dict[str, Any]
+    if isinstance(objective, Classes):
+        values = objective.metrics(truth, result.scores)
         values["balanced_accuracy"] = metrics.balanced_accuracy(truth, result.scores.argmax(1))
-        scores = pl.DataFrame(result.scores, task.objective.columns, orient="row")
-        details = task.samples.ids[fold.test].with_columns(label=pl.Series(task.names)[truth]).hstack(scores)
+        scores = pl.DataFrame(result.scores, objective.columns, orient="row")
+        details = experiment.samples.table[fold.test].hstack(scores)
     else:
+        assert result.columns is not None
         r = metrics.pearson(truth[:, result.columns], result.scores)
-        values["pearson"] = np.nan if np.isnan(r).all() else np.nanmean(r)  # a constant gene has no r
-        details = pl.DataFrame({"gene": pl.Series(task.names)[result.columns], "pearson": r})
+        values = {"pearson": np.nan if np.isnan(r).all() else np.nanmean(r)}  # a constant gene has no r
+        details = pl.DataFrame({"gene": pl.Series(objective.names)[result.columns], "pearson": r})
     keys = _keys(fold, model=model)
     row = keys.with_columns(train=len(fold.train), test=len(fold.test), **values, **result.chosen)
     return row.fill_nan(None), keys.join(details, how="cross", maintain_order="right")
@@ -96,10 +87,6 @@ def summarise(scores: pl.DataFrame, metric: str) -> pl.DataFrame:
         for pair in pairs.items()
     ]
     return pl.concat([summary, *better])
-
-
-def with_mean_token(model: str) -> str:
-    return "+".join(f"{name}+{name}_mean" for name in model.split("+"))
 
 
 def _sides(samples: Samples, folds: Sequence[Fold]) -> pl.DataFrame:

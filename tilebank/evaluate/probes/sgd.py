@@ -1,4 +1,4 @@
-"""eva's linear probe: one linear layer trained on mini-batches, with several runs in each tensor operation."""
+"""eva's linear probe: one linear layer trained on mini-batches, with several fits in each tensor operation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ from tilebank.output.progress import progress
 
 Array = NDArray[Any]
 
-# The batches of this many runs fit in a processor's cache.
+# The batches of this many fits fit in a processor's cache.
 RUNS_TOGETHER = 5
 MOMENTUM, BETA2, EPSILON, WEIGHT_DECAY = 0.9, 0.999, 1e-8, 0.01
 
 
 @dataclass(frozen=True)
-class Run:
+class Fit:
     """Row numbers. With `validation` rows the best epoch on them is kept; without, the last."""
 
     train: Array
@@ -29,24 +29,24 @@ class Run:
     seed: int
 
 
-def draw(run: Run, shape: tuple[int, int], schedule: SgdSchedule) -> tuple[Array, Array]:
-    """A run's first weights, as `torch.nn.Linear` draws them, and its (steps, batch) rows, with -1 as padding."""
-    rng = np.random.default_rng(run.seed)
+def draw(fit: Fit, shape: tuple[int, int], schedule: SgdSchedule) -> tuple[Array, Array]:
+    """A fit's first weights, as `torch.nn.Linear` draws them, and its (steps, batch) rows, with -1 as padding."""
+    rng = np.random.default_rng(fit.seed)
     start = rng.uniform(-1, 1, shape).astype(np.float32) / np.float32(np.sqrt(shape[1] - 1))
-    per_epoch = -(-len(run.train) // schedule.batch_size)
+    per_epoch = -(-len(fit.train) // schedule.batch_size)
     epochs = np.full((-(-schedule.steps // per_epoch), per_epoch * schedule.batch_size), -1, np.int32)
     for epoch in epochs:
-        epoch[: len(run.train)] = rng.permutation(run.train)
+        epoch[: len(fit.train)] = rng.permutation(fit.train)
     return start, epochs.reshape(-1, schedule.batch_size)[: schedule.steps]
 
 
-def fit_linear(x: Array, y: Array, runs: Sequence[Run], schedule: SgdSchedule, device: Any = "cpu") -> Array:
-    """Train on class numbers `y`. Returns (runs, logits, width + 1), the bias last; two classes share one logit."""
+def fit_linear(x: Array, y: Array, fits: Sequence[Fit], schedule: SgdSchedule, device: Any = "cpu") -> Array:
+    """Train on class numbers `y`. Returns (fits, logits, width + 1), the bias last; two classes share one logit."""
     # A column of ones carries the bias. Padding points at a last row of zeros, which has no gradient.
     table = np.zeros((len(x) + 1, x.shape[1] + 1), np.float16 if x.dtype == np.float16 else np.float32)
     table[:-1, :-1], table[:-1, -1] = x, 1
     vectors = torch.from_numpy(table).to(device)
-    groups = [runs[first : first + RUNS_TOGETHER] for first in range(0, len(runs), RUNS_TOGETHER)]
+    groups = [fits[first : first + RUNS_TOGETHER] for first in range(0, len(fits), RUNS_TOGETHER)]
     with torch.inference_mode(), progress(unit="step", total=len(groups) * schedule.steps) as bar:
         weights = torch.cat([_fit_together(vectors, y, group, schedule, bar) for group in groups])
     if not weights.isfinite().all():
@@ -55,13 +55,13 @@ def fit_linear(x: Array, y: Array, runs: Sequence[Run], schedule: SgdSchedule, d
 
 
 def predict_proba(weights: Array, x: Array) -> Array:
-    """Class probabilities (rows, classes) from one run's weights."""
+    """Class probabilities (rows, classes) from one fit's weights."""
     logits = torch.from_numpy(np.asarray(x, np.float32) @ weights[:, :-1].T + weights[:, -1])
     return (torch.nn.functional.pad(logits, (1, 0)) if len(weights) == 1 else logits).softmax(1).numpy()
 
 
 class _BestEpoch:
-    """Keeps the weights of highest balanced accuracy on a run's validation rows."""
+    """Keeps the weights of highest balanced accuracy on a fit's validation rows."""
 
     def __init__(self, vectors: torch.Tensor, y: Array, rows: Array, patience: int | None) -> None:
         self.x, self.y = vectors[rows.astype(np.int64)].float(), torch.tensor(y[rows], device=vectors.device)
@@ -82,31 +82,31 @@ class _BestEpoch:
 
 
 def _fit_together(
-    vectors: torch.Tensor, y: Array, runs: Sequence[Run], schedule: SgdSchedule, bar: Any
+    vectors: torch.Tensor, y: Array, fits: Sequence[Fit], schedule: SgdSchedule, bar: Any
 ) -> torch.Tensor:
     def tensor(array: Array, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.as_tensor(array, dtype=dtype, device=vectors.device)
 
     logits, width = 1 if y.max() == 1 else int(y.max()) + 1, vectors.shape[1]
-    starts, batches = zip(*(draw(run, (logits, width), schedule) for run in runs), strict=True)
-    longest = min(schedule.batch_size, max(len(run.train) for run in runs))
+    starts, batches = zip(*(draw(fit, (logits, width), schedule) for fit in fits), strict=True)
+    longest = min(schedule.batch_size, max(len(fit.train) for fit in fits))
     rows = np.stack([batch[:, :longest] for batch in batches], 1)
-    per_epoch = [-(-len(run.train) // schedule.batch_size) for run in runs]
-    ticks = np.arange(schedule.steps)[:, None] // (per_epoch if schedule.cosine_by_epoch else [1] * len(runs))
+    per_epoch = [-(-len(fit.train) // schedule.batch_size) for fit in fits]
+    ticks = np.arange(schedule.steps)[:, None] // (per_epoch if schedule.cosine_by_epoch else [1] * len(fits))
     rates = tensor(schedule.learning_rate / 2 * (1 + np.cos(np.pi * ticks / schedule.steps)))[..., None, None]
     shares = tensor(1 / (rows >= 0).sum(2))[..., None, None]
     rows[rows < 0] = len(y)
     labels = tensor(np.append(y, 0), torch.float32 if logits == 1 else torch.int64)
     watched = {
-        index: _BestEpoch(vectors, y, run.validation, schedule.patience)
-        for index, run in enumerate(runs)
-        if len(run.validation)
+        index: _BestEpoch(vectors, y, fit.validation, schedule.patience)
+        for index, fit in enumerate(fits)
+        if len(fit.validation)
     }
 
     weights = tensor(np.stack(starts))
     velocity, squares = torch.zeros_like(weights), torch.zeros_like(weights)
-    batch = weights.new_empty(len(runs), longest, width)
-    stored, minus_one = torch.empty_like(batch[0], dtype=vectors.dtype), weights.new_full((len(runs), 1, longest), -1)
+    batch = weights.new_empty(len(fits), longest, width)
+    stored, minus_one = torch.empty_like(batch[0], dtype=vectors.dtype), weights.new_full((len(fits), 1, longest), -1)
     for step, (chosen, rate, share) in enumerate(zip(tensor(rows, torch.int32), rates, shares, strict=True), 1):
         for part, indices in zip(batch, chosen, strict=True):
             if vectors.dtype == part.dtype:
@@ -114,7 +114,7 @@ def _fit_together(
             else:
                 part.copy_(torch.index_select(vectors, 0, indices, out=stored))
         outputs = torch.bmm(weights, batch.mT)
-        truth = labels.index_select(0, chosen.view(-1)).view(len(runs), 1, -1)
+        truth = labels.index_select(0, chosen.view(-1)).view(len(fits), 1, -1)
         errors = outputs.sigmoid_().sub_(truth) if logits == 1 else outputs.softmax(1).scatter_add_(1, truth, minus_one)
         errors.mul_(share)
         if schedule.adamw:
@@ -131,7 +131,7 @@ def _fit_together(
         for index, best in watched.items():
             if (step % per_epoch[index] == 0 or step == schedule.steps) and not best.stopped:
                 best.offer(weights[index])
-        if len(watched) == len(runs) and all(best.stopped for best in watched.values()):
+        if len(watched) == len(fits) and all(best.stopped for best in watched.values()):
             break
     for index, best in watched.items():
         weights[index] = best.weights

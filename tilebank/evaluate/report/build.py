@@ -147,10 +147,10 @@ def _provenance(overview: Overview, findings: Findings) -> None:
         examples.setdefault(cell["stored"], number)
         examples.setdefault((cell["task"], cell["command"], cell["method"]), number)
     for number in set(examples.values()):
-        run, own = results.run(number).record, cells[number]
-        settings = {k: v for k, v in run["settings"].items() if v not in (None, []) and k not in ("model", "models")}
-        parts = {f"model {name}": model for name, model in run["models"].items()}
-        parts |= {"tiling": run["tiling"], f"method {own['method']}": run["training"]}
+        run, own = results.run(number), cells[number]
+        settings = {k: v for k, v in run.settings.items() if v not in (None, []) and k not in ("model", "models")}
+        parts = {f"model {name}": model for name, model in run.models.items()}
+        parts |= {"tiling": run.tiling, f"method {own['method']}": run.training}
         parts |= {f"task {own['task']}": {k: v for k, v in settings.items() if k not in ("aggregator", "patients")}}
         rows |= dict.fromkeys(
             (what, json.dumps(value, ensure_ascii=False)) for what, value in local_paths.shortened(parts).items()

@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 from matplotlib.figure import Figure
 
-from tilebank.evaluate.runs import run_folder
+from tilebank.evaluate.runs.tables import write_csv
 from tilebank.names import identifier
 from tilebank.output.files import write_file
 
@@ -92,7 +92,7 @@ class Page:
     def write(self, folder: Path, title: str, notice: str) -> Path:
         for name, content in self.files.items():
             path = folder / "report" / name
-            write_file(path, content) if isinstance(content, bytes) else run_folder.write_csv(content, path)
+            write_file(path, content) if isinstance(content, bytes) else write_csv(content, path)
         # What an earlier report wrote and this one lacks would pass for current.
         listed = folder / "report" / "files.txt"
         for stale in set(listed.read_text("utf-8").splitlines() if listed.exists() else ()) - self.files.keys():

@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from tilebank.errors import InputError
 from tilebank.evaluate import metrics
 from tilebank.evaluate.experiment import targets
-from tilebank.evaluate.objectives import Classes, Objective
-from tilebank.evaluate.runs import folders, local_paths, run_folder
-from tilebank.evaluate.runs.run_folder import Run
-from tilebank.evaluate.study.cells import cell_run
+from tilebank.evaluate.experiment.samples import SAMPLE_KEYS
+from tilebank.evaluate.objectives import Objective
+from tilebank.evaluate.runs import folders, local_paths
+from tilebank.evaluate.runs.opening import finished_run, run_of
+from tilebank.evaluate.runs.run_folder import RunFolder
 from tilebank.names import split_names
 
 METRICS = (*metrics.CLASSIFICATION, "pearson", "r2", "mae", "c_index")
-SAMPLE = ("cohort", "patient_id", "slide_id", "patch", "spot", "x", "y")
 SCHEMA: dict[str, Any] = dict.fromkeys(("task", "kind", "cancer", "model", "tokens", "method", "metric"), pl.String)
 SCHEMA |= dict.fromkeys(("cell", "size", "seed", "fold"), pl.Int64) | dict.fromkeys(("score", *METRICS), pl.Float64)
 Record = dict[str, Any]
@@ -34,7 +34,7 @@ class Predictions:
 
     @cached_property
     def keys(self) -> list[str]:
-        return [name for name in SAMPLE if name in self.rows]
+        return [name for name in SAMPLE_KEYS if name in self.rows]
 
     @cached_property
     def starts(self) -> NDArray:
@@ -51,7 +51,7 @@ class Predictions:
 
     @cached_property
     def scores(self) -> NDArray:
-        return run_folder.scores(self.rows, self.objective)
+        return targets.predicted(self.rows, self.objective)
 
     def averaged(self, values: NDArray) -> NDArray:
         return np.add.reduceat(values, self.starts) / np.diff(self.starts, append=len(values))[:, None]
@@ -103,7 +103,7 @@ class Results:
     def open(cls, folder: Path) -> Self:
         record = folders.read_record(folder)
         if record["kind"] != "study":
-            record = _as_study(folder, record)
+            record = _as_study(run_of(folder, record))
         if outside := [c["folder"] for c in record["cells"] if Path(c["folder"]).anchor or ".." in c["folder"]]:
             raise InputError(f"{folder / folders.RECORD} is damaged: {outside[0]} lies outside the study.")
         if not (cells := [cell for cell in record["cells"] if (folder / cell["folder"] / cell["marker"]).exists()]):
@@ -164,44 +164,36 @@ class Results:
         first = {n: t["method"][1] + " probe" * (t["method"][0] == "probe") for n, t in self.tasks.items()}
         return scores.filter(pl.col("size").is_null(), method=pl.col("task").replace_strict(first))
 
-    def run(self, cell: int) -> Run:
-        """Of a probe, only its record and tables serve."""
+    def run(self, cell: int) -> RunFolder:
         if self.record["kind"] != "study":
-            return Run(self.folder, self.record)
-        return cell_run(self.folder / self.cells[cell]["folder"], self.cells[cell]["marker"])
+            return run_of(self.folder, self.record)
+        return finished_run(self.folder / self.cells[cell]["folder"], self.cells[cell]["marker"])
 
     def predictions(self, cell: int, cohort: str) -> Predictions | None:
-        run = self.run(cell)
-        if run.record["kind"] == "train":
-            rows, objective = run.predictions(cohort).with_columns(seed=0), run.objective
-        elif "classes" in run.record:
-            rows, names = run.table("predictions.csv"), tuple(run.record["classes"])
-            objective = Classes(names, names.index(run.record["positive"] or names[1]))
-            rows = rows.filter(pl.col("shots").is_null(), model=self.cells[cell]["stored"])
-        else:  # ridge keeps no predictions
+        if (scored := self.run(cell).scored(self.cells[cell]["stored"], cohort)) is None:
             return None
-        return Predictions(rows.sort(*(name for name in SAMPLE if name in rows), "seed", "fold"), objective)
+        rows, objective = scored
+        return Predictions(rows.sort(*(name for name in SAMPLE_KEYS if name in rows), "seed", "fold"), objective)
 
 
-def _as_study(folder: Path, record: Record) -> Record:
-    if not record.get("complete"):
-        raise InputError(f"The run in {folder} is unfinished. Repeat its `{record['kind']}` command.")
-    settings, command = record["settings"], record["kind"]
-    if command == "train":
-        stored, cohorts = ["+".join(record["models"])], list(record["cohorts"])
-        method, tokens = record["training"]["architecture"]["kind"], {}
-    else:
-        stored, cohorts = settings["models"], ["+".join(settings["test"]) or settings["cohort"]]
-        method, summary = settings["protocol"], Run(folder, record).table("summary.csv")
-        tokens = dict(summary.filter(pl.col("tokens").cast(str) != "better")["model", "tokens"].rows())
-    task = {"name": settings["label"], "label": settings["label"], "cohort": "+".join(split_names(settings["cohort"]))}
+def _as_study(run: RunFolder) -> Record:
+    """The record of a study that has only this run."""
+    if not run.is_complete:
+        raise InputError(f"The run in {run.path} is unfinished. Repeat its `{run.kind}` command.")
+    task: Record = {"name": run.label, "label": run.label, "cohort": "+".join(split_names(run.settings["cohort"]))}
     task |= dict.fromkeys(("kind", "cancer", "metric", "rule"), "")
-    task |= {"low_prevalence": [], "heatmaps": False, "method": [command, method]}
-    cell = {"task": task["name"], "command": command, "method": method, "patients": None, "cohorts": cohorts}
+    task |= {"low_prevalence": [], "heatmaps": False, "method": [run.kind, run.method]}
+    cell = {
+        "task": run.label,
+        "command": run.kind,
+        "method": run.method,
+        "patients": None,
+        "cohorts": run.scored_cohorts,
+    }
     cells = [
-        {"model": "+".join(name.split("+")[::2]) if tokens.get(name) == "cls+mean" else name, "stored": name}
-        | {"tokens": tokens.get(name, ""), "folder": ".", "marker": folders.RECORD, **cell}
-        for name in stored
+        {"model": "+".join(name.split("+")[::2]) if tokens == "cls+mean" else name, "stored": name}
+        | {"tokens": tokens, "folder": ".", "marker": folders.RECORD, **cell}
+        for name, tokens in run.compared.items()
     ]
-    study = {"title": f"Predicting {settings['label']}", "tasks": [task], "cells": cells}
-    return record | study | {"facts": {}, "averages": None, "left_out": {}, "notes": []}
+    study = {"title": f"Predicting {run.label}", "tasks": [task], "cells": cells}
+    return run.record | study | {"facts": {}, "averages": None, "left_out": {}, "notes": []}

@@ -7,7 +7,7 @@ import polars as pl
 
 from tilebank.errors import TilebankError, count, listing
 from tilebank.evaluate.experiment import events
-from tilebank.evaluate.experiment.cases import describe, tally
+from tilebank.evaluate.experiment.participants import describe, tally
 from tilebank.evaluate.objectives import Classes, Survival
 from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.findings import Findings
@@ -15,10 +15,10 @@ from tilebank.evaluate.report.overview import NAMES, Overview
 from tilebank.evaluate.report.results import Predictions
 from tilebank.evaluate.runs import local_paths
 from tilebank.evaluate.runs.folders import DamagedRunError
-from tilebank.evaluate.runs.run_folder import Run
-from tilebank.names import identifier
+from tilebank.evaluate.runs.run_folder import RunFolder
+from tilebank.evaluate.runs.training_run import Run
+from tilebank.names import identifier, split_names
 from tilebank.output.progress import log
-from tilebank.query import normal_tissue
 from tilebank.query.cohort import select
 from tilebank.query.labels.catalog import PATIENT
 from tilebank.store.records import Slide
@@ -67,7 +67,7 @@ class Tasks:
                 f"The label is {entry['label']}. The {best['method']} learned from {entry['cohort']}, and is scored on "
                 + (f"{entry['scored']}, which it never saw." if outside else "the part that each fold held out.")
             )
-            if "events" in (counts := run.record.get("cohorts", {}).get(entry["scored"], {})):
+            if "events" in (counts := run.cohorts.get(entry["scored"], {})):
                 page.text(f"In {entry['scored']}, {events.describe(counts)}.")
             if flaw:
                 page.items([flaw], "warnings")
@@ -110,25 +110,20 @@ class Tasks:
         ]
         self.overview.page.table(pl.DataFrame(recalls), f"Each class, by {scores['model'][0]}.")
 
-    def _people(self, task: str, entry: dict[str, Any], run: Run, scored: Predictions | None) -> str:
+    def _people(self, task: str, entry: dict[str, Any], run: RunFolder, scored: Predictions | None) -> str:
         """Count the task's cohorts, and say in words who is scored."""
         record, name = run.record, entry["name"]
         classes = tally(scored.samples["label"]) if scored and isinstance(scored.objective, Classes) else {}
-        if record["kind"] == "train":
-            cohorts = {c: v for c, v in record["cohorts"].items() if c in (entry["cohort"], entry["scored"])}
-            self.left_out.append(run.left_out.cast(pl.String).select(pl.lit(name).alias("task"), pl.all()))
-        else:
-            own = record | {"role": "train and test"}
-            if normal := record.get("normal_left_out", {}).get("patients"):
-                own["left_out"] = {normal_tissue.REASON: normal}
-            cohorts = {"+".join(dict.fromkeys([entry["cohort"], entry["scored"]])): own}
+        relevant = {*split_names(entry["cohort"]), *split_names(entry["scored"])}
+        cohorts = {cohort: own for cohort, own in run.cohorts.items() if relevant.issuperset(split_names(cohort))}
+        self.left_out.append(run.left_out.cast(pl.String).select(pl.lit(name).alias("task"), pl.all()))
         for cohort, own in cohorts.items():
             self.people[name, cohort] = {
                 "task": name,
                 "cohort": cohort,
                 "role": own["role"],
-                "patients": own["patients"] or None,
-                "slides or patches": own.get("slides", own.get("samples")),
+                "patients": own["patients"] if record.get("patients", True) else None,  # patches may have none
+                "slides": own["slides"],
                 "classes": describe(own.get("classes") or {}),
                 "patients left out": describe(own["left_out"]) if "left_out" in own else None,
             }
@@ -173,13 +168,13 @@ class Tasks:
                     "have learned the site's stain or scanner. Compare the sites, or train with folds by site."
                 )
 
-    def _sites(self, scored: Predictions, run: Run) -> dict[str, pl.DataFrame]:
+    def _sites(self, scored: Predictions, run: RunFolder) -> dict[str, pl.DataFrame]:
         patients = scored.samples.select(PATIENT).unique()
         sites = {"TCGA source site": patients.with_columns(site=pl.col("patient_id").str.extract(r"^TCGA-(\w\w)-"))}
         if self.snapshot and (stored := set(patients["cohort"]) & self.snapshot.origins.keys()):
-            cohort, group = select(self.snapshot, stored), identifier(run.record["settings"].get("group") or "site")
+            cohort, group = select(self.snapshot, stored), identifier(run.settings.get("group") or "site")
             for name in (*cohort.catalog.names("patient"), *cohort.catalog.names("slide")):
-                if name in (*SITES, group) and name != identifier(run.record["settings"]["label"]):
+                if name in (*SITES, group) and name != identifier(run.label):
                     values = cohort.labels(name, text=True).select(*PATIENT, site=name).drop_nulls().unique()
                     sites[name] = values.filter(pl.len().over(PATIENT) == 1)
         return {name: frame.drop_nulls() for name, frame in sites.items()}
@@ -200,7 +195,8 @@ class Tasks:
             "patient. Look for ink, folded tissue and blur."
         )
         for task in [task for task in possible if results.tasks[task]["heatmaps"]] or possible[:1]:
-            runs = {model: results.run(cell) for model, cell in self.ranked(task)["model", "cell"].rows()}
+            opened = {model: results.run(cell) for model, cell in self.ranked(task)["model", "cell"].rows()}
+            runs = {model: run for model, run in opened.items() if isinstance(run, Run)}
             cases = self.findings.table("cases", task).unique(PATIENT, keep="first", maintain_order=True)
             for case in cases.to_dicts():
                 title = f"{task}, {case['case']}: patient {case['patient_id']} is {case['label']}."

@@ -1,177 +1,112 @@
-"""Run folders: the record of what made a result, its tables and its weights. docs/training.md has the format."""
+"""A run folder, as `train` and `probe` both write it and as a report reads it."""
 
-import json
-import os
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
-from importlib.metadata import version
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, ClassVar
 
-import numpy as np
 import polars as pl
-from numpy.typing import NDArray
-from polars import selectors
 
-from tilebank.errors import InputError, listing
-from tilebank.evaluate.experiment import events
-from tilebank.evaluate.objectives import Classes, Objective, Regression, Survival
-from tilebank.evaluate.options import AnyRun
-from tilebank.evaluate.runs import folders, local_paths, unhashed
-from tilebank.evaluate.runs.folders import FORMAT, RECORD, DamagedRunError, Record
-from tilebank.output.files import write_file
+from tilebank.evaluate.experiment.experiment import Experiment
+from tilebank.evaluate.objectives import Classes, Objective
+from tilebank.evaluate.runs import folders, unhashed
+from tilebank.evaluate.runs.folders import RECORD, DamagedRunError, Record
+from tilebank.evaluate.runs.tables import csv_bytes, read_csv
 from tilebank.output.progress import log
-from tilebank.output.spreadsheets import escape_formulas, unescape_formulas
-from tilebank.store import tilings
-from tilebank.store.snapshot import Snapshot
-from tilebank.store.write.draft import without_paths
-
-if TYPE_CHECKING:
-    from tilebank.evaluate.presets import Preset
-    from tilebank.models.aggregators import Aggregator
-
-FILES = (RECORD, *(f"{name}.csv" for name in ("predictions", "metrics", "summary", "splits", "slides", "left_out")))
-LEFT_OUT = "left out"  # a record's `normal_tissue`. An older one has none, and kept it.
-IDS = "cohort", "patient_id", "slide_id", "patch", "model", "content", "fingerprint"
-COLUMN_TYPES = (
-    dict.fromkeys([*IDS, "label", "event", "predicted", "part"], pl.String)
-    | dict.fromkeys(["fold", "seed", "shots"], pl.Int64)
-    | dict.fromkeys(["prediction", "risk"], pl.Float64)
-)
-
-
-def csv_bytes(frame: pl.DataFrame) -> bytes:
-    """Undefined numbers become empty cells, and text never becomes a formula."""
-    return escape_formulas(frame).with_columns(selectors.float().fill_nan(None)).write_csv().encode()
-
-
-def write_csv(frame: pl.DataFrame, path: Path) -> None:
-    write_file(path, csv_bytes(frame))
-
-
-def write_tables(folder: Path, record: Record, **tables: pl.DataFrame) -> None:
-    """Write tables of an unfinished run, and add their hashes to `record`."""
-    folders.write_files(folder, record, {f"{name}.csv": csv_bytes(frame) for name, frame in tables.items()})
-
-
-def read_csv(path: Path, content: bytes | None = None) -> pl.DataFrame:
-    """Read what `write_csv` wrote, or parse its `content`. Ids and labels stay text. `Run.table` also checks it."""
-    try:
-        content = path.read_bytes() if content is None else content
-        header = pl.read_csv(content, infer_schema=False, n_rows=0).columns
-        types = {name: pl.Float64 if name.startswith("p_") else COLUMN_TYPES.get(name) for name in header}
-        known = {name: dtype for name, dtype in types.items() if dtype}
-        frame = pl.read_csv(content, schema_overrides=known, infer_schema_length=0 if known == types else None)
-    except (FileNotFoundError, pl.exceptions.PolarsError):
-        raise DamagedRunError.of(path, "it is missing or damaged") from None
-    empty = [column.name for column in frame if column.name not in known and column.null_count() == len(frame)]
-    frame = unescape_formulas(frame.cast(dict.fromkeys(empty, pl.Float64)))
-    return frame.rename(lambda name: name.replace('""', '"'))  # polars leaves a header's quotes doubled
-
-
-def scores(predictions: pl.DataFrame, objective: Objective) -> NDArray:
-    """The (rows, classes) probabilities of a table of predictions, or its one column of values."""
-    return np.column_stack([predictions[name] for name in objective.columns])
-
-
-def features(snapshot: Snapshot, models: Iterable[str], tiling: str) -> dict[str, Any]:
-    """What a trained network is pinned to."""
-    terms = ("dim", "dtype", "recipe", "origin")
-    return {
-        "models": {m.model: {t: without_paths(getattr(m, t)) for t in terms} for m in map(snapshot.model, models)},
-        "tiling": {"name": tiling, "rule": tilings.rule_of(snapshot, tiling)},
-    }
-
-
-def heading(snapshot: Snapshot, kind: str) -> Record:
-    """How every `run.json` begins. `placed` adds where the store is."""
-    store = {"uuid": snapshot.uuid, "version": snapshot.version}
-    return {"format": FORMAT, "kind": kind, "tilebank": version("tilebank"), "store": store}
-
-
-def placed(record: Record, snapshot: Snapshot, folder: Path) -> Record:
-    """The record with the way from its folder to the store."""
-    return record | {"store": {"location": local_paths.relative_to(folder, snapshot.folder.root)} | record["store"]}
-
-
-def provenance(
-    snapshot: Snapshot,
-    kind: str,
-    models: Iterable[str],
-    tiling: str,
-    settings: Mapping[str, Any],
-    cohorts: Iterable[str],
-) -> Record:
-    """The part of `run.json` that `train` and `probe` share."""
-    conditions = {name: local_paths.shortened(settings[name]) for name in ("where", "test_where") if name in settings}
-    origins = {cohort: snapshot.origins[cohort] for cohort in cohorts}
-    record = heading(snapshot, kind) | features(snapshot, models, tiling)
-    return record | {"settings": dict(settings) | conditions, "origins": origins}
-
-
-def differences(old: Any, new: Any, name: str = "") -> list[str]:
-    """Where two JSON values differ, as `training.epochs: 32, now 8`."""
-    if isinstance(old, dict) and isinstance(new, dict):
-        return [d for key in old | new for d in differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))]
-    return [] if json.dumps(old, sort_keys=True) == json.dumps(new, sort_keys=True) else [f"{name}: {old}, now {new}"]
-
-
-def weights_name(fold: int) -> str:
-    return f"fold-{fold}/weights.safetensors"
-
-
-def history_name(fold: int) -> str:
-    return f"fold-{fold}/history.csv"
+from tilebank.query.labels.catalog import IDS
 
 
 @dataclass(frozen=True, repr=False)
-class Run:
-    """A folder written by `train`. Each file is checked against its hash as it is read."""
+class RunFolder(ABC):
+    """The folder of one run, and its `run.json` as `record`. Each file is checked against its hash as it is read."""
 
     path: Path
-    record: dict[str, Any]
+    record: Record
+    kind: ClassVar[str]  # the command that writes it
 
-    @classmethod
-    def open(cls, run: AnyRun) -> Self:
-        path = Path(run if isinstance(run, str | os.PathLike) else run.path).expanduser()
-        record = folders.read_record(path)
-        if record["kind"] != "train":
-            raise InputError(f"{path} holds the results of `{record['kind']}`. Give a folder written by `train`.")
-        if not record.get("complete"):
-            raise InputError(f"The run in {path} is unfinished. Repeat its `train` command to resume it.")
-        if not folders.is_hashed(record) and not unhashed.has_its_keys(record):
-            raise DamagedRunError.of(path / RECORD, "it is damaged, or was edited")
-        opened = cls(path, record)
-        if not isinstance(run, Run) and (flaw := opened.flaw):
-            log.warning(f"{path}: {flaw}")
-        return opened
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options that it was made with."""
+        return self.record["settings"]
+
+    @property
+    def label(self) -> str:
+        return self.settings["label"]
+
+    @property
+    def models(self) -> dict[str, dict[str, Any]]:
+        """Each stored model's width, type and recipe."""
+        return self.record["models"]
+
+    @property
+    def tiling(self) -> dict[str, Any]:
+        """The tiling's `name` and `rule`."""
+        return self.record["tiling"]
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """Every setting of its aggregator or protocol."""
+        return self.record["training"]
+
+    @property
+    def cohorts(self) -> dict[str, dict[str, Any]]:
+        """The role and counts of each cohort, the training one first."""
+        return self.record["cohorts"]
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return tuple(self.record.get("classes", ()))
+
+    @property
+    def positive(self) -> str | None:
+        """The positive one of two classes."""
+        return self.record.get("positive")
+
+    @property
+    def hashes(self) -> dict[str, str]:
+        """The hash of each of its files, by name. A folder of tilebank 0.2.0 has none."""
+        return self.record.get("files", {})
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.record.get("complete"))
 
     @property
     def flaw(self) -> str | None:
-        """Why the results cannot be trusted, if an older tilebank took a column of censoring for the event."""
-        status = events.Status.of(self.record["settings"])
-        if status is None or not status.is_contradicted:
-            return None
-        if all(events.meaning_of_words(value) is not None for value in self.table("predictions.csv")["event"].unique()):
-            return None
-        return (
-            f"This run took {status.column} for the event, so by that name it counted the censored as events, and its "
-            f"risks and C-index are wrong. Train again with --censored {status.column} and a new --out. If 1 really is "
-            "the event, copy the column with `tilebank derive`, and repeat `train` with that as --event: it keeps "
-            "the networks."
-        )
+        return None
+
+    @property
+    def left_out(self) -> pl.DataFrame:
+        return self.table("left_out.csv")
+
+    @property
+    @abstractmethod
+    def method(self) -> str:
+        """The name of its aggregator or protocol."""
+
+    @property
+    @abstractmethod
+    def compared(self) -> dict[str, str]:
+        """The models or concatenations that it scores, each with its tokens (`cls`, `cls+mean` or nothing)."""
+
+    @property
+    @abstractmethod
+    def scored_cohorts(self) -> list[str]:
+        """The cohorts that have scores."""
+
+    @abstractmethod
+    def scored(self, model: str, cohort: str) -> tuple[pl.DataFrame, Objective] | None:
+        """One model's predictions for one cohort, a row for each sample, seed and fold, if it keeps any."""
+
+    def _as_classes(self) -> Classes:
+        return Classes(self.classes, self.classes.index(self.positive or self.classes[1]))
 
     def read(self, name: str) -> bytes:
         """The checked content of one of the run's files."""
         content = folders.read_file(self.path, self.record, name)
-        if folders.is_hashed(self.record):
-            return content
-        if not unhashed.looks_whole(name, content):
+        if not folders.is_hashed(self.record) and not unhashed.looks_whole(name, content):
             raise DamagedRunError.of(self.path / name, "it is cut short or damaged")
-        if name.endswith(".safetensors"):
-            header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-            if header.get("__metadata__") != self.description():
-                raise DamagedRunError.of(self.path / name, "it belongs to another run")
         return content
 
     def table(self, name: str) -> pl.DataFrame:
@@ -188,88 +123,24 @@ class Run:
     def check(self) -> None:
         """Check every file of a finished run."""
         hashed = folders.is_hashed(self.record)
-        for name in self.record["files"] if hashed else unhashed.files_of(self.record):
+        for name in self.hashes if hashed else unhashed.files_of(self.record):
             if name.endswith(".csv") and not hashed:
                 self.table(name)
             else:
                 self.read(name)
 
-    def _current(self, name: str) -> pl.DataFrame:
-        """A table as it is now: `train` may have been repeated since this handle was opened."""
-        try:
-            return self.table(name)
-        except DamagedRunError:
-            return self.open(self.path).table(name)
+    def write(self, files: Mapping[str, bytes]) -> None:
+        """Write files of an unfinished run, and note their hashes."""
+        folders.write_files(self.path, self.record, files)
 
-    @property
-    def objective(self) -> Objective:
-        if self.record["task"] == Classes.task:
-            names = tuple(self.record["classes"])
-            return Classes(names, names.index(self.record["positive"] or names[1]))
-        return Regression() if self.record["task"] == Regression.task else Survival()
+    def write_tables(self, **tables: pl.DataFrame) -> None:
+        self.write({f"{name}.csv": csv_bytes(frame) for name, frame in tables.items()})
 
-    @property
-    def preset(self) -> "Preset":
-        from tilebank.evaluate.presets import Architecture, Preset
+    def write_participants(self, experiment: Experiment) -> None:
+        """Write which slides were used, and who was left out."""
+        left_out = pl.concat(each.dropped for each in experiment.participants).sort(IDS)
+        self.write_tables(slides=experiment.samples.files, left_out=left_out)
 
-        training = self.record["training"]
-        try:
-            return Preset(**training | {"architecture": Architecture(**training["architecture"])})
-        except (KeyError, TypeError):
-            raise DamagedRunError.of(self.path / RECORD, "its training settings are damaged or unknown") from None
-
-    def predictions(self, cohort: str | None = None) -> pl.DataFrame:
-        """All rows, or those of the training cohort or of one test cohort, named as in `metrics`."""
-        frame, cohorts = self._current("predictions.csv"), self.record["cohorts"]
-        if cohort is not None and cohort not in cohorts:
-            raise InputError(f"The run in {self.path} has no cohort {cohort!r}. It has: {listing(cohorts)}.")
-        return frame if cohort is None else frame.filter(pl.col("cohort").is_in(cohorts[cohort]["members"]))
-
-    @property
-    def metrics(self) -> pl.DataFrame:
-        return self._current("metrics.csv")
-
-    @property
-    def summary(self) -> pl.DataFrame:
-        return self._current("summary.csv")
-
-    @property
-    def splits(self) -> pl.DataFrame:
-        return self._current("splits.csv")
-
-    @property
-    def left_out(self) -> pl.DataFrame:
-        return self._current("left_out.csv")
-
-    def weights(self, fold: int) -> Path:
-        return self.path / weights_name(fold)
-
-    def description(self) -> dict[str, str]:
-        """What each weights file says about itself."""
-        parts = {name: self.record[name] for name in ("format", "task", "classes", "models", "tiling")}
-        return {name: json.dumps(v) for name, v in (parts | {"architecture": asdict(self.preset.architecture)}).items()}
-
-    def save(self, fold: int, network: "Aggregator") -> None:
-        from safetensors.torch import save
-
-        content = save({name: tensor.cpu() for name, tensor in network.state_dict().items()}, self.description())
-        folders.write_files(self.path, self.record, {weights_name(fold): content})
-
-    def network(self, fold: int) -> "Aggregator":
-        import torch
-        from safetensors.torch import load
-
-        from tilebank.models.aggregators import Aggregator
-
-        dim = sum(model["dim"] for model in self.record["models"].values())
-        content = self.read(weights_name(fold))
-        with torch.random.fork_rng([]):
-            network = Aggregator(self.preset.architecture, dim, len(self.objective.columns))
-        try:
-            network.load_state_dict(load(content))
-        except RuntimeError:
-            raise DamagedRunError.of(self.weights(fold), "it holds another network") from None
-        return network.eval()
-
-    def __repr__(self) -> str:
-        return f"Run({str(self.path)!r})\n{self.summary}"
+    def finish(self) -> None:
+        folders.write_record(self.path, self.record | {"complete": True})
+        log.info(f"Wrote {self.path}." + (f" The positive class is {self.positive}." if self.positive else ""))

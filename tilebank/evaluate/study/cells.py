@@ -3,27 +3,26 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 from threadpoolctl import threadpool_limits
 
 from tilebank.errors import InputError, LedgerError, TilebankError, UnreachableError
+from tilebank.evaluate.options import ProbeOptions, TrainOptions
 from tilebank.evaluate.runs import folders
 from tilebank.evaluate.runs.folders import DamagedRunError, OccupiedError
-from tilebank.evaluate.runs.run_folder import Run
+from tilebank.evaluate.runs.opening import finished_run
 from tilebank.names import identifier
 from tilebank.output.files import write_file
 from tilebank.output.progress import log
 from tilebank.query.derived import define
 from tilebank.query.labels.catalog import Catalog
 from tilebank.store.bank import Bank
-from tilebank.store.ledger.events import encode
 from tilebank.store.records import Column
+from tilebank.store.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,7 @@ class Design:
     marker: str
     memory: int  # bytes, roughly
     options: dict[str, Any]
+    aggregator_options: dict[str, Any] | None  # of the `train` run whose patients and folds a probe takes
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Cell(Design):
     def damage(self, out: Path) -> str | None:
         """What is wrong with the files of a finished cell, if anything."""
         try:
-            cell_run(out / self.folder, self.marker).check()
+            finished_run(out / self.folder, self.marker).check()
         except DamagedRunError as error:
             return error.finding
         return None
@@ -72,31 +72,15 @@ class Cell(Design):
         return self.command == "train" or self.method == "abmil"
 
 
-def cell_run(folder: Path, marker: str) -> Run:
-    """The run of a finished cell. Of a probe, only its record and tables serve."""
-    if not (folder / folders.RECORD).exists():
-        raise DamagedRunError.of(folder / folders.RECORD, "it is missing")
-    record = folders.read_record(folder)
-    if not record.get("complete") or (folders.is_hashed(record) and record.get("marker") != marker):
-        raise DamagedRunError.of(folder / folders.RECORD, "it is not of the run that the study finished here")
-    return Run(folder, record)
-
-
-class View:
-    """One version of a store, with a task's label rules laid over it in memory. Nothing is written to the store."""
-
-    def __init__(self, bank: Bank) -> None:
-        self._bank, self.snapshot = bank, bank.snapshot
-
-    def ruled(self, label: str, rules: dict[str, str]) -> Bank:
-        base = self.snapshot
-        self._bank.snapshot = snapshot = copy(
-            base
-        )  # shares the tables that it builds; a catalog finds its columns afresh
-        if events := [e for c, rule in rules.items() for e in define(Catalog(base, [c]), identifier(label), rule)]:
-            columns = pa.concat_tables([base.history(Column), encode(events, base.version)])
-            snapshot.events = {**base.events, Column.KIND: columns}
-        return self._bank
+def with_rules(snapshot: Snapshot, label: str, rules: dict[str, str]) -> Snapshot:
+    """The version with a task's label, as each cohort's rule derives it. Nothing is written to the store."""
+    columns = [
+        column
+        for cohort, rule in rules.items()
+        for column in define(Catalog(snapshot, [cohort]), identifier(label), rule)
+        if isinstance(column, Column)
+    ]
+    return snapshot.with_label_rules(columns) if columns else snapshot
 
 
 @contextmanager
@@ -105,7 +89,8 @@ def warnings_kept() -> Iterator[list[str]]:
     kept: list[str] = []
 
     def keep(record: logging.LogRecord) -> bool:
-        kept.extend([record.getMessage()] * (record.levelno >= logging.WARNING))
+        if record.levelno >= logging.WARNING:
+            kept.append(record.getMessage())
         return False
 
     log.addFilter(keep)
@@ -115,33 +100,32 @@ def warnings_kept() -> Iterator[list[str]]:
         log.removeFilter(keep)
 
 
-class Worker:
+class CellRunner:
+    """Runs cells, in this process or in a worker."""
+
     def __init__(self, location: str, out: Path, threads: int, device: str | None) -> None:
         if not (out / folders.RECORD).exists():
             raise InputError(f"A worker cannot see {out}. Give an --out that every node shares.")
-        self.view, self.out, self.threads, self.device = View(Bank(location)), out, threads, device
+        self.snapshot, self.out, self.threads, self.device = Bank(location).snapshot, out, threads, device
 
     def __call__(self, cell: Cell) -> tuple[str | None, list[str]]:
-        """The cause of its failure, if any, and its warnings."""
-        from tilebank.evaluate.probes.probing import probe
-
-        folder, command = self.out / cell.folder, probe
+        """Run a cell. Returns the cause of its failure, if any, and its warnings."""
+        folder = self.out / cell.folder
         for stale in folder.glob("finished-*"):
             stale.unlink(missing_ok=True)
         with warnings_kept() as warnings, ExitStack() as stack:
+            command = self._command(cell, folder)  # its libraries are loaded before their threads are limited
             if cell.wants_gpu or cell.method == "sgd":
                 import torch
 
-                from tilebank.evaluate.train import train
-
-                command = train if cell.command == "train" else probe  # type: ignore[assignment]
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self.threads)
             # Sums round differently when more threads share them, so the number is fixed, whatever the machine.
             stack.enter_context(threadpool_limits(self.threads))
             try:
-                bank = self.view.ruled(cell.options["label"], cell.rules)
-                _run_in(folder, cell.command, partial(command, bank, out=folder, device=self.device, **cell.options))
+                _run_in(
+                    folder, cell.command, partial(command, with_rules(self.snapshot, cell.options["label"], cell.rules))
+                )
                 folders.write_record(folder, folders.read_record(folder) | {"marker": cell.marker})
             except (UnreachableError, LedgerError):  # every other cell would fail too
                 raise
@@ -151,6 +135,23 @@ class Worker:
                 return repr(error), warnings
         write_file(folder / cell.marker, b"")
         return None, warnings
+
+    def _command(self, cell: Cell, folder: Path) -> Callable[[Snapshot], object]:
+        """What runs a cell on a version of the store."""
+        place: dict[str, Any] = {"out": folder, "device": self.device}
+        if cell.command == "train":
+            from tilebank.evaluate.train import run_training
+
+            return partial(run_training, options=TrainOptions(**cell.options, **place))
+        from tilebank.evaluate.experiment.for_training import plan_training
+        from tilebank.evaluate.probes.probe import run_probe
+
+        def probe(snapshot: Snapshot) -> object:
+            shared = cell.aggregator_options
+            aggregators = plan_training(snapshot, TrainOptions(**shared, **place)) if shared else None
+            return run_probe(snapshot, ProbeOptions(**cell.options, **place), aggregators)
+
+        return probe
 
 
 def _run_in(folder: Path, kind: str, command: Callable[[], object]) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import EncoderError, InputError, TilebankError, listing
-from tilebank.evaluate.study.spec import Download, Study, Task
+from tilebank.evaluate.study.spec import Download, Study
+from tilebank.evaluate.study.task import Task
 from tilebank.ingest.labels.load import add_labels
 from tilebank.ingest.patches.ingest import ingest_patches
 from tilebank.ingest.patches.sources import patch_names

@@ -2,30 +2,25 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from tilebank.errors import InputError, QueryError, TilebankError, count
-from tilebank.evaluate.experiment import events, targets
-from tilebank.evaluate.experiment.cases import Cases, describe
-from tilebank.evaluate.experiment.planning import Settings
+from tilebank.evaluate.experiment import events, planning, targets
+from tilebank.evaluate.experiment.for_probing import with_mean_token
+from tilebank.evaluate.experiment.participants import describe
 from tilebank.evaluate.objectives import Objective
-from tilebank.evaluate.probes.protocols import PROTOCOLS
-from tilebank.evaluate.probes.results import with_mean_token
-from tilebank.evaluate.study.cells import Cell, View, warnings_kept
-from tilebank.evaluate.study.designs import COMMON, PROBE_KEYS, Designer
-from tilebank.evaluate.study.spec import Study, Task, require_known, require_types, stored_name
+from tilebank.evaluate.study.cells import Cell, warnings_kept, with_rules
+from tilebank.evaluate.study.designs import Designer
+from tilebank.evaluate.study.released import as_released
+from tilebank.evaluate.study.spec import Study, stored_name
+from tilebank.evaluate.study.task import Task
 from tilebank.names import file_name, identifier, split_names
-from tilebank.output.progress import progress
+from tilebank.output.progress import log, progress
 from tilebank.query import normal_tissue
 from tilebank.query.cohort import select
 from tilebank.query.labels.catalog import PATIENT
-
-OF_THE_TASK = (*COMMON, "model", "test", "patients", "aggregator")
-TRAIN_KEYS = {each.name: each.type for each in fields(Settings) if each.name not in OF_THE_TASK}
-PROTOCOL_KEYS: dict[str, Any] = {key: int for each in PROTOCOLS.values() for key in each.options if key != "device"}
-PROTOCOL_KEYS |= {"preset": str, "learning_rate": float, "genes": str | list[str]}
+from tilebank.store.snapshot import Snapshot
 
 
 @dataclass
@@ -33,7 +28,7 @@ class Planner:
     """`left_out` and `notes` go into the report. Any of `problems` stops the study before it starts."""
 
     study: Study
-    view: View
+    snapshot: Snapshot
     out: Path
     cells: list[Cell] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
@@ -48,7 +43,7 @@ class Planner:
             self.notes |= dict.fromkeys(f"{task.name}: {warning}" for warning in warnings)
         if faults := self.problems or ({} if self.cells or may_be_empty else self.left_out):
             causes = list({cause: f"\n- {what}: {cause}" for what, cause in reversed(faults.items())}.values())[::-1]
-            more = f"\n- and {len(causes) - 20:,} more" * (len(causes) > 20)
+            more = f"\n- and {len(causes) - 20:,} more" if len(causes) > 20 else ""
             raise InputError(f"The study cannot start. Mend the file or the store:{''.join(causes[:20])}{more}")
 
     @contextmanager
@@ -61,12 +56,10 @@ class Planner:
             (self.left_out if skipped else self.problems)[what] = str(error)
 
     def _task(self, task: Task) -> None:
-        require_types(TRAIN_KEYS, task.train, "[train]")
-        require_types(PROBE_KEYS | PROTOCOL_KEYS, task.probe, "[probe]")
-        require_known(task.probes, PROTOCOLS, "`probes`")
+        task.check_options()
         if status := events.Status.of(task.train):
             status.require_fitting_name()
-        if task.download and self.study.skip_missing and task.cohort not in self.view.snapshot.origins:
+        if task.download and self.study.skip_missing and task.cohort not in self.snapshot.origins:
             self.left_out[task.name] = (
                 f"It is not in the store. Get {task.download.get('source', 'it')}, for --downloads."
             )
@@ -76,17 +69,34 @@ class Planner:
         if task.cohort not in usable or (task.test and not tests):
             return
         rules = {member: rule for own in usable.values() for member, rule in own.items()}
-        designer = Designer(task, self.view.ruled(task.label, rules), tests, self.left_out)
+        designer = Designer(task, with_rules(self.snapshot, task.label, rules), tests, self.left_out)
+        cells = []
         for model, stored, tokens in self._models(task):
             place = "/".join(file_name(identifier(name), set()) for name in (task.name, stored))
             with self._trying(f"{task.name}, {stored}", QueryError):
-                for design in [*designer.trainings(stored), *designer.probes(stored, self.out / "runs" / place)]:
+                for design in designer.designs(stored):
                     cell = Cell(**vars(design), task=task.name, model=model, stored=stored, tokens=tokens, rules=rules)
-                    self.cells.append(replace(cell, folder=f"runs/{place}/{design.folder}"))
-        if plan := next(iter(designer.plans.values()), None):
-            for cases in plan.train, *plan.tests:
-                if cases.status or normal_tissue.REASON in cases.dropped["reason"]:
-                    self.counted.append(f"{task.name}, {cases.summary()}")
+                    cells.append(replace(cell, folder=f"runs/{place}/{design.folder}"))
+        self.cells += self._with_released(cells, task, designer.snapshot)
+        if experiment := next(iter(designer.trainings.values()), None):
+            for participants in experiment.participants:
+                if participants.status or normal_tissue.REASON in participants.dropped["reason"]:
+                    self.counted.append(f"{task.name}, {participants.summary()}")
+
+    def _with_released(self, cells: list[Cell], task: Task, snapshot: Snapshot) -> list[Cell]:
+        """The cells, with the probes that release 0.2.0 finished in place of new ones.
+
+        Beside an aggregator they had folds of their own. Those stay only while all the task's probes have them.
+        """
+        probes = {cell.folder: as_released(cell, task, snapshot, self.out) for cell in cells if cell.command == "probe"}
+        if any(cell.aggregator_options for cell in cells):
+            if not all(probes.values()):
+                return cells
+            log.warning(
+                "Its probes were made by tilebank 0.2.0, on folds of their own. "
+                "For the aggregators' folds, delete their folders and run the study again."
+            )
+        return [probes.get(cell.folder) or cell for cell in cells]
 
     def _models(self, task: Task) -> Iterator[tuple[str, str, str]]:
         """Each one's name in the study, its name in the store, and its tokens."""
@@ -94,7 +104,7 @@ class Planner:
         for model in dict.fromkeys(map(stored_name, task.models)):
             stored = "+".join(swap.get(part, part) for part in split_names(model))
             yield model, stored, "cls" if task.mean_token else ""
-            if task.mean_token and set(split_names(with_mean_token(stored))) <= self.view.snapshot.models.keys():
+            if task.mean_token and set(split_names(with_mean_token(stored))) <= self.snapshot.models.keys():
                 yield model, with_mean_token(stored), "cls+mean"
             elif task.mean_token:
                 self.left_out[f"CLS+mean of {model}"] = "The store has no mean token of it."
@@ -102,22 +112,14 @@ class Planner:
     def _cohorts(self, task: Task) -> dict[str, dict[str, str]]:
         """The cohorts that have the label and enough cases of every class, each with its members' label rules."""
         usable: dict[str, dict[str, str]] = {}
-        objective, without_normal = None, None
+        counter = _CaseCounter(task)
         for name in task.cohort, *task.test:
             what = task.name if name == task.cohort else f"{task.name}, {name}"
             with self._trying(what, TilebankError):
-                select(self.view.snapshot, name)
+                select(self.snapshot, name)
                 rules = {member: rule for member in split_names(name) if (rule := task.rule_for(member))}
-                snapshot, counts = self.view.ruled(task.label, rules).snapshot, {}
-                if task.probes != ["ridge"] and select(snapshot, name).level(task.label) != "tile":
-                    where = task.train.get("test_where", task.where) if usable else task.where
-                    status = events.Status.of(task.train)
-                    cases = Cases.of(snapshot, name, where or None, task.label, status, without_normal).labelled()
-                    without_normal = without_normal if usable else cases.keeps_normal_out
-                    kind = task.train.get("task", "classification" if task.probes else None)
-                    objective = objective or targets.choose_objective(cases, task.label, kind, task.positive or None)
-                    counts = _patients_by_class(targets.respelled(cases, objective, task.label.lower()), objective)
-                if any(counts[each] < task.fewest_cases for each in getattr(objective, "names", ())):
+                counts = counter.count(with_rules(self.snapshot, task.label, rules), name)
+                if any(number < task.fewest_cases for number in counts.values()):
                     cause = f"A class has under {count(task.fewest_cases, 'case')} ({describe(counts)})."
                     self.left_out[what] = f"{cause} `fewest_cases` sets this limit."
                 else:
@@ -127,7 +129,33 @@ class Planner:
         return usable
 
 
-def _patients_by_class(cases: Cases, objective: Objective) -> dict[str, int]:
-    """A patient whose slides differ in their label counts for each of those classes."""
-    once = cases.slides.unique([*PATIENT, "label"])
-    return targets.class_counts(replace(cases, slides=once, per_slide=True), objective)
+@dataclass
+class _CaseCounter:
+    """Counts the patients of each class in a task's cohorts. The training cohort comes first, and gives the classes."""
+
+    task: Task
+    objective: Objective | None = None
+    without_normal: bool | None = None
+
+    def count(self, snapshot: Snapshot, cohort: str) -> dict[str, int]:
+        """Count one cohort, unless the label is of tiles. A patient whose slides differ counts in each class."""
+        task, options = self.task, self.task.train_options("", [])
+        if task.probes == ["ridge"] or select(snapshot, cohort).level(task.label) == "tile":
+            return {}
+        where = options["test_where"] if self.objective else task.where or None
+        labelled = planning.selected(
+            snapshot,
+            cohort,
+            where,
+            {"label": task.label},
+            status=events.Status.of(options),
+            without_normal=self.without_normal,
+            of_tiles=task.probe.get("per") == "tile",
+        )
+        if self.objective is None:
+            kind = options.get("task", "classification" if task.probes else None)
+            self.objective = targets.choose_objective(labelled, kind, options.get("positive"))
+            self.without_normal = labelled.keeps_normal_out
+        once = targets.respelled(labelled, self.objective).slides.unique([*PATIENT, "label"])
+        counts = targets.class_counts(once, self.objective)
+        return {name: number for name, number in counts.items() if name in getattr(self.objective, "names", ())}

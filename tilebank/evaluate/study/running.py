@@ -12,9 +12,9 @@ import polars as pl
 
 from tilebank.errors import InputError, count, listing
 from tilebank.evaluate.options import BenchmarkOptions
-from tilebank.evaluate.runs import folders, local_paths, run_folder
+from tilebank.evaluate.runs import folders, local_paths, records
 from tilebank.evaluate.runs.folders import DamagedRunError
-from tilebank.evaluate.study.cells import Cell, View, Worker
+from tilebank.evaluate.study.cells import Cell, CellRunner
 from tilebank.evaluate.study.spec import Study, read_study, stored_name
 from tilebank.names import as_list, split_names
 from tilebank.options import takes
@@ -53,7 +53,7 @@ def benchmark(bank: Bank, options: BenchmarkOptions) -> pl.DataFrame:
     if downloads is not None and not (bank.started or failures or options.dry_run):
         raise InputError(f"None of the study's data sets is in {downloads}. Give the folder that holds them.")
     location = f"{bank.folder.root}@{bank.refresh().version}"
-    plan = Planner(spec, View(Bank(location) if bank.started else bank), folder)
+    plan = Planner(spec, (Bank(location) if bank.started else bank).snapshot, folder)
     plan.check(may_be_empty=options.dry_run and downloads is not None)
     mine = [cell for cell in plan.cells if cell.name in part]
     left = _unfinished(mine, folder)
@@ -66,7 +66,7 @@ def benchmark(bank: Bank, options: BenchmarkOptions) -> pl.DataFrame:
     for cell in left:  # a damaged one must not pass for finished, with other shards or in the report
         (folder / cell.folder / cell.marker).unlink(missing_ok=True)
     failures |= _run(
-        plan, left, partial(Worker, location, folder, spec.threads, device), device, options.workers, options.ray
+        plan, left, partial(CellRunner, location, folder, spec.threads, device), device, options.workers, options.ray
     )
 
     result = _states(mine, [cell for cell in left if not cell.finished(folder)])
@@ -181,10 +181,10 @@ def _states(cells: list[Cell], left: list[Cell]) -> pl.DataFrame:
 
 
 def _record(plan: "Planner") -> dict[str, Any]:
-    study, snapshot = plan.study, plan.view.snapshot
+    study, snapshot = plan.study, plan.snapshot
     averages = study.averages and [list(map(stored_name, members)) for members in study.averages]
     cohorts = split_names(name for task in study.task for name in (task.cohort, *task.test))
-    return run_folder.placed(run_folder.heading(snapshot, "study"), snapshot, plan.out) | {
+    return records.heading(snapshot, "study", plan.out) | {
         "title": study.title,
         "origins": {name: snapshot.origins[name] for name in cohorts if name in snapshot.origins},
         "tasks": [

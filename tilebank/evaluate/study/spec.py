@@ -4,19 +4,19 @@ import os
 import tomllib
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, field, fields, replace
-from difflib import get_close_matches
 from pathlib import Path
-from string import Template
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from tilebank.errors import InputError, listing
 from tilebank.evaluate.runs import local_paths
 from tilebank.evaluate.study import limits
+from tilebank.evaluate.study.size import Size
+from tilebank.evaluate.study.task import FILE_OPTIONS, Task, is_file
 from tilebank.names import identifier, model_name, split_names
+from tilebank.options import require_known
 
 EXAMPLES = Path(__file__).with_name("examples")
-FILE_OPTIONS = ("splits", "genes")
 STATUS_OPTIONS = {"event", "censored"}
 T = TypeVar("T")
 
@@ -45,62 +45,6 @@ class Draw:
     into: str
     seed: int
     shares: dict[str, float]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Task:
-    name: str
-    cohort: str
-    label: str
-    models: list[str]
-    test: list[str] = field(default_factory=list)
-    rule: str | dict[str, str] = ""
-    where: str = ""
-    tiling: str = ""
-    positive: str = ""
-    kind: str = ""
-    cancer: str = ""
-    aggregators: list[str] = field(default_factory=list)
-    probes: list[str] = field(default_factory=list)
-    patients: list[int] = field(default_factory=list)
-    swap: dict[str, str] = field(default_factory=dict)
-    mean_token: bool = False
-    folds: int = 5
-    seed: int = 0
-    train: dict[str, Any] = field(default_factory=dict)
-    probe: dict[str, Any] = field(default_factory=dict)
-    metric: str = ""
-    fewest_cases: int = 10
-    low_prevalence: list[str] = field(default_factory=list)
-    heatmaps: bool = False
-    values: dict[str, str | float] = field(default_factory=dict)
-    download: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def methods(self) -> list[tuple[str, str]]:
-        """(command, method). The first gives the task's main result."""
-        pairs = [("train", name) for name in self.aggregators] + [("probe", name) for name in self.probes]
-        return list(dict.fromkeys(pairs)) or [("train", "transformer")]
-
-    @property
-    def files(self) -> dict[str, str]:
-        """The paths among the probes' options, by option."""
-        given = {name: self.probe.get(name) for name in FILE_OPTIONS}
-        return {name: path for name, path in given.items() if isinstance(path, str) and os.path.isfile(path)}  # noqa: PTH113
-
-    def filled(self, text: str) -> str:
-        """With each `$name` replaced by its value."""
-        template = Template(text)
-        names = [name for match in template.pattern.finditer(text) if (name := match["named"] or match["braced"])]
-        if unset := [name for name in names if name not in self.values]:
-            raise InputError(f"It needs a value for ${unset[0]}. Set `{unset[0]}` under [values].")
-        lengths = {name: len(str(self.values[name])) for name in set(names)}
-        limits.require(sum(lengths[name] for name in names), limits.MOST_BYTES, "characters of `values` in one text")
-        return template.safe_substitute(self.values)
-
-    def rule_for(self, cohort: str) -> str:
-        rules = self.rule if isinstance(self.rule, dict) else {"default": self.rule}
-        return self.filled(rules.get(cohort, rules.get("default", "")))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +100,7 @@ def read_study(source: str | os.PathLike[str], models: list[str]) -> tuple[Study
         raise InputError(f"{source} has no task. Add one under [[task]], with two brackets.")
     limits.require(len(tables), limits.MOST_TASKS, "tasks")
     read: dict[str, dict[str, Any]] = {}
-    tasks, taken, size = [], set(), limits.Size()
+    tasks, taken, size = [], set(), Size()
     for table in tables:
         name = str(table.get("name", table.get("label", data.get("label", "task"))))
         if identifier(name) in taken:
@@ -181,7 +125,7 @@ def read_study(source: str | os.PathLike[str], models: list[str]) -> tuple[Study
         if not task.models:
             raise InputError(f"Task {task.name!r} has no `models`. List some, or pass --model.")
         if isinstance(task.rule, dict):  # a misspelt cohort would get the default rule
-            require_known(task.rule, cohorts, f"The `rule` of task {task.name!r}")
+            require_known(task.rule, cohorts, f"The `rule` of task {task.name!r}", "key")
         if task.download:
             _check_download(task, f"The download of task {task.name!r}")
     listed = {stored_name(name) for task in tasks for name in task.models}
@@ -196,13 +140,16 @@ def read_study(source: str | os.PathLike[str], models: list[str]) -> tuple[Study
 
 
 def _with_files_found(task: Task, folder: Path) -> Task:
-    """A file that the working directory lacks is looked for from the study file's `folder`."""
-    found = {}
-    for name in FILE_OPTIONS:
-        given = task.probe.get(name)
-        if isinstance(given, str) and name not in task.files and Path(given).suffix:
-            found[name] = local_paths.found_from(folder, given)
-    return replace(task, probe=task.probe | replace(task, probe=found).files)
+    """The task with each file that the working directory lacks looked for from the study file's `folder`."""
+
+    def found(options: dict[str, Any]) -> dict[str, Any]:
+        paths = {
+            name: path for name in FILE_OPTIONS if isinstance(path := options.get(name), str) and Path(path).suffix
+        }
+        beside = {name: local_paths.found_from(folder, path) for name, path in paths.items() if not is_file(path)}
+        return options | {name: path for name, path in beside.items() if is_file(path)}
+
+    return replace(task, train=found(task.train), probe=found(task.probe))
 
 
 def _check_download(task: Task, where: str) -> None:
@@ -223,19 +170,12 @@ def build(kind: type[T], table: Mapping[str, Any], where: str) -> T:
     return kind(**table)
 
 
-def require_known(keys: Any, known: Any, where: str) -> None:
-    if unknown := [key for key in keys if key not in known]:
-        near = get_close_matches(unknown[0], list(known), 1)
-        hint = f"Is it `{near[0]}`?" if near else f"It takes: {listing(known, 40)}."
-        raise InputError(f"{where} has no key `{unknown[0]}`. {hint}")
-
-
 def _types(kind: Any) -> dict[str, Any]:
     return {each.name: each.type for each in fields(kind)}
 
 
 def require_types(types: dict[str, Any], table: Mapping[str, Any], where: str) -> None:
-    require_known(table, types, where)
+    require_known(table, types, where, "key")
     for key, value in table.items():
         if not _fits(value, types[key]):
             wanted = types[key].__name__ if type(types[key]) is type else str(types[key]).replace("typing.", "")

@@ -32,7 +32,8 @@ class TileMatrix:
 
     pieces: list[Piece]
     slides: pl.DataFrame
-    read_labels: Callable[[Piece], pl.DataFrame]
+    read_labels: Callable[[Piece, list[str]], pl.DataFrame]  # gives x, y and the named labels of tiles
+    tile_labels: list[str]
     models: tuple[str, ...]
     tiling: str
 
@@ -77,7 +78,7 @@ class TileMatrix:
         ids = pl.DataFrame([(piece.cohort, piece.slide_id) for piece in pieces], SLIDE, orient="row")
         slides = ids.join(self.slides, on=SLIDE, maintain_order="left")
         repeated = slides[np.repeat(np.arange(len(pieces)), [piece.tiles for piece in pieces])]
-        tiles = pl.concat([self.read_labels(piece) for piece in pieces])
+        tiles = pl.concat([self.read_labels(piece, self.tile_labels) for piece in pieces])
         return repeated.select(IDS).hstack(tiles).hstack(repeated.drop(IDS).get_columns())
 
     def __len__(self) -> int:

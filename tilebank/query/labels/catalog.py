@@ -32,7 +32,7 @@ class Catalog:
     ) -> None:
         self.snapshot, self.cohorts = snapshot, sorted(snapshot.origins if cohorts is None else cohorts)
         self.own = pl.col("cohort").is_in(self.cohorts)
-        labels = snapshot.find(Column) if columns is None else columns
+        labels = snapshot.labels() if columns is None else columns
         self.columns = [*labels, *built_in_columns(snapshot, labels)]
         self.levels = {column.name: column.level for column in self.columns}
         self._texts: dict[tuple[str, ...], pl.DataFrame] = {}

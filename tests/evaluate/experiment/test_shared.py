@@ -1,0 +1,141 @@
+"""`train`, `probe` and studies rest on one experiment: they take the same options, and mean the same by them."""
+
+import json
+
+import numpy as np
+import polars as pl
+import pytest
+
+import tilebank
+from tests.evaluate.study.stores import make_store, write
+from tilebank.errors import InputError, QueryError
+from tilebank.evaluate.runs.tables import read_csv
+
+IDS = [f"{n:03}" for n in range(40)]
+PARTS = ["train"] * 24 + ["dev"] * 8 + ["test"] * 8
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    store = make_store(tmp_path_factory.mktemp("shared") / "s.bank", {"home": 40, "away": 24}, ["strong"])
+    labels = {"patient_id": IDS, "part": PARTS, "centre": [f"c{n % 4}" for n in range(40)], "code": ["01", "02"] * 20}
+    store.add_labels(pl.DataFrame(labels), cohort="home")
+    return store
+
+
+@pytest.fixture(params=["train", "probe"])
+def run(request, store, tmp_path):
+    """Runs either command, and returns each patient's part in each fold, the predictions and the record."""
+
+    def call(**options):
+        options = {"cohort": "home", "label": "msi", "folds": 2, "out": tmp_path / "run"} | options
+        if request.param == "train":
+            store.train(model="strong", aggregator="mean", epochs=1, **options)
+        else:
+            store.probe(models="strong", seeds=1, **options)
+        sides = read_csv(options["out"] / ("splits.csv" if request.param == "train" else "folds.csv"))
+        return (
+            sides,
+            read_csv(options["out"] / "predictions.csv"),
+            json.loads((options["out"] / "run.json").read_text()),
+        )
+
+    return call
+
+
+def test_a_group_is_tested_in_one_fold(run):
+    tested = run(group="centre", folds=4)[0].filter(part="test")
+    assert len(tested) == 40 and tested.n_unique([pl.col("patient_id").cast(int) % 4, "fold"]) == 4
+
+
+def test_a_subsample_is_the_cohorts_own(run, store):
+    drawn = store.cohort("home").subsample(12, "msi", seed=3)
+    assert set(run(patients=12, seed=3)[0]["patient_id"]) == set(drawn.ids["patient_id"])
+
+
+@pytest.mark.parametrize("kind", ["label", "file", "frame", "lists"])
+def test_a_given_split_is_used(run, kind, tmp_path):
+    frame = pl.DataFrame({"patient_id": IDS, "split": PARTS})
+    lists = pl.DataFrame({"train": IDS[:24], "val": IDS[24:32] + [None] * 16, "test": IDS[32:] + [None] * 16})
+    (lists if kind == "lists" else frame).write_csv(tmp_path / "split.csv")
+    sides = run(splits={"label": "part", "frame": frame}.get(kind, tmp_path / "split.csv"))[0]
+    assert sides.sort("patient_id")["part"].to_list() == [part.replace("dev", "validation") for part in PARTS]
+
+
+def test_the_test_cohort_has_a_condition_of_its_own(run):
+    predictions = run(test="away", where="patient_id >= '004'", test_where="patient_id < '010'")[1]
+    assert set(predictions.filter(cohort="away")["patient_id"]) == set(IDS[:10])
+
+
+@pytest.mark.parametrize("positive", ["01", "1", 1])
+def test_a_positive_class_that_is_a_number_is_matched_by_value(run, positive):
+    assert float(run(label="code", positive=positive)[2]["positive"]) == 1
+
+
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_a_cohort_or_a_frame_selects_as_a_condition_does(run, store, as_frame):
+    chosen, tested = store.cohort("home").where("centre != 'c0'"), store.cohort("away").keep(IDS[:12])
+    sides, predictions, record = run(cohort=chosen.ids if as_frame else chosen, test=tested.ids if as_frame else tested)
+    assert set(sides.filter(cohort="home")["patient_id"]) == set(chosen.ids["patient_id"])
+    assert set(predictions.filter(cohort="away")["patient_id"]) == set(IDS[:12])
+    assert record["cohorts"]["home"]["left_out"] == {"not selected": 10} and record["cohorts"]["home"]["selection"]
+
+
+def test_every_command_takes_a_cohort(tmp_path):
+    store = make_store(tmp_path / "s.bank", {"home": 12}, ["strong"])
+    few = store.cohort("home").keep(IDS[:4])
+    assert set(store.similar(model="strong", vector=[1, 1], k=99, cohort=few)["patient_id"]) == set(IDS[:4])
+    assert (
+        len(store.share(tmp_path / "share", cohort=few).ids)
+        == len(store.export(tmp_path / "out", model="strong", format="parquet", cohort=few))
+        == 4
+    )
+    run = store.train(
+        cohort="home", label="msi", model="strong", aggregator="mean", epochs=1, folds=2, out=tmp_path / "run"
+    )
+    assert store.predict(run, cohort=few)["patient_id"].to_list() == IDS[:4]
+    assert len(store.heatmap(run, slide="000", cohort=few, out=tmp_path / "maps")) == 3
+    assert store.derive("high", "burden > 0", cohort=store.cohort("home"))["patients"].sum() == 12
+    with pytest.raises(QueryError, match="only a part of home"):
+        store.remove(cohort=few, model="strong")
+    with pytest.raises(QueryError, match="another store"):
+        tilebank.open(tmp_path / "share").export(tmp_path / "other", model="strong", format="parquet", cohort=few)
+
+
+@pytest.mark.parametrize("more", ["", 'test = ["away"]', "probe = { group = 'centre' }", "train.preset = 'stamp'"])
+def test_in_a_study_all_methods_have_the_same_folds(store, tmp_path, more, monkeypatch):
+    monkeypatch.setattr("tilebank.evaluate.report.page.Page.figure", lambda *arguments: None)
+    task = '[[task]]\ncohort = "home"\nlabel = "msi"\naggregators = ["abmil"]\nprobes = ["logistic"]\n'
+    task += f"train.epochs = 1\n{more}"
+    store.benchmark(write(tmp_path, ["strong"], task=task, quick="folds = 3"), out=tmp_path / "out", workers=1)
+    [splits], [folds] = (list(tmp_path.glob(f"out/runs/*/*/*/{name}.csv")) for name in ("splits", "folds"))
+    trained = read_csv(splits).filter(pl.col("part") != "test") if "away" in more else read_csv(splits)
+    for _, own in read_csv(folds).filter(cohort="home").group_by("seed"):
+        assert set(own.select(trained.columns).rows()) == set(trained.rows())
+    if "group" in more:
+        assert trained.filter(part="test").n_unique([pl.col("patient_id").cast(int) % 4, "fold"]) == 4
+
+
+def test_a_study_follows_corrected_tile_labels_and_a_probe_keeps_its_tiling(tmp_path):
+    store, truth, random = tilebank.open(tmp_path / "s.bank", create=True), np.arange(20) % 2, np.random.default_rng(0)
+    vectors = random.normal(size=(12, 20, 4)) + 4 * truth[:, None]
+
+    def fill(labels, tile_um=256):
+        xy = np.c_[np.arange(20) * tile_um, np.zeros(20)]
+        with store.batch():
+            for n in range(12):
+                ids = {"cohort": "c", "patient_id": f"P{n}", "slide_id": f"S{n}"}
+                store.add(**ids, model="m", vectors=vectors[n], xy=xy, tile_um=tile_um, tile_labels={"kind": labels()})
+
+    study = write(
+        tmp_path, ["m"], task='[[task]]\ncohort = "c"\nlabel = "kind"', quick='probes = ["logistic"]\nprobe.seeds = 1'
+    )
+    fill(lambda: random.permutation(truth))
+    assert store.benchmark(study, out=tmp_path / "study", workers=1)["score"].item() < 0.7
+    fill(lambda: truth)
+    assert store.benchmark(study, out=tmp_path / "study", workers=1)["score"].item() > 0.95
+    fill(lambda: truth, 512)
+    options = {"cohort": "c", "label": "kind", "models": "m", "seeds": 1, "out": tmp_path / "probe"}
+    store.probe(**options, tiling="256um")
+    with pytest.raises(InputError, match=r"tiling\.name: 256um, now 512um"):
+        store.probe(**options, tiling="512um")

@@ -1,0 +1,115 @@
+"""Planning the experiment of `train`."""
+
+import numpy as np
+
+from tilebank.errors import InputError, UsageError, count, listing
+from tilebank.evaluate.experiment import events, folds, planning, targets
+from tilebank.evaluate.experiment.experiment import Experiment
+from tilebank.evaluate.experiment.participants import Participants, describe
+from tilebank.evaluate.experiment.planning import GivenSplit
+from tilebank.evaluate.experiment.samples import Samples
+from tilebank.evaluate.objectives import Classes, Objective, Survival
+from tilebank.evaluate.options import TrainOptions
+from tilebank.output.progress import log
+from tilebank.query import splits
+from tilebank.query.cohort import Cohorts
+from tilebank.store.snapshot import Snapshot
+
+SMALL_COHORT = 50
+
+
+def plan_training(snapshot: Snapshot, options: TrainOptions) -> Experiment[Objective]:
+    """Check the options of `train` against the store. Nothing is trained or written."""
+    if options.per == "tile":
+        raise UsageError("An aggregator learns from bags, so --per is slide or patient. For tiles use `probe`.")
+    preset, tests = options.training(), planning.external_cohorts(snapshot, options)
+    if status := events.Status.of(vars(options)):
+        status.require_fitting_name()
+    labelled = planning.selected(snapshot, options.cohort, options.where, {"label": options.label}, status=status)
+    given = None
+    if (source := planning.split_source(options)) is not None:
+        given = GivenSplit.read(source, labelled)
+        labelled = given.narrow(labelled)
+    labelled = labelled.with_events().subsample(options.patients, options.seed)
+
+    objective = targets.choose_objective(labelled, options.task, options.positive)
+    if preset.stop_on != "loss" and not isinstance(objective, Classes):
+        raise InputError(f"The {options.preset} preset is for classes. Use the default preset for {objective.task}.")
+    labelled = targets.respelled(labelled, objective)
+    training = labelled.with_models(options.model, options.tiling, options.per)
+
+    # The folds are assigned to all who are labelled, with vectors or not, so that every model gets the same ones.
+    if given:
+        assigned = given.folds(labelled)
+    elif options.preset == "stamp" and isinstance(objective, Classes) and not options.group:
+        assigned = folds.stamp_folds(labelled, options.folds, options.seed)
+    else:
+        assigned = folds.hashed_folds(labelled, options.folds, options.seed, options.group)
+    assigned = [folds.with_validation(fold, labelled, objective, options.seed) for fold in assigned]
+
+    samples = Samples.of_bags(training)
+    experiment = Experiment(
+        options,
+        samples,
+        objective,
+        folds.carried_over(assigned, labelled.slides, samples.table),
+        external=tuple(_external(snapshot, test, training, options, objective) for test in tests),
+        split_names=tuple(given.columns.columns) if given else (),
+    )
+    for participants in experiment.participants:
+        log.info(participants.summary(experiment.class_counts(participants)))
+    _check_folds(experiment)
+    return experiment
+
+
+def _external(
+    snapshot: Snapshot, cohort: Cohorts, training: Participants, options: TrainOptions, objective: Objective
+) -> Samples:
+    """The samples of a test cohort, chosen as the training cohort's were."""
+    test = planning.selected(
+        snapshot,
+        cohort,
+        options.test_where,
+        {"label": options.label},
+        status=training.status,
+        without_normal=training.keeps_normal_out,
+    )
+    test = planning.without_copies(planning.of_known_classes(test, objective), training)
+    per = "slide" if training.per == "slide" else options.per
+    samples = Samples.of_bags(test.with_models(training.models, training.tiling, per).with_events())
+    targets.encode(samples.table, objective)  # labels that cannot be scored are refused before any training
+    return samples
+
+
+def _check_folds(experiment: Experiment[Objective]) -> None:
+    """Refuse folds that cannot be trained, and say now which cannot be scored."""
+    training, values, unscored = experiment.participants[0], experiment.targets, 0
+    counts = experiment.class_counts(training)
+    for fold in experiment.folds:
+        if not len(fold.train) or not len(fold.test):
+            raise InputError(
+                f"Fold {fold.number} has nobody with vectors on one side. Use fewer folds, or add patients."
+            )
+        if counts and len(np.unique(values[fold.train])) < len(counts):
+            raise InputError(
+                f"Fold {fold.number} would train without a class ({describe(counts)}). Each class needs patients in "
+                "two folds: leave rare ones out with --where, or merge them with `tilebank derive`."
+            )
+        if isinstance(experiment.objective, Survival) and not values[fold.train, 1].any():
+            raise InputError(
+                f"Fold {fold.number} would train without an event. {events.describe(training.counts)}. Add patients."
+            )
+        if counts and len(np.unique(values[fold.test])) < len(counts):
+            unscored += 1
+    if unscored:
+        fewest = min(counts.values())
+        choice = f"--folds {fewest}" if fewest < len(experiment.folds) else "Fewer folds"
+        log.warning(
+            f"{unscored} of {count(len(experiment.folds), 'test fold')} will lack a class ({describe(counts)}), so "
+            f"their metrics are undefined. {choice} would let each fold have every class."
+        )
+    if len(training.cohort) < SMALL_COHORT:
+        log.warning(f"{count(len(training.cohort), 'patient')} prove little: mind the width of the intervals.")
+    copies = splits.copies(experiment.snapshot, training.cohort.ids)
+    if names := [" = ".join(ids) for ids in copies.group_by("link").agg("slide_id")["slide_id"]]:
+        log.warning(f"Copies of one slide under several patients stay in one fold: {listing(sorted(set(names)))}.")

@@ -1,0 +1,67 @@
+"""`probe`: several models on the same samples and folds, written to one folder."""
+
+import polars as pl
+import xxhash
+
+from tilebank.errors import count, listing
+from tilebank.evaluate.experiment.experiment import Experiment
+from tilebank.evaluate.experiment.folds import Fold
+from tilebank.evaluate.experiment.for_probing import ProbeExperiment, compared_models, plan_probe
+from tilebank.evaluate.objectives import Objective
+from tilebank.evaluate.options import ProbeOptions
+from tilebank.evaluate.probes import results
+from tilebank.evaluate.probes.protocols import PROTOCOLS, FoldScores
+from tilebank.evaluate.runs import folders
+from tilebank.evaluate.runs.probe_run import ProbeRun
+from tilebank.options import takes
+from tilebank.output.progress import log, progress
+from tilebank.query.cohort import version_to_read
+from tilebank.store.bank import Bank
+from tilebank.store.snapshot import Snapshot
+
+
+@takes(ProbeOptions)
+def probe(bank: Bank, options: ProbeOptions) -> pl.DataFrame:
+    """Score frozen vectors with `logistic`, `sgd`, `ridge` or `abmil`. Writes a run folder and returns its summary.
+
+    Each of `models` is scored on its own, and may be a concatenation; `mean_token` adds each one's CLS+mean. A sample
+    is a tile, a slide or a patient (`per`), by default as the label is. `splits` is a label, a table, or "none"; by
+    default the label `split` is used if there is one, and otherwise `folds` folds by patient for each seed. `test`
+    names cohorts to report on instead. `shots` adds fits on that many samples a class.
+
+    Options of one protocol: `preset` and `steps` (sgd); `epochs` and `bag_size` (abmil); `learning_rate`, `batch_size`
+    and `patience` (both); `genes` (ridge, whose label is "expression" or numeric labels joined by +).
+    """
+    return run_probe(version_to_read(bank, options.cohort), options)
+
+
+def run_probe(
+    snapshot: Snapshot, options: ProbeOptions, aggregators: Experiment[Objective] | None = None
+) -> pl.DataFrame:
+    """`probe`, on one version of a store. In a study it takes the `aggregators`' patients and folds."""
+    folder, record = folders.claim(options.out, ProbeRun.kind)
+    experiment, models = plan_probe(snapshot, options, aggregators), compared_models(snapshot, options)
+    run = ProbeRun.of(folder, experiment, options, models, PROTOCOLS[options.protocol].settings(options))
+    if record and (earlier := ProbeRun(folder, record)).is_complete:
+        run.require_same_as(earlier)
+    samples = count(len(experiment.samples.table), experiment.samples.per)
+    log.info(f"{options.protocol} on {samples}: {count(len(experiment.folds), 'fold')} for each of {listing(models)}.")
+    tables = results.tables(experiment, {model: _fit(experiment, options, model) for model in models}, run.metric)
+    run.write_participants(experiment)
+    run.write_tables(**tables)
+    run.finish()
+    return tables["summary"]
+
+
+def _fit(experiment: ProbeExperiment, options: ProbeOptions, model: str) -> list[FoldScores]:
+    """The scores of each fold. Those that would come out the same are fitted once."""
+    protocol = PROTOCOLS[options.protocol]
+
+    def identity(fold: Fold) -> tuple[int, ...]:
+        sides = (xxhash.xxh3_128_intdigest(rows.tobytes()) for rows in fold.parts.values())
+        return (*sides, fold.seed if protocol.seeded else 0)
+
+    distinct = {identity(fold): fold for fold in experiment.folds}
+    fitted = protocol.fit(experiment, options, model, list(distinct.values()))
+    found = dict(zip(distinct, progress(fitted, unit="fold", total=len(distinct), desc=model), strict=True))
+    return [found[identity(fold)] for fold in experiment.folds]
