@@ -1,11 +1,9 @@
 """One run of `import`: storing what is left to do, and saying what happened."""
 
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -21,21 +19,17 @@ from tilebank.ingest.importers.planning import Job, Plan, Request, plan_import, 
 from tilebank.ingest.importers.tilings import is_under
 from tilebank.ingest.options import ImportOptions
 from tilebank.ingest.tables.slide_table import read_slide_table
+from tilebank.ingest.writer import Writer, Written
 from tilebank.names import RESERVED, as_paths, cohort_name, model_name
 from tilebank.options import takes
 from tilebank.output.progress import log, progress
 from tilebank.store.bank import Bank
 from tilebank.store.checks import check_cohort_name
 from tilebank.store.maintain.editing import reassignment
-from tilebank.store.published.table import publish
 from tilebank.store.records import Column, Event, Grid, Vectors
 from tilebank.store.snapshot import Snapshot
-from tilebank.store.write.batch import Batch
 from tilebank.store.write.draft import Draft
-from tilebank.store.write.entries import Embedding
-
-FILES_PER_COMMIT = 256
-THREADS = 4  # each holds one slide; most of their time is spent waiting for the disk
+from tilebank.store.write.entries import Embedding, Entry
 
 
 @takes(ImportOptions)
@@ -52,7 +46,7 @@ def import_features(bank: Bank, options: ImportOptions) -> pl.DataFrame:
     if (model := model_name(options.model)) in RESERVED:
         raise UsageError(f"{model!r} is a fixed column, so it cannot name a model. Choose another name.")
     table = read_slide_table(options.slide_table)
-    run = _Run(
+    run = _Import(
         bank, Request(cohort, model, table, options.mpp, options.tile_um, options.tiling, options.axes, options.replace)
     )
     with ExitStack() as stack:
@@ -80,7 +74,9 @@ def import_features(bank: Bank, options: ImportOptions) -> pl.DataFrame:
     return run.report()
 
 
-class _Run:
+class _Import:
+    """One call of `import`, and what has become of each file."""
+
     def __init__(self, bank: Bank, request: Request) -> None:
         self.bank, self.request, self.cohort, self.model = bank, request, request.cohort, request.model
         self.failures: dict[str, str] = {}
@@ -115,48 +111,36 @@ class _Run:
         bank, jobs = self.bank, [job for job in self.plan.jobs if not job.is_stored]
         if not (jobs or bank.started) and self.failures:
             return
-        with bank.run(f"import {self.model} into {self.cohort}"), progress(unit="slide", total=len(jobs)) as bar:
+        action = f"import {self.model} into {self.cohort}"
+        with Writer[Job](bank, action) as writer, progress(unit="slide", total=len(jobs)) as bar:
+            writer.begin()
             # Also for slides that are done: the table may be new.
             bank.commit(lambda now: reassignment(now, self.cohort, self.plan.patients, overrule=False), "import")
-            for start in range(0, len(jobs), FILES_PER_COMMIT):
-                self._store(jobs[start : start + FILES_PER_COMMIT], bar)
+            for job in jobs:
+                writer.add(job.slide, self._entries(job), job, "replace" if self.request.replace else "refuse")
+                bar.update(self._settle(writer.committed()))
+            bar.update(self._settle(writer.wait()))
             bank.commit(self._learned, "import")
-            publish(bank)
 
-    def _store(self, jobs: Sequence[Job], bar: Any = None) -> None:
-        def add(job: Job) -> None:
-            with noting(self.failures, job.features.label):
-                self._add(batch, job)
-            if bar is not None:
-                bar.update()
-
-        try:
-            with Batch(self.bank) as batch:
-                threads = ThreadPoolExecutor(THREADS)
-                try:
-                    list(threads.map(add, jobs))
-                finally:
-                    threads.shutdown(cancel_futures=True)
-                events = batch.commit()
-        except ConflictError as error:  # one file spoils its commit, so halve until it stands alone
-            if len(jobs) == 1:
-                self.failures[jobs[0].features.label] = str(error)
-            else:
-                self._store(jobs[: len(jobs) // 2])
-                self._store(jobs[len(jobs) // 2 :])
-            return
-        added = {event.slide_id: event.rows for event in events if isinstance(event, Vectors)}
+    def _settle(self, slides: list[Written[Job]]) -> int:
+        """Note what became of these slides, and drop the rows that they supersede. Returns their number."""
+        added = {written.slide.slide_id: written.vectors[0].rows for written in slides if written.vectors}
         self.plan.states |= dict.fromkeys(added, "imported")
-        moved = {
-            job.slide.slide_id: job for job in jobs if job.slide.slide_id in added and job.scale.tiling != UNPLACED
-        }
-        self.bank.commit(lambda snapshot: self._superseded(snapshot, moved, added), "import")
+        self.failures |= {written.tag.features.label: str(written.error) for written in slides if written.error}
+        placed = [written.tag for written in slides if written.vectors and written.tag.scale.tiling != UNPLACED]
+        if moved := {job.slide.slide_id: job for job in placed}:
+            self.bank.commit(lambda snapshot: self._superseded(snapshot, moved, added), "import")
+        return len(slides)
 
-    def _add(self, batch: Batch, job: Job) -> None:
-        vectors = job.features.vectors()
-        if not vectors.size:
-            self.plan.states[job.slide.slide_id] = "no tissue"
-            return
+    def _entries(self, job: Job) -> Iterator[Entry]:
+        """Read a job's file. It has no entry if it is empty, or if its failure is noted."""
+        with noting(self.failures, job.features.label):
+            if (vectors := job.features.vectors()).size:
+                yield self._entry(job, vectors)
+            else:
+                self.plan.states[job.slide.slide_id] = "no tissue"
+
+    def _entry(self, job: Job, vectors: np.ndarray) -> Entry:
         if self.dim not in (None, vectors.shape[-1]):
             raise InputError(
                 f"Its vectors have {vectors.shape[-1]} values, not {self.dim}. Use another --model for it."
@@ -167,7 +151,7 @@ class _Run:
         embedding = Embedding(self.model, vectors, provenance=job.provenance)
         entry = placing.entry_of(job.features, job.scale, job.slide, embedding, job.tiling)
         job.require_inside_slide(entry.xy)
-        batch.add(entry, "replace" if self.request.replace else "refuse")
+        return entry
 
     def _superseded(self, snapshot: Snapshot, jobs: dict[str, Job], rows: dict[str, int]) -> list[Event]:
         """Rows that an earlier import left unplaced, or placed by a wrong scale, go once they have their places."""

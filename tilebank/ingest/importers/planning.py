@@ -16,8 +16,9 @@ from tilebank.ingest.importers.formats.features import Features
 from tilebank.ingest.importers.placing import UNPLACED, Scale
 from tilebank.ingest.importers.tilings import Tilings, is_under
 from tilebank.ingest.tables.slide_table import SlideTable
+from tilebank.ingest.writer import Stored
 from tilebank.names import model_name
-from tilebank.store.records import Grid, Slide, TilingRule, Vectors
+from tilebank.store.records import Slide, TilingRule, Vectors
 from tilebank.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def plan_import(
         with noting(failures, features.label):
             name = features.name
             slide = _slide(features, request, originals.get(name), stored.get(name))
-            if snapshot.is_forgotten(cohort, patient_id=slide.patient_id, slide_id=name, fingerprint=slide.fingerprint):
+            if Stored(snapshot, cohort).refuses(slide):
                 plan.forgotten += 1
                 continue
             if not slide.patient_guessed:
@@ -138,12 +139,10 @@ def stated_encoder(features: Features) -> str | None:
 
 
 def _sound_vectors(snapshot: Snapshot, request: Request) -> dict[str, list[Vectors]]:
-    """The model's undamaged vectors, by slide."""
-    grids = snapshot.find(Grid, cohort=request.cohort) if snapshot.damaged else []
-    torn, held = {grid.slide_id for grid in grids if grid.file in snapshot.damaged}, defaultdict(list)
-    for vectors in snapshot.find(Vectors, cohort=request.cohort, model=request.model):
-        if vectors.file not in snapshot.damaged and vectors.slide_id not in torn:
-            held[vectors.slide_id].append(vectors)
+    """The model's vectors under any tiling, by slide."""
+    held: dict[str, list[Vectors]] = defaultdict(list)
+    for (slide_id, _), models in Stored(snapshot, request.cohort).vectors(model=request.model).items():
+        held[slide_id] += models.values()
     return held
 
 

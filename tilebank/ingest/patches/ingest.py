@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 from itertools import count as numbers
 from typing import Any
 
@@ -20,6 +21,7 @@ from tilebank.ingest.options import EncodingOptions, PatchOptions
 from tilebank.ingest.patches.labels import describe
 from tilebank.ingest.patches.sources import UNREADABLE, Patch, find_patches, fingerprint
 from tilebank.ingest.tiling import Tiling
+from tilebank.ingest.writer import Stored, Writer, Written
 from tilebank.models.catalogue import resolve_all
 from tilebank.models.tile.runner import Runner, check_device
 from tilebank.names import cohort_name
@@ -28,15 +30,13 @@ from tilebank.output.progress import log, progress
 from tilebank.parallel.pool import cpus
 from tilebank.store.bank import Bank
 from tilebank.store.checks import check_cohort_name
-from tilebank.store.published.table import publish
-from tilebank.store.records import Side, Slide, TilingRule, Vectors
+from tilebank.store.records import Side, Slide, TilingRule
 from tilebank.store.snapshot import Snapshot
-from tilebank.store.write.batch import Batch
 from tilebank.store.write.entries import Entry
 
 CHUNK = 2048  # patches in a pseudo-slide, where patients are unknown
 READ_TOGETHER, READERS = 32, min(8, cpus())
-COMMIT_SECONDS = 30
+STREAM_SECONDS = 30  # of encoding, after which the pseudo-slides so far are handed to the writer
 
 
 @dataclass(frozen=True)
@@ -71,14 +71,14 @@ def ingest_patches(bank: Bank, options: PatchOptions) -> pl.DataFrame:
             )
         patches = {patch.name: patch for patch in found}
         failed, encoded = dict.fromkeys(absent, "not found"), 0
-        with bank.run(f"ingest patches into {cohort}"):
+        with Writer[_Job](bank, f"ingest patches into {cohort}") as writer:
             for cut in cuts:
                 tiling = patch_tiling(cut.tiling.tile_px)
                 jobs = list(_plan(bank.snapshot, frame, patches, cohort, tiling.tiling, cut.models))
                 require_repeatable(bank.snapshot, runner, {model for job in jobs for model in job.missing})
                 waiting = [replace(job, slide=replace(job.slide, mpp=options.mpp or job.slide.mpp)) for job in jobs]
-                encoded = max(encoded, _run(bank, runner, waiting, patches, tiling, failed))
-            publish(bank)
+                encoded = max(encoded, _encode(writer, runner, waiting, patches, tiling, failed))
+                _note_refused(writer.wait(), failed)
     if failed:
         causes = listing((f"{name} ({cause})" for name, cause in sorted(failed.items())), 3)
         raise InputError(f"All but {len(failed):,} patches are stored. Mend these and run it again: {causes}.")
@@ -131,15 +131,15 @@ def _plan(
 ) -> Iterator[_Job]:
     """Stored patches stay in their pseudo-slides, and new ones form new pseudo-slides."""
     slides = {slide.slide_id: slide for slide in snapshot.find(Slide, cohort=cohort)}
-    written = snapshot.find(Vectors, cohort=cohort, tiling=tiling)
-    held = {(vectors.slide_id, vectors.model) for vectors in written if vectors.file not in snapshot.damaged}
+    stored = Stored(snapshot, cohort)
+    held, damaged = stored.vectors(tiling=tiling), stored.damaged(Side, name="labels")
     row_of = {name: row for row, name in enumerate(frame["patch"])}
     new = np.ones(len(frame), bool)
     # Another size of the same patches has the same pseudo-slides.
     sizes = [rule.tiling for rule in snapshot.find(TilingRule) if rule.rule.get("patches")]
     sides = sorted(snapshot.find(Side, cohort=cohort, tiling=sizes, name="labels"), key=lambda s: s.tiling == tiling)
     for side in {side.slide_id: side for side in sides}.values():
-        if "patch" not in side.columns or side.file in snapshot.damaged:
+        if "patch" not in side.columns or side in damaged:
             slides.pop(side.slide_id)  # its name is free again, so that the same patches mend it
             continue
         old = pl.DataFrame(snapshot.read_side(side))
@@ -149,19 +149,19 @@ def _plan(
         slide, part, new[rows] = slides[side.slide_id], frame[rows], False
         _require_unchanged(slide, part, fingerprint([patches[name] for name in part["patch"]]))
         labels = old.with_columns(part.drop("patient_id"))
-        missing = tuple(model for model in models if (slide.slide_id, model) not in held)
+        missing = tuple(model for model in models if model not in held[slide.slide_id, tiling])
         if missing or not labels.equals(old):
             yield _Job(slide, labels, missing)
 
     forgotten = 0
     chunk_ids = (f"patches-{number:05}" for number in numbers())
     for (patient,), group in frame.filter(new).group_by("patient_id", maintain_order=True):
-        if patient is not None and snapshot.is_forgotten(cohort, patient_id=patient):
+        if patient is not None and stored.is_forgotten(patient_id=patient):
             forgotten += len(group)
             continue
-        ids = chunk_ids if patient is None else (patient + f"-{n}" * (n > 1) for n in numbers(1))
+        ids = chunk_ids if patient is None else chain([patient], (f"{patient}-{n}" for n in numbers(2)))
         for part in group.drop("patient_id").iter_slices(CHUNK if patient is None else len(group)):
-            slide_id = next(i for i in ids if i not in slides and not snapshot.is_forgotten(cohort, slide_id=i))
+            slide_id = next(i for i in ids if i not in slides and not stored.is_forgotten(slide_id=i))
             slides[slide_id] = Slide(cohort, slide_id, patient or slide_id, patient_guessed=patient is None)
             yield _Job(slides[slide_id], part, tuple(models))
     if forgotten:
@@ -178,14 +178,19 @@ def _require_unchanged(slide: Slide, part: pl.DataFrame, content: str) -> None:
         raise ConflictError(f"{example} under {owner}, not {listing(sorted(others), 2)}. {remedy}")
 
 
-def _run(
-    bank: Bank, runner: Runner, jobs: list[_Job], patches: dict[str, Patch], tiling: TilingRule, failed: dict[str, str]
+def _encode(
+    writer: Writer[_Job],
+    runner: Runner,
+    jobs: list[_Job],
+    patches: dict[str, Patch],
+    tiling: TilingRule,
+    failed: dict[str, str],
 ) -> int:
-    """Encode many pseudo-slides as one stream, so that small ones fill batches, and commit about twice a minute."""
+    """Encode many pseudo-slides as one stream, so that small ones fill batches. Returns the patches encoded."""
     waiting = deque(sorted(jobs, key=lambda job: job.missing))
     runner.expected_tiles = total = sum(len(job.labels) for job in jobs if job.missing)
     quota, done = 256.0, 0
-    with progress(unit="patch", total=total) as bar, ThreadPoolExecutor(READERS) as writers:
+    with progress(unit="patch", total=total) as bar:
 
         def counted(batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
             for tiles in batches:
@@ -200,29 +205,30 @@ def _run(
             todo = [patches[name] for job in taken for name in job.labels["patch"]]
             tiles = read_ahead(todo, tiling.rule["tile_px"], lambda patch, cause: failed.update({patch.name: cause}))
             encoded = runner.encode(counted(tiles), missing) if missing else {}
-            entries, first = [], 0
+            first = 0
             for job in taken:
                 names = [name for name in job.labels["patch"] if name not in failed]
                 rows, first = slice(first, first + len(names)), first + len(names)
-                if slide := _storable(bank.snapshot, job, [patches[name] for name in names]):
+                if slide := _storable(job, [patches[name] for name in names]):
                     labels = job.labels.filter(pl.col("patch").is_in(names)).to_dict()
                     items = embeddings(runner, encoded, rows)
-                    entries.append(Entry(slide, tiling, items, row_names=names, sides={"labels": labels}))
-            with Batch(bank) as batch:
-                list(writers.map(batch.add, entries))
+                    writer.add(slide, [Entry(slide, tiling, items, row_names=names, sides={"labels": labels})], job)
+            _note_refused(writer.committed(), failed)
             done += first if missing else 0
-            quota = size * min(8, COMMIT_SECONDS / (time.monotonic() - began))
+            quota = size * min(8, STREAM_SECONDS / (time.monotonic() - began))
     return done
 
 
-def _storable(snapshot: Snapshot, job: _Job, readable: list[Patch]) -> Slide | None:
-    """The job's pseudo-slide with its fingerprint, unless nothing of it may be stored."""
+def _storable(job: _Job, readable: list[Patch]) -> Slide | None:
+    """The job's pseudo-slide with its fingerprint, unless nothing of it can be stored."""
     if job.slide.fingerprint:  # its rows are fixed, so it gets a model for all of them or for none
         return job.slide if len(readable) == len(job.labels) else None
-    if not readable:
-        return None
-    slide = replace(job.slide, fingerprint=fingerprint(readable))
-    if snapshot.is_forgotten(slide.cohort, fingerprint=slide.fingerprint):
-        log.warning(f"Left out {count(len(readable), 'image')} of a forgotten patient.")
-        return None
-    return slide
+    return replace(job.slide, fingerprint=fingerprint(readable)) if readable else None
+
+
+def _note_refused(slides: list[Written[_Job]], failed: dict[str, str]) -> None:
+    for written in slides:
+        if written.is_forgotten:
+            log.warning(f"Left out {count(len(written.tag.labels), 'image')} of a forgotten patient.")
+        elif written.error:
+            failed |= dict.fromkeys(written.tag.labels["patch"], str(written.error))

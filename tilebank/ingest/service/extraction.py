@@ -2,15 +2,14 @@
 
 import base64
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import tee
 
 import numpy as np
 
-from tilebank.errors import ConflictError, ForgottenError, MissingDataError, SlideError
+from tilebank.errors import MissingDataError, SlideError
 from tilebank.ingest.encoding.outputs import embeddings
 from tilebank.ingest.service.misread import LEVELS_CHECKED
 from tilebank.ingest.service.planning import Job, Pass
@@ -18,14 +17,12 @@ from tilebank.ingest.service.results import DONE, FORGOTTEN, NO_TISSUE, STORED, 
 from tilebank.ingest.tiles.cutting import TileBatch
 from tilebank.ingest.tiles.prefetch import Item, Order, Overview, Part, Readers
 from tilebank.ingest.tiles.previews import draw_preview
+from tilebank.ingest.writer import Stored, Writer, Written
 from tilebank.models.tile.runner import Encoded, Runner
 from tilebank.store.bank import Bank
-from tilebank.store.records import TilingRule, Vectors
-from tilebank.store.write.batch import Batch
+from tilebank.store.records import TilingRule
 from tilebank.store.write.entries import Entry
 
-# Encoding waits for the disk once this much is unwritten.
-MOST_UNWRITTEN, MOST_UNWRITTEN_BYTES = 64, 128 << 20
 BLANK_PREVIEW_PX = 160  # it lies in the ledger, since a slide without vectors has no files
 MOST_WAITING_BYTES = 192 << 20  # of the other tilings' tiles, while the first one's are encoded
 
@@ -73,30 +70,22 @@ class Extractor:
     def __init__(self, bank: Bank, runner: Runner, readers: Readers, advance: Callable[[float, int], None]) -> None:
         self.bank, self.runner, self.readers, self.advance = bank, runner, readers, advance
         self._seconds: dict[str, float] = defaultdict(float)
-        self._unwritten: deque[list[_Finished]] = deque()  # a list for each slide, which is committed whole
 
     def __call__(self, passes: Sequence[Pass], expected_tiles: int) -> Iterator[Result | dict[str, float]]:
         self.runner.expected_tiles = expected_tiles
         self.bank.refresh()
         self._seconds.clear()
         settled: list[Result] = []
-        writes: deque[Future[list[Result]]] = deque()
         ours, theirs = tee(self._orders(passes, settled))
-        # Leaving the block waits for the writes, so that an interruption loses only the slide in hand.
-        with ThreadPoolExecutor(1) as writer:
+        with Writer[list[_Finished]](self.bank, "ingest", publishes=False) as writer:
             for items, (jobs, _) in zip(self.readers.read(order for _, order in theirs), ours, strict=True):
-                self._unwritten.append(self._extract(jobs, items))
-                writes.append(writer.submit(self._write_waiting))
-                slides = self._unwritten.copy()
-                entries = [item.entry for slide in slides for item in slide if item.entry]
-                nbytes = sum(embedding.vectors.nbytes for entry in entries for embedding in entry.embeddings)
-                if len(slides) > MOST_UNWRITTEN or (len(slides) > 1 and nbytes > MOST_UNWRITTEN_BYTES):
-                    began = time.monotonic()
-                    writes[-len(slides)].result()
-                    self._seconds["writing"] += time.monotonic() - began
-                while writes and writes[0].done():
-                    yield from writes.popleft().result()
-        yield from (result for write in writes for result in write.result())
+                finished = self._extract(jobs, items)
+                began, entries = time.monotonic(), [item.entry for item in finished if item.entry]
+                replaces = any(job.mode == "replace" for job in jobs)
+                writer.add(jobs[0].slide, entries, finished, "replace" if replaces else "keep")
+                self._seconds["writing"] += time.monotonic() - began
+                yield from self._results(writer.committed())
+            yield from self._results(writer.wait())
         record(self.bank, settled)
         yield from settled
         yield dict(self._seconds)
@@ -115,12 +104,10 @@ class Extractor:
 
     def _part(self, job: Job) -> Part | Result:
         """What to read for a job, or why nothing is."""
-        snapshot, tiling = self.bank.snapshot, job.cut.tiling
-        keys = {"cohort": job.slide.cohort, "slide_id": job.slide.slide_id, "tiling": tiling.name}
-        found = snapshot.find(Vectors, **keys, model=job.cut.models)
-        sound = [vectors for vectors in found if vectors.file not in snapshot.damaged]
-        if job.mode == "add" and len(sound) == len(job.cut.models):  # a rival, or a lost worker, was quicker
-            return Result(job.slide, DONE, sound[0].rows)
+        snapshot, name, tiling = self.bank.snapshot, job.slide.slide_id, job.cut.tiling
+        stored = Stored(snapshot, job.slide.cohort).vectors(slide_id=name, tiling=tiling.name, model=job.cut.models)
+        if job.mode == "add" and len(held := stored[name, tiling.name]) == len(job.cut.models):
+            return Result(job.slide, DONE, held[job.cut.models[0]].rows)  # a rival, or a lost worker, was quicker
         if not job.grid:
             return Part(tiling, job.positions, guide=job.cut.guide)
         try:
@@ -203,32 +190,21 @@ class Extractor:
             )
         return _Finished.of(job, Result(job.slide, STORED, len(fates["kept"])), entry)
 
-    def _write_waiting(self) -> list[Result]:
-        """All that has piled up becomes one commit, so a slow disk costs a small slide little."""
-        slides = [self._unwritten.popleft() for _ in range(len(self._unwritten))]
-        results = self._store([stored for slide in slides if (stored := [item for item in slide if item.entry])])
-        results += [item.result for slide in slides for item in slide if not item.entry]
-        gone = [
-            slide[0].job.slide
-            for slide in slides
-            if all(item.job.mode == "replace" and item.result.state == NO_TISSUE for item in slide)
-        ]
+    def _results(self, slides: list[Written[list[_Finished]]]) -> list[Result]:
+        """The result of each job of these slides, after recording why any was not stored."""
+        results, gone = [], []
+        for written in slides:
+            for item in written.tag:
+                if written.is_forgotten:
+                    results.append(Result(written.slide, FORGOTTEN).under(item.result.tiling))
+                elif written.error and item.entry:
+                    results.append(Result.of(written.slide, written.error).under(item.result.tiling))
+                else:
+                    results.append(item.result)
+            if all(item.job.mode == "replace" and item.result.state == NO_TISSUE for item in written.tag):
+                gone.append(written.slide)
         record(self.bank, results, gone)
         return results
-
-    def _store(self, slides: list[list[_Finished]]) -> list[Result]:
-        group = [item for slide in slides for item in slide]
-        try:
-            with Batch(self.bank, "ingest") as batch, ThreadPoolExecutor(4) as threads:  # each file waits for a sync
-                modes = ["replace" if item.job.mode == "replace" else "keep" for item in group]
-                list(threads.map(batch.add, [item.entry for item in group], modes))
-        except (ConflictError, MissingDataError) as error:
-            if len(slides) > 1:
-                return [result for slide in slides for result in self._store([slide])]
-            slide = group[0].job.slide
-            result = Result(slide, FORGOTTEN) if isinstance(error, ForgottenError) else Result.of(slide, error)
-            return [result.under(item.result.tiling) for item in group]
-        return [item.result for item in group]
 
 
 def _blank(job: Job, overview: Overview, fates: dict[str, np.ndarray]) -> Result:

@@ -16,7 +16,7 @@ from tilebank.ingest.service.estimate import describe_tiles, estimate
 from tilebank.ingest.service.inbox import Inbox
 from tilebank.ingest.service.planning import Plan, Planner
 from tilebank.ingest.service.results import FAILED, TO_DO, UNSUPPORTED, IngestError, Result, as_frame, by_file, tally
-from tilebank.ingest.service.running import Run
+from tilebank.ingest.service.running import IngestLoop
 from tilebank.ingest.service.slide_encoders import check_inputs
 from tilebank.ingest.tables.slide_table import read_slide_table
 from tilebank.ingest.tiles.prefetch import Readers
@@ -88,7 +88,7 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
             bank, entry, encoders, options.of_runner, options.readers, options.timeout, options.workers, options.ray
         )
         slide_tilings = {e.name: chosen[e.name][0].name if chosen[e.name] else None for e in slide_encoders}
-        run = Run(bank, planner, runner, setup, slide_encoders, slide_tilings, stack)
+        run = IngestLoop(bank, planner, runner, setup, slide_encoders, slide_tilings, stack)
         if watch:
             log.info(f"Watching {listing(paths)}. Stop with Ctrl-C.")
             return as_frame(

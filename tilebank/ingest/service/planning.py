@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from tilebank.errors import SlideError, count, listing
 from tilebank.ingest.encoding.tile_choice import Cut
@@ -15,6 +14,7 @@ from tilebank.ingest.service.misread import CAUSE, LEVELS_CHECKED, find_misread
 from tilebank.ingest.service.results import DONE, FAILED, FORGOTTEN, NO_TISSUE, Result
 from tilebank.ingest.tables.slide_table import SlideTable
 from tilebank.ingest.tiles.prefetch import Header, Readers
+from tilebank.ingest.writer import Stored
 from tilebank.output.progress import log, progress
 from tilebank.store.records import Attachment, Event, Grid, Outcome, Side, Slide, Vectors
 from tilebank.store.snapshot import Snapshot
@@ -213,40 +213,39 @@ class Planner:
 
     def _held(self, snapshot: Snapshot, cut: Cut, slide_ids: Collection[str]) -> dict[str, _Held]:
         held = {slide_id: _Held() for slide_id in slide_ids}
-        keys: dict[str, Any] = {"cohort": self.cohort, "slide_id": slide_ids}
-        for slide in snapshot.find(Slide, **keys):
+        stored, keys = Stored(snapshot, self.cohort), {"slide_id": slide_ids, "tiling": cut.tiling.name}
+        for slide in snapshot.find(Slide, cohort=self.cohort, slide_id=slide_ids):
             held[slide.slide_id].slide = slide
-        if cut.guide:
-            for grid in snapshot.find(Grid, **keys, tiling=cut.guide.name):
-                if grid.layout == "tiles" and grid.file not in snapshot.damaged:
-                    held[grid.slide_id].guide_grid = grid
-        keys["tiling"] = cut.tiling.name
-        for outcome in snapshot.find(Outcome, **keys):
+        for outcome in snapshot.find(Outcome, cohort=self.cohort, **keys):
             held[outcome.slide_id].outcome = outcome
-        for vectors in snapshot.find(Vectors, **keys, model=cut.models):
-            if vectors.file not in snapshot.damaged:
-                held[vectors.slide_id].models.add(vectors.model)
-        parts: list[Grid | Side | Attachment] = [g for g in snapshot.find(Grid, **keys) if g.layout == "tiles"]
-        if snapshot.damaged:
-            parts += [*snapshot.find(Side, **keys, name="quality"), *snapshot.find(Attachment, **keys, name="preview")]
-        for part in parts:
-            held[part.slide_id].damaged |= part.file in snapshot.damaged
-            if isinstance(part, Grid) and part.file not in snapshot.damaged:
-                held[part.slide_id].grid = part
+        for (slide_id, _), models in stored.vectors(**keys, model=cut.models).items():
+            held[slide_id].models = set(models)
+        for grid in _placed(stored.sound(Grid, **keys)):
+            held[grid.slide_id].grid = grid
+        if cut.guide:
+            for grid in _placed(stored.sound(Grid, slide_id=slide_ids, tiling=cut.guide.name)):
+                held[grid.slide_id].guide_grid = grid
+        damaged: list[Grid | Side | Attachment] = [
+            *_placed(stored.damaged(Grid, **keys)),
+            *stored.damaged(Side, **keys, name="quality"),
+            *stored.damaged(Attachment, **keys, name="preview"),
+        ]
+        for part in damaged:
+            held[part.slide_id].damaged = True
         return held
 
     def _identified(
         self, snapshot: Snapshot, files: Sequence[SlideFile], held: dict[str, _Held], plan: Plan
     ) -> Iterator[tuple[SlideFile, Slide]]:
         """Each file with its record and fingerprint. A file that is untouched since it was stored is not opened."""
-        unknown = []
+        cohort, unknown = Stored(snapshot, self.cohort), []
         for file in files:
             name, listed = file.slide_id, self.table.listed_patient(file.slide_id)
             slide = Slide(self.cohort, name, self.table.patient(name), not listed, str(file.path))
             if (stored := held[name].slide) and not listed:
                 slide = replace(slide, patient_id=stored.patient_id, patient_guessed=stored.patient_guessed)
             try:
-                if snapshot.is_forgotten(self.cohort, slide_id=name, patient_id=slide.patient_id):
+                if cohort.refuses(slide):
                     cause = (
                         f"It is stored, but its patient is forgotten. Forget {stored.patient_id} too." if stored else ""
                     )
@@ -262,10 +261,9 @@ class Planner:
                 unknown.append((file, slide))
         fingerprints = self.readers.fingerprints([file for file, _ in unknown])
         for (file, slide), found in zip(progress(unknown, unit="file"), fingerprints, strict=True):
-            stored = held[slide.slide_id].slide
             if isinstance(found, SlideError):
                 plan.results.append(Result.of(slide, found))
-            elif not (stored and stored.fingerprint == found) and snapshot.is_forgotten(self.cohort, fingerprint=found):
+            elif cohort.refuses(replace(slide, fingerprint=found)):
                 plan.results.append(Result(slide, FORGOTTEN))
             else:
                 yield file, replace(slide, fingerprint=found)
@@ -365,6 +363,10 @@ class Planner:
 
 
 _MEASURES = ("width", "height", "mpp")
+
+
+def _placed(grids: list[Grid]) -> list[Grid]:
+    return [grid for grid in grids if grid.layout == "tiles"]
 
 
 def _stored_scale(held: _Held) -> float | None:

@@ -9,6 +9,7 @@ import polars as pl
 
 from tilebank.errors import InputError, count, listing
 from tilebank.ingest.readers import UnsupportedSlideError
+from tilebank.ingest.writer import Stored
 from tilebank.store.bank import Bank
 from tilebank.store.records import Event, Outcome, Slide, Vectors
 from tilebank.store.snapshot import Snapshot
@@ -90,7 +91,7 @@ def record(bank: Bank, results: Iterable[Result], gone: Sequence[Slide] = ()) ->
         draft.delete(*(vectors for slide in gone for vectors in draft.of(slide.key, Vectors)))
         for outcome in outcomes:
             ids = {name: getattr(outcome, name) for name in ("patient_id", "slide_id", "fingerprint")}
-            if not snapshot.is_forgotten(outcome.cohort, **ids):
+            if not Stored(snapshot, outcome.cohort).is_forgotten(**ids):
                 draft.put(outcome)
         return draft.events()
 

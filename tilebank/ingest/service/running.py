@@ -1,6 +1,5 @@
 """The loop of an ingest: plan, encode, correct and publish, once or for ever."""
 
-import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -16,6 +15,7 @@ from tilebank.ingest.service.meter import Meter
 from tilebank.ingest.service.planning import Plan, Planner
 from tilebank.ingest.service.results import DONE, FAILED, NO_TISSUE, STORED, Result, by_file, record, tally
 from tilebank.ingest.service.slide_encoders import encode_slides
+from tilebank.ingest.writer import Stored
 from tilebank.models.encoder import SlideEncoder
 from tilebank.models.tile.runner import Runner
 from tilebank.output.progress import log
@@ -29,7 +29,9 @@ PUBLISH_EVERY_S = 60
 
 
 @dataclass
-class Run:
+class IngestLoop:
+    """One call of `ingest`, which may process files once or `watch` for them."""
+
     bank: Bank
     planner: Planner
     runner: Runner
@@ -38,7 +40,8 @@ class Run:
     slide_tilings: Mapping[str, str | None]  # by slide encoder; with None it takes any tiling that has its inputs
     stack: ExitStack  # holds the team, which is hired when the first slide needs it
     team: Team | None = None
-    publish_at: float = math.inf
+    watching: bool = False
+    publish_at: float = 0  # when a watcher next publishes
     repeated: set[str] = field(default_factory=set)  # the models whose encoders have been checked
 
     def process(self, files: Sequence[SlideFile]) -> list[Result]:
@@ -91,7 +94,7 @@ class Run:
     def watch(self, inbox: Inbox) -> list[Result]:
         """Until interrupted. Returns the latest state of each slide that it saw."""
         seen: dict[str | None, Result] = {}
-        self.publish_at, published = 0, -1
+        self.watching, published = True, -1
         try:
             for files in inbox:
                 # An edit that is made while it watches is meant as a correction.
@@ -123,14 +126,15 @@ class Run:
             )
             done &= {*stored["slide_id"], *left_out["slide_id"]}
         return all(
-            snapshot.is_forgotten(cohort, slide_id=name, patient_id=self.planner.table.patient(name))
+            Stored(snapshot, cohort).is_forgotten(slide_id=name, patient_id=self.planner.table.patient(name))
             for name in set(slide_ids) - done
         )
 
     def _extract(self, plan: Plan) -> list[Result]:
         passes = plan.passes
-        most = len(passes) if self.publish_at == math.inf else MAX_WORKERS  # a watcher gets more to do later
-        self.team, results = self.team or self.stack.enter_context(self.setup.hire(most)), []
+        most = MAX_WORKERS if self.watching else len(passes)  # a watcher gets more to do later
+        self.team = self.team or self.stack.enter_context(self.setup.hire(most))
+        results = []
         with closing(Meter(len(passes), sum(job.positions for job in plan.jobs))) as meter:
             for result in dispatch(self.setup, self.team, passes, self.runner, self.planner.readers, meter):
                 results.append(result)
@@ -143,7 +147,7 @@ class Run:
         return [replace(result, slide=held.get(result.slide.key, result.slide)) for result in results]
 
     def _publish_if_due(self) -> bool:
-        if due := time.monotonic() >= self.publish_at:
+        if due := self.watching and time.monotonic() >= self.publish_at:
             publish(self.bank)
             self.publish_at = time.monotonic() + PUBLISH_EVERY_S
         return due

@@ -1,6 +1,5 @@
 """Runs slide encoders from stored tile vectors. No slide is read."""
 
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ import xxhash
 from tilebank.errors import EncoderError, MissingDataError, SlideError, count
 from tilebank.ingest.encoding.repeating import not_repeated, repeats
 from tilebank.ingest.service.results import FAILED, Result
+from tilebank.ingest.writer import Stored, Writer
 from tilebank.models.encoder import Output, SlideEncoder
 from tilebank.models.slide.runner import Input, SlideRunner, require_inputs
 from tilebank.models.tile.runner import Encoded
@@ -21,11 +21,9 @@ from tilebank.store.bank import Bank
 from tilebank.store.records import Event, Grid, Model, Outcome, Reference, Slide, TilingRule, Vectors
 from tilebank.store.references import reference_of, require_repeated
 from tilebank.store.snapshot import Snapshot
-from tilebank.store.write.batch import Batch
 from tilebank.store.write.draft import Draft, require_same
 from tilebank.store.write.entries import Embedding, Entry
 
-COMMIT_EVERY_S = 5
 POSITIONAL = ("longnet", "titan")
 Place = tuple[str, str]  # a slide's id, and a tiling
 
@@ -88,10 +86,8 @@ def _encode(
     for output in runner.outputs:
         if held := snapshot.models.get(output.name):
             require_same(held, Model(output.name, output.dim, "float16", output.recipe))
-    stored: dict[Place, dict[str, Vectors]] = defaultdict(dict)
-    for record in snapshot.find(Vectors, **keys, model=[*encoder.reads, *names]):
-        if record.file not in snapshot.damaged and tiling in (None, record.tiling):
-            stored[record.slide_id, record.tiling][record.model] = record
+    wanted = {name: value for name, value in keys.items() if name != "cohort"} | ({"tiling": tiling} if tiling else {})
+    stored = Stored(snapshot, keys["cohort"]).vectors(**wanted, model=[*encoder.reads, *names])
     ready = {place: models for place, models in stored.items() if models.keys() >= set(encoder.reads)}
     # Only ids, so that replacing its vectors can never replace a slide that was stored anew meanwhile.
     by_id = {s.slide_id: Slide(s.cohort, s.slide_id, s.patient_id, s.patient_guessed) for s in slides}
@@ -105,20 +101,21 @@ def _encode(
     if todo:
         _require_repeatable(snapshot, runner)
     sizes: list[tuple[float | None, int | None]] = []  # of the encoded slides' tiles, in µm and in pixels
-    committed = time.monotonic()
-    with Batch(bank, f"encode slides with {encoder.name}") as batch:
+    with Writer[Grid](bank, f"encode slides with {encoder.name}", publishes=False) as writer:
         for (slide_id, name), models in progress(todo.items(), unit="slide", desc=encoder.name):
             inputs = [models[model] for model in encoder.reads]
             grid = grids[*inputs[0].key[:3], inputs[0].grid]
             try:
-                for entry in _entries(snapshot, runner, by_id[slide_id], rules[name], grid, inputs):
-                    batch.add(entry, "replace")
-                sizes.append((grid.tile_um, rules[name].rule.get("tile_px")))
+                entries = list(_entries(snapshot, runner, by_id[slide_id], rules[name], grid, inputs))
             except (SlideError, MissingDataError) as error:
                 failures[slide_id, name] = str(error)
-            if time.monotonic() - committed > COMMIT_EVERY_S:
-                batch.commit()
-                committed = time.monotonic()
+            else:
+                writer.add(by_id[slide_id], entries, grid, "replace")
+        for written in writer.wait():
+            if written.error:
+                failures[written.slide.slide_id, written.tag.tiling] = str(written.error)
+            else:
+                sizes.append((written.tag.tile_um, rules[written.tag.tiling].rule.get("tile_px")))
     if sizes:
         log.info(f"{encoder.name}: encoded {count(len(sizes), 'slide')} from stored tiles.")
     if encoder.tile_um and (others := {um for um, _ in sizes if um and um != encoder.tile_um}):

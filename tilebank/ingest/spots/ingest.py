@@ -1,9 +1,8 @@
 """Spatial transcriptomics into a store: a tile centred on each spot, beside the spot's counts."""
 
 import json
-import uuid
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
@@ -23,14 +22,13 @@ from tilebank.ingest.spots.sections import Section, find_sections
 from tilebank.ingest.tables.slide_table import SlideTable, read_slide_table
 from tilebank.ingest.tiles.cutting import cut_tiles
 from tilebank.ingest.tiling import Tiling
+from tilebank.ingest.writer import Stored, Writer
 from tilebank.models.tile.runner import Runner
 from tilebank.names import cohort_name
 from tilebank.options import takes
 from tilebank.output.progress import log, progress
 from tilebank.store.bank import Bank
-from tilebank.store.published.table import publish
 from tilebank.store.records import Slide, TilingRule, Vectors
-from tilebank.store.write.batch import write
 from tilebank.store.write.entries import Embedding, Entry, grid_id, normalised
 
 
@@ -53,33 +51,42 @@ def ingest_spots(bank: Bank, options: SpotOptions) -> pl.DataFrame:
     tiles.require_choice(bank.snapshot, cuts, _spot_tiling)
     tiles.require_choice(bank.snapshot, cuts, lambda tiling: patch_tiling(tiling.tile_px).tiling)
     require_repeatable(bank.snapshot, runner, runner.outputs)
-    run = _Run(bank, runner, cohort, patients, wanted, options.mpp)
+    encoder = _SectionEncoder(bank, runner, cohort, patients, wanted, options.mpp)
     rows, failures = [], []
-    for section in progress(sections, unit="section"):
-        try:
-            with ExitStack() as stack:
-                rows += [run.ingest(section, cut, stack) for cut in cuts][-1]
-        except (InputError, ConflictError) as error:
-            failures.append(f"{section.image.slide_id}: {error}")
-    if bank.started:
-        publish(bank)
+    with Writer[dict[str, Any]](bank, f"ingest spots into {cohort}") as writer:
+        for section in progress(sections, unit="section"):
+            try:
+                with ExitStack() as stack:
+                    encoded = [each for cut in cuts if (each := encoder.encode(section, cut, stack))]
+            except (InputError, ConflictError) as error:
+                failures.append(f"{section.image.slide_id}: {error}")
+                continue
+            if encoded:
+                entries, counts = zip(*encoded, strict=True)
+                writer.add(entries[0].slide, entries, counts[-1])
+        for written in writer.wait():
+            if written.error:
+                failures.append(f"{written.slide.slide_id}: {written.error}")
+            else:
+                rows.append(written.tag)
     if failures:
         raise InputError(f"{len(failures)} of {count(len(sections), 'section')} failed. " + " ".join(failures[:3]))
     return pl.DataFrame(rows)
 
 
 @dataclass(frozen=True)
-class _Run:
+class _SectionEncoder:
+    """Turns a section's image, spots and counts into an entry."""
+
     bank: Bank
     runner: Runner
     cohort: str
     patients: SlideTable
     genes: list[str] | None
     mpp: float | None
-    name: str = field(default_factory=lambda: uuid.uuid4().hex)  # makes its commits one line of `log`
 
-    def ingest(self, section: Section, cut: Cut, stack: ExitStack) -> list[dict[str, Any]]:
-        """The section's row of the result, or none if its patient is forgotten."""
+    def encode(self, section: Section, cut: Cut, stack: ExitStack) -> tuple[Entry, dict[str, Any]] | None:
+        """The section's entry and its row of the result, or None if its patient is forgotten."""
         (file, table, matrix), tiling = section, cut.tiling
         facts: dict[str, Any] = {"path": str(file.path), "fingerprint": file.fingerprint()}
         if ready := file.path.name.lower().endswith(ARRAYS):
@@ -95,10 +102,9 @@ class _Run:
             _require_inside(frame, image.width, image.height)
         patient = self._patient(file.slide_id, frame)
         slide = Slide(self.cohort, file.slide_id, patient or self.patients.patient(file.slide_id), not patient, **facts)
-        ids = {"patient_id": slide.patient_id, "slide_id": slide.slide_id, "fingerprint": slide.fingerprint}
-        if self.bank.snapshot.is_forgotten(self.cohort, **ids):
+        if Stored(self.bank.snapshot, self.cohort).refuses(slide):
             log.warning("Left out a section of a forgotten patient.")
-            return []
+            return None
 
         frame, items = _with_counts(frame, matrix, self.genes, slide.slide_id)
         place: dict[str, Any] = {"sides": {"labels": frame.drop("x", "y", "patient_id", strict=False).to_dict()}}
@@ -112,11 +118,9 @@ class _Run:
             tiles = (batch.tiles for batch in cut_tiles(image, tiling, xy))
         if missing := self._missing(Entry(slide, rule, [], **place), cut):
             items += embeddings(self.runner, self.runner.encode(tiles, missing))
-        with self.bank.run(f"ingest spots into {self.cohort}", self.name):
-            write(self.bank, Entry(slide, rule, items, **place))
         measured = 0 if matrix is None else items[0].vectors.shape[1]
         sizes = {"spots": len(frame), "genes": measured, "encoded": len(frame) if missing else 0}
-        return [{"slide_id": slide.slide_id, "patient_id": slide.patient_id, **sizes}]
+        return Entry(slide, rule, items, **place), {"slide_id": slide.slide_id, "patient_id": slide.patient_id, **sizes}
 
     def _patient(self, slide_id: str, spots: pl.DataFrame) -> str | None:
         """The slide table's, or else the one that the spots name."""
@@ -128,12 +132,13 @@ class _Run:
     def _missing(self, entry: Entry, cut: Cut) -> list[str]:
         """The models that the store lacks for these spots."""
         snapshot, grid = self.bank.snapshot, grid_id(normalised(entry))
-        held = snapshot.find(Vectors, cohort=self.cohort, slide_id=entry.slide.slide_id, tiling=entry.tiling.tiling)
+        slide_id, tiling = entry.slide.slide_id, entry.tiling.tiling
+        held = snapshot.find(Vectors, cohort=self.cohort, slide_id=slide_id, tiling=tiling)
         if any(vectors.grid != grid for vectors in held):
             raise ConflictError(
                 "It is stored with other spots or another mpp. Use a new cohort, or `tilebank remove` it."
             )
-        stored = {vectors.model for vectors in held if vectors.file not in snapshot.damaged}
+        stored = Stored(snapshot, self.cohort).vectors(slide_id=slide_id, tiling=tiling)[slide_id, tiling]
         return [name for name in cut.models if name not in stored]
 
 

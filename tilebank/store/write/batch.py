@@ -1,8 +1,10 @@
 """Adding slides: files first, durably, then one commit that names them."""
 
 import math
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -10,7 +12,7 @@ from typing import Any, Literal, TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tilebank.errors import ConflictError, ForgottenError, InputError
+from tilebank.errors import ConflictError, ForgottenError, InputError, MissingDataError, StoreError
 from tilebank.names import NUMBER, without_uuid
 from tilebank.store.bank import Bank
 from tilebank.store.checks import CondemnedError
@@ -64,6 +66,7 @@ class Batch:
         self._writers: dict[str, Callable[[], files.Written] | None] = {}
         self._rewritten: dict[str, files.Written] = {}
         self._kept_bytes = 0
+        self._lock = threading.Lock()
 
     def __enter__(self) -> "Batch":
         return self
@@ -100,17 +103,45 @@ class Batch:
             parts.append(
                 Attachment(*place, name, **self._write(partial(files.write_bytes, folder, content), len(content)))
             )
-        self._staged.append(_Staged(slide, definitions, columns, grid, parts, existing))
+        with self._lock:
+            self._staged.append(_Staged(slide, definitions, columns, grid, parts, existing))
+
+    def drop(self, slide: Slide) -> None:
+        """Take back all that was added of a slide."""
+        with self._lock:
+            self._staged = [staged for staged in self._staged if staged.slide.key != slide.key]
 
     def commit(self) -> list[Event]:
+        """Make everything that was added one version, or raise and store none of it."""
+        with self._committing() as events:
+            events += self._commit(self._staged)
+        return events
+
+    def commit_apart(self) -> tuple[list[Event], dict[tuple[str, ...], StoreError]]:
+        """Commit every slide that the store accepts. Returns the events, and by their keys why others were refused."""
+        slides: dict[tuple[str, ...], list[_Staged]] = defaultdict(list)
+        for staged in self._staged:
+            slides[staged.slide.key].append(staged)
+        refused: dict[tuple[str, ...], StoreError] = {}
+        groups = [list(slides)]
+        with self._committing() as events:
+            while groups:
+                keys = groups.pop()
+                try:
+                    events += self._commit([staged for key in keys for staged in slides[key]])
+                except (ConflictError, MissingDataError) as error:
+                    if len(keys) == 1:
+                        refused[keys[0]] = error
+                    else:  # one slide spoils its commit, so halve until it stands alone
+                        groups += [keys[len(keys) // 2 :], keys[: len(keys) // 2]]
+        return events, refused
+
+    @contextmanager
+    def _committing(self) -> Iterator[list[Event]]:
+        """Yields a list for the events that land. Afterwards the files that none of them names are deleted."""
         events: list[Event] = []
         try:
-            while self._staged:
-                try:
-                    events = self.bank.commit(self._merge, self.action)
-                    break
-                except CondemnedError as error:
-                    self._write_again(error)
+            yield events
         except (ConflictError, CondemnedError):
             raise
         except BaseException:
@@ -118,7 +149,14 @@ class Batch:
             raise
         finally:
             self._discard_all_but(events)
-        return events
+
+    def _commit(self, staged: list[_Staged]) -> list[Event]:
+        while staged:
+            try:
+                return self.bank.commit(partial(self._merge, staged), self.action)
+            except CondemnedError as error:
+                self._write_again(error)
+        return []
 
     def grids(self, cohort: str, slide_id: str) -> list[Grid]:
         """A slide's grids, stored or in this batch."""
@@ -168,10 +206,10 @@ class Batch:
                 self.bank.folder.delete("files", file)
         self._staged, self._grids, self._writers, self._rewritten, self._kept_bytes = [], {}, {}, {}, 0
 
-    def _merge(self, snapshot: Snapshot) -> list[Event]:
-        slide_ids = {staged.slide.slide_id for staged in self._staged}
+    def _merge(self, entries: list[_Staged], snapshot: Snapshot) -> list[Event]:
+        slide_ids = {staged.slide.slide_id for staged in entries}
         draft = Draft(snapshot, {*slide_ids, *map(without_uuid, slide_ids)})
-        for staged in self._staged:
+        for staged in entries:
             slide = arriving(draft, staged.slide)
             if snapshot.is_forgotten(slide.cohort, patient_id=slide.patient_id, slide_id=slide.slide_id):
                 raise ForgottenError.of(slide.cohort, slide.slide_id)
