@@ -4,6 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
+from tilebank.evaluate.statistics import outscored
+
 CLASSIFICATION = ("auroc", "auprc", "balanced_accuracy", "f1")
 
 
@@ -15,6 +17,17 @@ def balanced_accuracy(truth: ArrayLike, predicted: ArrayLike) -> float:
     if len(classes) < 2:
         return np.nan
     return float(metrics.recall_score(truth, predicted, labels=classes, average="macro"))
+
+
+def auroc(truth: NDArray, probabilities: NDArray, positive: int = 1) -> float:
+    """The AUROC of `positive` among two classes, or the mean of each against the rest. Undefined unless all occur."""
+    classes = probabilities.shape[1]
+    if len(np.unique(truth)) < classes:
+        return np.nan
+    scored = [positive] if classes == 2 else range(classes)
+    return float(
+        np.mean([outscored(probabilities[truth == c, c], probabilities[truth != c, c]).mean() for c in scored])
+    )
 
 
 def classification(truth: ArrayLike, probabilities: ArrayLike, positive: int = 1) -> dict[str, float]:
@@ -31,7 +44,7 @@ def classification(truth: ArrayLike, probabilities: ArrayLike, positive: int = 1
         return dict.fromkeys(CLASSIFICATION, np.nan)
     scored, predicted = [positive] if classes == 2 else list(range(classes)), probabilities.argmax(1)
     return {
-        "auroc": float(np.mean([metrics.roc_auc_score(truth == c, probabilities[:, c]) for c in scored])),
+        "auroc": auroc(truth, probabilities, positive),
         "auprc": float(np.mean([metrics.average_precision_score(truth == c, probabilities[:, c]) for c in scored])),
         "balanced_accuracy": balanced_accuracy(truth, predicted),
         "f1": float(metrics.f1_score(truth, predicted, labels=scored, average="macro")),

@@ -2,7 +2,6 @@
 
 import base64
 from dataclasses import dataclass, replace
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from tilebank.errors import InputError, MissingDataError, UsageError, count, lis
 from tilebank.ingest.options import PreviewOptions
 from tilebank.ingest.tiles.previews import KEPT, TINTS
 from tilebank.options import takes
-from tilebank.output.files import write_file
+from tilebank.output.pages import data_url, write_page
 from tilebank.query.cohort import Cohorts, select
 from tilebank.store.bank import Bank
 from tilebank.store.records import Attachment, Grid, Outcome, Side, Slide
@@ -28,14 +27,6 @@ MEASURES = {
     "mpp": (0.1, "finer scale", "coarser scale"),
 }
 FATES = {"few_edges": "too bare", "ink": "ink on glass", "over_cap": "over the cap", "glass": "glass"}
-STYLE = """
-body{font:14px/1.45 system-ui,sans-serif;margin:2rem;color:#1b1b1f;background:#fff}
-main{display:grid;grid-template-columns:repeat(auto-fill,minmax(260px,1fr));gap:1rem}
-figure{margin:0;padding:.6rem;border:1px solid #d5d5dc;border-radius:6px;overflow-wrap:anywhere}
-figure.odd{border-color:#b3261e}img{display:block;width:100%;height:220px;object-fit:contain;margin-bottom:.4rem}
-em{display:block;color:#b3261e;font-style:normal;font-weight:600}small{display:block;color:#55555e}
-i{display:inline-block;width:.9em;height:.9em;margin:0 .3em -.1em 1em}
-"""
 
 
 @dataclass(frozen=True)
@@ -74,16 +65,17 @@ def preview(bank: Bank, options: PreviewOptions) -> Path:
             stored[place] = replace(card, rank=np.inf, flags=problem.flags, lines=(*card.lines, problem.lines[-1]))
     cards = sorted([*problems.values(), *stored], key=lambda card: (-card.rank, card.slide_id))
     key = {"kept, within this outline": KEPT} | {f"dropped: {FATES[fate]}": tint for fate, tint in TINTS.items()}
-    head = (
-        f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>Slides of {escape(cohort)}</title><style>{STYLE}</style><h1>Slides of {escape(cohort)}</h1>"
-        f"<p>Tiling {escape(tiling)}, version {snapshot.version}: {count(len(stored), 'slide')} stored, of which "
-        f"{sum(bool(card.flags) for card in stored):,} unusual; {len(problems):,} not stored.</p>"
-        "<p>Unmarked: glass that was never read, and the margin narrower than a tile."
-        + "".join(f'<i style="background:rgb{colour}"></i>{meaning}' for meaning, colour in key.items())
+    unusual = sum(bool(card.flags) for card in stored)
+    write_page(
+        out.resolve(),
+        "ingest/preview.html",
+        title=f"Slides of {cohort}",
+        tiling=tiling,
+        version=snapshot.version,
+        tally=f"{count(len(stored), 'slide')} stored, of which {unusual:,} unusual; {len(problems):,} not stored",
+        key=key,
+        cards=[_with_picture(snapshot, card) if at < options.pictures else (card, "") for at, card in enumerate(cards)],
     )
-    figures = "".join(_figure(snapshot, card, place < options.pictures) for place, card in enumerate(cards))
-    write_file(out.resolve(), f"{head}</p><main>{figures}</main></html>".encode())
     return out
 
 
@@ -138,14 +130,10 @@ def _quality(snapshot: Snapshot, side: Side | None) -> tuple[float, float]:
     return float(np.median(table["sharpness"])), float(np.mean(table["ink_share"].to_numpy()))
 
 
-def _figure(snapshot: Snapshot, card: _Card, show: bool) -> str:
-    picture, lines = card.picture if show else None, card.lines
+def _with_picture(snapshot: Snapshot, card: _Card) -> tuple[_Card, str]:
+    """The card and the source of its picture. One that cannot be read is named on the card."""
     try:
-        picture = snapshot.read_attachment(picture) if isinstance(picture, Attachment) else picture
+        picture = snapshot.read_attachment(card.picture) if isinstance(card.picture, Attachment) else card.picture
     except MissingDataError as error:
-        picture, lines = None, (*lines, str(error))
-    source = base64.b64encode(picture or b"").decode()
-    image = f'<img alt="Tiles of {escape(card.slide_id)}" src="data:image/jpeg;base64,{source}">' if picture else ""
-    caption = f"<b>{escape(card.slide_id)}</b><em>{escape(card.flags)}</em>"
-    caption += "".join(f"<small>{escape(line)}</small>" for line in lines)
-    return f'<figure class="{"odd" if card.flags else "usual"}">{image}<figcaption>{caption}</figcaption></figure>'
+        return replace(card, lines=(*card.lines, str(error))), ""
+    return card, data_url(picture, "image/jpeg") if picture else ""

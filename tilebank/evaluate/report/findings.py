@@ -11,7 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 from scipy import stats
 
-from tilebank.evaluate import statistics
+from tilebank.evaluate import metrics, statistics
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.report.results import Predictions, paired
 
@@ -25,22 +25,14 @@ def mean(values: Any) -> float:
     return float(np.nanmean(values)) if np.isfinite(values).any() else np.nan
 
 
-def auroc(positive: NDArray, scores: NDArray) -> tuple[float, float, float]:
-    """With DeLong's 95% interval, unless that has no width, as at perfect separation or for constant scores."""
+def auroc_interval(positive: NDArray, scores: NDArray) -> tuple[float, float, float]:
+    """The AUROC and DeLong's 95% interval, unless that has no width, as at perfect separation."""
     if positive.all() or not positive.any():
         return np.nan, np.nan, np.nan
     [auc], [[variance]] = statistics.auc_covariance(positive, scores[None])
     if variance == 0:
         return auc, np.nan, np.nan
     return auc, *np.clip(auc + statistics.Z_95 * np.sqrt(variance) * np.array([-1, 1]), 0, 1)
-
-
-def mean_auroc(truth: NDArray, scores: NDArray, objective: Any) -> float:
-    """As in `metrics.classification`, which takes far longer. Two columns can differ, as scores near 1 round to it."""
-    if len(np.unique(truth)) < scores.shape[1]:
-        return np.nan
-    scored = [objective.positive] if scores.shape[1] == 2 else range(scores.shape[1])
-    return mean([statistics.outscored(scores[truth == c, c], scores[truth != c, c]).mean() for c in scored])
 
 
 @dataclass
@@ -82,9 +74,10 @@ class Findings:
             """The mean score and the mean number of errors of a fold."""
             if name not in known:
                 folds, objective = everyone[name].by_fold(), everyone[name].objective
+                positive = objective.positive if isinstance(objective, Classes) else 0
                 errors = [(p.argmax(1) != y).sum() for y, p in folds] if isinstance(objective, Classes) else []
                 scores = [
-                    mean_auroc(y, p, objective) if metric == "auroc" else objective.metrics(y, p)[metric]
+                    metrics.auroc(y, p, positive) if metric == "auroc" else objective.metrics(y, p)[metric]
                     for y, p in folds
                 ]
                 known[name] = mean(scores), mean(errors)
@@ -109,7 +102,7 @@ def _calls(model: str, predictions: Predictions) -> Iterator[Row]:
     called, exact = predictions.mean.argmax(1), independent(predictions)
     for number, name in enumerate(objective.names):
         if total := int((own := predictions.truth == number).sum()):
-            right, (auc, *around) = int((called[own] == number).sum()), auroc(own, predictions.mean[:, number])
+            right, (auc, *around) = int((called[own] == number).sum()), auroc_interval(own, predictions.mean[:, number])
             limits = (*statistics.wilson(right, total), *around) if exact else (np.nan,) * 4
             role = (
                 "recall" if len(objective.names) > 2 else ("specificity", "sensitivity")[number == objective.positive]
@@ -177,10 +170,11 @@ def _sites(predictions: Predictions, label: str, sites: pl.DataFrame) -> Iterato
         return
     counts = stats.contingency.crosstab(rows["site"].to_list(), rows["truth"]).count
     link = {"cramers v": stats.contingency.association(counts), "p": stats.chi2_contingency(counts).pvalue}
-    names = predictions.objective.names  # type: ignore[union-attr]
+    objective = predictions.objective
+    assert isinstance(objective, Classes)
     for (site,), part in sorted(rows.partition_by("site", as_dict=True).items()):
         truth, scores = part["truth"].to_numpy(), predictions.mean[part["index"]]
-        classes = ", ".join(f"{name}: {(truth == number).sum()}" for number, name in enumerate(names))
+        classes = ", ".join(f"{name}: {(truth == number).sum()}" for number, name in enumerate(objective.names))
         row = {"by": label, "site": site, "patients": len(part), "classes": classes}
-        row |= {"right": (scores.argmax(1) == truth).mean(), "auroc": mean_auroc(truth, scores, predictions.objective)}
+        row |= {"right": (scores.argmax(1) == truth).mean(), "auroc": metrics.auroc(truth, scores, objective.positive)}
         yield row | link

@@ -2,76 +2,72 @@
 
 import io
 import re
-from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from html import escape
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 from matplotlib.figure import Figure
 
-from tilebank.evaluate.runs.tables import write_csv
+from tilebank.evaluate.runs.tables import csv_bytes
 from tilebank.names import identifier
 from tilebank.output.files import write_file
-
-POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+from tilebank.output.pages import data_url, write_page
 
 
 class Page:
-    """Every text that it is given is escaped."""
+    """The parts of a report, which `page.html` lays out, and the files that go beside it."""
 
     def __init__(self) -> None:
-        self.parts: list[str] = []
-        self.headings: list[str] = []
+        self.parts: list[dict[str, Any]] = []
+        self.headings: dict[str, str] = {}  # by anchor
         self.files: dict[str, pl.DataFrame | bytes] = {}
 
     def heading(self, title: str) -> None:
-        if title not in self.headings:
-            self.parts.append(f'<h2 id="{identifier(title)}">{escape(title)}</h2>')
-            self.headings.append(title)
+        if (anchor := identifier(title)) not in self.headings:
+            self._add("heading", anchor=anchor, title=title)
+            self.headings[anchor] = title
 
     def text(self, text: str, style: str = "text") -> None:
-        self.parts.append(f'<p class="{style}">{escape(text)}</p>')
+        self._add("text", text=text, style=style)
 
     def items(self, texts: Iterable[str], style: str = "plain") -> None:
-        if items := "".join(f"<li>{escape(text)}</li>" for text in texts):
-            self.parts.append(f'<ul class="{style}">{items}</ul>')
+        if texts := list(texts):
+            self._add("list", texts=texts, style=style)
 
-    @contextmanager
-    def folded(self, title: str, shown: bool = False) -> Iterator[None]:
-        self.parts.append(f"<details{' open' * shown}><summary>{escape(title)}</summary>")
-        yield
-        self.parts.append("</details>")
+    def folded(self, title: str, shown: bool = False) -> AbstractContextManager[None]:
+        """Put the parts that are added inside behind a title that opens them."""
+        return self._inside("folded", title=title, shown=shown)
 
-    @contextmanager
-    def box(self, style: str) -> Iterator[None]:
-        self.parts.append(f'<div class="{style}">')
-        yield
-        self.parts.append("</div>")
+    def box(self, style: str) -> AbstractContextManager[None]:
+        return self._inside("box", style=style)
 
     def table(self, frame: pl.DataFrame, caption: str = "", name: str = "", ranked: Sequence[str] = ()) -> None:
-        """In each row, the best score among `ranked` is bold and the second underlined. A `name` saves it."""
+        """Add a table. In each row the best among `ranked` is bold and the second underlined. A `name` saves it."""
         if frame.is_empty():
             return
         self.save(name, frame)
-        upright, rows = len(ranked) > 8, []  # many models' names fit only upright
-        kinds = {c.name: "n" if c.dtype.is_numeric() else "t" for c in frame}
-        head = "".join(
-            f'<th class="{"up" if upright and c in ranked else k}"><span>{escape(c)}</span>' for c, k in kinds.items()
-        )
+        styles = {column.name: "n" if column.dtype.is_numeric() else "t" for column in frame}
+        upright = ranked if len(ranked) > 8 else ()  # many models' names fit only upright
+        columns = [("up" if column in upright else style, column) for column, style in styles.items()]
+        rows = []
         for row in frame.iter_rows(named=True):
-            values = sorted({round(row[c], 3) for c in ranked if row[c] is not None}, reverse=True)
-            tags = dict(zip([v for v in values if isinstance(v, float)][: len(ranked) - 1], "bu", strict=False))
-            cells = ""
-            for column, value in row.items():
-                tag = column in ranked and value is not None and tags.get(round(value, 3))
-                cells += f'<td class="{kinds[column]}">' + (f"<{tag}>{_shown(value)}</{tag}>" if tag else _shown(value))
-            rows.append(f"<tr>{cells}")
-        self.parts.append(
-            f'<figure>{_caption(caption)}<div class="wide"><table><tr>{head}{"".join(rows)}</table></div></figure>'
-        )
+            tags = _emphasis({column: row[column] for column in ranked})
+            rows.append([(styles[column], _shown(value), tags.get(column)) for column, value in row.items()])
+        self._add("table", caption=caption, columns=columns, rows=rows)
+
+    def _add(self, kind: str, **values: Any) -> None:
+        self.parts.append({"kind": kind, **values})
+
+    @contextmanager
+    def _inside(self, kind: str, **values: Any) -> Iterator[None]:
+        outer, self.parts = self.parts, []
+        try:
+            yield
+        finally:
+            inner, self.parts = self.parts, outer
+            self._add(kind, parts=inner, **values)
 
     def save(self, name: str, frame: pl.DataFrame) -> None:
         if name and len(frame):
@@ -86,36 +82,33 @@ class Page:
         if kind == "svg":  # XML forbids control characters
             content = re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", b"", content)
         self.files[f"figures/{name}.{kind}"] = content
-        source = f"data:image/{kind}{'+xml' * (kind == 'svg')};base64,{b64encode(content).decode()}"
-        self.parts.append(f'<figure>{_caption(caption)}<img alt="{escape(caption or name)}" src="{source}"></figure>')
+        source = data_url(content, "image/svg+xml" if kind == "svg" else f"image/{kind}")
+        self._add("figure", caption=caption, alt=caption or name, source=source)
 
     def write(self, folder: Path, title: str, notice: str) -> Path:
         for name, content in self.files.items():
             path = folder / "report" / name
-            write_file(path, content) if isinstance(content, bytes) else write_csv(content, path)
+            write_file(path, content if isinstance(content, bytes) else csv_bytes(content))
         # What an earlier report wrote and this one lacks would pass for current.
         listed = folder / "report" / "files.txt"
         for stale in set(listed.read_text("utf-8").splitlines() if listed.exists() else ()) - self.files.keys():
             if re.fullmatch(r"(figures|tables)/[\w-]+\.(svg|jpeg|csv)", stale):
                 (folder / "report" / stale).unlink(missing_ok=True)
         write_file(listed, "\n".join(self.files).encode())
-        links = "".join(f'<a href="#{identifier(heading)}">{escape(heading)}</a>' for heading in self.headings)
-        html = (
-            f'<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-            f'<meta http-equiv="Content-Security-Policy" content="{POLICY}"><title>{escape(title)}</title>'
-            f"<style>{Path(__file__).with_name('report.css').read_text('utf-8')}</style>"
-            f'<header><h1>{escape(title)}</h1><p class="notice">{escape(notice)}</p><nav>{links}</nav></header>'
-            f"<main>{chr(10).join(self.parts)}</main></html>"
-        )
-        write_file(folder / "report.html", html.encode())
+        values = {"title": title, "notice": notice, "headings": self.headings, "parts": self.parts}
+        write_page(folder / "report.html", "evaluate/report/page.html", **values)
         return folder / "report.html"
 
 
-def _caption(text: str) -> str:
-    return f"<figcaption>{escape(text)}</figcaption>" if text else ""
+def _emphasis(scores: dict[str, Any]) -> dict[str, str]:
+    """The tag of the best and of the second-best score, by column, as they are shown. The last gets none."""
+    shown = {column: round(score, 3) for column, score in scores.items() if isinstance(score, float)}
+    best_first = sorted(set(shown.values()), reverse=True)[: len(scores) - 1]
+    tags = dict(zip(best_first, ("b", "u"), strict=False))
+    return {column: tags[score] for column, score in shown.items() if score in tags}
 
 
 def _shown(value: Any) -> str:
     if isinstance(value, int | float):
         return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
-    return "&ndash;" if value is None else escape(str(value))
+    return "\N{EN DASH}" if value is None else str(value)

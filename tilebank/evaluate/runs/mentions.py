@@ -298,12 +298,13 @@ class _Reader:
         """Whether a report, a record or a study's file names them: in a table, a caption, a warning or a condition."""
         if path.suffix == ".html":
             page = re.sub(r'src="data:[^"]*"', "", self._content(path).decode(errors="replace"))
-            cells = {"<td".join(f' class="t">{html.escape(part)}' for part in pair) + "<td" for pair in self.ids}
+            cells = {"<td".join(f' class="t">{part}' for part in pair) + "<td" for pair in self.ids}
             cases = path.parent / "report" / "tables" / "cases.csv"  # a caption gives no cohort, and this does
-            captions = {f": patient {html.escape(name)} is " for _, name in self.ids}
-            if any(text in page for text in (cells | captions if cases in theirs or cases not in tables else cells)):
+            captions = {f": patient {name} is " for _, name in self.ids}
+            plain = html.unescape(page)
+            if any(text in plain for text in (cells | captions if cases in theirs or cases not in tables else cells)):
                 return True
-            return self._in_prose(html.unescape(page), map(html.unescape, re.findall("<li>([^<]*)", page)))
+            return self._in_prose(plain, map(html.unescape, re.findall("<li>([^<]*)", page)))
         if path == self.folder / RECORD:
             messages = [*self.record.get("notes", ()), *self.record.get("left_out", {}).values()]
             return self._in_prose(json.dumps(self.record, ensure_ascii=False), messages)
