@@ -27,7 +27,7 @@ from torch.utils.data import DataLoader
 
 import tilebank
 from benchmarks.harness import SCRATCH, Figure, into_cache, race, speedup
-from tilebank.parallel.threads import side_by_side
+from tilebank.parallel.threads import run_in_threads
 from tilebank.query.bags import check_schedule
 from tilebank.query.bags.guarded_map import GuardedMap
 from tilebank.store.io import flat_arrays
@@ -102,7 +102,7 @@ def floor(bags) -> Callable[[], None]:
     def copy() -> None:
         bags.set_epoch(bags.epoch + 1)
         rows = [bags.sample(index, bags.epoch) for index in range(len(bags))]
-        side_by_side([partial(array.take, rows[n], 0, outs[n % 16], "clip") for n, array in enumerate(arrays)])
+        run_in_threads([partial(array.take, rows[n], 0, outs[n % 16], "clip") for n, array in enumerate(arrays)])
 
     return copy
 
@@ -123,7 +123,7 @@ def unchecked(work: Callable[[], None]) -> None:
     """Do the work with every file taken for sound, and no guard on maps."""
     with ExitStack() as stack:
         stack.enter_context(patch.object(flat_arrays, "is_sound", lambda *_: True))
-        stack.enter_context(patch.object(check_schedule.Rota, "visit", lambda *_: 0))
+        stack.enter_context(patch.object(check_schedule.CheckSchedule, "visit", lambda *_: 0))
         stack.enter_context(patch.object(GuardedMap, "guard", lambda _, read, *arguments: read(*arguments)))
         work()
 

@@ -13,7 +13,7 @@ from tilebank.names import FilePath, Frame, Selected, cohort_name
 from tilebank.options import plain_errors
 from tilebank.store.bank import Bank
 from tilebank.store.records import Slide
-from tilebank.store.write.batch import Batch
+from tilebank.store.write.batch import WriteBatch
 from tilebank.store.write.entries import Embedding
 from tilebank.store.write.own_arrays import add_arrays
 
@@ -58,7 +58,7 @@ class Store:
 
     def __init__(self, location: str | os.PathLike[str], create: bool | Literal["later"] = False) -> None:
         self.bank = Bank(location, create)
-        self._batch: Batch | None = None
+        self._batch: WriteBatch | None = None
 
     @property
     def version(self) -> int:
@@ -91,7 +91,7 @@ class Store:
         """
         slide = Slide(cohort_name(cohort), slide_id, patient_id)
         embedding = Embedding(model, vectors, recipe or {})
-        with nullcontext(self._batch) if self._batch else Batch(self.bank) as batch:
+        with nullcontext(self._batch) if self._batch else WriteBatch(self.bank) as batch:
             add_arrays(
                 batch, slide, embedding, xy=xy, tile_um=tile_um, tiling=tiling, tile_labels=tile_labels, replace=replace
             )
@@ -100,7 +100,7 @@ class Store:
     def batch(self) -> Iterator[Store]:
         """Make the `add` calls inside one version. If the block raises, none of them is stored."""
         outer = self._batch
-        with nullcontext(outer) if outer else Batch(self.bank) as self._batch:
+        with nullcontext(outer) if outer else WriteBatch(self.bank) as self._batch:
             try:
                 yield self
             finally:

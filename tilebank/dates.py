@@ -49,7 +49,7 @@ _SHAPE = re.compile(SHAPE)
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenDate:
     """A date as it is written. `readings` has its ISO text in each order of day, month and year that gives a date."""
 
     readings: dict[str, str]
@@ -93,7 +93,7 @@ def dates_among(values: Iterable[str], order: str | None = None) -> Dates:
     distinct = dict.fromkeys(values)
     parsed = {text: written for text in filter(_SHAPE.match, distinct) if (written := parse(text))}
     dates = Dates(words=[text for text in distinct if text not in parsed])
-    styles: dict[tuple[str, bool], dict[str, Written]] = defaultdict(dict)
+    styles: dict[tuple[str, bool], dict[str, WrittenDate]] = defaultdict(dict)
     for text, written in parsed.items():
         styles[written.style, written.short_year][text] = written
     for (_, short_year), alike in styles.items():
@@ -101,7 +101,7 @@ def dates_among(values: Iterable[str], order: str | None = None) -> Dates:
     return dates
 
 
-def _settle(alike: dict[str, Written], short_year: bool, order: str | None, dates: Dates) -> None:
+def _settle(alike: dict[str, WrittenDate], short_year: bool, order: str | None, dates: Dates) -> None:
     """Add the dates of one style to `dates`."""
     unclear = any(len(set(written.readings.values())) > 1 for written in alike.values())
     if order is not None and (short_year or order != "ymd"):
@@ -122,7 +122,7 @@ def _settle(alike: dict[str, Written], short_year: bool, order: str | None, date
     dates.doubtful.sort(key=lambda text: text in alike and len(set(alike[text].readings.values())) == 1)
 
 
-def parse(text: str) -> Written | None:
+def parse(text: str) -> WrittenDate | None:
     """A date's possible readings, or None for any other text. A time zone is passed over: the day is as written."""
     match = next(filter(None, (form.fullmatch(text.lower()) for form in _FORMS)), None)
     if not match:
@@ -144,7 +144,7 @@ def parse(text: str) -> Written | None:
                 moment = datetime.combine(date(_year(year), int(month), int(day)), _time(match))
                 if ISO.match(text) or 1800 <= moment.year < 2200:  # 8140-3-1 is a code
                     readings[order] = moment.isoformat(" ").removesuffix(" 00:00:00")
-    return Written(readings, style, short_year) if readings else None
+    return WrittenDate(readings, style, short_year) if readings else None
 
 
 def _year(digits: str) -> int:

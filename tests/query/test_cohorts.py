@@ -44,7 +44,7 @@ def test_every_prefix_and_every_fold_keeps_the_class_ratio(sizes, seed, k):
     tickets = random.integers(0, 2**63, len(classes), np.uint64)
     drawn = np.eye(len(sizes))[classes[splits.nested_order(classes, tickets)]].cumsum(axis=0)
     assert np.abs(drawn - np.outer(np.arange(len(classes)) + 1, sizes) / len(classes)).max() < 1 + 1e-9
-    folds = splits.deal(k, classes, np.arange(len(classes)), tickets)
+    folds = splits.assign_folds(k, classes, np.arange(len(classes)), tickets)
     for members in (folds, *(folds[classes == number] for number in range(len(sizes)))):
         assert np.ptp(np.bincount(members, minlength=k)) <= 1
 

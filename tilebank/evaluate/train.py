@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tilebank.errors import count, listing
 from tilebank.evaluate.experiment import events, targets
 from tilebank.evaluate.experiment.experiment import Experiment
-from tilebank.evaluate.experiment.folds import Fold
+from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_training import plan_training
 from tilebank.evaluate.experiment.samples import Samples
 from tilebank.evaluate.feed import Feed, pick_device
@@ -88,7 +88,7 @@ def _predictions(run: Run, experiment: Experiment[Objective], samples: Samples) 
     return tables
 
 
-def _train_fold(run: Run, experiment: Experiment[Objective], fold: Fold, feed: Feed) -> None:
+def _train_fold(run: Run, experiment: Experiment[Objective], fold: FoldRows, feed: Feed) -> None:
     title, seed = f"Fold {fold.number}", experiment.options.seed << 16 | fold.number
     fitted = fit(
         feed, experiment.targets, fold.train, fold.validation, experiment.objective, run.preset, seed=seed, title=title

@@ -5,7 +5,7 @@ import re
 import polars as pl
 
 from tilebank.errors import InputError
-from tilebank.exchange.transfer import Cargo
+from tilebank.exchange.transfer import TransferPlan
 from tilebank.names import SHORTEST_TELLING_ID, UUID, person
 from tilebank.query.cohort import Cohort
 from tilebank.query.labels.catalog import SLIDE
@@ -13,7 +13,7 @@ from tilebank.query.labels.catalog import SLIDE
 # The fewer the patients, the likelier that findings differ for all of them, and the more the values' form must tell.
 ENOUGH_FOR_ANY_TEXT, ENOUGH_FOR_LONG_TEXT, ENOUGH_FOR_NAMES_AND_CODES = 12, 6, 3
 # More different days than this are not the dates of a few batches.
-MOST_BATCH_DATES = 50
+MAX_BATCH_DATES = 50
 
 _DAY, _MONTH, _YEAR = r"(0?[1-9]|[12]\d|3[01])", r"(0?[1-9]|1[0-2])", r"(19|20)\d\d"
 _NAMED_MONTH = r"(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])\pL*\.?"
@@ -50,7 +50,7 @@ _MEASUREMENT_NAME = re.compile(
 )
 
 
-def refuse_identifiers(chosen: Cohort, cargo: Cargo) -> None:
+def refuse_identifiers(chosen: Cohort, cargo: TransferPlan) -> None:
     """Refuse a label that holds a real id, such as a patch's file name, or that is an identifier of its own."""
     shared, others = (pl.concat([f["patient_id"], f["slide_id"]]) for f in (chosen.ids, chosen.catalog.all_slides))
     ids = pl.concat([shared, others.filter(others.str.contains(r"\d"))]).unique()  # a relative's, or a control's
@@ -84,7 +84,7 @@ def identifier_kind(name: str, rows: pl.DataFrame) -> str | None:
     if copies and (patients >= ENOUGH_FOR_LONG_TEXT or not mostly(r"^\d$")):  # grades 1 to 3 may do so by chance
         return "the patients' own ids"
     if mostly(_DATE) or (_DATE_NAME.search(name) and mostly(_SPREADSHEET_DAY)):
-        return "exact dates" if own >= 0.25 or values.n_unique() > MOST_BATCH_DATES else None
+        return "exact dates" if own >= 0.25 or values.n_unique() > MAX_BATCH_DATES else None
     if own >= 0.5 and mostly(_KEY):
         return "a key for each patient or slide"
     if own >= 0.25 and _IDENTIFIER_NAME.search(name) and mostly("..."):  # not the samples 1 and 2
@@ -108,7 +108,7 @@ def identifier_kind(name: str, rows: pl.DataFrame) -> str | None:
     return "a text of its own for every patient" if names or long_text or mostly(_SHORT_CODE) else None
 
 
-def _loaded(chosen: Cohort, cargo: Cargo) -> dict[str, tuple[pl.Series, pl.DataFrame]]:
+def _loaded(chosen: Cohort, cargo: TransferPlan) -> dict[str, tuple[pl.Series, pl.DataFrame]]:
     """For each label of patients or slides, the values that would go, and all that its cohorts have of it."""
     found, catalog = {}, chosen.catalog
     for level in ("patient", "slide"):
@@ -125,7 +125,7 @@ def _loaded(chosen: Cohort, cargo: Cargo) -> dict[str, tuple[pl.Series, pl.DataF
     return found
 
 
-def _of_tiles(cargo: Cargo) -> dict[str, tuple[pl.Series, pl.DataFrame]]:
+def _of_tiles(cargo: TransferPlan) -> dict[str, tuple[pl.Series, pl.DataFrame]]:
     """The same for the tile columns that hold text."""
     parts: dict[str, list[pl.DataFrame]] = {}
     for side in cargo.sides:

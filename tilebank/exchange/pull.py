@@ -10,7 +10,7 @@ from tilebank.errors import InputError, StoreError, UsageError, count, listing
 from tilebank.exchange import withdrawing
 from tilebank.exchange.merging import Merge
 from tilebank.exchange.options import PullOptions
-from tilebank.exchange.transfer import Cargo, Moved, Transfer, travelling
+from tilebank.exchange.transfer import Moved, Transfer, TransferPlan, travelling
 from tilebank.names import RESERVED, cohort_names, identifier, split_names
 from tilebank.options import takes
 from tilebank.output.progress import log, size
@@ -50,7 +50,7 @@ class Pulled:
 
 @dataclass(frozen=True)
 class _Offer:
-    cargo: Cargo
+    cargo: TransferPlan
     forgotten: int  # slides
     notes: list[str]
 
@@ -156,7 +156,9 @@ def _offer(theirs: Snapshot, ours: Snapshot, options: PullOptions) -> _Offer:
     slides = merge.slides(kept)
     tile_columns = {c.name: labels[c.name] for c in columns if c.level == "tile"}
     values, derived = merge.labels(slides), merge.derived_labels(slides)
-    cargo = Cargo(theirs, slides, models, tile_columns, origins, values, dict(rename), derived, merge.owners, own_copy)
+    cargo = TransferPlan(
+        theirs, slides, models, tile_columns, origins, values, dict(rename), derived, merge.owners, own_copy
+    )
     notes = [*merge.notes, *_left_behind(ours, theirs, cohorts, everything=not cohort)]
     if own_copy:
         notes += _returning(ours, slides.values())

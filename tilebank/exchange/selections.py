@@ -24,7 +24,7 @@ from tilebank.store.snapshot import Snapshot, keyed_hash
 SELECTION, CONDITION = "selection", "condition"  # a share's settings
 
 
-class Request:
+class ShareRequest:
     """One call of `share`. An option that was left out is None, and `before` is None for a new share."""
 
     def __init__(self, bank: Bank, share: Snapshot | None, options: ShareOptions) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tilebank.errors import QueryError, StoreError
-from tilebank.exchange.transfer import Cargo, Moved, Transfer
+from tilebank.exchange.transfer import Moved, Transfer, TransferPlan
 from tilebank.store.bank import Bank, Erase
 from tilebank.store.io.folder import Folder
 from tilebank.store.io.permissions import permit
@@ -29,8 +29,8 @@ from tilebank.store.records import (
     Model,
     Reference,
     Setting,
-    Side,
     Slide,
+    TileColumns,
     TilingRule,
     Vectors,
     Withdrawal,
@@ -100,7 +100,9 @@ def send_withdrawals(source: Snapshot, target: Folder) -> int:
     return sum(isinstance(event, Deleted) and isinstance(event.record, Slide) for event in events)
 
 
-def write_share(cargo: Cargo, target: Folder, card: str, key_id: str | None, settings: Mapping[str, str]) -> Moved:
+def write_share(
+    cargo: TransferPlan, target: Folder, card: str, key_id: str | None, settings: Mapping[str, str]
+) -> Moved:
     """Purge what left the selection, send what is missing, and erase the history of doing so.
 
     By the opaque `settings` the source later recalls the selection.
@@ -131,7 +133,7 @@ def empty_selection() -> QueryError:
     return QueryError("The selection holds no vectors, so nothing was shared. Check the cohort, model and condition.")
 
 
-def _only(cargo: Cargo, slides: dict[tuple[str, ...], Slide]) -> Cargo:
+def _only(cargo: TransferPlan, slides: dict[tuple[str, ...], Slide]) -> TransferPlan:
     ids = {(slide.cohort, level, getattr(slide, f"{level}_id")) for slide in slides.values() for level in RECORDS}
     labels = {
         place: (names, {key: values for key, values in rows.items() if (*place, key) in ids})
@@ -161,7 +163,7 @@ def require_same_ids(share: Snapshot, key_id: str | None) -> None:
         )
 
 
-def _purge(snapshot: Snapshot, cargo: Cargo, key_id: str | None, settings: Mapping[str, str]) -> Iterator[Event]:
+def _purge(snapshot: Snapshot, cargo: TransferPlan, key_id: str | None, settings: Mapping[str, str]) -> Iterator[Event]:
     _require_share_of(cargo.source, snapshot)
     require_same_ids(snapshot, key_id)
     tokens = withdrawn_tokens(cargo.source, snapshot)
@@ -186,7 +188,7 @@ def _purge(snapshot: Snapshot, cargo: Cargo, key_id: str | None, settings: Mappi
             names = {("cohort", record.cohort), ("model", record.model), ("tiling", record.tiling)}
             if not same or record.key not in vectors or names & gone:
                 draft.delete(record)
-        draft.delete(*(side for side in draft.of(held.key, Side) if side.columns != sides.get(side.key)))
+        draft.delete(*(side for side in draft.of(held.key, TileColumns) if side.columns != sides.get(side.key)))
         if same:
             draft.put(slides[held.key])
     yield from draft.events()

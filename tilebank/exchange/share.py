@@ -14,7 +14,7 @@ import polars as pl
 from tilebank.errors import ConflictError, InputError, QueryError, count, listing
 from tilebank.exchange.identifiers import refuse_identifiers
 from tilebank.exchange.options import ShareOptions
-from tilebank.exchange.selections import Request
+from tilebank.exchange.selections import ShareRequest
 from tilebank.exchange.sending import (
     earlier_share,
     empty_selection,
@@ -24,7 +24,7 @@ from tilebank.exchange.sending import (
     withdrawn_tokens,
     write_share,
 )
-from tilebank.exchange.transfer import Cargo, Labels, Moved, travelling
+from tilebank.exchange.transfer import Labels, Moved, TransferPlan, travelling
 from tilebank.options import takes
 from tilebank.output.progress import log, size, text_table
 from tilebank.query.cohort import Cohort, select
@@ -126,7 +126,7 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
     earlier = earlier_share(snapshot, target)
     # First, so that no refusal or mistyped option can hold a withdrawal up.
     removed = send_withdrawals(snapshot, target) if earlier and not options.dry_run else 0
-    request = Request(bank, earlier, options)
+    request = ShareRequest(bank, earlier, options)
     chosen, wanted = request.choose()
     if not earlier and _with_vectors(chosen, wanted.models)[1].is_empty():  # withdrawals may empty an earlier share
         raise empty_selection()
@@ -147,7 +147,7 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
         levels[SAMPLE_KIND] = "slide"
     # Under pseudonyms it is another cohort: pulling it beside the plain one must not merge the two.
     suffix = f"#{key_id}" if key_id else ""
-    cargo = Cargo(
+    cargo = TransferPlan(
         snapshot,
         slides,
         models={name: name for name in wanted.models},
@@ -237,7 +237,7 @@ def _widening(
     return Widening(new, sorted(models - set(before.models)), sorted({*wanted.labels} - {*before.labels})) or None
 
 
-def _contents(cargo: Cargo, vectors: pl.DataFrame) -> pl.DataFrame:
+def _contents(cargo: TransferPlan, vectors: pl.DataFrame) -> pl.DataFrame:
     rows = [(name, model.dim, model.licence or "not recorded") for name, model in cargo.source.models.items()]
     models = pl.DataFrame(rows, {"model": str, "dim": int, "licence": str}, orient="row")
     keys = ["cohort", "tiling", "model", "dim"]

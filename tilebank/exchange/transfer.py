@@ -24,14 +24,14 @@ from tilebank.store.records import (
     Event,
     Grid,
     Reference,
-    Side,
     Slide,
     StoredFile,
+    TileColumns,
     TilingRule,
     Vectors,
 )
 from tilebank.store.snapshot import Snapshot
-from tilebank.store.write.batch import REWRITABLE_BYTES, Batch, Existing, merge_slide, same_content
+from tilebank.store.write.batch import REWRITABLE_BYTES, Existing, WriteBatch, merge_slide, same_content
 from tilebank.store.write.draft import Definition, Draft, without_paths
 from tilebank.store.write.entries import Embedding, Entry
 from tilebank.store.write.labels import merge_labels
@@ -43,7 +43,7 @@ Labels = Mapping[tuple[str, str], tuple[list[str], dict[str, dict[str, str]]]]  
 
 
 @dataclass(frozen=True)
-class Cargo:
+class TransferPlan:
     """What to move. Keys are the source's names, and values the destination's."""
 
     source: Snapshot
@@ -62,7 +62,7 @@ class Cargo:
         found = self.source.find(Vectors, model=self.models.keys(), slide_id={key[1] for key in self.slides})
         return [vectors for vectors in found if vectors.key[:2] in self.slides]
 
-    def place(self, record: Grid | Vectors | Side) -> Any:
+    def place(self, record: Grid | Vectors | TileColumns) -> Any:
         """A record under the destination's names."""
         slide = self.slides[record.key[:2]]
         names: dict[str, Any] = {"model": self.models[record.model]} if isinstance(record, Vectors) else {}
@@ -70,9 +70,9 @@ class Cargo:
         return replace(record, cohort=slide.cohort, slide_id=slide.slide_id, tiling=tiling, **names)
 
     @cached_property
-    def sides(self) -> list[Side]:
+    def sides(self) -> list[TileColumns]:
         grids = {(*vectors.key[:3], vectors.grid) for vectors in self.vectors}
-        found = self.source.find(Side) if self.tile_columns else []
+        found = self.source.find(TileColumns) if self.tile_columns else []
         return [side for side in found if side.key[:4] in grids and self.tile_columns.keys() & side.columns]
 
     @cached_property
@@ -110,7 +110,7 @@ def travelling(source: Snapshot, slide: Slide) -> Slide:
 class Transfer:
     """Planning changes nothing, and refuses every clash. Running commits as it goes, so a rerun does what is left."""
 
-    def __init__(self, cargo: Cargo, bank: Bank, existing: Existing) -> None:
+    def __init__(self, cargo: TransferPlan, bank: Bank, existing: Existing) -> None:
         self.cargo, self.bank, self.existing = cargo, bank, existing
         self.notes: list[str] = []  # where the two stores differ, and one side gives way
         self._differing: dict[bool, list[str]] = defaultdict(list)  # tile columns, by whether ours stay
@@ -125,7 +125,7 @@ class Transfer:
         for slide in cargo.slides.values():
             merge_slide(draft, slide, existing)
         list(self._labels(snapshot, Counter()))
-        self._jobs: dict[tuple[str, ...], list[Vectors | Side]] = defaultdict(list)
+        self._jobs: dict[tuple[str, ...], list[Vectors | TileColumns]] = defaultdict(list)
         for vectors in self._missing_vectors(draft):
             self._jobs[*vectors.key[:3], vectors.grid].append(vectors)
         for side in cargo.sides:
@@ -143,7 +143,7 @@ class Transfer:
         sizes = {key: sum(record.size for record in records) for key, records in self._jobs.items()}
         with progress(unit="B", total=sum(sizes.values()), unit_scale=True) as bar:
             for chunk in _chunks(order, sizes):
-                with Batch(self.bank, "pull") as batch, ThreadPoolExecutor(COPY_THREADS) as pool:
+                with WriteBatch(self.bank, "pull") as batch, ThreadPoolExecutor(COPY_THREADS) as pool:
                     for key, _ in zip(chunk, pool.map(partial(self._move, batch), chunk), strict=True):
                         bar.update(sizes[key])
         overwritten: Counter[str] = Counter()
@@ -186,8 +186,8 @@ class Transfer:
                 "Nothing was changed. Choose with --on-clash keep or replace, or rename the model with --rename."
             )
 
-    def _plan_side(self, draft: Draft, side: Side) -> None:
-        held = draft.get(Side, *self.cargo.place(side).key)
+    def _plan_side(self, draft: Draft, side: TileColumns) -> None:
+        held = draft.get(TileColumns, *self.cargo.place(side).key)
         if held and held.file not in draft.snapshot.damaged:
             if held.checksum == side.checksum and held.columns == [
                 self.cargo.tile_columns.get(c) for c in side.columns
@@ -201,7 +201,7 @@ class Transfer:
                 return
         self._jobs[side.key[:4]].append(side)
 
-    def _side_table(self, side: Side, held: Side | None) -> pa.Table:
+    def _side_table(self, side: TileColumns, held: TileColumns | None) -> pa.Table:
         """The chosen columns over those that are here, or under them in a cohort that was made here."""
         table, names, here = self.cargo.source.read_side(side), self.cargo.tile_columns, self.bank.snapshot
         given = {names[column]: table[column] for column in side.columns if column in names}
@@ -215,7 +215,7 @@ class Transfer:
         here = self.bank.snapshot
         return self.existing != "replace" if self.cargo.own_copy else here.is_home(here.origins[cohort])
 
-    def _move(self, batch: Batch, key: tuple[str, ...]) -> None:
+    def _move(self, batch: WriteBatch, key: tuple[str, ...]) -> None:
         cargo, source, grid = self.cargo, self.cargo.source, self._grids[key]
         for record in (grid, *self._jobs[key]):
             _refuse_link(source, record)
@@ -232,7 +232,7 @@ class Transfer:
                 item = Embedding(model.model, source.array_in(file, record), *about, file, reference)
                 batch.add(replace(entry, embeddings=[item]), self.existing)
             else:
-                table = self._side_table(record, self.bank.snapshot.get(Side, *cargo.place(record).key))
+                table = self._side_table(record, self.bank.snapshot.get(TileColumns, *cargo.place(record).key))
                 columns = dict(zip(table.column_names, table.columns, strict=True))
                 batch.add(replace(entry, sides={record.name: columns}), self.existing)
 

@@ -24,7 +24,7 @@ class SlideHeader:
     mpp: float | None  # None where it states no credible one
 
     @classmethod
-    def of(cls, slide: readers.Slide) -> Self:
+    def of(cls, slide: readers.OpenedSlide) -> Self:
         stated = slide.scan.mpp
         credible = stated and all(CREDIBLE_MPP[0] <= value <= CREDIBLE_MPP[1] for value in stated)
         return cls(str(slide.path), slide.width, slide.height, sum(stated) / 2 if stated and credible else None)

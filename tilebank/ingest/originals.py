@@ -36,7 +36,7 @@ def _given_mpp(slide: Slide) -> float | None:
     return None if slide.details.get("mpp_source") == "header" else slide.mpp or slide.details.get("implied_mpp")
 
 
-def _require_fit(snapshot: Snapshot, slide: Slide, reader: readers.Slide) -> None:
+def _require_fit(snapshot: Snapshot, slide: Slide, reader: readers.OpenedSlide) -> None:
     header, given = SlideHeader.of(reader), _given_mpp(slide)
     header.require_size(slide.width, slide.height)
     if not given:

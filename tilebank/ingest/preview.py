@@ -14,7 +14,7 @@ from tilebank.options import takes
 from tilebank.output.pages import data_url, write_page
 from tilebank.query.cohort import Cohorts, select
 from tilebank.store.bank import Bank
-from tilebank.store.records import Attachment, Grid, Outcome, Side, Slide
+from tilebank.store.records import Attachment, Grid, Outcome, Slide, TileColumns
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.tilings import first_twins
 
@@ -96,7 +96,7 @@ def _problem(outcome: Outcome) -> _Card:
 
 def _stored(snapshot: Snapshot, keys: dict[str, Any], tiling: str, previews: dict[str, Attachment]) -> list[_Card]:
     grids = {grid.slide_id: grid for grid in snapshot.find(Grid, **keys, tiling=tiling) if grid.layout == "tiles"}
-    sides = {side.slide_id: side for side in snapshot.find(Side, **keys, tiling=tiling, name="quality")}
+    sides = {side.slide_id: side for side in snapshot.find(TileColumns, **keys, tiling=tiling, name="quality")}
     slides = snapshot.find(Slide, cohort=keys["cohort"], slide_id=grids)
     rows, texts = [], []
     for slide in slides:
@@ -122,7 +122,7 @@ def _stored(snapshot: Snapshot, keys: dict[str, Any], tiling: str, previews: dic
     return cards
 
 
-def _quality(snapshot: Snapshot, side: Side | None) -> tuple[float, float]:
+def _quality(snapshot: Snapshot, side: TileColumns | None) -> tuple[float, float]:
     """A slide's median sharpness and mean share of ink."""
     if side is None or not {"sharpness", "ink_share"} <= set(side.columns):
         return np.nan, np.nan

@@ -15,9 +15,9 @@ from typing import Any, Generic, Self, TypeVar
 from tilebank.errors import ConflictError, ForgottenError, InputError, MissingDataError, TilebankError
 from tilebank.store.bank import Bank
 from tilebank.store.published.table import publish
-from tilebank.store.records import Attachment, Grid, Side, Slide, Vectors
+from tilebank.store.records import Attachment, Grid, Slide, TileColumns, Vectors
 from tilebank.store.snapshot import Snapshot
-from tilebank.store.write.batch import Batch, Existing
+from tilebank.store.write.batch import Existing, WriteBatch
 from tilebank.store.write.entries import Entry
 
 COMMIT_SECONDS = 1  # a slide waits this long for others to share its commit
@@ -26,7 +26,7 @@ THREADS = 4  # that write files; most of their time is spent waiting for the dis
 MAX_UNWRITTEN_SLIDES, MAX_UNWRITTEN_BYTES = 64, 128 << 20
 
 Keys = str | Collection[str]
-File = TypeVar("File", Grid, Side, Attachment, Vectors)
+File = TypeVar("File", Grid, TileColumns, Attachment, Vectors)
 Tag = TypeVar("Tag")
 
 
@@ -90,7 +90,7 @@ class Written(Generic[Tag]):
 class _Round:
     """The slides that share one commit."""
 
-    batch: Batch
+    batch: WriteBatch
     writes: list[Future[Written]] = field(default_factory=list)
     due: threading.Event = field(default_factory=threading.Event)
 
@@ -134,7 +134,7 @@ class Writer(Generic[Tag]):
         self.begin()
         with self._lock:
             if self._open is None:
-                self._open = _Round(Batch(self.bank, self._action))
+                self._open = _Round(WriteBatch(self.bank, self._action))
                 self._commits.append(self._committer.submit(self._commit, self._open))
             write = self._threads.submit(self._write, self._open.batch, Written(slide, tag), entries, existing)
             self._open.writes.append(write)
@@ -172,7 +172,7 @@ class Writer(Generic[Tag]):
         while self._unwritten and (self._unwritten[0][0].done() or is_full()):
             self._unwritten.popleft()[0].result()
 
-    def _write(self, batch: Batch, written: Written, entries: Iterable[Entry], existing: Existing) -> Written:
+    def _write(self, batch: WriteBatch, written: Written, entries: Iterable[Entry], existing: Existing) -> Written:
         """Write one slide's files."""
         slide = written.slide
         if self._stopping and not isinstance(entries, Sequence):  # nothing is lost by not reading them

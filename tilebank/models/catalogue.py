@@ -11,7 +11,7 @@ from typing import Any
 
 from tilebank.errors import EncoderError, listing
 from tilebank.models import weights
-from tilebank.models.encoder import Encoder, Record, SlideEncoder
+from tilebank.models.encoder import Encoder, EncoderRecord, SlideEncoder
 from tilebank.names import RESERVED, model_name, split_names
 
 ENTRY_POINTS = "tilebank.encoders"
@@ -23,12 +23,12 @@ STATISTICS = {
 # What a transformers checkpoint may hold beside its vision model.
 OTHER_HEADS = r"^(\w*classifier|decoder|text_|logit_|((vit|deit)\.)?pooler\.dense).*|.*position_ids$"
 
-Spec = str | Path | Record
+Spec = str | Path | EncoderRecord
 
 
 def resolve_all(specs: Spec | Iterable[Spec]) -> tuple[list[Encoder], list[SlideEncoder]]:
     """The tile encoders and the slide encoders among `specs`, each once."""
-    records: dict[str, Record] = {}
+    records: dict[str, EncoderRecord] = {}
     for record in map(resolve, [specs] if isinstance(specs, Spec) else specs):
         if records.setdefault(record.name, record) != record:
             raise EncoderError(f"Two encoders would be stored as {record.name}. Rename one with NAME=ENCODER.")
@@ -36,12 +36,12 @@ def resolve_all(specs: Spec | Iterable[Spec]) -> tuple[list[Encoder], list[Slide
     return [r for r in found if isinstance(r, Encoder)], [r for r in found if isinstance(r, SlideEncoder)]
 
 
-def resolve(spec: Spec) -> Record:
+def resolve(spec: Spec) -> EncoderRecord:
     """The record of `[NAME=]ENCODER[:TILE_MODEL][@WEIGHTS]`, `timm:NAME`, `hf:REPO[@REVISION]` or `FILE.toml`.
 
     Its `name` is the column that its vectors are stored under.
     """
-    if isinstance(spec, Record):
+    if isinstance(spec, EncoderRecord):
         name, record = spec.name, spec
     else:
         name, equals, source = str(spec).partition("=")
@@ -55,9 +55,9 @@ def resolve(spec: Spec) -> Record:
 
 
 @cache
-def builtin() -> dict[str, Record]:
+def builtin() -> dict[str, EncoderRecord]:
     """The catalogue, by name."""
-    records: dict[str, Record] = {}
+    records: dict[str, EncoderRecord] = {}
     for name, fields in tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8")).items():
         records[name] = _record({"name": name, "checked": "architecture", **fields}, records)
     return records
@@ -89,7 +89,7 @@ def fetch(specs: Iterable[Spec]) -> dict[str, Path | None]:
     return {record.name: weights.fetch(record) if record.weights else None for record in records}
 
 
-def _find(source: str) -> Record:
+def _find(source: str) -> EncoderRecord:
     if source.lower().endswith(".toml"):
         return _from_toml(Path(source).expanduser())
     name, _, after = source.partition("@")
@@ -114,11 +114,11 @@ def _find(source: str) -> Record:
     return _with_weights(record, after and str(Path(after).expanduser().absolute()))
 
 
-def _with_weights(record: Record, source: str | None) -> Record:
+def _with_weights(record: EncoderRecord, source: str | None) -> EncoderRecord:
     return dataclasses.replace(record, weights=source, sha256="", revision=None) if source else record
 
 
-def _reading(record: Record, models: str) -> Record:
+def _reading(record: EncoderRecord, models: str) -> EncoderRecord:
     if not isinstance(record, SlideEncoder):
         raise EncoderError(f"Only a slide encoder takes `:MODEL`, and {record.name} encodes tiles.")
     reads = [model_name(model) for model in split_names(models)]
@@ -132,17 +132,17 @@ def _plugins() -> dict[str, Any]:
     return {model_name(entry.name): entry for entry in entry_points(group=ENTRY_POINTS)}
 
 
-def _from_plugin(entry: Any) -> Record:
+def _from_plugin(entry: Any) -> EncoderRecord:
     try:
         record = entry.load()
     except Exception as error:
         raise EncoderError(f"The plug-in {entry.value} failed to load ({error}). Repair or uninstall it.") from error
-    if not isinstance(record, Record):
+    if not isinstance(record, EncoderRecord):
         raise EncoderError(f"The plug-in {entry.value} must be a tilebank.models.Encoder.")
     return dataclasses.replace(record, name=model_name(entry.name), origin="")
 
 
-def _from_toml(path: Path) -> Record:
+def _from_toml(path: Path) -> EncoderRecord:
     try:
         fields = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -152,7 +152,7 @@ def _from_toml(path: Path) -> Record:
     return _record({"name": path.stem, "checked": "", **fields}, builtin())
 
 
-def _record(fields: dict[str, Any], bases: Mapping[str, Record]) -> Record:
+def _record(fields: dict[str, Any], bases: Mapping[str, EncoderRecord]) -> EncoderRecord:
     name = fields["name"]
     for key, known in (("base", bases), ("statistics", STATISTICS)):
         if key in fields and str(fields[key]) not in known:
@@ -169,7 +169,7 @@ def _record(fields: dict[str, Any], bases: Mapping[str, Record]) -> Record:
         raise EncoderError(f"Correct the record {name}: {problem}. docs/own-encoders.md lists its fields.") from error
 
 
-def _from_hub(spec: str, revision: str | None) -> Record:
+def _from_hub(spec: str, revision: str | None) -> EncoderRecord:
     """A record made from what a timm or transformers repository, or a copy of one, says about itself."""
     kind, _, name = spec.partition(":")
     if kind == "hf" and name and Path(name).expanduser().is_dir():
@@ -177,7 +177,7 @@ def _from_hub(spec: str, revision: str | None) -> Record:
         name = Path(source).name
     else:
         source = f"hf:{name if kind == 'hf' else _timm_repository(name)}"
-    record = Record(name=name, origin=spec + f"@{revision}" * bool(revision), weights=source, revision=revision)
+    record = EncoderRecord(name=name, origin=spec + f"@{revision}" * bool(revision), weights=source, revision=revision)
 
     def read(file: str) -> dict[str, Any]:
         return weights.read_json(weights.fetch(dataclasses.replace(record, files=[file])))

@@ -11,7 +11,7 @@ MEAN_TOKEN = "mean patch token"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Record:
+class EncoderRecord:
     """What tile and slide encoders share. docs/own-encoders.md describes each field."""
 
     name: str  # the vectors are stored under it
@@ -45,7 +45,7 @@ class Record:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoder(Record):
+class Encoder(EncoderRecord):
     """Code and weights that turn tiles into vectors. Preprocessing has no defaults: a wrong one raises no error."""
 
     mean: Sequence[float]  # of RGB scaled to 0..1
@@ -87,7 +87,7 @@ class Encoder(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SlideEncoder(Record):
+class SlideEncoder(EncoderRecord):
     """Turns one slide's stored tile vectors into a slide vector."""
 
     reads: Sequence[str]  # the stored models that it takes, joined in this order

@@ -12,7 +12,7 @@ from urllib.error import HTTPError
 from tilebank.output.progress import log
 
 WAITS_S = (1, 2, 4, 8)  # between tries, unless the server asks for longer
-MOST_WAITED_S = 330  # in all; the hub counts requests in windows of five minutes
+MAX_WAITED_S = 330  # in all; the hub counts requests in windows of five minutes
 # By name, since huggingface_hub's releases differ in their HTTP client. A connection that was never made is not
 # among them, so that a node with no network fails at once.
 DROPPED = {"ReadError", "WriteError", "ReadTimeout", "RemoteProtocolError", "IncompleteRead", "ConnectionResetError"}
@@ -45,7 +45,7 @@ def patiently(request: Callable[[], Result]) -> Result:
         except Exception as error:
             failure = diagnose(error)
             wait = max(least, failure.wait_s)
-            if not failure.passing or waited + wait > MOST_WAITED_S:
+            if not failure.passing or waited + wait > MAX_WAITED_S:
                 raise
         log.info(f"A request for weights failed ({failure.cause}). Trying again in {wait:.0f} s.")
         time.sleep(wait)

@@ -9,7 +9,7 @@ import xxhash
 
 from tilebank.errors import EncoderError
 from tilebank.models import weights
-from tilebank.models.encoder import Encoder, Record
+from tilebank.models.encoder import Encoder, EncoderRecord
 from tilebank.output.files import replacing
 
 VERSION = 1  # of what `Facts` mean
@@ -17,7 +17,7 @@ VERSION = 1  # of what `Facts` mean
 Facts = tuple[str, list[tuple[str, int]]]
 
 
-def facts(record: Record, measure: Callable[[], Facts]) -> Facts:
+def facts(record: EncoderRecord, measure: Callable[[], Facts]) -> Facts:
     """`measure()`, or what it gave before for the same record and the same files."""
     if record.build or not record.weights:
         return measure()
@@ -34,7 +34,7 @@ def facts(record: Record, measure: Callable[[], Facts]) -> Facts:
     return found
 
 
-def recipe(record: Record, digest: str, pooling: str, dim: int, **more: Any) -> dict[str, Any]:
+def recipe(record: EncoderRecord, digest: str, pooling: str, dim: int, **more: Any) -> dict[str, Any]:
     config = {key: value for key, value in weights.config(record).items() if key != "transformers_version"}
     return declared(record) | {
         "weights": digest,
@@ -47,7 +47,7 @@ def recipe(record: Record, digest: str, pooling: str, dim: int, **more: Any) -> 
     }
 
 
-def declared(record: Record) -> dict[str, Any]:
+def declared(record: EncoderRecord) -> dict[str, Any]:
     """The part of a recipe that can be told without the weights."""
     fields = {"architecture": record.architecture or record.loader, "arguments": record.arguments}
     if isinstance(record, Encoder):
@@ -55,7 +55,7 @@ def declared(record: Record) -> dict[str, Any]:
     return dict(json.loads(json.dumps(fields, default=_name)))
 
 
-def require_dim(record: Record, dim: int) -> None:
+def require_dim(record: EncoderRecord, dim: int) -> None:
     if record.dim not in (None, dim):
         raise EncoderError(f"{record.name} declares dim = {record.dim} but gives {dim} numbers. Correct its record.")
 

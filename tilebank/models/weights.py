@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import xxhash
 
 from tilebank.errors import EncoderError
-from tilebank.models.encoder import Record
+from tilebank.models.encoder import EncoderRecord
 from tilebank.models.failures import Failure, diagnose, hub_does_not_wait, patiently, with_reason
 from tilebank.output.files import replacing
 from tilebank.output.progress import log
@@ -30,7 +30,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilebank"
 
 
-def folder(record: Record) -> Path:
+def folder(record: EncoderRecord) -> Path:
     """Where a user puts this encoder's file, and where downloads from outside the hub go."""
     root = Path(os.environ.get("TILEBANK_WEIGHTS") or cache_folder() / "weights").expanduser()
     return root / re.sub(r"\W", "_", record.origin)
@@ -40,7 +40,7 @@ def is_remote(source: str) -> bool:
     return source.startswith(("hf:", "gdrive:", "https://", "http://"))
 
 
-def locate(record: Record) -> Path | None:
+def locate(record: EncoderRecord) -> Path | None:
     """The weights file if it is on this machine. Makes no network call."""
     source = record.weights
     if not is_remote(source):
@@ -55,7 +55,7 @@ def locate(record: Record) -> Path | None:
     return None
 
 
-def _cached(record: Record) -> Iterator[Path]:
+def _cached(record: EncoderRecord) -> Iterator[Path]:
     """The record's files in the hub's cache. The hub ignores the letter case of a name, but its cache does not."""
     from huggingface_hub import constants, try_to_load_from_cache
 
@@ -73,7 +73,7 @@ def _cached(record: Record) -> Iterator[Path]:
             yield from (snapshot / file for file in record.files if (snapshot / file).is_file())
 
 
-def check(records: Iterable[Record]) -> None:
+def check(records: Iterable[EncoderRecord]) -> None:
     """Stop, downloading nothing, if any of these weights cannot be had."""
     for record in records:
         _require_consent(record)
@@ -81,7 +81,7 @@ def check(records: Iterable[Record]) -> None:
             _remote_file(record)
 
 
-def _require_consent(record: Record) -> None:
+def _require_consent(record: EncoderRecord) -> None:
     if not record.remote_code:
         return
     code = record.weights
@@ -93,7 +93,7 @@ def _require_consent(record: Record) -> None:
         raise EncoderError(f"{record.origin} runs its own code. If you trust it, set TILEBANK_TRUST_CODE={code}.")
 
 
-def config(record: Record) -> dict[str, Any]:
+def config(record: EncoderRecord) -> dict[str, Any]:
     """The network's settings, from beside its weights."""
     if not record.config:
         return {}
@@ -112,7 +112,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise EncoderError(f"Cannot read {path} ({error}). Put the model's {path.name} beside its weights.") from error
 
 
-def fetch(record: Record) -> Path:
+def fetch(record: EncoderRecord) -> Path:
     """The weights file, downloaded if it is not here."""
     _require_consent(record)
     if found := locate(record):
@@ -124,7 +124,7 @@ def fetch(record: Record) -> Path:
         return patiently(lambda: download(record, file))
 
 
-def _download_from_url(record: Record, file: str) -> Path:
+def _download_from_url(record: EncoderRecord, file: str) -> Path:
     with urllib.request.urlopen(_url(record), timeout=60) as response, replacing(_download_path(record)) as part:
         with part.open("wb") as target:
             shutil.copyfileobj(response, target)
@@ -134,14 +134,14 @@ def _download_from_url(record: Record, file: str) -> Path:
     return _download_path(record)
 
 
-def _download_path(record: Record) -> Path:
+def _download_path(record: EncoderRecord) -> Path:
     """Without a checksum, only the address tells a download from an earlier one under the same encoder name."""
     name = Path(urlsplit(record.weights).path).name
-    name = name if record.files == Record.files and name.endswith(WEIGHT_SUFFIXES) else record.files[0]
+    name = name if record.files == EncoderRecord.files and name.endswith(WEIGHT_SUFFIXES) else record.files[0]
     return folder(record) / ("" if record.sha256 else xxhash.xxh3_64_hexdigest(record.weights.encode())) / name
 
 
-def _download_from_hub(record: Record, file: str) -> Path:
+def _download_from_hub(record: EncoderRecord, file: str) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     repository = record.weights[3:]
@@ -154,13 +154,13 @@ def _download_from_hub(record: Record, file: str) -> Path:
         return Path(hf_hub_download(repository, file, revision=record.revision))
 
 
-def _url(record: Record) -> str:
+def _url(record: EncoderRecord) -> str:
     kind, _, identifier = record.weights.partition(":")
     drive = f"https://drive.usercontent.google.com/download?id={identifier}&export=download&confirm=t"
     return drive if kind == "gdrive" else record.weights + record.files[0] * record.weights.endswith("/")
 
 
-def _remote_file(record: Record) -> str:
+def _remote_file(record: EncoderRecord) -> str:
     """Which of the record's files its source will hand over."""
     if not is_remote(record.weights):
         raise EncoderError(
@@ -172,14 +172,14 @@ def _remote_file(record: Record) -> str:
         return patiently(lambda: ask(record))
 
 
-def _ask_url(record: Record) -> str:
+def _ask_url(record: EncoderRecord) -> str:
     with urllib.request.urlopen(_url(record), timeout=TIMEOUT_S) as response:
         if response.headers.get_content_type() == "text/html":
             raise OSError("the server sent a web page")
     return record.files[0]
 
 
-def _ask_hub(record: Record) -> str:
+def _ask_hub(record: EncoderRecord) -> str:
     from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 
     for file in record.files:
@@ -195,7 +195,7 @@ def _ask_hub(record: Record) -> str:
 
 
 @contextmanager
-def _explained(record: Record) -> Iterator[None]:
+def _explained(record: EncoderRecord) -> Iterator[None]:
     """Turn the many errors of HTTP clients into what to do next."""
     try:
         yield
@@ -205,14 +205,14 @@ def _explained(record: Record) -> Iterator[None]:
         raise _refusal(record, diagnose(error)) from None
 
 
-def _refusal(record: Record, failure: Failure, finding: str = "") -> EncoderError:
+def _refusal(record: EncoderRecord, failure: Failure, finding: str = "") -> EncoderError:
     return EncoderError(
         f"Cannot get the weights of {record.origin} from {_address(record)} ({failure.cause}):"
         f" {finding}{_advice(record, failure)}. Or put {record.files[0]} in {folder(record)}."
     )
 
 
-def _address(record: Record) -> str:
+def _address(record: EncoderRecord) -> str:
     """Where the weights were asked for, without a password or a signed query."""
     from huggingface_hub import constants
 
@@ -222,7 +222,7 @@ def _address(record: Record) -> str:
     return re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)
 
 
-def _advice(record: Record, failure: Failure) -> str:
+def _advice(record: EncoderRecord, failure: Failure) -> str:
     on_hub = record.weights.startswith("hf:")
     if failure.passing:
         when = f"in {failure.wait_s:.0f} s, as it asks" if failure.wait_s >= 1 else "later"
@@ -238,7 +238,7 @@ def _advice(record: Record, failure: Failure) -> str:
     return f"run `tilebank encoders --fetch {record.origin}` where there is a network"
 
 
-def _verify(record: Record, path: Path) -> None:
+def _verify(record: EncoderRecord, path: Path) -> None:
     if record.sha256:
         with path.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != record.sha256:
@@ -254,7 +254,7 @@ def parts(path: Path) -> list[Path]:
     return [path.with_name(name) for name in sorted(set(read_json(path)["weight_map"].values()))]
 
 
-def read(record: Record) -> dict[str, Any]:
+def read(record: EncoderRecord) -> dict[str, Any]:
     """The checkpoint's tensors, under the names that the network uses. Nothing in the file is executed."""
     import torch
     from safetensors.torch import load_file

@@ -8,12 +8,12 @@ from queue import Queue
 from typing import Any, Self
 
 from tilebank.parallel.options import MAX_WORKERS
-from tilebank.parallel.pool import Pool, Process, Task, Worker, WorkerLost, cpus, share_of, take
+from tilebank.parallel.pool import Pool, Process, Worker, WorkerLost, WorkerTask, cpus, share_of, take
 
 RETRIES = 2
 
 
-class Team:
+class Cluster:
     """Workers that each call `make()` once, keep the function that it returns, and run it on jobs.
 
     There is one worker for each GPU, here or on the Ray cluster at `ray`, unless `workers` says how many. Without
@@ -58,7 +58,7 @@ class Team:
                 result = self._make()(job)
                 yield from ((job, item) for item in (result if isinstance(result, Generator) else [result]))
             return
-        outbox: Queue[tuple[Task, str, Any]] = Queue()
+        outbox: Queue[tuple[WorkerTask, str, Any]] = Queue()
         left = {
             self._pool.submit(partial(_work, self._recipe, job), retries=RETRIES, outbox=outbox): job for job in jobs
         }

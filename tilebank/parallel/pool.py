@@ -156,12 +156,12 @@ def take(queue: "Queue[Any]") -> Any:
 
 
 @dataclass(eq=False)
-class Task:
+class WorkerTask:
     """A submitted call. Iterating gives its items as they come, and raises its error."""
 
     call: Call
     retries: int
-    outbox: "Queue[tuple[Task, str, Any]]"
+    outbox: "Queue[tuple[WorkerTask, str, Any]]"
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def __iter__(self) -> Iterator[Any]:
@@ -190,8 +190,8 @@ class Pool:
     def __init__(self, workers: Iterable[Worker] = ()) -> None:
         self.workers: list[Worker] = []
         self._threads: list[threading.Thread] = []
-        self._tasks: Queue[Task | None] = Queue()
-        self._open: set[Task] = set()
+        self._tasks: Queue[WorkerTask | None] = Queue()
+        self._open: set[WorkerTask] = set()
         self._closed = False
         for worker in workers:
             self.add(worker)
@@ -201,9 +201,9 @@ class Pool:
         self._threads.append(threading.Thread(target=self._drive, args=[worker], daemon=True))
         self._threads[-1].start()
 
-    def submit(self, call: Call, *, ahead: int = 0, retries: int = 0, outbox: "Queue[Any] | None" = None) -> Task:
+    def submit(self, call: Call, *, ahead: int = 0, retries: int = 0, outbox: "Queue[Any] | None" = None) -> WorkerTask:
         """The worker waits once `ahead` items (3 or more) lie unread. A call whose worker is lost is retried."""
-        task = Task(call, retries, outbox or Queue(ahead))
+        task = WorkerTask(call, retries, outbox or Queue(ahead))
         self._open.add(task)
         self._tasks.put(task)
         if self._closed:
@@ -226,7 +226,7 @@ class Pool:
                 self._run(worker, task)
         worker.stop()
 
-    def _run(self, worker: Worker, task: Task) -> None:
+    def _run(self, worker: Worker, task: WorkerTask) -> None:
         try:
             with closing(worker.messages(task.call)) as messages:
                 while not task.cancelled.is_set() and (message := next(messages, None)):

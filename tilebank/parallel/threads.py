@@ -8,10 +8,10 @@ from functools import cache
 
 from tilebank.parallel.pool import cpus
 
-MOST_THREADS = 8  # more only wait for the memory
+MAX_THREADS = 8  # more only wait for the memory
 
 
-def side_by_side(jobs: Sequence[Callable[[], object]]) -> None:
+def run_in_threads(jobs: Sequence[Callable[[], object]]) -> None:
     """Do all the jobs. They should be mostly copying: threads that run Python slow each other down."""
     if len(jobs) == 1:
         jobs[0]()
@@ -24,7 +24,7 @@ def side_by_side(jobs: Sequence[Callable[[], object]]) -> None:
 
     helpers: list[Future[None]] = []
     with suppress(RuntimeError):  # the pool closes when the main thread ends, and this one may outlive it
-        helpers += (_pool(os.getpid()).submit(work) for _ in range(1, min(len(jobs), cpus(), MOST_THREADS)))
+        helpers += (_pool(os.getpid()).submit(work) for _ in range(1, min(len(jobs), cpus(), MAX_THREADS)))
     try:
         work()
     finally:
@@ -36,4 +36,4 @@ def side_by_side(jobs: Sequence[Callable[[], object]]) -> None:
 @cache
 def _pool(pid: int) -> ThreadPoolExecutor:
     """A forked process has none of its parent's threads."""
-    return ThreadPoolExecutor(MOST_THREADS)
+    return ThreadPoolExecutor(MAX_THREADS)

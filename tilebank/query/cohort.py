@@ -74,7 +74,7 @@ class Cohort:
     ids: pl.DataFrame  # cohort, patient_id and slide_id of each selected slide, sorted
     steps: tuple[str, ...] = ()
     bank: Bank | None = None  # the handle that a user made it from, which tells of later erasures
-    selections: tuple[normal_tissue.Selection, ...] = ()
+    selections: tuple[normal_tissue.SelectionStep, ...] = ()
 
     @property
     def snapshot(self) -> Snapshot:
@@ -123,7 +123,7 @@ class Cohort:
         kept = self._narrow(
             sql(self.snapshot, query, params, cohorts=self.catalog.cohorts), SLIDE, f"where {condition}"
         )
-        kept = replace(kept, selections=(*self.selections, normal_tissue.Selection(kept.ids, condition, params)))
+        kept = replace(kept, selections=(*self.selections, normal_tissue.SelectionStep(kept.ids, condition, params)))
         if "cohort" in used and len(kept.ids):  # the cohorts that are left decide the labels' types
             return replace(kept, catalog=Catalog(self.snapshot, set(kept.ids["cohort"])))
         return kept
@@ -139,7 +139,7 @@ class Cohort:
             )
         kept = self._narrow(listed, key, f"{count(listed.n_unique(key), 'id')} listed")
         if "slide_id" in key:
-            return replace(kept, selections=(*self.selections, normal_tissue.Selection(kept.ids)))
+            return replace(kept, selections=(*self.selections, normal_tissue.SelectionStep(kept.ids)))
         return kept
 
     def described_by(self, labels: Names) -> "Cohort":
@@ -167,7 +167,7 @@ class Cohort:
         """`n` patients in the class ratio of the whole. For one seed, a smaller subsample lies within a larger."""
         if not isinstance(n, int | np.integer) or not 0 < n <= len(self):
             raise QueryError(f"Cannot draw {n} of {count(len(self), 'patient')}. Ask for 1 to {len(self):,}.")
-        order = splits.nested_order(self._strata(stratify), splits.lottery(self.patient_ids, "subsample", seed))
+        order = splits.nested_order(self._strata(stratify), splits.patient_hashes(self.patient_ids, "subsample", seed))
         return self._narrow(self.patient_ids[order[:n]], PATIENT, f"subsample of {n}, seed {seed}")
 
     @plain_errors
@@ -188,7 +188,9 @@ class Cohort:
             raise QueryError(
                 f"Cannot make {k} folds of {count(len(self), 'patient')}{joined}. There must be 2 or more, none empty."
             )
-        folds = splits.deal(k, self._strata(stratify), groups, splits.lottery(self.patient_ids, "folds", seed))
+        folds = splits.assign_folds(
+            k, self._strata(stratify), groups, splits.patient_hashes(self.patient_ids, "folds", seed)
+        )
 
         def side(name: str, fold: int) -> Cohort:
             chosen = self.patient_ids.filter((folds == fold) == (name == "test"))

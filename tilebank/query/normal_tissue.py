@@ -27,7 +27,7 @@ HOW_TO_ASK = f"To use normal tissue, list its slides, or name {SAMPLE_KIND} in t
 _known: WeakKeyDictionary[Catalog, pl.DataFrame] = WeakKeyDictionary()
 
 
-class Selection(NamedTuple):
+class SelectionStep(NamedTuple):
     """The slides that a user listed, or that met a condition. It may ask for normal tissue."""
 
     slides: pl.DataFrame
@@ -71,7 +71,7 @@ def _inherits(catalog: Catalog, labels: Iterable[str]) -> bool:
     return any(name in asked for _, name in with_dependents(inherited, catalog.columns))
 
 
-def unasked(catalog: Catalog, ids: pl.DataFrame, selections: Iterable[Selection]) -> pl.DataFrame:
+def unasked(catalog: Catalog, ids: pl.DataFrame, selections: Iterable[SelectionStep]) -> pl.DataFrame:
     """Those of these slides that are normal tissue, and that none of the selections asked for."""
     normal = normal_slides(catalog)
     if normal.is_empty():
@@ -114,7 +114,7 @@ def _tells_normal(catalog: Catalog, label: str) -> bool:
     return two_classes or kind_in_words(str(*normal)) == NORMAL
 
 
-def _asked(catalog: Catalog, selection: Selection) -> pl.DataFrame:
+def _asked(catalog: Catalog, selection: SelectionStep) -> pl.DataFrame:
     """All of a list, and of a condition that names the kind or picks only normal slides. Else those named by id."""
     slides, condition, params = selection
     if condition is None or (used := words(condition)) & _kind_columns(catalog):

@@ -16,14 +16,14 @@ from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
 from tilebank.store.records import Slide, Vectors
 from tilebank.store.snapshot import Snapshot
 
-MOST_CLASSES = 10  # a number with more distinct values is stratified by its quartiles
-MOST_COPIES = 5  # vectors that more patients share, and over a tenth of their cohort, may be a placeholder
+MAX_CLASSES = 10  # a number with more distinct values is stratified by its quartiles
+MAX_COPIES = 5  # vectors that more patients share, and over a tenth of their cohort, may be a placeholder
 PLACEHOLDER_SHARE = 0.75  # they are one if more of the cohort than this has such vectors, as only test data does
 
 _known_repeats: WeakKeyDictionary[Snapshot, tuple[pl.DataFrame, pl.DataFrame]] = WeakKeyDictionary()
 
 
-def lottery(patients: pl.DataFrame, purpose: str, seed: int) -> NDArray[np.uint64]:
+def patient_hashes(patients: pl.DataFrame, purpose: str, seed: int) -> NDArray[np.uint64]:
     """A random number for each patient, which no other patient changes."""
     salt = xxhash.xxh3_64_intdigest(f"{purpose} {operator.index(seed)}".encode())
     ids = patients.select(PATIENT).rows()
@@ -35,7 +35,7 @@ def strata(slides: pl.DataFrame, columns: Sequence[str]) -> NDArray[np.int64]:
     classes = {}
     for number, name in enumerate(columns):
         value = pl.col(name)
-        if slides.schema[name].is_numeric() and slides[name].n_unique() > MOST_CLASSES:
+        if slides.schema[name].is_numeric() and slides[name].n_unique() > MAX_CLASSES:
             value = (value.rank("min") - 1) * 4 // value.count()
         classes[f"#{number}"] = value.cast(pl.String).fill_null("")
     joined = (pl.col(name).unique().sort().str.join("\n") for name in classes)
@@ -58,7 +58,7 @@ def nested_order(classes: NDArray[np.int64], tickets: NDArray[np.uint64]) -> NDA
     return np.lexsort((tickets, (rank + 0.5) / sizes[classes]))
 
 
-def deal(
+def assign_folds(
     k: int, classes: NDArray[np.int64], groups: NDArray[np.int64], tickets: NDArray[np.uint64]
 ) -> NDArray[np.int64]:
     """Each patient's fold. Groups go, largest first, to the fold that has least of their classes."""
@@ -115,7 +115,7 @@ def _repeats(snapshot: Snapshot) -> tuple[pl.DataFrame, pl.DataFrame]:
         stored = snapshot.table(Vectors).select(*SLIDE, "model", link="content")
         stored = stored.join(slides.select(IDS), on=SLIDE).with_columns(everyone=_patients("cohort", "model"))
         sharing, everyone = _patients("cohort", "link"), pl.col("everyone")
-        vectors = stored.filter(repeated).with_columns(common=(sharing > MOST_COPIES) & (sharing > everyone / 10))
+        vectors = stored.filter(repeated).with_columns(common=(sharing > MAX_COPIES) & (sharing > everyone / 10))
         widespread = _patients("cohort", "model", "common") > PLACEHOLDER_SHARE * everyone
         _known_repeats[snapshot] = (
             vectors.with_columns(placeholder=pl.col("common") & widespread),

@@ -18,7 +18,7 @@ from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
 
 EDGE, GAP, CAPTION, COLUMNS = 224, 8, 64, 6
-MOST_TILES = 120
+MAX_TILES = 120
 
 
 def read_tiles(snapshot: Snapshot, tiles: Sequence[Mapping[str, Any]]) -> list[Image.Image | None]:

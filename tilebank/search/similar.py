@@ -196,13 +196,13 @@ def _encode(
 
 
 def _draw(tiles: Searcher, found: pl.DataFrame, tile: dict[str, Any] | None, image: Any, path: Path) -> None:
-    from tilebank.search.sheet import MOST_TILES, draw_sheet, read_tiles
+    from tilebank.search.sheet import MAX_TILES, draw_sheet, read_tiles
 
     def caption(title: str, tile: dict[str, Any]) -> tuple[str, str]:
         place = "" if tile["x"] is None else f" at {tile['x']:.0f},{tile['y']:.0f} µm"
         return title + place, f"{tile['cohort']}: {tile['slide_id']}"
 
-    shown = found.head(MOST_TILES).rows(named=True)
+    shown = found.head(MAX_TILES).rows(named=True)
     captions = [caption(f"{rank}. {row['distance']:.3f}", row) for rank, row in enumerate(shown, 1)]
     if tile:
         shown, captions = [tile, *shown], [caption("Query", tile), *captions]

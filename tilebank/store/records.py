@@ -131,7 +131,7 @@ class Vectors(StoredFile):
 
 
 @dataclass(frozen=True)
-class Side(StoredFile):
+class TileColumns(StoredFile):
     """A replaceable group of tile columns, such as `quality` or `labels`, with a row for each of the grid's."""
 
     KIND, KEY = "side", ("cohort", "slide_id", "tiling", "grid", "name")
@@ -319,7 +319,7 @@ class Withdrawal(Record):
     name: str
 
 
-FILE_KINDS: tuple[type[StoredFile], ...] = (Grid, Vectors, Side, Attachment)
+FILE_KINDS: tuple[type[StoredFile], ...] = (Grid, Vectors, TileColumns, Attachment)
 SLIDE_KINDS: tuple[type[Record], ...] = (Slide, *FILE_KINDS, Outcome, SlideLabels)
 _DEFINITION_KINDS = (CohortOrigin, Model, Reference, TilingRule, Column)
 CONTENT_KINDS: tuple[type[Record], ...] = (*_DEFINITION_KINDS, PatientLabels, *SLIDE_KINDS)

@@ -12,7 +12,7 @@ from tilebank.errors import ConflictError, StoreError
 from tilebank.store.records import Reference
 
 LIBRARIES = ("tilebank", "torch", "timm", "transformers")
-MOST_COLUMNS = 2048  # of a wider model, evenly spread ones are kept
+MAX_COLUMNS = 2048  # of a wider model, evenly spread ones are kept
 # Each value may differ by this share of its own size and of the vector's usual size: two steps of float16.
 TOLERANCE = 2**-9
 
@@ -22,7 +22,7 @@ def reference_of(model: str, vectors: NDArray | None) -> Reference | None:
     if vectors is None:
         return None
     with np.errstate(over="ignore"):
-        kept = vectors[:, :: -(-vectors.shape[1] // MOST_COLUMNS)].astype("<f2")
+        kept = vectors[:, :: -(-vectors.shape[1] // MAX_COLUMNS)].astype("<f2")
     return Reference(model, [base64.b64encode(row.tobytes()).decode() for row in kept], _libraries())
 
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from tilebank.errors import QueryError, listing
 from tilebank.names import model_name, person
 from tilebank.store.io import files, flat_arrays
-from tilebank.store.io.flat_arrays import Flat
+from tilebank.store.io.flat_arrays import ArrayRef
 from tilebank.store.io.folder import Folder
 from tilebank.store.ledger.events import COLUMNS, SCHEMA, decode
 from tilebank.store.ledger.rows import SHARE, Events
@@ -35,9 +35,9 @@ from tilebank.store.records import (
     R,
     Record,
     Setting,
-    Side,
     Slide,
     SourceKeys,
+    TileColumns,
     Vectors,
     field_types,
 )
@@ -227,13 +227,13 @@ class Snapshot:
     def is_home(self, origin: str | None) -> bool:
         return bool(origin and origin.startswith(f"{self.uuid}/"))
 
-    def locate(self, record: Mapping[str, Any], model: str | None = None) -> Flat:
+    def locate(self, record: Mapping[str, Any], model: str | None = None) -> ArrayRef:
         """Where a model's vectors lie, or without a model a grid's (x, y), from the `LOCATION` fields of its record."""
         uri, slide = self.folder.file(record["file"]), f"{record['cohort']}/{record['slide_id']}"
         if record["file"] in self.damaged:
             raise flat_arrays.damaged(uri, slide)
         dim, dtype = (self.models[model].dim, self.models[model].dtype) if model else (2, "float64")
-        return Flat(uri, record["size"], record["offset"], record["rows"], dim, dtype, record["checksum"], slide)
+        return ArrayRef(uri, record["size"], record["offset"], record["rows"], dim, dtype, record["checksum"], slide)
 
     def read(self, record: Grid | Vectors) -> NDArray[Any]:
         """A grid's coordinates in µm (NaN where it is unplaced), or a model's vectors. The file's hash is checked."""
@@ -246,7 +246,7 @@ class Snapshot:
             raise flat_arrays.damaged(page.uri, page.slide)
         return np.frombuffer(content, page.dtype, page.rows * page.dim, page.offset).reshape(page.rows, page.dim)
 
-    def read_side(self, side: Side) -> pa.Table:
+    def read_side(self, side: TileColumns) -> pa.Table:
         files.read_checked(self.folder, side)
         return files.reader(self.folder.file(side.file)).read_all().to_table()
 

@@ -13,7 +13,7 @@ from tests.ingest.patches.sets import write_patches
 from tilebank.errors import InputError, QueryError
 from tilebank.evaluate.runs.tables import read_csv
 from tilebank.store.records import Slide, TilingRule
-from tilebank.store.write.batch import Batch
+from tilebank.store.write.batch import WriteBatch
 from tilebank.store.write.entries import Embedding, Entry
 
 X, Y, _ = embeddings(480, 10, 2, signal=1.5)
@@ -158,7 +158,7 @@ def test_a_patient_label_is_probed_on_pooled_patient_vectors(slides, tmp_path):
 
 @pytest.mark.parametrize("layout", ["slide", "patient"])
 def test_a_slide_encoders_vectors_are_probed_as_they_are(store, tmp_path, layout):
-    with Batch(store.bank) as batch:
+    with WriteBatch(store.bank) as batch:
         for n in range(8):
             vectors = [Embedding("encoded", [[n % 2, n / 100]])]
             batch.add(Entry(Slide("c", f"S{n}", f"P{n}"), TilingRule("t"), vectors, layout=layout))
@@ -230,7 +230,7 @@ def test_saved_predictions_give_the_metrics_of_the_stated_positive_class(store, 
 
 @pytest.mark.parametrize("layout", ["slide", "patient"])
 def test_a_slide_encoder_is_compared_with_pooled_tiles_in_one_run(store, tmp_path, layout):
-    with Batch(store.bank) as batch:
+    with WriteBatch(store.bank) as batch:
         for n in range(8):
             slide, tiles = Slide("c", f"S{n}", f"P{n}"), [Embedding("tiles", [[n % 2, 0.0], [n % 2, n / 100]])]
             batch.add(Entry(slide, TilingRule("t"), tiles, xy=[[0, 0], [1, 0]]))

@@ -13,7 +13,7 @@ import tilebank
 from tests.evaluate.study.stores import QUICK, TASK, make_store, table, weights, write
 from tests.ingest.service.tools import LOOPBACK, ray_cluster, until
 from tilebank.errors import InputError
-from tilebank.evaluate.study.planning import Planner
+from tilebank.evaluate.study.planning import StudyPlanner
 from tilebank.evaluate.study.spec import example, read_study
 
 MODELS = ["strong", "weak", "noise"]
@@ -289,7 +289,7 @@ def test_a_models_runs_have_the_same_names_whichever_model_is_checked_first(tmp_
     models = [*MODELS, "left", "strong+left", "strong+weak"]
 
     def names(models):
-        plan = Planner(read_study(write(tmp_path, models), [])[0], store.bank.snapshot, tmp_path)
+        plan = StudyPlanner(read_study(write(tmp_path, models), [])[0], store.bank.snapshot, tmp_path)
         plan.check(may_be_empty=False)
         return [(cell.folder, cell.marker) for cell in plan.cells], plan.notes
 

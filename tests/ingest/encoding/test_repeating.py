@@ -19,7 +19,7 @@ from tilebank.demo.synthetic import draw_tissue
 from tilebank.errors import ConflictError, StoreError
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.service.misread import LEVELS_CHECKED
-from tilebank.ingest.service.results import NO_TISSUE, Result, record
+from tilebank.ingest.service.results import NO_TISSUE, SlideResult, record
 from tilebank.models import SlideEncoder
 from tilebank.models.drawn import drawn_bag, drawn_tiles
 from tilebank.store.records import Deleted, Outcome, Reference, Slide, Vectors
@@ -184,7 +184,7 @@ def test_a_released_slide_of_another_optical_path_gains_no_model(store, tmp_path
 def test_a_smear_that_the_release_called_bare_is_looked_at_again(store, tmp_path):
     path = save(tmp_path / "smear.tif", KEPT["lymphocytes"]())
     slide = Slide("c", "smear", "smear", True, str(path), fingerprint=SlideFile.of(path).fingerprint())
-    record(store.bank, [Result(slide, NO_TISSUE, 0, "No tile holds tissue.", {"mpp": 1.0}, "256um-224px")])
+    record(store.bank, [SlideResult(slide, NO_TISSUE, 0, "No tile holds tissue.", {"mpp": 1.0}, "256um-224px")])
     assert states(ingest(store, path)) == {"smear": "stored"}
 
 

@@ -23,7 +23,7 @@ from tilebank.ingest.service import extraction
 from tilebank.ingest.tiles.cutting import cut_tiles, cut_together, plan_tiles
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.catalogue import builtin, resolve_all
-from tilebank.store.records import Grid, Side, Vectors
+from tilebank.store.records import Grid, TileColumns, Vectors
 
 
 def detail(images):
@@ -110,7 +110,7 @@ def test_a_large_input_takes_the_stored_tiles_of_its_twin_and_their_labels(store
     assert ("m", "256um-224px") in tilings(store)
     assert store.cohort("c").tiles("large", ["n"]).frame["n"].to_list() == list(range(6))
     assert len({grid.grid for grid in store.bank.snapshot.find(Grid)}) == 1
-    assert len(store.bank.snapshot.find(Side, name="quality")) == 2
+    assert len(store.bank.snapshot.find(TileColumns, name="quality")) == 2
     assert "256um-224px" in store.preview(cohort="c", out=tmp_path / "p.html").read_text()
 
 
@@ -152,7 +152,7 @@ def test_a_store_with_enlarged_tiles_asks_which_way_to_go_on(store, tmp_path):
 
 @pytest.mark.parametrize("readers", [1, 2])
 def test_native_stores_what_separate_runs_do(store, tmp_path, monkeypatch, readers):
-    monkeypatch.setattr(extraction, "MOST_WAITING_BYTES", 2 << 20)
+    monkeypatch.setattr(extraction, "MAX_WAITING_BYTES", 2 << 20)
     monkeypatch.setattr("tilebank.ingest.tiles.prefetch.BAND", 16)
     folder = make_slides(tmp_path / "in", "ab", mpp=0.5, margin=0.15)
     rows = ingest(store, folder, models=[SMALL, LARGE, "mean_rgb"], tile_um="native", readers=readers)

@@ -6,7 +6,7 @@ import polars as pl
 from PIL import Image
 from scipy import sparse
 
-from tilebank.store.records import Side, Slide, Vectors
+from tilebank.store.records import Slide, TileColumns, Vectors
 
 
 def write_patches(folder, names, size=(12, 12)):
@@ -34,7 +34,7 @@ def write_anndata(path, spots, genes, counts, centres=None):
 def stored(store):
     """A row for each patch or spot: its ids, its labels, its `colour` from 0 to 255, and any `expression`."""
     snapshot, parts = store.bank.refresh(), []
-    for side in snapshot.find(Side, name="labels"):
+    for side in snapshot.find(TileColumns, name="labels"):
         slide = snapshot.get(Slide, side.cohort, side.slide_id)
         part = pl.DataFrame(snapshot.read_side(side))
         for vectors in snapshot.find(Vectors, cohort=side.cohort, slide_id=side.slide_id):

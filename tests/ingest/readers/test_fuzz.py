@@ -18,7 +18,7 @@ from tilebank.ingest.tiling import Tiling
 
 SCENE = draw_tissue(256, 200, margin=0)
 HALF = np.ascontiguousarray(SCENE[::2, ::2])
-MOST_SECONDS, MOST_KILOBYTES = 10, 1_000_000
+MAX_SECONDS, MAX_KILOBYTES = 10, 1_000_000
 WORDS = ["|MPP = ", "|", "=", "nan", "-1", "1e999", "0", ",", "9" * 400, "\n", "<OME>", "ImageJ=1\nimages=9\n", "label"]
 
 
@@ -85,8 +85,8 @@ def test_a_damaged_header_gives_pixels_or_a_named_error(tmp_path):
             pass
         except Exception as error:
             raise AssertionError(f"seed {seed}, {name}") from error
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < MOST_KILOBYTES, (seed, name)
-        assert time.process_time() - began < MOST_SECONDS, (seed, name)
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak < MAX_KILOBYTES, (seed, name)
+        assert time.process_time() - began < MAX_SECONDS, (seed, name)
         path.unlink()
     assert read > 20
 

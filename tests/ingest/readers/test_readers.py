@@ -15,7 +15,7 @@ from PIL import Image, ImageCms
 from tests.ingest.slides import cut, difference, glass, make_slide, reference_tile, save
 from tilebank.demo.synthetic import GLASS, draw_tissue
 from tilebank.errors import InputError, SlideError
-from tilebank.ingest.readers import Slide, UnsupportedSlideError, find_slides, open_slide
+from tilebank.ingest.readers import OpenedSlide, UnsupportedSlideError, find_slides, open_slide
 from tilebank.ingest.readers.openslide import read_openslide
 from tilebank.ingest.tiles.cutting import plan_tiles
 from tilebank.ingest.tiling import Tiling
@@ -197,7 +197,7 @@ def test_a_jpeg_2000_block_that_ends_in_zeros_is_damage(tmp_path, tile_um):
 def test_a_pyramid_changes_no_position(tmp_path, downsamples):
     path = make_slide(tmp_path / "a.tif", mpp=0.2527, tiles=(2, 1), downsamples=downsamples)
     expected = reference_tile(path, 256, 0, 0.2527)
-    with open_slide(path) as direct, Slide.of(path, read_openslide(path), None) as generic:
+    with open_slide(path) as direct, OpenedSlide.of(path, read_openslide(path), None) as generic:
         assert len(direct.scan.levels) == len(downsamples)
         assert difference(direct.tile(256, 0), expected) < 5 < difference(direct.tile(255, 0), expected)
         assert difference(generic.tile(256, 0), expected) < 5
@@ -335,10 +335,10 @@ def test_colour_profiles_are_applied_only_on_request(tmp_path):
 def test_limits_are_checked_from_the_header(lossless):
     level = replace(lossless.scan.levels[0], size=(3_000_000, 1000))
     with pytest.raises(SlideError, match="past the limit of 2,000,000 px"):
-        Slide.of(lossless.path, replace(lossless.scan, levels=(level,)), 0.1)
+        OpenedSlide.of(lossless.path, replace(lossless.scan, levels=(level,)), 0.1)
     level = replace(level, size=(200_000, 200_000))
     with pytest.raises(SlideError, match="past the limit of 5,000,000"):
-        plan_tiles(Slide.of(lossless.path, replace(lossless.scan, levels=(level,)), 0.5), Tiling(overlap=0.9))
+        plan_tiles(OpenedSlide.of(lossless.path, replace(lossless.scan, levels=(level,)), 0.5), Tiling(overlap=0.9))
 
 
 def test_only_the_formats_extension_leaves_a_name(tmp_path):

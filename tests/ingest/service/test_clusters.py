@@ -20,7 +20,7 @@ from tests.ingest.service.tools import (
     until,
 )
 from tilebank.errors import InputError
-from tilebank.parallel.cluster import Team
+from tilebank.parallel.cluster import Cluster
 from tilebank.parallel.pool import WorkerLost
 from tilebank.parallel.shards import Shard
 from tilebank.store.published.table import open_published
@@ -96,7 +96,7 @@ def test_a_team_keeps_its_state_and_names_a_job_that_kills_every_worker():
 
         return work
 
-    with Team(make, workers=2, gpus=False) as team:
+    with Cluster(make, workers=2, gpus=False) as team:
         results = dict(team.run(range(6)))
         assert len(set(results.values())) == 6 and len({pid for pid, _ in results.values()} - {os.getpid()}) in (1, 2)
         [(_, lost)] = team.run(["fatal"])
@@ -108,7 +108,7 @@ def test_a_team_keeps_its_state_and_names_a_job_that_kills_every_worker():
 def test_each_local_gpu_gets_a_worker(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    with Team(lambda: lambda job: os.environ["CUDA_VISIBLE_DEVICES"]) as team:
+    with Cluster(lambda: lambda job: os.environ["CUDA_VISIBLE_DEVICES"]) as team:
         seen = set()
         until(lambda: seen.update(device for _, device in team.run(range(4))) or len(seen) == 2)
     assert seen == {"3", "5"}

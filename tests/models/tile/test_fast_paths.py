@@ -148,7 +148,7 @@ def test_a_small_mean_token_cannot_hide_behind_a_large_class_token():
 def test_a_gpus_precisions_are_tried_in_turn():
     batch = torch.from_numpy(tiles(16, 8))
     for function, chosen in [(coarse, "bfloat16"), (lambda images: images.mean((2, 3)), "float16")]:
-        stepping = engine.Engine(load(stub(function))[0], torch.device("cpu"), None, 16, False)
+        stepping = engine.EncoderEngine(load(stub(function))[0], torch.device("cpu"), None, 16, False)
         stepping.precisions = ["float16", "bfloat16", "float32"]  # autocast leaves sums in float32
         np.testing.assert_allclose(stepping(batch), batch.float().mean((1, 2)) / 255, atol=1e-3)
         assert stepping.precisions[0] == chosen

@@ -12,7 +12,7 @@ from tilebank.models import SlideEncoder
 from tilebank.models.slide.networks import NETWORKS
 from tilebank.models.slide.runner import SlideRunner
 from tilebank.models.tile.runner import Runner
-from tilebank.parallel.cluster import Team
+from tilebank.parallel.cluster import Cluster
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -44,9 +44,9 @@ def test_two_workers_can_share_a_gpu(tmp_path):
         return lambda batch: (os.getpid(), os.environ["CUDA_VISIBLE_DEVICES"], runner.encode([batch])["uni"])
 
     encoder, model = small("uni", tmp_path)
-    with Team(partial(make, encoder)) as team:
+    with Cluster(partial(make, encoder)) as team:
         assert team.size == torch.cuda.device_count()
-    with Team(partial(make, encoder), workers=2) as team:
+    with Cluster(partial(make, encoder), workers=2) as team:
         results = list(team.run(tiles(8, seed=seed) for seed in range(6)))
     assert len({worker for _, (worker, _, _) in results}) == 2
     for batch, (_, visible, encoded) in results:

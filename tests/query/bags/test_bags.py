@@ -215,7 +215,7 @@ def test_maps_hold_no_files_and_a_large_cohort_keeps_none(study, tmp_path, monke
     _, files = held()
     list(bags)
     assert held() == (22, files)  # the positions and vectors of each slide that is sampled
-    monkeypatch.setattr("tilebank.query.bags.reader.MOST_MAPS", 4)
+    monkeypatch.setattr("tilebank.query.bags.reader.MAX_MAPS", 4)
     bags = cohort.bags("a", 5)
     list(bags)
     assert held() == (0, files)

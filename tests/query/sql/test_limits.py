@@ -16,7 +16,7 @@ from tests.query.makers import add, copy_of, files_of, lattice
 from tilebank.errors import MissingDataError, QueryError
 from tilebank.query.engine.sql_size import measure
 from tilebank.query.sql import tile_query
-from tilebank.store.records import Grid, Side, Vectors
+from tilebank.store.records import Grid, TileColumns, Vectors
 
 SLIDES, TILES, DIM = 8, 1500, 1024
 LIMIT = 0.02  # GB; the vectors are 25 MB
@@ -321,7 +321,7 @@ def test_long_lists_and_everyday_queries_are_ordinary(study):
         (Vectors, "select a from tiles", 0.01),
         (Vectors, "select a, row_number() over (order by x) from tiles", 0.005),
         (Grid, "select max(x) from tiles", None),
-        (Side, "select sum(ink) from tiles", None),
+        (TileColumns, "select sum(ink) from tiles", None),
     ],
 )
 def test_a_flipped_bit_is_an_error_that_names_the_slide(study, tmp_path, kind, query, memory_gb):

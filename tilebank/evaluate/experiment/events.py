@@ -102,7 +102,7 @@ def describe(counts: Mapping[str, Any]) -> str:
 
 
 @dataclass(frozen=True)
-class Status:
+class EventColumn:
     """The column of a survival task that was given as `event`, or else as `censored`."""
 
     column: str

@@ -11,7 +11,7 @@ import xxhash
 
 from tilebank.evaluate.experiment import targets
 from tilebank.evaluate.experiment.expression import Expression
-from tilebank.evaluate.experiment.folds import Fold
+from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.samples import Rows, Samples
 from tilebank.evaluate.objectives import Classes, Objective, SeveralNumbers
@@ -49,7 +49,7 @@ class Experiment(Generic[Goal]):
     options: ExperimentOptions
     samples: Samples
     objective: Goal
-    folds: list[Fold]
+    folds: list[FoldRows]
     external: tuple[Samples, ...] = ()
     split_names: tuple[str, ...] = ()  # of the columns that gave the folds, if they were not drawn
     expression: Expression | None = None

@@ -1,6 +1,6 @@
 """Which samples train, validate and test. A patient, or a copy of their slide, is never on two sides.
 
-There are three ways to assign folds, each of which published results rest on. All return `Fold`s.
+There are three ways to assign folds, each of which published results rest on. All return `FoldRows`s.
 """
 
 import warnings
@@ -24,7 +24,7 @@ MIN_VALIDATING, MIN_VALIDATING_OF_A_CLASS = 20, 3
 
 
 @dataclass(frozen=True)
-class Fold:
+class FoldRows:
     """The row numbers of each part. `shots` is the number of training samples a class, where they were cut down."""
 
     number: int
@@ -39,35 +39,35 @@ class Fold:
         return {"train": self.train, "validation": self.validation, "test": self.test}
 
 
-def hashed_folds(participants: Participants, k: int, seed: int, group: str | None) -> list[Fold]:
+def hashed_folds(participants: Participants, k: int, seed: int, group: str | None) -> list[FoldRows]:
     """`Cohort.folds`, in which a patient's place depends on a hash of their id. Rows are the participants' slides."""
     pairs = participants.cohort.folds(k, participants.strata, seed, group)
     slides = participants.slides
     return [
-        Fold(n, _rows(slides, train.ids), NO_ROWS, _rows(slides, test.ids)) for n, (train, test) in enumerate(pairs)
+        FoldRows(n, _rows(slides, train.ids), NO_ROWS, _rows(slides, test.ids)) for n, (train, test) in enumerate(pairs)
     ]
 
 
-def stamp_folds(participants: Participants, k: int, seed: int) -> list[Fold]:
+def stamp_folds(participants: Participants, k: int, seed: int) -> list[FoldRows]:
     """The benchmark paper's own splits, 60 / 20 / 20 for five folds. Seed 0 gives its patients."""
     from sklearn.model_selection import StratifiedKFold, train_test_split
 
     slides, patients = participants.slides, participants.patients.sort("patient_id", "cohort")
     if slides.n_unique([*PATIENT, "label"]) > len(patients):
         raise InputError("The stamp preset needs one label per patient. Use the default preset.")
-    labels, state, folds = patients["label"].to_numpy(), STAMP_SEED + seed, list[Fold]()
+    labels, state, folds = patients["label"].to_numpy(), STAMP_SEED + seed, list[FoldRows]()
     try:
         for rest, test in StratifiedKFold(k, shuffle=True, random_state=state).split(labels, labels):
             parts = *train_test_split(rest, stratify=labels[rest], random_state=state), test
             train, validation, test = (_rows(slides, patients[part]) for part in parts)
-            folds.append(Fold(len(folds), train, validation, test))
+            folds.append(FoldRows(len(folds), train, validation, test))
     except ValueError as error:
         raise InputError(f"STAMP's splits do not fit this cohort ({error}) Use the default preset.") from None
     require_apart(folds, patient_groups(participants.cohort, slides), slides, "STAMP's split")
     return folds
 
 
-def sklearn_folds(classes: Rows | None, groups: Rows, k: int, seed: int | None) -> list[Fold]:
+def sklearn_folds(classes: Rows | None, groups: Rows, k: int, seed: int | None) -> list[FoldRows]:
     """scikit-learn's folds, stratified by any `classes`. Too few groups give fewer folds; no seed, no shuffling."""
     from sklearn.model_selection import GroupKFold, StratifiedGroupKFold, StratifiedKFold
 
@@ -81,10 +81,10 @@ def sklearn_folds(classes: Rows | None, groups: Rows, k: int, seed: int | None) 
             k = min(k, distinct, np.bincount(classes).max())
             pairs = StratifiedGroupKFold(k, **options).split(classes, classes, groups)
         filled = [(train, test) for train, test in pairs if len(test)]
-    return [Fold(number, train, NO_ROWS, test, seed or 0) for number, (train, test) in enumerate(filled)]
+    return [FoldRows(number, train, NO_ROWS, test, seed or 0) for number, (train, test) in enumerate(filled)]
 
 
-def with_validation(fold: Fold, participants: Participants, objective: Objective, seed: int) -> Fold:
+def with_validation(fold: FoldRows, participants: Participants, objective: Objective, seed: int) -> FoldRows:
     """Set a fifth of the training patients aside for early stopping, if the fold has none and they are enough."""
     slides = participants.slides
     training: Cohort = replace(participants.cohort, ids=participants.cohort.ids[fold.train])
@@ -97,7 +97,7 @@ def with_validation(fold: Fold, participants: Participants, objective: Objective
     return replace(fold, train=_rows(slides, train.ids, SLIDE), validation=_rows(slides, validation.ids, SLIDE))
 
 
-def carried_over(folds: Sequence[Fold], old: pl.DataFrame, new: pl.DataFrame) -> list[Fold]:
+def carried_over(folds: Sequence[FoldRows], old: pl.DataFrame, new: pl.DataFrame) -> list[FoldRows]:
     """Folds over the rows of `old`, as folds over those rows of `new` that have the same slides or patients."""
     key = SLIDE if "slide_id" in old and "slide_id" in new else PATIENT
     ids = old.select(key)
@@ -108,7 +108,7 @@ def carried_over(folds: Sequence[Fold], old: pl.DataFrame, new: pl.DataFrame) ->
     return [replace(f, train=moved(f.train), validation=moved(f.validation), test=moved(f.test)) for f in folds]
 
 
-def few_shot(fold: Fold, classes: Rows, shots: int) -> Fold:
+def few_shot(fold: FoldRows, classes: Rows, shots: int) -> FoldRows:
     """`shots` training samples of each class, and no validation. A seed's smaller samples lie within its larger."""
     order = np.random.default_rng([fold.seed, fold.number]).permutation(fold.train)
     members = [order[classes[order] == each] for each in np.unique(classes[order])]
@@ -120,7 +120,7 @@ def few_shot(fold: Fold, classes: Rows, shots: int) -> Fold:
     return replace(fold, train=train, validation=NO_ROWS, shots=shots)
 
 
-def require_apart(folds: Sequence[Fold], groups: Rows, ids: pl.DataFrame, split: str) -> None:
+def require_apart(folds: Sequence[FoldRows], groups: Rows, ids: pl.DataFrame, split: str) -> None:
     """Refuse a fold that has one group, which is a patient and the copies of their slides, in two of its parts."""
     for fold in folds:
         sides = np.concatenate([np.unique(groups[rows]) for rows in fold.parts.values()])

@@ -10,7 +10,7 @@ from tilebank.errors import InputError, QueryError, count, listing
 from tilebank.evaluate.experiment import folds, given_splits, planning, targets
 from tilebank.evaluate.experiment.experiment import Experiment
 from tilebank.evaluate.experiment.expression import EXPRESSION, Expression
-from tilebank.evaluate.experiment.folds import Fold
+from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.planning import GivenSplit
 from tilebank.evaluate.experiment.samples import Samples, patient_groups
@@ -218,10 +218,10 @@ def _says_nothing(split: pl.DataFrame) -> bool:
     return split.to_series().drop_nulls().n_unique() < 2
 
 
-def _fold_for_tests(samples: Samples, ids: pl.DataFrame, split: pl.DataFrame | None) -> Fold:
+def _fold_for_tests(samples: Samples, ids: pl.DataFrame, split: pl.DataFrame | None) -> FoldRows:
     """The one fold that reports on the test cohorts. `split` is of the training cohort's `ids`, and may validate."""
     own = samples.rows_of(samples.participants[0])
-    fold = Fold(0, own, folds.NO_ROWS, folds.NO_ROWS)
+    fold = FoldRows(0, own, folds.NO_ROWS, folds.NO_ROWS)
     if split is not None and split.width == 1:
         parts = given_splits.parts_of(split.to_series())
         train, validation = ((parts == part).arg_true().to_numpy() for part in ("train", "validation"))
@@ -237,7 +237,7 @@ def _fold_for_tests(samples: Samples, ids: pl.DataFrame, split: pl.DataFrame | N
     return fold
 
 
-def _drawn(experiment: ProbeExperiment, options: ProbeOptions) -> list[Fold]:
+def _drawn(experiment: ProbeExperiment, options: ProbeOptions) -> list[FoldRows]:
     """Folds by patient, or by `group`, drawn anew for each seed."""
     samples, unit = experiment.samples, options.group or "patient"
     groups = patient_groups(samples.cohort, samples.table, options.group) if options.group else samples.groups
@@ -255,5 +255,5 @@ def _drawn(experiment: ProbeExperiment, options: ProbeOptions) -> list[Fold]:
     return [fold for seed in options.all_seeds for fold in folds.sklearn_folds(classes, groups, options.folds, seed)]
 
 
-def _for_each_seed(fixed: list[Fold], options: ProbeOptions) -> list[Fold]:
+def _for_each_seed(fixed: list[FoldRows], options: ProbeOptions) -> list[FoldRows]:
     return [replace(fold, seed=seed) for seed in options.all_seeds for fold in fixed]

@@ -23,7 +23,7 @@ def plan_training(snapshot: Snapshot, options: TrainOptions) -> Experiment[Objec
     if options.per == "tile":
         raise UsageError("An aggregator learns from bags, so --per is slide or patient. For tiles use `probe`.")
     preset, tests = options.training(), planning.external_cohorts(snapshot, options)
-    if status := events.Status.of(vars(options)):
+    if status := events.EventColumn.of(vars(options)):
         status.require_fitting_name()
     labelled = planning.selected(snapshot, options.cohort, options.where, {"label": options.label}, status=status)
     given = None

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from tilebank.errors import InputError, listing
-from tilebank.evaluate.experiment.folds import NO_ROWS, Fold, require_apart
+from tilebank.evaluate.experiment.folds import NO_ROWS, FoldRows, require_apart
 from tilebank.evaluate.experiment.samples import Rows, Samples
 from tilebank.evaluate.experiment.targets import named_by_value
 from tilebank.query.cohort import Cohort
@@ -40,12 +40,12 @@ def of_tiles(source: Any, samples: Samples) -> pl.DataFrame:
     return _from_table(source, samples.ids, samples.cohort)
 
 
-def given_folds(columns: pl.DataFrame, groups: Rows, ids: pl.DataFrame) -> list[Fold]:
+def given_folds(columns: pl.DataFrame, groups: Rows, ids: pl.DataFrame) -> list[FoldRows]:
     """The folds of a split. Each column holds train, val and test, or the fold in which a row is tested.
 
     Without a test part, the validation part is the one reported.
     """
-    folds: list[Fold] = []
+    folds: list[FoldRows] = []
     for column in columns:
         own = [
             fold if len(fold.test) else replace(fold, validation=NO_ROWS, test=fold.validation) for fold in _in(column)
@@ -62,7 +62,7 @@ def parts_of(column: pl.Series) -> pl.Series:
     return column.str.to_lowercase().replace_strict(PARTS, default="train").set(column.is_null(), None)
 
 
-def _in(column: pl.Series) -> Iterator[Fold]:
+def _in(column: pl.Series) -> Iterator[FoldRows]:
     values = column.str.to_lowercase()
     values = values.replace(named_by_value(values.drop_nulls().unique()))
     distinct = sorted(values.drop_nulls().unique(), key=_natural_order)
@@ -72,10 +72,10 @@ def _in(column: pl.Series) -> Iterator[Fold]:
 
     if PARTS.keys() >= set(distinct):
         parts = parts_of(values)
-        yield Fold(0, rows(parts == "train"), rows(parts == "validation"), rows(parts == "test"))
+        yield FoldRows(0, rows(parts == "train"), rows(parts == "validation"), rows(parts == "test"))
     elif PARTS.keys().isdisjoint(distinct) and len(distinct) <= MAX_FOLDS:
         for value in distinct:
-            yield Fold(0, rows(values != value), NO_ROWS, rows(values == value))
+            yield FoldRows(0, rows(values != value), NO_ROWS, rows(values == value))
     else:
         raise InputError(
             f"The split {column.name!r} has the values {listing(distinct)}. "

@@ -54,7 +54,7 @@ class Participants:
     models: tuple[str, ...] = ()
     tiling: str | None = None
     per: str = "patient"
-    status: events.Status | None = None
+    status: events.EventColumn | None = None
     meanings: dict[str, bool] = field(default_factory=dict)  # of the status column's values, once they are read
     without_normal: bool = False  # normal tissue stays out unless it is asked for
 
@@ -65,7 +65,7 @@ class Participants:
         cohort: Cohorts,
         where: str | None = None,
         labels: Mapping[str, str] | None = None,
-        status: events.Status | None = None,
+        status: events.EventColumn | None = None,
         without_normal: bool | None = None,
     ) -> Self:
         """Those who are selected and meet the condition. By default the labels decide about normal tissue."""

@@ -8,7 +8,7 @@ import polars as pl
 
 from tilebank.errors import InputError, listing
 from tilebank.evaluate.experiment import events, given_splits, targets
-from tilebank.evaluate.experiment.folds import Fold
+from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.participants import Participants, name_of
 from tilebank.evaluate.experiment.samples import patient_groups
 from tilebank.evaluate.objectives import Classes, Objective, SeveralNumbers
@@ -41,7 +41,7 @@ def selected(
     where: str | None,
     labels: Mapping[str, str],
     *,
-    status: events.Status | None = None,
+    status: events.EventColumn | None = None,
     without_normal: bool | None = None,
     of_tiles: bool = False,
 ) -> Participants:
@@ -72,7 +72,7 @@ class GivenSplit:
         places = participants.slides.select(SLIDE).join(self.slides.with_row_index(), on=SLIDE, maintain_order="left")
         return self.columns[places["index"]]
 
-    def folds(self, participants: Participants) -> list[Fold]:
+    def folds(self, participants: Participants) -> list[FoldRows]:
         """Its folds, over the participants' slides."""
         groups = patient_groups(participants.cohort, participants.slides)
         return given_splits.given_folds(self.columns_for(participants), groups, participants.slides)

@@ -18,7 +18,7 @@ RASTER_PX, PANEL_INCHES, COLUMNS = 1200, 4.2, 4
 
 
 @dataclass(frozen=True)
-class Scale:
+class ColourScale:
     """Fixed, so that a colour means the same on every slide."""
 
     colours: Colormap | str
@@ -27,11 +27,11 @@ class Scale:
     meaning: str
 
 
-def evidence_scale(against: str, towards: str, meaning: str) -> Scale:
-    return Scale(EVIDENCE, Normalize(-1, 1), {-1: f"-1\n{against}", 0: "0\nnone", 1: f"+1\n{towards}"}, meaning)
+def evidence_scale(against: str, towards: str, meaning: str) -> ColourScale:
+    return ColourScale(EVIDENCE, Normalize(-1, 1), {-1: f"-1\n{against}", 0: "0\nnone", 1: f"+1\n{towards}"}, meaning)
 
 
-ATTENTION = Scale(
+ATTENTION = ColourScale(
     "viridis",
     LogNorm(0.1, 100),
     {0.1: "≤0.1×", 1: "1×", 10: "10×", 100: "≥100×"},
@@ -45,7 +45,7 @@ class Panel:
     xy: NDArray
     tile_um: float
     values: NDArray
-    scale: Scale
+    scale: ColourScale
 
 
 @dataclass(frozen=True)

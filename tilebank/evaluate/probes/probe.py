@@ -5,7 +5,7 @@ import xxhash
 
 from tilebank.errors import count, listing
 from tilebank.evaluate.experiment.experiment import Experiment
-from tilebank.evaluate.experiment.folds import Fold
+from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment, compared_models, plan_probe
 from tilebank.evaluate.objectives import Objective
 from tilebank.evaluate.options import ProbeOptions
@@ -57,7 +57,7 @@ def _fit(experiment: ProbeExperiment, options: ProbeOptions, model: str) -> list
     """The scores of each fold. Those that would come out the same are fitted once."""
     protocol = PROTOCOLS[options.protocol]
 
-    def identity(fold: Fold) -> tuple[int, ...]:
+    def identity(fold: FoldRows) -> tuple[int, ...]:
         sides = (xxhash.xxh3_128_intdigest(rows.tobytes()) for rows in fold.parts.values())
         return (*sides, fold.seed if protocol.seeded else 0)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilebank.evaluate.experiment.folds import NO_ROWS, Fold, groups_by_class, sklearn_folds
+from tilebank.evaluate.experiment.folds import NO_ROWS, FoldRows, groups_by_class, sklearn_folds
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment
 from tilebank.evaluate.experiment.samples import Rows
 from tilebank.evaluate.objectives import Classes, SeveralNumbers
@@ -28,7 +28,7 @@ class FoldScores:
 
 
 def _logistic(
-    experiment: ProbeExperiment, options: ProbeOptions, model: str, folds: Sequence[Fold]
+    experiment: ProbeExperiment, options: ProbeOptions, model: str, folds: Sequence[FoldRows]
 ) -> Iterator[FoldScores]:
     x = experiment.samples.vectors(model)
     for fold in folds:
@@ -47,7 +47,9 @@ def _logistic(
         yield FoldScores(scores, chosen={"c": probe.C_})
 
 
-def _sgd(experiment: ProbeExperiment, options: ProbeOptions, model: str, folds: Sequence[Fold]) -> Iterator[FoldScores]:
+def _sgd(
+    experiment: ProbeExperiment, options: ProbeOptions, model: str, folds: Sequence[FoldRows]
+) -> Iterator[FoldScores]:
     from tilebank.evaluate.feed import pick_device
     from tilebank.evaluate.probes import sgd
 
@@ -62,7 +64,7 @@ def _sgd(experiment: ProbeExperiment, options: ProbeOptions, model: str, folds: 
 
 
 def _ridge(
-    experiment: ProbeExperiment, options: ProbeOptions, model: str, folds: Sequence[Fold]
+    experiment: ProbeExperiment, options: ProbeOptions, model: str, folds: Sequence[FoldRows]
 ) -> Iterator[FoldScores]:
     assert isinstance(experiment.objective, SeveralNumbers)
     x, y, ids = experiment.samples.vectors(model), experiment.targets, experiment.samples.ids
@@ -80,7 +82,7 @@ def _ridge(
 
 
 def _abmil(
-    experiment: ProbeExperiment, options: ProbeOptions, model: str, folds: Sequence[Fold]
+    experiment: ProbeExperiment, options: ProbeOptions, model: str, folds: Sequence[FoldRows]
 ) -> Iterator[FoldScores]:
     from tilebank.evaluate.feed import Feed
     from tilebank.evaluate.trainer import fit, predict_outputs
@@ -97,7 +99,7 @@ def _abmil(
         yield FoldScores(scores, chosen={"epoch": fitted.best_epoch})
 
 
-def _with_quarter_aside(experiment: ProbeExperiment, fold: Fold) -> tuple[Rows, Rows]:
+def _with_quarter_aside(experiment: ProbeExperiment, fold: FoldRows) -> tuple[Rows, Rows]:
     """The rows to train and validate on: a quarter of the patients choose the epoch, if every class can spare one."""
     y, groups = experiment.targets[fold.train], experiment.samples.groups[fold.train]
     if groups_by_class(y, groups)[np.unique(y)].min() < 4:
@@ -110,7 +112,7 @@ def _with_quarter_aside(experiment: ProbeExperiment, fold: Fold) -> tuple[Rows, 
 class Protocol:
     """How a probe is fitted, and its `settings` for the record. Unless it is `seeded`, a split is fitted once."""
 
-    fit: Callable[[ProbeExperiment, ProbeOptions, str, Sequence[Fold]], Iterator[FoldScores]]
+    fit: Callable[[ProbeExperiment, ProbeOptions, str, Sequence[FoldRows]], Iterator[FoldScores]]
     settings: Callable[[ProbeOptions], dict[str, Any]]
     seeded: bool = False
 

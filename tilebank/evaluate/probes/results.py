@@ -8,7 +8,7 @@ import polars as pl
 
 from tilebank.errors import count
 from tilebank.evaluate import metrics
-from tilebank.evaluate.experiment.folds import Fold
+from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment, with_mean_token
 from tilebank.evaluate.experiment.samples import Samples
 from tilebank.evaluate.objectives import Classes
@@ -34,13 +34,13 @@ def tables(experiment: ProbeExperiment, fitted: dict[str, list[FoldScores]], met
     }
 
 
-def _keys(fold: Fold, **first: str) -> pl.DataFrame:
+def _keys(fold: FoldRows, **first: str) -> pl.DataFrame:
     numbers = {"shots": fold.shots, "seed": fold.seed, "fold": fold.number}
     return pl.DataFrame(first | numbers, schema_overrides=dict.fromkeys(numbers, pl.Int64))
 
 
 def _score(
-    experiment: ProbeExperiment, model: str, fold: Fold, result: FoldScores
+    experiment: ProbeExperiment, model: str, fold: FoldRows, result: FoldScores
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """One row of metrics, and its details: a row for each test sample, or for each gene."""
     truth, objective = experiment.targets[fold.test], experiment.objective
@@ -89,7 +89,7 @@ def summarise(scores: pl.DataFrame, metric: str) -> pl.DataFrame:
     return pl.concat([summary, *better])
 
 
-def _sides(samples: Samples, folds: Sequence[Fold]) -> pl.DataFrame:
+def _sides(samples: Samples, folds: Sequence[FoldRows]) -> pl.DataFrame:
     """A row for each patient in each fold. Patches without a patient are listed one by one, unless they only train."""
     ids = samples.ids.select("cohort", "patient_id")
     if samples.anonymous.any():

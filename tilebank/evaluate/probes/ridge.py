@@ -12,7 +12,7 @@ from sklearn.preprocessing import StandardScaler
 Array = NDArray[Any]
 
 COMPONENTS, GENES = 256, 50
-LEAST_SHARE = 0.1  # of a section's spots in which a gene must be seen
+MIN_SHARE = 0.1  # of a section's spots in which a gene must be seen
 
 
 def ridge_pipeline(rows: int, width: int, genes: int) -> Pipeline:
@@ -29,5 +29,5 @@ def variable_genes(expression: Array, rows: Array, sections: Array) -> Array:
         values = expression[rows[sections[rows] == section]]
         sums += values.sum(0, dtype=float)
         squares += np.einsum("ij,ij->j", values, values, dtype=float)
-        common = common & (np.count_nonzero(values, axis=0) >= LEAST_SHARE * len(values))
+        common = common & (np.count_nonzero(values, axis=0) >= MIN_SHARE * len(values))
     return np.sort(np.lexsort((sums**2 / len(rows) - squares, ~common))[:GENES])

@@ -28,7 +28,7 @@ MEANINGS = {
     "pearson": "Pearson r is 1 where predictions follow the measured values exactly, and 0 where they are unrelated.",
     "c_index": "The C-index is the chance that the patient who fails first has the higher risk: 0.5 is a guess.",
 }
-MOST_WARNINGS = 5
+MAX_WARNINGS = 5
 
 
 def report(folder: str | os.PathLike[str], *, store: Any = None) -> Path:
@@ -106,9 +106,9 @@ def _summary(overview: Overview, tasks: Tasks) -> None:
     unfinished = len(record["cells"]) - len(overview.results.cells)
     notes = [f"This study is unfinished: {unfinished:,} of {count(len(record['cells']), 'run')} are missing."]
     notes = [*notes[: bool(unfinished)], *tasks.warnings, *record["notes"]]
-    page.items(notes[:MOST_WARNINGS], "warnings")
+    page.items(notes[:MAX_WARNINGS], "warnings")
     for title, rest in (
-        ("More warnings", notes[MOST_WARNINGS:]),
+        ("More warnings", notes[MAX_WARNINGS:]),
         ("Left out of the study", [f"{what}: {why}" for what, why in record["left_out"].items()]),
     ):
         if rest:

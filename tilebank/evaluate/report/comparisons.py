@@ -7,7 +7,7 @@ from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.findings import Findings
 from tilebank.evaluate.report.overview import Overview, matrix
 
-SIGNIFICANT, MOST_TESTS_LISTED = 0.05, 15
+SIGNIFICANT, MAX_TESTS_LISTED = 0.05, 15
 TALLIES = ("wins", "losses", "holm wins", "holm losses")
 
 
@@ -23,7 +23,7 @@ def differences(overview: Overview, findings: Findings) -> None:
     )
     page.save("delong", tests)
     page.save("wins", wins)
-    if len(tests) <= MOST_TESTS_LISTED:
+    if len(tests) <= MAX_TESTS_LISTED:
         return page.table(tests.drop("z"))
     page.text(
         f"Of {count(tests['task'].n_unique(), 'task')} with two classes, the number in which the row's model beats "

@@ -22,7 +22,7 @@ STYLE: Any = {
 # The first six stay apart for colour-blind readers.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", *colormaps["tab20b"](range(20))]
 MARKERS = "oDs^vP"
-LEAST_SPAN = 0.05  # of an axis or a colour scale of scores, so that a tie does not look like a lead
+MIN_SPAN = 0.05  # of an axis or a colour scale of scores, so that a tie does not look like a lead
 Scatter = tuple[dict[str, Any], pl.DataFrame]  # a correlation's row, and its points' `model`, `x` and `score`
 
 
@@ -63,7 +63,7 @@ def dots(frame: pl.DataFrame, axis: str, rows: Sequence[str]) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator(3))
         axes.margins(x=0.2)
         low, high = axes.get_xlim()
-        axes.set_xlim(min(low, (low + high - LEAST_SPAN) / 2), max(high, (low + high + LEAST_SPAN) / 2))
+        axes.set_xlim(min(low, (low + high - MIN_SPAN) / 2), max(high, (low + high + MIN_SPAN) / 2))
         axes.grid()
     if len(series) > 1:
         all_axes[-1].legend(all_axes[-1].containers, map(short, series), loc="upper left", bbox_to_anchor=(1, 1))

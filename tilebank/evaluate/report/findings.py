@@ -15,7 +15,7 @@ from tilebank.evaluate import metrics, statistics
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.report.results import Predictions, paired
 
-WORST, FEWEST_AT_A_SITE = 50, 10
+WORST, MIN_AT_A_SITE = 50, 10
 Row = dict[str, Any]
 
 
@@ -165,7 +165,7 @@ def _cases(models: dict[str, Predictions]) -> dict[str, list[Row]]:
 def _sites(predictions: Predictions, label: str, sites: pl.DataFrame) -> Iterator[Row]:
     """The best model's results at each site, and a test of whether the site gives the label away."""
     rows = predictions.samples.select("cohort", "patient_id", truth=predictions.truth).with_row_index()
-    rows = rows.join(sites, on=["cohort", "patient_id"]).filter(pl.len().over("site") >= FEWEST_AT_A_SITE)
+    rows = rows.join(sites, on=["cohort", "patient_id"]).filter(pl.len().over("site") >= MIN_AT_A_SITE)
     if not independent(predictions) or rows["site"].n_unique() < 2 or rows["truth"].n_unique() < 2:
         return
     counts = stats.contingency.crosstab(rows["site"].to_list(), rows["truth"]).count

@@ -113,7 +113,7 @@ class Overview:
         tasks = list(dict.fromkeys([task for own in kinds.values() for task in tasks if task in own] + tasks))
         values = matrix(self.main["task", "model", "score"], tasks, self.models)
         low, high = np.nanmin(values, 1, keepdims=True), np.nanmax(values, 1, keepdims=True)
-        shade = 0.5 + (values - (low + high) / 2) / np.maximum(high - low, figures.LEAST_SPAN)
+        shade = 0.5 + (values - (low + high) / 2) / np.maximum(high - low, figures.MIN_SPAN)
         figure = figures.grid(values, tasks, self.models, "{:.2f}".format, shade)
         caption = f"The {self.metric} of each task, by kind and then from easy to hard. Darker is better within a row."
         self.page.figure(figure, caption, "tasks")

@@ -25,7 +25,7 @@ from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
 
 SITES = ("site", "scanner", "centre", "center", "hospital", "institution", "tissue_source_site")
-FEW_CASES, RARE, MOST_CURVES, MOST_MAPS, SHOWN_ERRORS = 10, 0.155, 5, 3, 8
+FEW_CASES, RARE, MAX_CURVES, MAX_MAPS, SHOWN_ERRORS = 10, 0.155, 5, 3, 8
 TELLING_SITE = (pl.col("p") < 0.01) & (pl.col("cramers v") > 0.3)
 
 
@@ -73,7 +73,7 @@ class Tasks:
                 page.items([flaw], "warnings")
             with page.box("beside"):
                 if first and not isinstance(first.objective, Survival):
-                    figure = figures.fit(dict(list(models.items())[:MOST_CURVES]))
+                    figure = figures.fit(dict(list(models.items())[:MAX_CURVES]))
                     page.figure(figure, "Predictions averaged over the folds.", f"fit-{self.slug(task)}")
                 self._scores(task, scores)
             errors = self.findings.table("errors", task).head(SHOWN_ERRORS)
@@ -223,7 +223,7 @@ def _heatmap(snapshot: Snapshot, runs: dict[str, Run], case: dict[str, Any]) -> 
     slide, maps, causes = heatmap.find_slide(snapshot, name, case["cohort"]), list[heatmap.SlideMap](), []
     for model, run in runs.items():
         try:
-            maps += [heatmap.map_slide(snapshot, run, model, slide, None)] if len(maps) < MOST_MAPS else []
+            maps += [heatmap.map_slide(snapshot, run, model, slide, None)] if len(maps) < MAX_MAPS else []
         except DamagedRunError:
             raise
         except TilebankError as error:  # PRISM's latents, for one, have no positions

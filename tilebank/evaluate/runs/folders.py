@@ -13,7 +13,7 @@ from tilebank.output.files import write_file
 
 FORMAT = 1
 RECORD = "run.json"
-Record = dict[str, Any]
+RunRecord = dict[str, Any]
 
 
 class DamagedRunError(InputError):
@@ -59,7 +59,7 @@ def write_record(folder: Path, record: Mapping[str, Any]) -> None:
     write_file(folder / RECORD, json.dumps(plain, indent=2, ensure_ascii=False).encode() + b"\n")
 
 
-def read_record(folder: Path) -> Record:
+def read_record(folder: Path) -> RunRecord:
     path = folder / RECORD
     try:
         record = json.loads(path.read_bytes())
@@ -94,7 +94,7 @@ def read_file(folder: Path, record: Mapping[str, Any], name: str) -> bytes:
     return content
 
 
-def write_files(folder: Path, record: Record, contents: Mapping[str, bytes]) -> None:
+def write_files(folder: Path, record: RunRecord, contents: Mapping[str, bytes]) -> None:
     """Write files of an unfinished run, and add their hashes to `record`.
 
     The record goes first, so that a kill never leaves a whole file that it does not know.
@@ -105,7 +105,7 @@ def write_files(folder: Path, record: Record, contents: Mapping[str, bytes]) -> 
         write_file(folder / name, content)
 
 
-def claim(out: str | os.PathLike[str], kind: str) -> tuple[Path, Record | None]:
+def claim(out: str | os.PathLike[str], kind: str) -> tuple[Path, RunRecord | None]:
     """The folder for a run, and the record of an earlier run of that kind in it. Anything else there is refused."""
     folder = Path(out).expanduser()
     if (folder / RECORD).exists():

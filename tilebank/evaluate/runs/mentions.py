@@ -15,7 +15,7 @@ import polars as pl
 
 from tilebank.errors import InputError
 from tilebank.evaluate.runs import folders
-from tilebank.evaluate.runs.folders import RECORD, Record
+from tilebank.evaluate.runs.folders import RECORD, RunRecord
 from tilebank.names import identifier, person, split_names
 from tilebank.output.spreadsheets import unescape_formulas
 from tilebank.store.ledger.events import decode
@@ -114,9 +114,9 @@ class Search:
         self.found = [found[path] for path in sorted(found)]
         self.unread = sorted(set(self.unread))
 
-    def _runs(self, places: Iterable[Path]) -> dict[Path, tuple[str, Record, list[Path]]]:
+    def _runs(self, places: Iterable[Path]) -> dict[Path, tuple[str, RunRecord, list[Path]]]:
         """Each run folder's kind and record, and its files but for those of the runs within it."""
-        runs: dict[Path, tuple[str, Record, list[Path]]] = {}
+        runs: dict[Path, tuple[str, RunRecord, list[Path]]] = {}
         seen: set[Path] = set()
         # The outermost go first, so that a place within a run does not take its files from it.
         for place in sorted(places, key=lambda place: len(place.resolve().parts)):
@@ -136,7 +136,7 @@ class Search:
     def _locked(self, error: OSError) -> None:
         self.unread.append(Path(error.filename))
 
-    def _recognised(self, folder: Path, names: set[str]) -> tuple[str, Record] | None:
+    def _recognised(self, folder: Path, names: set[str]) -> tuple[str, RunRecord] | None:
         if RECORD in names:
             try:
                 record = folders.read_record(folder)
@@ -154,7 +154,7 @@ class Search:
 class _Reader:
     """Looks through the files of one run folder. `naming` gets those that name the person."""
 
-    def __init__(self, who: Withdrawn, folder: Path, record: Record, unread: list[Path]) -> None:
+    def __init__(self, who: Withdrawn, folder: Path, record: RunRecord, unread: list[Path]) -> None:
         self.who, self.folder, self.record, self.unread = who, folder, record, unread
         self.naming: set[str] = set()
         snapshot, origins, store = who.snapshot, record.get("origins", {}), record.get("store", {})
@@ -325,7 +325,7 @@ class _Reader:
         return any(word in known or self.who.has("slide_id", word) for word in words if word and not word.isdigit())
 
 
-def _cohorts_read(record: Record) -> set[str]:
+def _cohorts_read(record: RunRecord) -> set[str]:
     if record["kind"] == "study":
         tested = (name for cell in record["cells"] for name in cell["cohorts"])
         return set(split_names([*(task["cohort"] for task in record["tasks"]), *tested]))

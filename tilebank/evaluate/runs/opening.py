@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from tilebank.evaluate.runs import folders
-from tilebank.evaluate.runs.folders import RECORD, DamagedRunError, Record
+from tilebank.evaluate.runs.folders import RECORD, DamagedRunError, RunRecord
 from tilebank.evaluate.runs.probe_run import ProbeRun
 from tilebank.evaluate.runs.run_folder import RunFolder
 from tilebank.evaluate.runs.training_run import Run
 
 
-def run_of(folder: Path, record: Record) -> RunFolder:
+def run_of(folder: Path, record: RunRecord) -> RunFolder:
     """The run that a record describes."""
     if record["kind"] not in (Run.kind, ProbeRun.kind):
         raise DamagedRunError.of(folder / RECORD, "it is of neither `train` nor `probe`")

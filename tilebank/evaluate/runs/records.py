@@ -8,21 +8,21 @@ from typing import Any
 
 from tilebank.evaluate.experiment.experiment import Experiment, features
 from tilebank.evaluate.runs import local_paths
-from tilebank.evaluate.runs.folders import FORMAT, Record
+from tilebank.evaluate.runs.folders import FORMAT, RunRecord
 from tilebank.names import split_names
 from tilebank.store.snapshot import Snapshot
 
 LEFT_OUT = "left out"  # a record's `normal_tissue`. An older one has none, and kept it.
 
 
-def heading(snapshot: Snapshot, kind: str, folder: Path) -> Record:
+def heading(snapshot: Snapshot, kind: str, folder: Path) -> RunRecord:
     """How every `run.json` begins. The store's location is the way to it from the run's folder."""
     location = local_paths.relative_to(folder, snapshot.folder.root)
     store = {"location": location, "uuid": snapshot.uuid, "version": snapshot.version}
     return {"format": FORMAT, "kind": kind, "tilebank": version("tilebank"), "store": store}
 
 
-def describe(experiment: Experiment, settings: Mapping[str, Any], method: dict[str, Any]) -> Record:
+def describe(experiment: Experiment, settings: Mapping[str, Any], method: dict[str, Any]) -> RunRecord:
     """The part of `run.json` that `train` and `probe` share. `settings` are the options, in the command's own terms."""
     snapshot, training = experiment.snapshot, experiment.participants[0]
     cohorts = {}

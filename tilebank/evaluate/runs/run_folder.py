@@ -11,7 +11,7 @@ import polars as pl
 from tilebank.evaluate.experiment.experiment import Experiment
 from tilebank.evaluate.objectives import Classes, Objective
 from tilebank.evaluate.runs import folders, unhashed
-from tilebank.evaluate.runs.folders import RECORD, DamagedRunError, Record
+from tilebank.evaluate.runs.folders import RECORD, DamagedRunError, RunRecord
 from tilebank.evaluate.runs.tables import csv_bytes, read_csv
 from tilebank.output.progress import log
 from tilebank.query.labels.catalog import IDS
@@ -22,7 +22,7 @@ class RunFolder(ABC):
     """The folder of one run, and its `run.json` as `record`. Each file is checked against its hash as it is read."""
 
     path: Path
-    record: Record
+    record: RunRecord
     kind: ClassVar[str]  # the command that writes it
 
     @property

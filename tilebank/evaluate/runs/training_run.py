@@ -76,9 +76,9 @@ class Run(RunFolder):
         return range(self.record["folds"])
 
     @property
-    def status(self) -> events.Status | None:
+    def status(self) -> events.EventColumn | None:
         """For survival, the column that tells events from censoring."""
-        return events.Status.of(self.settings)
+        return events.EventColumn.of(self.settings)
 
     @property
     def leaves_normal_out(self) -> bool:

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 
-from tilebank.evaluate.runs.folders import Record
+from tilebank.evaluate.runs.folders import RunRecord
 
-MOST_ZEROS = 16  # in a matrix that started from random numbers
+MAX_ZEROS = 16  # in a matrix that started from random numbers
 Tables = Callable[[str], pl.DataFrame]
 
 
-def files_of(record: Record) -> list[str]:
+def files_of(record: RunRecord) -> list[str]:
     """Those that a finished run has, and that later results rest on."""
     if record["kind"] == "probe":
         return ["summary.csv", "metrics.csv", "folds.csv", "predictions.csv" if "classes" in record else "genes.csv"]
@@ -19,7 +19,7 @@ def files_of(record: Record) -> list[str]:
     return tables + [f"fold-{fold}/weights.safetensors" for fold in range(record["folds"])]
 
 
-def has_its_keys(record: Record) -> bool:
+def has_its_keys(record: RunRecord) -> bool:
     """Whether a `train` record has the entries that are read from it, but for those of its preset."""
     try:
         parts = [
@@ -47,12 +47,12 @@ def looks_whole(name: str, content: bytes) -> bool:
         tensors = load(content)
     except SafetensorError:
         return False
-    zeroed = any(each.ndim == 2 and (each == 0).sum() > MOST_ZEROS for each in tensors.values())
+    zeroed = any(each.ndim == 2 and (each == 0).sum() > MAX_ZEROS for each in tensors.values())
     finite = all(np.isfinite(each).all() for each in tensors.values())
     return finite and not zeroed and bool(tensors.get("spread"))  # the file's last number, and never 0
 
 
-def has_its_rows(name: str, frame: pl.DataFrame, record: Record, tables: Tables) -> bool:
+def has_its_rows(name: str, frame: pl.DataFrame, record: RunRecord, tables: Tables) -> bool:
     """Whether a table has as many rows as the record, or another of the run's `tables`, calls for."""
     try:
         return (_of_probe if record["kind"] == "probe" else _of_training)(name, frame, record, tables)
@@ -62,7 +62,7 @@ def has_its_rows(name: str, frame: pl.DataFrame, record: Record, tables: Tables)
         return True
 
 
-def _of_training(name: str, frame: pl.DataFrame, record: Record, tables: Tables) -> bool:
+def _of_training(name: str, frame: pl.DataFrame, record: RunRecord, tables: Tables) -> bool:
     cohorts, folds = record["cohorts"], record["folds"]
     trained, *tested = cohorts.values()
     match name:
@@ -87,11 +87,11 @@ def _of_training(name: str, frame: pl.DataFrame, record: Record, tables: Tables)
     return whole and len(frame) - len(own) == folds * sum(map(_bags, tested))
 
 
-def _bags(cohort: Record) -> int:
+def _bags(cohort: RunRecord) -> int:
     return cohort["slides" if cohort["per"] == "slide" else "patients"]
 
 
-def _of_probe(name: str, frame: pl.DataFrame, record: Record, tables: Tables) -> bool:
+def _of_probe(name: str, frame: pl.DataFrame, record: RunRecord, tables: Tables) -> bool:
     settings = record["settings"]
     fits = len(settings["models"]) * (1 + len(settings["shots"]))
     match name:

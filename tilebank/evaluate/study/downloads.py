@@ -19,7 +19,7 @@ from tilebank.ingest.spots.ingest import ingest_spots
 from tilebank.ingest.tables.read import read_table
 from tilebank.names import split_names
 from tilebank.output.progress import log
-from tilebank.query.engine.session import Engine
+from tilebank.query.engine.session import SqlEngine
 from tilebank.store.bank import Bank
 
 DEPTH = 4  # of the search for a marker. Any deeper, it would list millions of patches.
@@ -80,7 +80,7 @@ def _ingest(bank: Bank, task: Task, download: Download, root: Path, device: str 
     tables = {"sheet": _sheet(matches(download.sheet), download.header)} if download.sheet else {}
 
     def table(**files: list[str]) -> pl.DataFrame:
-        engine = Engine(tables | {"files": pl.DataFrame(files)} if files else tables)
+        engine = SqlEngine(tables | {"files": pl.DataFrame(files)} if files else tables)
         if (rows := engine.frame(task.filled(download.table))).is_empty():
             raise InputError(f"The files in {listing(paths)} are not laid out as {download.source} gives them.")
         return _drawn(rows, **download.draw) if download.draw else rows

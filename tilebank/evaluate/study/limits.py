@@ -5,10 +5,10 @@ import re
 from tilebank.errors import InputError
 
 # The benchmark paper's study has 23 tasks, 22 models, 5,456 runs and 27,280 fits, in 9 kB.
-MOST_RUNS, MOST_FITS, MOST_TASKS, MOST_MODELS = 100_000, 2_000_000, 5_000, 2_000
-MOST_BYTES, MOST_INHERITED_BYTES = 1_000_000, 10_000_000
-MOST_JOINED = 100  # models or cohorts in one `a+b`
-MOST_EPOCHS = MOST_BAG_TILES = 1_000_000
+MAX_RUNS, MAX_FITS, MAX_TASKS, MAX_MODELS = 100_000, 2_000_000, 5_000, 2_000
+MAX_BYTES, MAX_INHERITED_BYTES = 1_000_000, 10_000_000
+MAX_JOINED = 100  # models or cohorts in one `a+b`
+MAX_EPOCHS = MAX_BAG_TILES = 1_000_000
 # tomllib's memory grows with the square of the parts of a dotted key.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 

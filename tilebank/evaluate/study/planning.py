@@ -24,7 +24,7 @@ from tilebank.store.snapshot import Snapshot
 
 
 @dataclass
-class Planner:
+class StudyPlanner:
     """`left_out` and `notes` go into the report. Any of `problems` stops the study before it starts."""
 
     study: Study
@@ -57,7 +57,7 @@ class Planner:
 
     def _task(self, task: Task) -> None:
         task.check_options()
-        if status := events.Status.of(task.train):
+        if status := events.EventColumn.of(task.train):
             status.require_fitting_name()
         if task.download and self.study.skip_missing and task.cohort not in self.snapshot.origins:
             self.left_out[task.name] = (
@@ -148,7 +148,7 @@ class _CaseCounter:
             cohort,
             where,
             {"label": task.label},
-            status=events.Status.of(options),
+            status=events.EventColumn.of(options),
             without_normal=self.without_normal,
             of_tiles=task.probe.get("per") == "tile",
         )

@@ -20,7 +20,7 @@ from tilebank.query.cohort import Cohort, select
 from tilebank.query.engine.sql_text import words
 from tilebank.query.labels.catalog import SLIDE
 from tilebank.store import tilings
-from tilebank.store.records import Side, Vectors
+from tilebank.store.records import TileColumns, Vectors
 from tilebank.store.snapshot import Snapshot
 
 # It computed the strengths, and on a processor with AVX-512 one differed in its last digit.
@@ -49,7 +49,7 @@ def as_released(cell: Cell, task: Task, snapshot: Snapshot, out: Path) -> Cell |
 
 def _tile_labels_changed(cohort: Cohort, since: int) -> bool:
     """Its hash missed most labels of tiles."""
-    later = cohort.snapshot.table(Side).filter(pl.col("version") > since)
+    later = cohort.snapshot.table(TileColumns).filter(pl.col("version") > since)
     return not later.join(cohort.ids, on=SLIDE, how="semi").is_empty()
 
 
@@ -71,7 +71,7 @@ def _probed_data(task: Task, cohort: Cohort, model: str) -> list[Any]:
     twins = [name for name in first if first[name] == first[own[0]]]
     for kind, wanted, column in (
         (Vectors, pl.col("model").is_in(models) & pl.col("tiling").is_in(own), "content"),
-        (Side, (pl.col("name") == "labels") & pl.col("tiling").is_in(twins), "checksum"),
+        (TileColumns, (pl.col("name") == "labels") & pl.col("tiling").is_in(twins), "checksum"),
     ):
         files = snapshot.table(kind).filter(wanted).join(cohort.ids, on=SLIDE, how="semi")
         data.append(files[*SLIDE, column].sort(pl.all()).write_csv())

@@ -20,13 +20,13 @@ from tilebank.names import as_list, split_names
 from tilebank.options import takes
 from tilebank.output.files import write_file
 from tilebank.output.progress import log, progress, text_table
-from tilebank.parallel.cluster import Team
+from tilebank.parallel.cluster import Cluster
 from tilebank.parallel.memory import available_memory
 from tilebank.parallel.pool import WorkerLost
 from tilebank.store.bank import Bank
 
 if TYPE_CHECKING:
-    from tilebank.evaluate.study.planning import Planner
+    from tilebank.evaluate.study.planning import StudyPlanner
 
 PathLike = str | os.PathLike[str]
 CHECKING_THREADS = 8  # they mostly wait for a shared file system
@@ -44,7 +44,7 @@ def benchmark(bank: Bank, options: BenchmarkOptions) -> pl.DataFrame:
     """
     downloads, device = options.downloads, options.device
     from tilebank.evaluate.study.downloads import ingest_downloads
-    from tilebank.evaluate.study.planning import Planner
+    from tilebank.evaluate.study.planning import StudyPlanner
     from tilebank.parallel.shards import Shard
 
     spec, text = read_study(options.study, as_list(options.models))
@@ -53,7 +53,7 @@ def benchmark(bank: Bank, options: BenchmarkOptions) -> pl.DataFrame:
     if downloads is not None and not (bank.started or failures or options.dry_run):
         raise InputError(f"None of the study's data sets is in {downloads}. Give the folder that holds them.")
     location = f"{bank.folder.root}@{bank.refresh().version}"
-    plan = Planner(spec, (Bank(location) if bank.started else bank).snapshot, folder)
+    plan = StudyPlanner(spec, (Bank(location) if bank.started else bank).snapshot, folder)
     plan.check(may_be_empty=options.dry_run and downloads is not None)
     mine = [cell for cell in plan.cells if cell.name in part]
     left = _unfinished(mine, folder)
@@ -114,7 +114,7 @@ def _keep_copy(study: Study, text: str, source: Path, folder: Path) -> None:
 
 
 def _run(
-    plan: "Planner", left: list[Cell], make: Any, device: str | None, workers: int | None, ray: str | None
+    plan: "StudyPlanner", left: list[Cell], make: Any, device: str | None, workers: int | None, ray: str | None
 ) -> dict[str, str]:
     """Those that want a GPU go first. Returns the cause for each cell that failed."""
     failures, said = {}, set(plan.notes)
@@ -124,7 +124,7 @@ def _run(
                 continue
             fitting = len(cells) if ray or workers else available_memory() // max(cell.memory for cell in cells)
             most = max(1, min(len(cells), fitting))
-            with Team(make, workers=workers, gpus=gpus, ray=ray, cores=plan.study.threads, most=most) as team:
+            with Cluster(make, workers=workers, gpus=gpus, ray=ray, cores=plan.study.threads, most=most) as team:
                 for cell, result in team.run(cells):
                     cause, warnings = (f"Its worker {result}.", []) if isinstance(result, WorkerLost) else result
                     for warning in sorted({f"{cell.task}: {warning}" for warning in warnings} - said):
@@ -153,7 +153,7 @@ def _claim(out: PathLike) -> Path:
     return folder
 
 
-def _announce(plan: "Planner", cells: list[Cell], left: list[Cell]) -> None:
+def _announce(plan: "StudyPlanner", cells: list[Cell], left: list[Cell]) -> None:
     rows, by_task, to_do = [], defaultdict(list), Counter(cell.task for cell in left)
     for cell in cells:
         by_task[cell.task].append(cell)
@@ -180,7 +180,7 @@ def _states(cells: list[Cell], left: list[Cell]) -> pl.DataFrame:
     return pl.DataFrame(rows, schema, orient="row")
 
 
-def _record(plan: "Planner") -> dict[str, Any]:
+def _record(plan: "StudyPlanner") -> dict[str, Any]:
     study, snapshot = plan.study, plan.snapshot
     averages = study.averages and [list(map(stored_name, members)) for members in study.averages]
     cohorts = split_names(name for task in study.task for name in (task.cohort, *task.test))

@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilebank.evaluate.study.limits import (
-    MOST_BAG_TILES,
-    MOST_EPOCHS,
-    MOST_FITS,
-    MOST_INHERITED_BYTES,
-    MOST_JOINED,
-    MOST_RUNS,
+    MAX_BAG_TILES,
+    MAX_EPOCHS,
+    MAX_FITS,
+    MAX_INHERITED_BYTES,
+    MAX_JOINED,
+    MAX_RUNS,
     require,
 )
 from tilebank.evaluate.study.task import Task
 
 
 @dataclass
-class Size:
+class StudySize:
     """What the tasks come to. A run counts once for each test cohort, and a fit is one fold of one seed."""
 
     runs: int = 0
@@ -28,12 +28,10 @@ class Size:
         swapped = max((name.count("+") + 1 for name in task.swap.values()), default=1)
         joined = [(name.count("+") + 1) * swapped for name in task.models]
         joined += [name.count("+") + 1 for name in (task.cohort, *task.test)]
-        require(max(joined), MOST_JOINED, f"names joined by + in task {task.name!r}", "Join fewer.")
-        require(_number(task.train, "epochs"), MOST_EPOCHS, f"epochs in task {task.name!r}", "Give fewer.")
+        require(max(joined), MAX_JOINED, f"names joined by + in task {task.name!r}", "Join fewer.")
+        require(_number(task.train, "epochs"), MAX_EPOCHS, f"epochs in task {task.name!r}", "Give fewer.")
         if task.train.get("preset", "default") != "default":  # which fill short bags up to that size
-            require(
-                _number(task.train, "bag_size"), MOST_BAG_TILES, f"tiles a bag in task {task.name!r}", "Give fewer."
-            )
+            require(_number(task.train, "bag_size"), MAX_BAG_TILES, f"tiles a bag in task {task.name!r}", "Give fewer.")
 
         scored = len(set(task.models)) * (2 if task.mean_token else 1) * max(1, len(task.test))
         commands = [command for command, _ in task.methods]
@@ -43,13 +41,13 @@ class Size:
         self.runs += trainings + probes
         self.fits += (trainings + probes * repeats) * max(1, task.folds)
         self.characters += len(repr(task))
-        if self.characters > MOST_INHERITED_BYTES:
+        if self.characters > MAX_INHERITED_BYTES:
             self.require_few_runs()
-            require(self.characters, MOST_INHERITED_BYTES, "characters or more in its tasks, with what they inherit")
+            require(self.characters, MAX_INHERITED_BYTES, "characters or more in its tasks, with what they inherit")
 
     def require_few_runs(self) -> None:
-        require(self.runs, MOST_RUNS, "runs (tasks x test cohorts x models x methods x sizes)")
-        require(self.fits, MOST_FITS, "fits (runs x folds x seeds x shots)")
+        require(self.runs, MAX_RUNS, "runs (tasks x test cohorts x models x methods x sizes)")
+        require(self.fits, MAX_FITS, "fits (runs x folds x seeds x shots)")
 
 
 def _number(options: dict[str, Any], name: str) -> int:

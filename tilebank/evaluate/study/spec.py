@@ -11,7 +11,7 @@ from typing import Any, TypeVar, get_args, get_origin
 from tilebank.errors import InputError, listing
 from tilebank.evaluate.runs import local_paths
 from tilebank.evaluate.study import limits
-from tilebank.evaluate.study.size import Size
+from tilebank.evaluate.study.size import StudySize
 from tilebank.evaluate.study.task import FILE_OPTIONS, Task, is_file
 from tilebank.names import identifier, model_name, split_names
 from tilebank.options import require_known
@@ -88,7 +88,7 @@ def read_study(source: str | os.PathLike[str], models: list[str]) -> tuple[Study
     path = Path(source).expanduser()
     try:
         if path.is_file():
-            limits.require(path.stat().st_size, limits.MOST_BYTES, "bytes in its file")
+            limits.require(path.stat().st_size, limits.MAX_BYTES, "bytes in its file")
         text = path.read_text("utf-8-sig") if path.is_file() else example(os.fspath(source))
         limits.require_short_keys(text)
         data = tomllib.loads(text)
@@ -98,9 +98,9 @@ def read_study(source: str | os.PathLike[str], models: list[str]) -> tuple[Study
     require_types(_types(Task) | _types(Study), data, str(source))
     if not _fits(tables := own.pop("task", []), list[dict[str, Any]]) or not tables:
         raise InputError(f"{source} has no task. Add one under [[task]], with two brackets.")
-    limits.require(len(tables), limits.MOST_TASKS, "tasks")
+    limits.require(len(tables), limits.MAX_TASKS, "tasks")
     read: dict[str, dict[str, Any]] = {}
-    tasks, taken, size = [], set(), Size()
+    tasks, taken, size = [], set(), StudySize()
     for table in tables:
         name = str(table.get("name", table.get("label", data.get("label", "task"))))
         if identifier(name) in taken:
@@ -129,8 +129,8 @@ def read_study(source: str | os.PathLike[str], models: list[str]) -> tuple[Study
         if task.download:
             _check_download(task, f"The download of task {task.name!r}")
     listed = {stored_name(name) for task in tasks for name in task.models}
-    limits.require(len(listed), limits.MOST_MODELS, "models")
-    limits.require(len(study.averages or ()), limits.MOST_MODELS, "averages")
+    limits.require(len(listed), limits.MAX_MODELS, "models")
+    limits.require(len(study.averages or ()), limits.MAX_MODELS, "averages")
     for members in study.averages or ():
         if len(members) < 2 or not (models or listed >= set(map(stored_name, members))):
             raise InputError(f"An average takes two or more of the study's models, not {members}. Correct it.")

@@ -108,7 +108,7 @@ class Task:
         if unset := [name for name in names if name not in self.values]:
             raise InputError(f"It needs a value for ${unset[0]}. Set `{unset[0]}` under [values].")
         lengths = {name: len(str(self.values[name])) for name in set(names)}
-        limits.require(sum(lengths[name] for name in names), limits.MOST_BYTES, "characters of `values` in one text")
+        limits.require(sum(lengths[name] for name in names), limits.MAX_BYTES, "characters of `values` in one text")
         return template.safe_substitute(self.values)
 
     def rule_for(self, cohort: str) -> str:

@@ -19,9 +19,9 @@ from tilebank.store.records import Grid, Reference, Slide, TilingRule, Vectors
 from tilebank.store.references import difference, reference_of, require_repeated
 from tilebank.store.snapshot import Snapshot
 
-TILES, SLIDES, MOST_SLIDES_OPENED = 4, 3, 20
+TILES, SLIDES, MAX_SLIDES_OPENED = 4, 3, 20
 # How far a stored vector may lie from the plain network's, by the coarsest precision that computed any of its slide's.
-MOST_DIFFERENCE = {"bfloat16": 0.1, "float16": 0.04, "float32": 0.01}
+MAX_DIFFERENCE = {"bfloat16": 0.1, "float16": 0.04, "float32": 0.01}
 
 
 def require_repeatable(
@@ -39,7 +39,7 @@ def require_repeatable(
 def repeats(stored: NDArray, again: NDArray, vectors: Vectors) -> bool:
     """Whether some rows that were computed again are those of the stored `vectors`, as far as their precision goes."""
     precision = str(vectors.provenance.get("precision", "float16"))
-    most = next((most for name, most in MOST_DIFFERENCE.items() if name in precision), MOST_DIFFERENCE["float16"])
+    most = next((most for name, most in MAX_DIFFERENCE.items() if name in precision), MAX_DIFFERENCE["float16"])
     return bool(np.median(difference(stored, again)) <= most)
 
 
@@ -72,7 +72,7 @@ def _stored_tiles(
     snapshot: Snapshot, readers: Readers, model: str, files: Sequence[SlideFile]
 ) -> Iterator[tuple[Vectors, NDArray, NDArray]]:
     """For each slide that can be reached: the model's record, a few of its rows, and their tiles."""
-    for vectors, slide, tiling, file in islice(_candidates(snapshot, readers, model, files), MOST_SLIDES_OPENED):
+    for vectors, slide, tiling, file in islice(_candidates(snapshot, readers, model, files), MAX_SLIDES_OPENED):
         grid = snapshot.get(Grid, *vectors.key[:3], vectors.grid)
         if not grid or grid.layout != "tiles" or next(readers.fingerprints([file])) != slide.fingerprint:
             continue

@@ -9,7 +9,7 @@ from typing import Any
 from tilebank.errors import ConflictError
 from tilebank.ingest.options import NATIVE
 from tilebank.ingest.tiling import Tiling
-from tilebank.models.encoder import Encoder, Record, SlideEncoder
+from tilebank.models.encoder import Encoder, EncoderRecord, SlideEncoder
 from tilebank.models.tile.runner import Runner
 from tilebank.store.records import Vectors
 from tilebank.store.snapshot import Snapshot
@@ -67,7 +67,7 @@ class TileChoice:
                     chosen[record.name] = list(dict.fromkeys([*chosen[record.name], tiling]))
         return chosen | {encoder.name: chosen[encoder.name] or [usual(encoder)] for encoder in encoders}
 
-    def _tiling(self, record: Record, encoders: Sequence[Encoder]) -> Tiling:
+    def _tiling(self, record: EncoderRecord, encoders: Sequence[Encoder]) -> Tiling:
         """The tiling of a tile encoder, or of a slide encoder that reads these `encoders`."""
         makers = self.native or (isinstance(record, SlideEncoder) and "tile_um" not in self.given)
         tile_um = record.tile_um if makers and record.tile_um else self.base.tile_um

@@ -15,7 +15,7 @@ from tilebank.ingest.importers.finding import choose, find_features, names_encod
 from tilebank.ingest.importers.formats.features import Features
 from tilebank.ingest.importers.makers import other_maker, require_one_encoder
 from tilebank.ingest.importers.placing import UNPLACED
-from tilebank.ingest.importers.planning import Job, Plan, Request, plan_import, table_entry
+from tilebank.ingest.importers.planning import ImportJob, ImportPlan, ImportRequest, plan_import, table_entry
 from tilebank.ingest.importers.tilings import is_under
 from tilebank.ingest.options import ImportOptions
 from tilebank.ingest.tables.slide_table import read_slide_table
@@ -47,7 +47,10 @@ def import_features(bank: Bank, options: ImportOptions) -> pl.DataFrame:
         raise UsageError(f"{model!r} is a fixed column, so it cannot name a model. Choose another name.")
     table = read_slide_table(options.slide_table)
     run = _Import(
-        bank, Request(cohort, model, table, options.mpp, options.tile_um, options.tiling, options.axes, options.replace)
+        bank,
+        ImportRequest(
+            cohort, model, table, options.mpp, options.tile_um, options.tiling, options.axes, options.replace
+        ),
     )
     with ExitStack() as stack:
         found = find_features(paths, run.failures, stack)
@@ -77,10 +80,10 @@ def import_features(bank: Bank, options: ImportOptions) -> pl.DataFrame:
 class _Import:
     """One call of `import`, and what has become of each file."""
 
-    def __init__(self, bank: Bank, request: Request) -> None:
+    def __init__(self, bank: Bank, request: ImportRequest) -> None:
         self.bank, self.request, self.cohort, self.model = bank, request, request.cohort, request.model
         self.failures: dict[str, str] = {}
-        self.plan = Plan()
+        self.plan = ImportPlan()
         self.rounded = False
         self.dim: int | None = None
 
@@ -112,7 +115,7 @@ class _Import:
         if not (jobs or bank.started) and self.failures:
             return
         action = f"import {self.model} into {self.cohort}"
-        with Writer[Job](bank, action) as writer, progress(unit="slide", total=len(jobs)) as bar:
+        with Writer[ImportJob](bank, action) as writer, progress(unit="slide", total=len(jobs)) as bar:
             writer.begin()
             # Also for slides that are done: the table may be new.
             bank.commit(lambda now: reassignment(now, self.cohort, self.plan.patients, overrule=False), "import")
@@ -122,7 +125,7 @@ class _Import:
             bar.update(self._settle(writer.wait()))
             bank.commit(self._learned, "import")
 
-    def _settle(self, slides: list[Written[Job]]) -> int:
+    def _settle(self, slides: list[Written[ImportJob]]) -> int:
         """Note what became of these slides, and drop the rows that they supersede. Returns their number."""
         added = {written.slide.slide_id: written.vectors[0].rows for written in slides if written.vectors}
         self.plan.states |= dict.fromkeys(added, "imported")
@@ -132,7 +135,7 @@ class _Import:
             self.bank.commit(lambda snapshot: self._superseded(snapshot, moved, added), "import")
         return len(slides)
 
-    def _entries(self, job: Job) -> Iterator[Entry]:
+    def _entries(self, job: ImportJob) -> Iterator[Entry]:
         """Read a job's file. It has no entry if it is empty, or if its failure is noted."""
         with noting(self.failures, job.features.label):
             if (vectors := job.features.vectors()).size:
@@ -140,7 +143,7 @@ class _Import:
             else:
                 self.plan.states[job.slide.slide_id] = "no tissue"
 
-    def _entry(self, job: Job, vectors: np.ndarray) -> Entry:
+    def _entry(self, job: ImportJob, vectors: np.ndarray) -> Entry:
         if self.dim not in (None, vectors.shape[-1]):
             raise InputError(
                 f"Its vectors have {vectors.shape[-1]} values, not {self.dim}. Use another --model for it."
@@ -153,7 +156,7 @@ class _Import:
         job.require_inside_slide(entry.xy)
         return entry
 
-    def _superseded(self, snapshot: Snapshot, jobs: dict[str, Job], rows: dict[str, int]) -> list[Event]:
+    def _superseded(self, snapshot: Snapshot, jobs: dict[str, ImportJob], rows: dict[str, int]) -> list[Event]:
         """Rows that an earlier import left unplaced, or placed by a wrong scale, go once they have their places."""
 
         def is_superseded(old: Vectors) -> bool:

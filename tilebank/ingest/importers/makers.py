@@ -7,7 +7,7 @@ import numpy as np
 
 from tilebank.errors import ConflictError, listing
 from tilebank.ingest.importers.failures import noting
-from tilebank.ingest.importers.planning import Job, Request
+from tilebank.ingest.importers.planning import ImportJob, ImportRequest
 from tilebank.store.records import Vectors
 from tilebank.store.snapshot import Snapshot
 
@@ -21,7 +21,7 @@ class _Maker(NamedTuple):
         return cls(provenance.get("encoder"), provenance.get("proven"))
 
 
-def require_one_encoder(snapshot: Snapshot, request: Request, jobs: Sequence[Job]) -> None:
+def require_one_encoder(snapshot: Snapshot, request: ImportRequest, jobs: Sequence[ImportJob]) -> None:
     """Refuse files whose encoder is not that of the model. Only unproven files can join those of an unknown one."""
     proven = {(request.cohort, job.slide.slide_id): job for job in jobs if "proven" in job.provenance}
     held = {
@@ -46,7 +46,7 @@ def other_maker(model: str, maker: str, advice: str = "Use another --model") -> 
     return ConflictError(f"The model {model!r} has {maker}, and nothing shows that these files do. {advice}.")
 
 
-def _is_covered(snapshot: Snapshot, held: Vectors, job: Job | None, replacing: bool) -> bool:
+def _is_covered(snapshot: Snapshot, held: Vectors, job: ImportJob | None, replacing: bool) -> bool:
     """Whether a proven file will replace these stored vectors, or is what they were imported from without a proof."""
     if job is None:
         return False

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Request:
+class ImportRequest:
     """The options of one import."""
 
     cohort: str
@@ -40,7 +40,7 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class ImportJob:
     features: Features
     slide: Slide
     scale: Scale
@@ -61,8 +61,8 @@ class Job:
 
 
 @dataclass
-class Plan:
-    jobs: list[Job] = field(default_factory=list)
+class ImportPlan:
+    jobs: list[ImportJob] = field(default_factory=list)
     states: dict[str, str] = field(default_factory=dict)
     patients: dict[str, str] = field(default_factory=dict)
     forgotten: int = 0
@@ -70,12 +70,12 @@ class Plan:
 
 def plan_import(
     snapshot: Snapshot,
-    request: Request,
+    request: ImportRequest,
     found: list[Features],
     originals: Mapping[str, "Original"],
     failures: dict[str, str],
-) -> Plan:
-    plan, cohort = Plan(), request.cohort
+) -> ImportPlan:
+    plan, cohort = ImportPlan(), request.cohort
     stored = {slide.slide_id: slide for slide in snapshot.find(Slide, cohort=cohort)}
     slides: dict[str, Slide] = {}
     for features in found:
@@ -123,7 +123,9 @@ def plan_import(
                 for vectors in held[name]
             )
             features = replace(features, axes=request.axes)
-            plan.jobs.append(Job(features, slide, scale, rule, provenance, originals.get(name), outdated, is_stored))
+            plan.jobs.append(
+                ImportJob(features, slide, scale, rule, provenance, originals.get(name), outdated, is_stored)
+            )
             plan.states[name] = "unchanged"
     return plan
 
@@ -138,7 +140,7 @@ def stated_encoder(features: Features) -> str | None:
     return model_name(features.encoder) if re.fullmatch(r"\w*[^\W_][\w.+ -]{0,80}", features.encoder) else None
 
 
-def _sound_vectors(snapshot: Snapshot, request: Request) -> dict[str, list[Vectors]]:
+def _sound_vectors(snapshot: Snapshot, request: ImportRequest) -> dict[str, list[Vectors]]:
     """The model's vectors under any tiling, by slide."""
     held: dict[str, list[Vectors]] = defaultdict(list)
     for (slide_id, _), models in Stored(snapshot, request.cohort).vectors(model=request.model).items():
@@ -146,7 +148,7 @@ def _sound_vectors(snapshot: Snapshot, request: Request) -> dict[str, list[Vecto
     return held
 
 
-def _slide(features: Features, request: Request, original: "Original | None", stored: Slide | None) -> Slide:
+def _slide(features: Features, request: ImportRequest, original: "Original | None", stored: Slide | None) -> Slide:
     """A slide's own resolution, from the table or its file, comes before the one given for all."""
     slide, table = Slide(request.cohort, features.name, features.name), request.table
     if features.kind == "patient":

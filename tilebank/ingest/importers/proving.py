@@ -15,7 +15,7 @@ from tilebank.errors import ConflictError, EncoderError, InputError, count, list
 from tilebank.ingest.encoding.reencoding import cosines, encode_again, spread_rows, tiles_at
 from tilebank.ingest.importers import placing
 from tilebank.ingest.importers.failures import noting
-from tilebank.ingest.importers.planning import Job
+from tilebank.ingest.importers.planning import ImportJob
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.catalogue import resolve
 from tilebank.models.encoder import Encoder
@@ -23,14 +23,14 @@ from tilebank.models.tile.runner import Runner
 from tilebank.output.progress import log
 from tilebank.store.write.entries import Embedding, as_json
 
-SLIDES, TILES, FEWEST_TILES = 4, 16, 4  # slides of each tiling, and tiles of each slide
-MOST_SLIDES_OPENED = 20
+SLIDES, TILES, MIN_TILES = 4, 16, 4  # slides of each tiling, and tiles of each slide
+MAX_SLIDES_OPENED = 20
 # Medians on real files of six tools: 0.972 or more with the right ResNet, 0.953 at most with its weights but other
 # statistics, and under 0.4 with other weights.
-LEAST_COSINE = 0.96
+MIN_COSINE = 0.96
 # Some encoders give any two tiles a high cosine, so what sets the tiles apart must agree too. Right ones have 0.9.
-LEAST_CENTRED_COSINE = 0.7
-MOST_LENGTH_RATIO = 1.2
+MIN_CENTRED_COSINE = 0.7
+MAX_LENGTH_RATIO = 1.2
 
 
 class UnprovableError(InputError):
@@ -45,12 +45,12 @@ class Proof:
 
 @dataclass(frozen=True)
 class _Sample:
-    job: Job
+    job: ImportJob
     vectors: np.ndarray
     tiles: np.ndarray
 
 
-def prove(spec: str, jobs: Sequence[Job]) -> Proof:
+def prove(spec: str, jobs: Sequence[ImportJob]) -> Proof:
     """Raises a ConflictError unless the encoder repeats the vectors of every slide that is tried."""
     if unplaced := [job.features.label for job in jobs if not job.scale.um_per_unit or not job.scale.tile_um]:
         raise UnprovableError(
@@ -82,7 +82,7 @@ def _runner(encoder: Encoder, width: int) -> Runner:
     return runner
 
 
-def _samples(jobs: Sequence[Job], edge: int) -> list[_Sample]:
+def _samples(jobs: Sequence[ImportJob], edge: int) -> list[_Sample]:
     """Some slides of each tiling and tool, spread over them."""
     groups, causes = defaultdict(list), dict[str, str]()
     for job in jobs:
@@ -95,8 +95,8 @@ def _samples(jobs: Sequence[Job], edge: int) -> list[_Sample]:
     return samples
 
 
-def _readable(jobs: Sequence[Job], edge: int, causes: dict[str, str]) -> Iterator[_Sample]:
-    for number in dict.fromkeys([*spread_rows(len(jobs), SLIDES), *spread_rows(len(jobs), MOST_SLIDES_OPENED)]):
+def _readable(jobs: Sequence[ImportJob], edge: int, causes: dict[str, str]) -> Iterator[_Sample]:
+    for number in dict.fromkeys([*spread_rows(len(jobs), SLIDES), *spread_rows(len(jobs), MAX_SLIDES_OPENED)]):
         sample = None
         with noting(causes, jobs[number].features.label):
             sample = _sample(jobs[number], edge)
@@ -104,11 +104,11 @@ def _readable(jobs: Sequence[Job], edge: int, causes: dict[str, str]) -> Iterato
             yield sample
 
 
-def _sample(job: Job, edge: int) -> _Sample:
+def _sample(job: ImportJob, edge: int) -> _Sample:
     assert job.original and job.scale.tile_um
     vectors = job.features.vectors()
-    if vectors.ndim != 2 or len(vectors) < FEWEST_TILES:
-        raise InputError(f"It has fewer than {FEWEST_TILES} tiles.")
+    if vectors.ndim != 2 or len(vectors) < MIN_TILES:
+        raise InputError(f"It has fewer than {MIN_TILES} tiles.")
     xy = placing.entry_of(job.features, job.scale, job.slide, Embedding("", vectors), job.tiling).xy
     job.require_inside_slide(xy)
     rows = spread_rows(len(vectors), TILES)
@@ -132,17 +132,17 @@ def _compare(runner: Runner, name: str, sample: _Sample) -> np.ndarray:
     again = max(encoded, key=lambda vectors: np.median(cosines(given, vectors).diagonal()))
     paired = cosines(given, again).diagonal()
     centred = np.median(cosines(given - given.mean(axis=0), again - again.mean(axis=0)).diagonal())
-    if np.median(paired) < LEAST_COSINE or centred < LEAST_CENTRED_COSINE:
-        is_near = centred >= LEAST_CENTRED_COSINE
+    if np.median(paired) < MIN_COSINE or centred < MIN_CENTRED_COSINE:
+        is_near = centred >= MIN_CENTRED_COSINE
         cause = "The weights may be right, and the tiles prepared otherwise. " if is_near else ""
         raise ConflictError(
             f"{refusal}: {len(paired)} tiles that were encoded again have a median cosine of {np.median(paired):.3f} "
             f"({paired.min():.3f} to {paired.max():.3f}), and of {centred:.3f} about their mean. A proof needs "
-            f"{LEAST_COSINE} and {LEAST_CENTRED_COSINE}. {cause}Nothing was stored. Check the encoder, the slides and "
+            f"{MIN_COSINE} and {MIN_CENTRED_COSINE}. {cause}Nothing was stored. Check the encoder, the slides and "
             "the tile size, or leave out --encoder."
         )
     ratio = np.linalg.norm(given) / np.linalg.norm(again)
-    if not 1 / MOST_LENGTH_RATIO < ratio < MOST_LENGTH_RATIO:
+    if not 1 / MAX_LENGTH_RATIO < ratio < MAX_LENGTH_RATIO:
         raise ConflictError(
             f"{refusal} as it is: the median cosine is {np.median(paired):.3f}, but the vectors were scaled by "
             f"{ratio:.3g}. Nothing was stored. Leave out --encoder to import them."

@@ -25,11 +25,11 @@ class Condition:
         return words(self.condition)
 
     def holds(self, ids: pl.DataFrame, labels: pl.DataFrame, known: list[str]) -> pl.Series:
-        from tilebank.query.engine.session import Engine
+        from tilebank.query.engine.session import SqlEngine
         from tilebank.query.labels.catalog import typed
 
         rows = ids.hstack(typed(labels, labels.columns).get_columns()).with_row_index("#")
-        engine = Engine({"labels": rows})
+        engine = SqlEngine({"labels": rows})
         engine.columns = {"labels": [*ids.columns, *known]}
         try:
             kept = engine.frame(f'select "#" from labels where (\n{self.condition}\n)')

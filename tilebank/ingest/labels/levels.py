@@ -10,9 +10,9 @@ from tilebank.ingest.labels.values import Values, remark
 from tilebank.output.progress import log
 
 # A column is still the patient's if it differs within at most this share of the patients who have several slides,
-MOST_VARYING = 0.1
+MAX_VARYING = 0.1
 # and in at most this share of those in whom it would differ by chance. A rare flaw of single slides fails that test.
-MOST_OF_CHANCE = 0.2
+MAX_OF_CHANCE = 0.2
 
 Keys = Sequence[Sequence[str]]  # the ids that each row names
 _WHOLE = re.compile(r"(-?\d+)\.0+")
@@ -68,7 +68,7 @@ def varies_by_slide(by_slide: Mapping[str, str], slides_of: Iterable[Iterable[st
         return False
     tally = Counter(value for values in several for value in values)
     chance = 1 - sum((times / tally.total()) ** 2 for times in tally.values())
-    return varying / len(several) > min(MOST_VARYING, MOST_OF_CHANCE * chance)
+    return varying / len(several) > min(MAX_VARYING, MAX_OF_CHANCE * chance)
 
 
 def report_rows(labels: Mapping[str, Label], numbers: Sequence[int], could_be_slides: bool) -> None:

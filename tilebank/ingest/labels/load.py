@@ -11,7 +11,7 @@ from tilebank.errors import InputError, count, listing
 from tilebank.ingest.labels.condition import Condition
 from tilebank.ingest.labels.keys import Ids, id_columns
 from tilebank.ingest.labels.levels import Rows, report_rows
-from tilebank.ingest.labels.merge import Merge
+from tilebank.ingest.labels.merge import LabelMerge
 from tilebank.ingest.labels.rows import only, primary_disease, stack_splits, usable_rows
 from tilebank.ingest.labels.summary import summarise
 from tilebank.ingest.labels.values import Values, label_columns, label_name, label_names, label_values
@@ -69,7 +69,7 @@ def add_labels(bank: Bank, options: LabelOptions) -> pl.DataFrame:
     rows = {at: Rows(at, own) for at, own in keys.items() if level in (None, at)}
     barcodes = ids.barcodes(table.frame[keyed_by["slide"]]) if "slide" in keys else {}
 
-    merge = Merge(snapshot, cohort, values, rows, options.clear)
+    merge = LabelMerge(snapshot, cohort, values, rows, options.clear)
     report_rows(merge.columns, table.rows, could_be_slides="slide" in keys)
     if not merge.labels and len(keyed_by) == 1:
         raise InputError(f"{table.name} has no label to load beside {listing(keyed_by.values())}. Correct the table.")
@@ -77,7 +77,7 @@ def add_labels(bank: Bank, options: LabelOptions) -> pl.DataFrame:
     def change(snapshot: Snapshot) -> Iterator[Event]:
         nonlocal merge
         if snapshot.events is not merge.snapshot.events:
-            merge = Merge(snapshot, cohort, values, rows, options.clear)
+            merge = LabelMerge(snapshot, cohort, values, rows, options.clear)
         for slide in snapshot.find(Slide, cohort=cohort, slide_id=assigned.keys()):
             if not slide.patient_guessed and slide.patient_id not in (slide.slide_id, assigned[slide.slide_id]):
                 raise other_patient(slide, assigned[slide.slide_id])

@@ -13,7 +13,7 @@ from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.labels import RECORDS, merge_labels, to_slide_level
 
 
-class Merge:
+class LabelMerge:
     """One table's labels on top of one version. With `clear`, a cell without a value takes away the stored one."""
 
     def __init__(

@@ -13,7 +13,7 @@ from tilebank.ingest.labels.levels import Label
 from tilebank.ingest.labels.values import remark
 from tilebank.names import NUMBER
 
-MOST_CLASSES = 12  # that the summary spells out
+MAX_CLASSES = 12  # that the summary spells out
 LONGEST_CLASS = 100  # characters
 SCHEMA = {"label": str, "level": str, "type": str, "known": int, "missing": int, "classes": str, "read_as_missing": str}
 _NUMBER = re.compile(NUMBER)
@@ -28,14 +28,14 @@ def summarise(labels: Mapping[str, Label], read_as_missing: Mapping[str, Counter
         dates = read_dates(classes) if words else None
         if dates and dates.words:
             strays[name] = f"{name} cannot be compared as dates, because of {listing(map(repr, dates.words), 3)}."
-        elif words and len(classes) - len(words) >= min(2 * len(words), MOST_CLASSES):
+        elif words and len(classes) - len(words) >= min(2 * len(words), MAX_CLASSES):
             strays[name] = f"{name} is text, not numbers, because of {listing(map(repr, words), 3)}."
         if not dates and (alike := _near_equal(words)):
             twins[name] = f"{name} has near-equal spellings, which stay separate classes: {listing(alike, 3)}."
         kind = "text" if words else "number"
         if dates and not dates.doubtful and not dates.words:
             kind = "date"
-        shown = _show(classes) if len(classes) <= MOST_CLASSES else f"{len(classes)} different values"
+        shown = _show(classes) if len(classes) <= MAX_CLASSES else f"{len(classes)} different values"
         known = len(label.values)
         rows.append((name, label.level, kind, known, len(label.ids) - known, shown, _show(read_as_missing[name])))
     remark(strays, "More columns with stray words")

@@ -9,15 +9,15 @@ from tilebank.names import RESERVED, identifier
 from tilebank.output.progress import log
 
 Values = list[str | None]
-MOST_REMARKS = 20  # of one kind, however many columns there are
+MAX_REMARKS = 20  # of one kind, however many columns there are
 
 
 def remark(remarks: Mapping[str, str], rest: str) -> None:
     """Warn of each label in `remarks`. Beyond the first few, they are only listed after the words `rest`."""
-    for text in list(remarks.values())[:MOST_REMARKS]:
+    for text in list(remarks.values())[:MAX_REMARKS]:
         log.warning(text)
-    if more := list(remarks)[MOST_REMARKS:]:
-        log.warning(f"{rest}: {listing(more, MOST_REMARKS)}.")
+    if more := list(remarks)[MAX_REMARKS:]:
+        log.warning(f"{rest}: {listing(more, MAX_REMARKS)}.")
 
 
 def label_name(column: str, models: Collection[str]) -> str:
@@ -68,6 +68,6 @@ def label_values(table: Table, names: Mapping[str, str], order: str | None) -> d
             earliest = min(iso, key=iso.__getitem__)
             rewritten.append(f"{name} ({earliest} as {iso[earliest]})")
     if rewritten:
-        log.info(f"Dates are stored with the year first: {listing(rewritten, MOST_REMARKS)}.")
+        log.info(f"Dates are stored with the year first: {listing(rewritten, MAX_REMARKS)}.")
     remark(doubts, "More dates in doubt")
     return values

@@ -30,7 +30,7 @@ from tilebank.output.progress import log, progress
 from tilebank.parallel.pool import cpus
 from tilebank.store.bank import Bank
 from tilebank.store.checks import check_cohort_name
-from tilebank.store.records import Side, Slide, TilingRule
+from tilebank.store.records import Slide, TileColumns, TilingRule
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.entries import Entry
 
@@ -132,12 +132,14 @@ def _plan(
     """Stored patches stay in their pseudo-slides, and new ones form new pseudo-slides."""
     slides = {slide.slide_id: slide for slide in snapshot.find(Slide, cohort=cohort)}
     stored = Stored(snapshot, cohort)
-    held, damaged = stored.vectors(tiling=tiling), stored.damaged(Side, name="labels")
+    held, damaged = stored.vectors(tiling=tiling), stored.damaged(TileColumns, name="labels")
     row_of = {name: row for row, name in enumerate(frame["patch"])}
     new = np.ones(len(frame), bool)
     # Another size of the same patches has the same pseudo-slides.
     sizes = [rule.tiling for rule in snapshot.find(TilingRule) if rule.rule.get("patches")]
-    sides = sorted(snapshot.find(Side, cohort=cohort, tiling=sizes, name="labels"), key=lambda s: s.tiling == tiling)
+    sides = sorted(
+        snapshot.find(TileColumns, cohort=cohort, tiling=sizes, name="labels"), key=lambda s: s.tiling == tiling
+    )
     for side in {side.slide_id: side for side in sides}.values():
         if "patch" not in side.columns or side in damaged:
             slides.pop(side.slide_id)  # its name is free again, so that the same patches mend it

@@ -29,7 +29,7 @@ from tilebank.walk import walk
 IMAGES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 TARS = (".tar", ".tar.gz", ".tgz")
 ARRAYS = (".h5", ".hdf5", ".h5.gz")
-MOST_PIXELS, MOST_BYTES = 8192 * 8192, 1 << 28  # of one patch
+MAX_PIXELS, MAX_BYTES = 8192 * 8192, 1 << 28  # of one patch
 FINGERPRINT_SAMPLES = 16
 UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
 
@@ -47,14 +47,14 @@ class Patch:
 
     def pixels(self, edge: int) -> np.ndarray:
         """As eva does it: the shorter side to `edge`, bilinear with antialiasing, then the centre."""
-        if self.size > MOST_BYTES:
-            raise ValueError(f"over {MOST_BYTES >> 20} MiB; ingest it as a slide")
+        if self.size > MAX_BYTES:
+            raise ValueError(f"over {MAX_BYTES >> 20} MiB; ingest it as a slide")
         content = self.fetch(self.key)
         try:
             image = Image.open(io.BytesIO(content)) if isinstance(content, bytes) else Image.fromarray(content)
         except (Image.UnidentifiedImageError, Image.DecompressionBombError, SyntaxError):
             raise ValueError("not an image of a patch's size") from None
-        if image.width * image.height > MOST_PIXELS:
+        if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"{image.width:,} x {image.height:,} px; ingest it as a slide")
         if image.mode.startswith(("I", "F")):
             raise ValueError("more than 8 bits a channel")

@@ -64,7 +64,7 @@ class SlideFile:
         return [sum(s.st_size for s in stats), max(s.st_mtime_ns for s in stats), max(s.st_ctime_ns for s in stats)]
 
 
-class Member(NamedTuple):
+class DicomMember(NamedTuple):
     """A file of a DICOM series. The finest level sorts first."""
 
     series: str
@@ -74,27 +74,27 @@ class Member(NamedTuple):
     unread: str = ""  # why its series is unknown, although the file may be sound
 
     @classmethod
-    def alone(cls, path: Path, unread: str = "") -> "Member":
+    def alone(cls, path: Path, unread: str = "") -> "DicomMember":
         """For a file with no readable header. Opening it will say what is wrong."""
         return cls(path.name, True, 0, path, unread)
 
 
-def dicom_member(path: Path) -> Member | None:
+def dicom_member(path: Path) -> DicomMember | None:
     if not is_dicom(path):
         return None
     if not path.is_file():
-        return Member.alone(path)
+        return DicomMember.alone(path)
     import pydicom  # slow to import, and most folders have no need of it
 
     try:
         header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=SERIES_TAGS)
         auxiliary = "VOLUME" not in header.get("ImageType", ())
-        return Member(str(header.SeriesInstanceUID), auxiliary, -header.get("TotalPixelMatrixColumns", 0), path)
+        return DicomMember(str(header.SeriesInstanceUID), auxiliary, -header.get("TotalPixelMatrixColumns", 0), path)
     except Exception:  # a parser of damaged data has no one kind
-        return Member.alone(path)
+        return DicomMember.alone(path)
 
 
-Inspector = Callable[[list[Path]], Iterable[Member | None]]
+Inspector = Callable[[list[Path]], Iterable[DicomMember | None]]
 
 
 class MaskFilter:

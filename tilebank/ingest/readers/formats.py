@@ -11,7 +11,7 @@ from tilebank.ingest.readers.files import FOREIGN, PICTURES, SCANS, SlideFile, f
 from tilebank.ingest.readers.openslide import read_openslide
 from tilebank.ingest.readers.picture import read_picture
 from tilebank.ingest.readers.scan import Scan, UnsupportedSlideError
-from tilebank.ingest.readers.slide import Slide
+from tilebank.ingest.readers.slide import OpenedSlide
 from tilebank.ingest.readers.tiff import read_tiff
 
 TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -19,7 +19,7 @@ TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 PLAIN_TIFF_VENDORS = ("aperio", "generic-tiff", None)
 
 
-def open_slide(path: str | os.PathLike[str] | SlideFile, mpp: float | tuple[float, float] | None = None) -> Slide:
+def open_slide(path: str | os.PathLike[str] | SlideFile, mpp: float | tuple[float, float] | None = None) -> OpenedSlide:
     """Read the header of a slide file, or of the one slide in a folder.
 
     `mpp`, one value or (x, y), overrides the scale that the file states.
@@ -39,7 +39,7 @@ def open_slide(path: str | os.PathLike[str] | SlideFile, mpp: float | tuple[floa
     except Exception as error:  # each parser has its own kinds
         raise SlideError(f"{path.name} is damaged or incomplete ({error}). Copy or scan it again.") from error
     try:
-        return Slide.of(path, scan, mpp)
+        return OpenedSlide.of(path, scan, mpp)
     except SlideError:
         scan.close()
         raise

@@ -19,7 +19,7 @@ HINT = re.compile(r"mask|tissue|annot|label|seg|truth|binary|class|(?<![a-z])(gt
 SEPARATOR = re.compile(r"[._\- (]")
 BUSIEST, SPREAD, ROWS = 3, 64, 128
 # A class number is at most this bright. A mask in more colours than this is not expected.
-BLACK, MOST_COLOURS = 16, 32
+BLACK, MAX_COLOURS = 16, 32
 # Of the pixels that are not background, the share that equal their neighbour.
 FLAT = 0.75
 # How far JPEG moves black and white, and the share of the rarer of the two that it may move further.
@@ -74,7 +74,7 @@ def _shows_classes(rows: NDArray | None) -> bool:
         return bool(black.any()) or rows.shape[2] == 1
     drawn = codes[:, 1:] != values[counts.argmax()]
     flat = np.count_nonzero(drawn & (codes[:, 1:] == codes[:, :-1])) >= FLAT * np.count_nonzero(drawn)
-    return bool(flat) and (grey or len(values) <= MOST_COLOURS)
+    return bool(flat) and (grey or len(values) <= MAX_COLOURS)
 
 
 def _tiff_rows(path: Path) -> NDArray | None:

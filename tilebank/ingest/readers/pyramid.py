@@ -21,18 +21,18 @@ from tilebank.ingest.readers.scan import Level, Pixels, Placement
 
 Point = tuple[float, float]
 # In pixels of the level under test: a patch's edge, how far it is searched for, and how far rounding may move it.
-LEAST_PATCH, MOST_PATCH, SEARCH, ROUNDING = 16, 112, 4, 1
-PATCHES, SCATTERED, MOST_STEPS = 4, 24, 8
+MIN_PATCH, MAX_PATCH, SEARCH, ROUNDING = 16, 112, 4, 1
+PATCHES, SCATTERED, MAX_STEPS = 4, 24, 8
 # The standard deviation of grey below which a patch shows nothing, and how far two levels' mean colours may differ.
 FEATURELESS, BRIGHTNESS_DRIFT, HUE_DRIFT = 3, 32, 20
 # Correlations: enough for one patch to confirm a consistent header, the least for a lone patch, and a tie.
-CLEAR_MATCH, LEAST_MATCH, TIE = 0.8, 0.5, 0.02
+CLEAR_MATCH, MIN_MATCH, TIE = 0.8, 0.5, 0.02
 # An overview's edge, how many parts of it are searched along each side, and the range of grey that makes a landmark.
 OVERVIEW_PX, OVERVIEW_PARTS, LANDMARK = 1024, 4, 40
-MOST_OVERVIEW_PIXELS = 64_000_000  # that may be decoded for it
+MAX_OVERVIEW_PIXELS = 64_000_000  # that may be decoded for it
 
 
-class Patch(NamedTuple):
+class LevelPatch(NamedTuple):
     """A square of the finer level, at the scale of the level under test."""
 
     corner: Point
@@ -57,7 +57,7 @@ def _place(level: Level, finer: Level, base: tuple[int, int], landmarks: Callabl
     if level.vouched and (whole or agrees):
         return level
     step = max(level.downsample)
-    if min(base) < (LEAST_PATCH + 2 * SEARCH) * step:  # too small to compare
+    if min(base) < (MIN_PATCH + 2 * SEARCH) * step:  # too small to compare
         return level if consistent else None
     found = _patches(finer, step, base, _places(finer, base, landmarks))
     if (first := next(found, None)) is None:
@@ -87,7 +87,7 @@ def _proposals(level: Level, finer: Level, stated: Placement | None, base: tuple
         yield stated
     # Padding adds less than a block to each side.
     most = min(full / max(edge - block, 1) for full, edge, block in zip(base, level.size, level.block, strict=True))
-    for step in (*likely, *range(least, min(math.ceil(most) + 1, least + MOST_STEPS))):
+    for step in (*likely, *range(least, min(math.ceil(most) + 1, least + MAX_STEPS))):
         if step > finer.downsample[0]:
             yield Placement((step, step))
 
@@ -118,11 +118,11 @@ def _moved(level: Level, placement: Placement, base: tuple[int, int]) -> Level:
     return replace(level, size=(width, height), downsample=placement.step, origin=placement.origin)
 
 
-def _patches(finer: Level, step: float, base: tuple[int, int], places: Iterator[Point]) -> Iterator[Patch]:
+def _patches(finer: Level, step: float, base: tuple[int, int], places: Iterator[Point]) -> Iterator[LevelPatch]:
     """Patches that show something. Each lies within one block where it can, so that little is decoded."""
     room = [math.floor(full / step) for full in base]
     window = round(min(finer.block) * finer.downsample[0] / step)
-    window = min(max(window, LEAST_PATCH + 2 * SEARCH), MOST_PATCH + 2 * SEARCH, *room)
+    window = min(max(window, MIN_PATCH + 2 * SEARCH), MAX_PATCH + 2 * SEARCH, *room)
     edge = window - 2 * SEARCH
     sampler, seen = Sampler("", [finer], (1, 1), step), set()
     for centre in places:
@@ -135,7 +135,7 @@ def _patches(finer: Level, step: float, base: tuple[int, int], places: Iterator[
             with suppress(SlideError):  # damage is reported if a tile needs that block
                 pixels = sampler.read(x, y, np.empty((edge, edge, 3), np.uint8))
                 if _fixes_a_place(_grey(pixels)):
-                    yield Patch((x, y), step, pixels)
+                    yield LevelPatch((x, y), step, pixels)
 
 
 def _fixes_a_place(grey: np.ndarray) -> bool:
@@ -151,7 +151,7 @@ def _places(level: Level, base: tuple[int, int], landmarks: Callable[[], list[Po
 
 def _landmarks(coarsest: Level, base: tuple[int, int]) -> list[Point]:
     """The point of most contrast along both axes in each part of an overview that has one, the clearest first."""
-    if math.prod(coarsest.size) > MOST_OVERVIEW_PIXELS:
+    if math.prod(coarsest.size) > MAX_OVERVIEW_PIXELS:
         return []
     step = max(*coarsest.downsample, max(base) / OVERVIEW_PX)
     try:
@@ -189,11 +189,11 @@ def _scattered_places(base: tuple[int, int]) -> list[Point]:
     return [((0.6 + n * 0.754878) % 1 * base[0], (0.6 + n * 0.569840) % 1 * base[1]) for n in range(SCATTERED)]
 
 
-def _match(level: Level, patches: list[Patch]) -> float:
+def _match(level: Level, patches: list[LevelPatch]) -> float:
     """The mean correlation with the patches, or 0 if one of them is not where it should be."""
     sampler, scores = Sampler("", [level], (1, 1), patches[0].step), []
     # A level of every nth pixel correlates weakly, but several patches do not all peak in their places by chance.
-    least = LEAST_MATCH / len(patches)
+    least = MIN_MATCH / len(patches)
     for (x, y), step, pixels in patches:
         window = np.empty((len(pixels) + 2 * SEARCH,) * 2 + (3,), np.uint8)
         try:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tilebank.ingest.readers.files import DICOM, PICTURES, TIFFS
-from tilebank.ingest.readers.slide import Slide
+from tilebank.ingest.readers.slide import OpenedSlide
 
 
 def may_be_cropped(path: str | None) -> bool:
@@ -26,7 +26,7 @@ class QuPathFrame:
     bounds_origin: tuple[int, int] = (0, 0)
 
     @classmethod
-    def of(cls, slide: Slide) -> Self:
+    def of(cls, slide: OpenedSlide) -> Self:
         return cls(slide.mpp_xy, slide.scan.bounds_origin)
 
     def to_pixels(self, xy_um: ArrayLike) -> NDArray[np.float64]:

@@ -20,7 +20,7 @@ MAX_EDGE_UM = 500_000
 
 
 @dataclass(frozen=True)
-class Slide:
+class OpenedSlide:
     """Use it in a `with` block. Pairs are (x, y), and positions count from the top left of level 0."""
 
     path: Path

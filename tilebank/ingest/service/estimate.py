@@ -8,9 +8,9 @@ import numpy as np
 
 from tilebank.errors import count
 from tilebank.ingest.service.meter import duration
-from tilebank.ingest.service.planning import Job
+from tilebank.ingest.service.planning import SlideJob
 from tilebank.ingest.tiling import Tiling
-from tilebank.models.encoder import Encoder, Record
+from tilebank.models.encoder import Encoder, EncoderRecord
 from tilebank.models.tile.runner import Runner
 from tilebank.output.progress import size
 
@@ -19,7 +19,7 @@ READ_PER_CORE = 1000  # tiles a second, roughly
 BYTES_PER_TILE = 45  # of coordinates and quality
 
 
-def describe_tiles(records: Sequence[Record], chosen: Mapping[str, Sequence[Tiling]]) -> str:
+def describe_tiles(records: Sequence[EncoderRecord], chosen: Mapping[str, Sequence[Tiling]]) -> str:
     """A table of the tile that each encoder gets, beside the one that its makers used."""
     rows = [("encoder", "gets", "its makers' tile", "")]
     for record in records:
@@ -33,14 +33,14 @@ def describe_tiles(records: Sequence[Record], chosen: Mapping[str, Sequence[Tili
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _tile(sizes: Tiling | Record) -> str:
+def _tile(sizes: Tiling | EncoderRecord) -> str:
     tile_um, tile_px = sizes.tile_um, sizes.tile_px
     if not tile_um:
         return f"{tile_px} px" if tile_px else "none stated"
     return f"{tile_um:g} µm in {tile_px} px ({tile_um / tile_px:.2f} mpp)" if tile_px else f"{tile_um:g} µm"
 
 
-def estimate(jobs: Sequence[Job], runner: Runner, absent: Sequence[Encoder], readers: int) -> str:
+def estimate(jobs: Sequence[SlideJob], runner: Runner, absent: Sequence[Encoder], readers: int) -> str:
     """Upper bounds, since a header does not tell tissue from glass. `absent` encoders are yet to be downloaded."""
     tiles: Counter[tuple[str, int]] = Counter()  # by model and edge
     for job in jobs:

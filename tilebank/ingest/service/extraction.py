@@ -12,10 +12,10 @@ import numpy as np
 from tilebank.errors import MissingDataError, SlideError
 from tilebank.ingest.encoding.outputs import embeddings
 from tilebank.ingest.service.misread import LEVELS_CHECKED
-from tilebank.ingest.service.planning import Job, Pass
-from tilebank.ingest.service.results import DONE, FORGOTTEN, NO_TISSUE, STORED, Result, record
+from tilebank.ingest.service.planning import Pass, SlideJob
+from tilebank.ingest.service.results import DONE, FORGOTTEN, NO_TISSUE, STORED, SlideResult, record
 from tilebank.ingest.tiles.cutting import TileBatch
-from tilebank.ingest.tiles.prefetch import Item, Order, Overview, Part, Readers
+from tilebank.ingest.tiles.prefetch import Item, Order, Readers, SlideOverview, TilingPart
 from tilebank.ingest.tiles.previews import draw_preview
 from tilebank.ingest.writer import Stored, Writer, Written
 from tilebank.models.tile.runner import Encoded, Runner
@@ -24,17 +24,17 @@ from tilebank.store.records import TilingRule
 from tilebank.store.write.entries import Entry
 
 BLANK_PREVIEW_PX = 160  # it lies in the ledger, since a slide without vectors has no files
-MOST_WAITING_BYTES = 192 << 20  # of the other tilings' tiles, while the first one's are encoded
+MAX_WAITING_BYTES = 192 << 20  # of the other tilings' tiles, while the first one's are encoded
 
 
 @dataclass(frozen=True)
 class _Finished:
-    job: Job
-    result: Result
+    job: SlideJob
+    result: SlideResult
     entry: Entry | None = None
 
     @classmethod
-    def of(cls, job: Job, result: Result, entry: Entry | None = None) -> "_Finished":
+    def of(cls, job: SlideJob, result: SlideResult, entry: Entry | None = None) -> "_Finished":
         return cls(job, result.under(job.cut.tiling.name), entry)
 
 
@@ -42,19 +42,19 @@ class _Finished:
 class _Gathered:
     """What has arrived of one job's tiles, in the order of arrival."""
 
-    job: Job
-    overview: Overview | None = None
+    job: SlideJob
+    overview: SlideOverview | None = None
     places: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list, kept=[np.empty((0, 2))]))
     quality: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
     waiting: list[np.ndarray] = field(default_factory=list)  # tiles that are yet to be encoded
     encoded: list[dict[str, Encoded]] = field(default_factory=list)
 
-    def note(self, item: Overview | TileBatch) -> float:
+    def note(self, item: SlideOverview | TileBatch) -> float:
         """Keep all but the pixels. Returns how many of the job's positions that stands for."""
-        fates = item.plan.dropped if isinstance(item, Overview) else {"kept": item.xy, **item.dropped}
+        fates = item.plan.dropped if isinstance(item, SlideOverview) else {"kept": item.xy, **item.dropped}
         for fate, xy in fates.items():
             self.places[fate].append(xy)
-        if isinstance(item, Overview):
+        if isinstance(item, SlideOverview):
             self.overview = item
             return 0
         for name, values in item.quality.items():
@@ -71,11 +71,11 @@ class Extractor:
         self.bank, self.runner, self.readers, self.advance = bank, runner, readers, advance
         self._seconds: dict[str, float] = defaultdict(float)
 
-    def __call__(self, passes: Sequence[Pass], expected_tiles: int) -> Iterator[Result | dict[str, float]]:
+    def __call__(self, passes: Sequence[Pass], expected_tiles: int) -> Iterator[SlideResult | dict[str, float]]:
         self.runner.expected_tiles = expected_tiles
         self.bank.refresh()
         self._seconds.clear()
-        settled: list[Result] = []
+        settled: list[SlideResult] = []
         ours, theirs = tee(self._orders(passes, settled))
         with Writer[list[_Finished]](self.bank, "ingest", publishes=False) as writer:
             for items, (jobs, _) in zip(self.readers.read(order for _, order in theirs), ours, strict=True):
@@ -90,11 +90,11 @@ class Extractor:
         yield from settled
         yield dict(self._seconds)
 
-    def _orders(self, passes: Sequence[Pass], settled: list[Result]) -> Iterator[tuple[list[Job], Order]]:
+    def _orders(self, passes: Sequence[Pass], settled: list[SlideResult]) -> Iterator[tuple[list[SlideJob], Order]]:
         for planned in passes:
             jobs, parts = [], []
             for job in planned:
-                if isinstance(part := self._part(job), Result):
+                if isinstance(part := self._part(job), SlideResult):
                     settled.append(part.under(job.cut.tiling.name))
                 else:
                     jobs.append(job)
@@ -102,21 +102,21 @@ class Extractor:
             if jobs:
                 yield jobs, Order(jobs[0].file, jobs[0].header, parts)
 
-    def _part(self, job: Job) -> Part | Result:
+    def _part(self, job: SlideJob) -> TilingPart | SlideResult:
         """What to read for a job, or why nothing is."""
         snapshot, name, tiling = self.bank.snapshot, job.slide.slide_id, job.cut.tiling
         stored = Stored(snapshot, job.slide.cohort).vectors(slide_id=name, tiling=tiling.name, model=job.cut.models)
         if job.mode == "add" and len(held := stored[name, tiling.name]) == len(job.cut.models):
-            return Result(job.slide, DONE, held[job.cut.models[0]].rows)  # a rival, or a lost worker, was quicker
+            return SlideResult(job.slide, DONE, held[job.cut.models[0]].rows)  # a rival, or a lost worker, was quicker
         if not job.grid:
-            return Part(tiling, job.positions, guide=job.cut.guide)
+            return TilingPart(tiling, job.positions, guide=job.cut.guide)
         try:
             overview = job.mode == "repair" or job.grid.tiling != tiling.name
-            return Part(tiling, job.positions, snapshot.read(job.grid), overview=overview)
+            return TilingPart(tiling, job.positions, snapshot.read(job.grid), overview=overview)
         except MissingDataError as error:
-            return Result.of(job.slide, error)
+            return SlideResult.of(job.slide, error)
 
-    def _extract(self, jobs: Sequence[Job], items: Iterator[Item]) -> list[_Finished]:
+    def _extract(self, jobs: Sequence[SlideJob], items: Iterator[Item]) -> list[_Finished]:
         gathered, file, stamp = [_Gathered(job) for job in jobs], jobs[0].file, jobs[0].slide.details["stamp"]
         left = float(sum(job.positions for job in jobs))
 
@@ -139,7 +139,7 @@ class Extractor:
             if file.stamp()[:2] != stamp[:2]:
                 raise SlideError(f"{file.path.name} changed while it was read. Ingest it once it is complete.")
         except SlideError as error:
-            return [_Finished.of(job, Result.of(job.slide, error, models=list(job.cut.models))) for job in jobs]
+            return [_Finished.of(job, SlideResult.of(job.slide, error, models=list(job.cut.models))) for job in jobs]
         finally:
             self.advance(max(left, 0), 0)
         return [self._finish(part) for part in gathered]
@@ -157,7 +157,7 @@ class Extractor:
                     yield tiles
                     continue
                 part.waiting.append(tiles)
-                if (waiting := waiting + tiles.nbytes) > MOST_WAITING_BYTES:
+                if (waiting := waiting + tiles.nbytes) > MAX_WAITING_BYTES:
                     return
             ended = True
 
@@ -188,17 +188,17 @@ class Extractor:
                 sides={"quality": {name: np.concatenate(pieces) for name, pieces in part.quality.items()}},
                 attachments={"preview": draw_preview(part.overview, tiling, fates)},
             )
-        return _Finished.of(job, Result(job.slide, STORED, len(fates["kept"])), entry)
+        return _Finished.of(job, SlideResult(job.slide, STORED, len(fates["kept"])), entry)
 
-    def _results(self, slides: list[Written[list[_Finished]]]) -> list[Result]:
+    def _results(self, slides: list[Written[list[_Finished]]]) -> list[SlideResult]:
         """The result of each job of these slides, after recording why any was not stored."""
         results, gone = [], []
         for written in slides:
             for item in written.tag:
                 if written.is_forgotten:
-                    results.append(Result(written.slide, FORGOTTEN).under(item.result.tiling))
+                    results.append(SlideResult(written.slide, FORGOTTEN).under(item.result.tiling))
                 elif written.error and item.entry:
-                    results.append(Result.of(written.slide, written.error).under(item.result.tiling))
+                    results.append(SlideResult.of(written.slide, written.error).under(item.result.tiling))
                 else:
                     results.append(item.result)
             if all(item.job.mode == "replace" and item.result.state == NO_TISSUE for item in written.tag):
@@ -207,11 +207,13 @@ class Extractor:
         return results
 
 
-def _blank(job: Job, overview: Overview, fates: dict[str, np.ndarray]) -> Result:
+def _blank(job: SlideJob, overview: SlideOverview, fates: dict[str, np.ndarray]) -> SlideResult:
     tiling = job.cut.tiling
     dropped = ", ".join(f"{len(xy):,} {fate.replace('_', ' ')}" for fate, xy in sorted(fates.items()) if len(xy))
     cause = f"No tile holds tissue ({dropped}). To keep them all, use --background none."
     if not job.header.positions:
         cause = f"It is smaller than one tile of {tiling.tile_um:g} µm. Check its mpp, or lower --tile-um."
     preview = base64.b64encode(draw_preview(overview, tiling, fates, BLANK_PREVIEW_PX)).decode()
-    return Result(job.slide, NO_TISSUE, 0, cause, {"mpp": job.header.mpp, "preview": preview, LEVELS_CHECKED: True})
+    return SlideResult(
+        job.slide, NO_TISSUE, 0, cause, {"mpp": job.header.mpp, "preview": preview, LEVELS_CHECKED: True}
+    )

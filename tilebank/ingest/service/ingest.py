@@ -14,8 +14,17 @@ from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.service.dispatch import Setup
 from tilebank.ingest.service.estimate import describe_tiles, estimate
 from tilebank.ingest.service.inbox import Inbox
-from tilebank.ingest.service.planning import Plan, Planner
-from tilebank.ingest.service.results import FAILED, TO_DO, UNSUPPORTED, IngestError, Result, as_frame, by_file, tally
+from tilebank.ingest.service.planning import IngestPlan, IngestPlanner
+from tilebank.ingest.service.results import (
+    FAILED,
+    TO_DO,
+    UNSUPPORTED,
+    IngestError,
+    SlideResult,
+    as_frame,
+    by_file,
+    tally,
+)
 from tilebank.ingest.service.running import IngestLoop
 from tilebank.ingest.service.slide_encoders import check_inputs
 from tilebank.ingest.tables.slide_table import read_slide_table
@@ -72,14 +81,14 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
             if held := snapshot.get(TilingRule, cut.tiling.name):
                 require_same(held, TilingRule(cut.tiling.name, cut.tiling.rule))
         check_inputs(snapshot, [] if absent else slide_encoders, runner.outputs)
-        planner = Planner(cohort, cuts, pool, table, options.mpp, options.replace, overrule=options.replace)
+        planner = IngestPlanner(cohort, cuts, pool, table, options.mpp, options.replace, overrule=options.replace)
         if options.dry_run:
-            plan = planner.plan(snapshot, ours(files)) if encoders else Plan()
+            plan = planner.plan(snapshot, ours(files)) if encoders else IngestPlan()
             models = {model for job in plan.jobs for model in job.cut.models} & runner.outputs.keys()
             require_repeatable(snapshot, runner, models, files)
             log.info(describe_tiles([*encoders, *slide_encoders], chosen))
             log.info(estimate(plan.jobs, runner, absent, pool.most))
-            to_do = [Result(job.slide, TO_DO, job.most_tiles) for job in plan.jobs]
+            to_do = [SlideResult(job.slide, TO_DO, job.most_tiles) for job in plan.jobs]
             return _report(by_file([*plan.results, *to_do]), "Nothing was written.")
 
         action = f"ingest {', '.join(encoder.name for encoder in [*encoders, *slide_encoders])} into {cohort}"
@@ -114,7 +123,7 @@ def _check_machines(device: str | None, ray: str | None, *, connect: bool) -> No
         check_device(device)
 
 
-def _report(results: Sequence[Result], last_words: str) -> pl.DataFrame:
+def _report(results: Sequence[SlideResult], last_words: str) -> pl.DataFrame:
     log.info(tally(results))
     if failed := [result for result in results if result.state in (FAILED, UNSUPPORTED)]:
         names = listing(result.slide.slide_id for result in failed)

@@ -11,12 +11,12 @@ from tilebank.errors import SlideError, count, listing
 from tilebank.ingest.encoding.tile_choice import Cut
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.service.misread import CAUSE, LEVELS_CHECKED, find_misread
-from tilebank.ingest.service.results import DONE, FAILED, FORGOTTEN, NO_TISSUE, Result
+from tilebank.ingest.service.results import DONE, FAILED, FORGOTTEN, NO_TISSUE, SlideResult
 from tilebank.ingest.tables.slide_table import SlideTable
 from tilebank.ingest.tiles.prefetch import Header, Readers
 from tilebank.ingest.writer import Stored
 from tilebank.output.progress import log, progress
-from tilebank.store.records import Attachment, Event, Grid, Outcome, Side, Slide, Vectors
+from tilebank.store.records import Attachment, Event, Grid, Outcome, Slide, TileColumns, Vectors
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.batch import merge_slide
 from tilebank.store.write.draft import Draft
@@ -25,7 +25,7 @@ SAME_SCALE = 0.01
 
 
 @dataclass(frozen=True)
-class Job:
+class SlideJob:
     """A slide's work under one tiling."""
 
     slide: Slide
@@ -44,13 +44,13 @@ class Job:
         return min(self.positions, self.cut.tiling.max_tiles or self.positions)
 
 
-Pass = tuple[Job, ...]  # the jobs of one slide, which is read once for them all
+Pass = tuple[SlideJob, ...]  # the jobs of one slide, which is read once for them all
 
 
 @dataclass
-class Plan:
-    jobs: list[Job] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)  # of slides that need no reading
+class IngestPlan:
+    jobs: list[SlideJob] = field(default_factory=list)
+    results: list[SlideResult] = field(default_factory=list)  # of slides that need no reading
     patients: dict[str, str] = field(default_factory=dict)  # that the table gives to stored slides
     found: list[Slide] = field(default_factory=list)  # stored slides whose file was unknown, or has moved
     checked: list[Slide] = field(default_factory=list)  # stored slides whose pyramid turned out to be sound
@@ -85,7 +85,7 @@ class _Held:
 
 
 @dataclass(frozen=True)
-class Planner:
+class IngestPlanner:
     """Reads headers only, and those only of slides that need work."""
 
     cohort: str
@@ -96,9 +96,9 @@ class Planner:
     replace: bool
     overrule: bool  # whether the table may change a patient that was not guessed
 
-    def plan(self, snapshot: Snapshot, files: Sequence[SlideFile]) -> Plan:
+    def plan(self, snapshot: Snapshot, files: Sequence[SlideFile]) -> IngestPlan:
         """What to do. A slide may have a job or a result for each tiling."""
-        plan = Plan()
+        plan = IngestPlan()
         files = list(self._nameable(self._as_first_named(snapshot, files), plan))
         names = {file.slide_id for file in files}
         first, *others = (self._held(snapshot, cut, names) for cut in self.cuts)
@@ -122,7 +122,7 @@ class Planner:
             )
         return plan
 
-    def corrections(self, snapshot: Snapshot, plan: Plan) -> list[Event]:
+    def corrections(self, snapshot: Snapshot, plan: IngestPlan) -> list[Event]:
         """New patients and paths of stored slides, and the end of failures that no longer hold."""
         stale = []
         for cut in self.cuts:
@@ -150,13 +150,13 @@ class Planner:
         slides: list[tuple[SlideFile, Slide]],
         held: dict[str, _Held],
         scales: dict[str, float | None],
-        plan: Plan,
-    ) -> Iterator[Result]:
+        plan: IngestPlan,
+    ) -> Iterator[SlideResult]:
         """Add one tiling's jobs to the plan, and yield the results of the slides that need none."""
         pending = []
         for file, slide in slides:
             verdict = self._judge(cut, slide, held[slide.slide_id], scales[slide.slide_id], plan)
-            if isinstance(verdict, Result):
+            if isinstance(verdict, SlideResult):
                 yield verdict
             else:
                 pending.append((file, slide, verdict))
@@ -167,14 +167,14 @@ class Planner:
         headers = self.readers.headers(cut.tiling, asked)
         for (file, slide, anew), header in zip(progress(pending, unit="header"), headers, strict=True):
             if isinstance(header, SlideError):
-                yield Result.of(slide, header)
+                yield SlideResult.of(slide, header)
             elif result := self._assign(
                 cut, file, slide, header, _Held() if anew else held[slide.slide_id], anew, plan
             ):
                 yield result
 
     def _rightly_read(
-        self, snapshot: Snapshot, slides: list[tuple[SlideFile, Slide]], held: dict[str, _Held], plan: Plan
+        self, snapshot: Snapshot, slides: list[tuple[SlideFile, Slide]], held: dict[str, _Held], plan: IngestPlan
     ) -> list[tuple[SlideFile, Slide]]:
         """The slides, less those that are stored from the wrong places and may not be replaced."""
         stored = [
@@ -189,7 +189,7 @@ class Planner:
             elif self.replace:
                 plan.misread += wrong
             else:
-                plan.results.append(Result(slide, FAILED, cause=CAUSE))
+                plan.results.append(SlideResult(slide, FAILED, cause=CAUSE))
                 refused.add(slide.slide_id)
         return [(file, slide) for file, slide in slides if slide.slide_id not in refused]
 
@@ -200,7 +200,7 @@ class Planner:
         names = {slide.path: slide.slide_id for slide in slides if slide.path in series}
         return [replace(file, slide_id=names.get(str(file.path), file.slide_id)) for file in files]
 
-    def _nameable(self, files: Sequence[SlideFile], plan: Plan) -> Iterator[SlideFile]:
+    def _nameable(self, files: Sequence[SlideFile], plan: IngestPlan) -> Iterator[SlideFile]:
         for file in files:
             path = os.fsencode(file.path).decode(errors="backslashreplace")
             if path == str(file.path) and file.slide_id.strip():
@@ -208,7 +208,7 @@ class Planner:
             else:
                 slide = Slide(self.cohort, Path(path).name, Path(path).name, True, path)
                 plan.results.append(
-                    Result(slide, FAILED, cause=f"The name of {path} is blank or not UTF-8. Rename it.")
+                    SlideResult(slide, FAILED, cause=f"The name of {path} is blank or not UTF-8. Rename it.")
                 )
 
     def _held(self, snapshot: Snapshot, cut: Cut, slide_ids: Collection[str]) -> dict[str, _Held]:
@@ -225,9 +225,9 @@ class Planner:
         if cut.guide:
             for grid in _placed(stored.sound(Grid, slide_id=slide_ids, tiling=cut.guide.name)):
                 held[grid.slide_id].guide_grid = grid
-        damaged: list[Grid | Side | Attachment] = [
+        damaged: list[Grid | TileColumns | Attachment] = [
             *_placed(stored.damaged(Grid, **keys)),
-            *stored.damaged(Side, **keys, name="quality"),
+            *stored.damaged(TileColumns, **keys, name="quality"),
             *stored.damaged(Attachment, **keys, name="preview"),
         ]
         for part in damaged:
@@ -235,7 +235,7 @@ class Planner:
         return held
 
     def _identified(
-        self, snapshot: Snapshot, files: Sequence[SlideFile], held: dict[str, _Held], plan: Plan
+        self, snapshot: Snapshot, files: Sequence[SlideFile], held: dict[str, _Held], plan: IngestPlan
     ) -> Iterator[tuple[SlideFile, Slide]]:
         """Each file with its record and fingerprint. A file that is untouched since it was stored is not opened."""
         cohort, unknown = Stored(snapshot, self.cohort), []
@@ -249,11 +249,11 @@ class Planner:
                     cause = (
                         f"It is stored, but its patient is forgotten. Forget {stored.patient_id} too." if stored else ""
                     )
-                    plan.results.append(Result(slide, FORGOTTEN, cause=cause))
+                    plan.results.append(SlideResult(slide, FORGOTTEN, cause=cause))
                     continue
                 slide = replace(slide, details={"stamp": file.stamp()})
             except SlideError as error:
-                plan.results.append(Result.of(slide, error))
+                plan.results.append(SlideResult.of(slide, error))
                 continue
             if fingerprint := held[name].fingerprint(slide.details["stamp"]):
                 yield file, replace(slide, fingerprint=fingerprint)
@@ -262,14 +262,14 @@ class Planner:
         fingerprints = self.readers.fingerprints([file for file, _ in unknown])
         for (file, slide), found in zip(progress(unknown, unit="file"), fingerprints, strict=True):
             if isinstance(found, SlideError):
-                plan.results.append(Result.of(slide, found))
+                plan.results.append(SlideResult.of(slide, found))
             elif cohort.refuses(replace(slide, fingerprint=found)):
-                plan.results.append(Result(slide, FORGOTTEN))
+                plan.results.append(SlideResult(slide, FORGOTTEN))
             else:
                 yield file, replace(slide, fingerprint=found)
 
     def _one_per_name(
-        self, slides: list[tuple[SlideFile, Slide]], held: dict[str, _Held], plan: Plan
+        self, slides: list[tuple[SlideFile, Slide]], held: dict[str, _Held], plan: IngestPlan
     ) -> Iterator[tuple[SlideFile, Slide]]:
         """Equal files under one name are one slide. Of different ones, only that which is already stored goes on."""
         named: dict[str, dict[str | None, tuple[SlideFile, Slide]]] = defaultdict(dict)
@@ -282,7 +282,7 @@ class Planner:
                     yield file, slide
                 else:
                     cause = f"Different files share the slide id {name}: {paths}. Rename all but one."
-                    plan.results.append(Result(slide, FAILED, cause=cause))
+                    plan.results.append(SlideResult(slide, FAILED, cause=cause))
 
     def _note_copies(self, snapshot: Snapshot, slides: list[Slide]) -> None:
         names = defaultdict(set)
@@ -309,7 +309,7 @@ class Planner:
             log.warning(f"These stay at their header's mpp, as they were stored, unless you add --replace: {names}.")
         return {name: self.table.mpp(name) or (None if name in spared else self.mpp) for name in slide_ids}
 
-    def _judge(self, cut: Cut, slide: Slide, held: _Held, mpp: float | None, plan: Plan) -> Result | bool:
+    def _judge(self, cut: Cut, slide: Slide, held: _Held, mpp: float | None, plan: IngestPlan) -> SlideResult | bool:
         """A result, if the slide need not be opened. Otherwise, whether it takes the place of a stored one."""
         stored, outcome = held.slide, held.outcome
         if stored:
@@ -317,7 +317,7 @@ class Planner:
                 if not (stored.patient_guessed or self.overrule):
                     # The other patient's id stays out of the store, where `forget` would not find it.
                     cause = f"It is stored under patient {stored.patient_id}, and the slide table names another."
-                    return Result(stored, FAILED, cause=f"{cause} Correct the table, or add --replace.")
+                    return SlideResult(stored, FAILED, cause=f"{cause} Correct the table, or add --replace.")
                 plan.patients[slide.slide_id] = slide.patient_id
             other_file = stored.fingerprint not in (None, slide.fingerprint)
             if other_file or _differ(mpp, stored.mpp):
@@ -325,21 +325,21 @@ class Planner:
                 other = f"from {source}, and {slide.path} has other content"
                 how = other if other_file else f"at {stored.mpp:g} mpp, not {mpp:g}"
                 cause = f"{slide.slide_id} is already stored, {how}. Add --replace to store it anew, or rename it."
-                return self.replace or Result(slide, FAILED, cause=cause)
+                return self.replace or SlideResult(slide, FAILED, cause=cause)
             if held.models.issuperset(cut.models) and stored.fingerprint and not held.damaged:
                 if stored.path != slide.path and not Path(stored.path or "").is_file():
                     plan.found.append(slide)
-                return Result(slide, DONE, held.tiles)
+                return SlideResult(slide, DONE, held.tiles)
         # Release 0.2.0 missed smears and pale fat, so what it called bare is looked at once more.
         bare = outcome and outcome.state == NO_TISSUE and LEVELS_CHECKED in outcome.details
         if outcome and bare and outcome.fingerprint == slide.fingerprint:
             same_scale = not _differ(mpp, outcome.details.get("mpp"))
-            return same_scale and Result(slide, NO_TISSUE, 0, outcome.cause, outcome.details)
+            return same_scale and SlideResult(slide, NO_TISSUE, 0, outcome.cause, outcome.details)
         return False
 
     def _assign(
-        self, cut: Cut, file: SlideFile, slide: Slide, header: Header, held: _Held, anew: bool, plan: Plan
-    ) -> Result | None:
+        self, cut: Cut, file: SlideFile, slide: Slide, header: Header, held: _Held, anew: bool, plan: IngestPlan
+    ) -> SlideResult | None:
         """Add a job to the plan, or return why there is none."""
         details = slide.details | {"mpp_source": "user" if header.given_mpp else "header", "reader": header.reader}
         slide = replace(slide, mpp=header.mpp, width=header.width, height=header.height, details=details)
@@ -348,17 +348,17 @@ class Planner:
         if (stored := held.slide) and any(_differ(getattr(stored, n), getattr(slide, n)) for n in _MEASURES):
             was, now = (", ".join(f"{n} {v:g}" for n in _MEASURES if (v := getattr(s, n))) for s in (stored, slide))
             cause = f"{slide.slide_id} is stored with {was}, but this file has {now}. Rename it, or remove that slide."
-            return Result(slide, FAILED, cause=cause)
+            return SlideResult(slide, FAILED, cause=cause)
         if held.damaged:
             # Without its grid the slide is tiled anew, perhaps otherwise, so no model can be spared.
             models = (missing or cut.models[:1]) if held.grid else cut.models
-            plan.jobs.append(Job(slide, file, header, replace(cut, models=models), held.grid, "repair"))
+            plan.jobs.append(SlideJob(slide, file, header, replace(cut, models=models), held.grid, "repair"))
         elif missing:
             grid, mode = held.grid or held.guide_grid, "replace" if anew else "add"
-            plan.jobs.append(Job(slide, file, header, replace(cut, models=missing), grid, mode))
+            plan.jobs.append(SlideJob(slide, file, header, replace(cut, models=missing), grid, mode))
         else:
             plan.found.append(slide)
-            return Result(slide, DONE, held.tiles)
+            return SlideResult(slide, DONE, held.tiles)
         return None
 
 

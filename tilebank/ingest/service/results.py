@@ -28,7 +28,7 @@ class IngestError(InputError):
 
 
 @dataclass(frozen=True)
-class Result:
+class SlideResult:
     """Where a slide stands."""
 
     slide: Slide
@@ -39,14 +39,14 @@ class Result:
     tiling: str = ""  # under which `record` notes it
 
     @classmethod
-    def of(cls, slide: Slide, error: Exception, **details: Any) -> "Result":
+    def of(cls, slide: Slide, error: Exception, **details: Any) -> "SlideResult":
         state = UNSUPPORTED if isinstance(error, UnsupportedSlideError) else FAILED
         return cls(slide, state, cause=str(error), details=details)
 
     def __str__(self) -> str:
         return f"{self.slide.slide_id}: {self.state}. {self.cause}"
 
-    def under(self, tiling: str) -> "Result":
+    def under(self, tiling: str) -> "SlideResult":
         return replace(self, tiling=tiling)
 
     def outcome(self) -> Outcome:
@@ -64,7 +64,7 @@ class Result:
         )
 
 
-def by_file(results: Iterable[Result]) -> list[Result]:
+def by_file(results: Iterable[SlideResult]) -> list[SlideResult]:
     """One result for each file, from one for each of its tilings: the one that matters most, with the most tiles."""
     files = defaultdict(list)
     for result in results:
@@ -72,17 +72,17 @@ def by_file(results: Iterable[Result]) -> list[Result]:
     return [min(own, key=lambda r: (WEIGHTIEST.index(r.state), -(r.tiles or 0))) for own in files.values()]
 
 
-def tally(results: Sequence[Result]) -> str:
+def tally(results: Sequence[SlideResult]) -> str:
     states = Counter("of forgotten patients, skipped" if r.state == FORGOTTEN else r.state for r in results)
     return f"{count(len(results), 'slide')}: {listing((f'{n:,} {state}' for state, n in states.most_common()), 9)}."
 
 
-def as_frame(results: Iterable[Result]) -> pl.DataFrame:
+def as_frame(results: Iterable[SlideResult]) -> pl.DataFrame:
     rows = [(r.slide.slide_id, r.slide.patient_id, r.state, r.tiles, r.cause or None) for r in results]
     return pl.DataFrame(rows, COLUMNS, orient="row").sort("slide_id", maintain_order=True)
 
 
-def record(bank: Bank, results: Iterable[Result], gone: Sequence[Slide] = ()) -> None:
+def record(bank: Bank, results: Iterable[SlideResult], gone: Sequence[Slide] = ()) -> None:
     """Commit why slides were not stored. `gone` are stored slides that a file without tissue replaces."""
     outcomes = [result.outcome() for result in results if result.state in (NO_TISSUE, FAILED, UNSUPPORTED)]
 

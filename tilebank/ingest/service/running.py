@@ -12,14 +12,14 @@ from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.service.dispatch import Setup, dispatch
 from tilebank.ingest.service.inbox import Inbox
 from tilebank.ingest.service.meter import Meter
-from tilebank.ingest.service.planning import Plan, Planner
-from tilebank.ingest.service.results import DONE, FAILED, NO_TISSUE, STORED, Result, by_file, record, tally
+from tilebank.ingest.service.planning import IngestPlan, IngestPlanner
+from tilebank.ingest.service.results import DONE, FAILED, NO_TISSUE, STORED, SlideResult, by_file, record, tally
 from tilebank.ingest.service.slide_encoders import encode_slides
 from tilebank.ingest.writer import Stored
 from tilebank.models.encoder import SlideEncoder
 from tilebank.models.tile.runner import Runner
 from tilebank.output.progress import log
-from tilebank.parallel.cluster import Team
+from tilebank.parallel.cluster import Cluster
 from tilebank.parallel.options import MAX_WORKERS
 from tilebank.store.bank import Bank
 from tilebank.store.published.table import publish
@@ -33,18 +33,18 @@ class IngestLoop:
     """One call of `ingest`, which may process files once or `watch` for them."""
 
     bank: Bank
-    planner: Planner
+    planner: IngestPlanner
     runner: Runner
     setup: Setup
     slide_encoders: Sequence[SlideEncoder]
     slide_tilings: Mapping[str, str | None]  # by slide encoder; with None it takes any tiling that has its inputs
     stack: ExitStack  # holds the team, which is hired when the first slide needs it
-    team: Team | None = None
+    team: Cluster | None = None
     watching: bool = False
     publish_at: float = 0  # when a watcher next publishes
     repeated: set[str] = field(default_factory=set)  # the models whose encoders have been checked
 
-    def process(self, files: Sequence[SlideFile]) -> list[Result]:
+    def process(self, files: Sequence[SlideFile]) -> list[SlideResult]:
         plan = self.planner.plan(self.bank.refresh(), files)
         models = {model for job in plan.jobs for model in job.cut.models} - self.repeated
         require_repeatable(self.bank.snapshot, self.runner, models, files)
@@ -64,7 +64,7 @@ class IngestLoop:
             for r in results
         ]
 
-    def encode_stored(self, slide_ids: Sequence[str]) -> list[Result]:
+    def encode_stored(self, slide_ids: Sequence[str]) -> list[SlideResult]:
         """Run the slide encoders, which open no slide."""
         cohort, device = self.planner.cohort, self.setup.options.get("device")
         if not slide_ids and cohort not in self.bank.snapshot.origins and not self.setup.encoders:
@@ -83,7 +83,7 @@ class IngestLoop:
         new = {vectors.slide_id for vectors in self.bank.snapshot.find(Vectors, **keys) if vectors.file not in old}
         causes |= dict.fromkeys(set(slide_ids) - slides.keys(), "It is not stored. Name a tile encoder as well.")
         return [
-            Result(
+            SlideResult(
                 slides.get(name) or Slide(cohort, name, self.planner.table.patient(name)),
                 FAILED if name in causes else STORED if name in new else DONE,
                 cause=causes.get(name, ""),
@@ -91,9 +91,9 @@ class IngestLoop:
             for name in slide_ids
         ]
 
-    def watch(self, inbox: Inbox) -> list[Result]:
+    def watch(self, inbox: Inbox) -> list[SlideResult]:
         """Until interrupted. Returns the latest state of each slide that it saw."""
-        seen: dict[str | None, Result] = {}
+        seen: dict[str | None, SlideResult] = {}
         self.watching, published = True, -1
         try:
             for files in inbox:
@@ -130,10 +130,10 @@ class IngestLoop:
             for name in set(slide_ids) - done
         )
 
-    def _extract(self, plan: Plan) -> list[Result]:
+    def _extract(self, plan: IngestPlan) -> list[SlideResult]:
         passes = plan.passes
         most = MAX_WORKERS if self.watching else len(passes)  # a watcher gets more to do later
-        self.team = self.team or self.stack.enter_context(self.setup.hire(most))
+        self.team = self.team or self.stack.enter_context(self.setup.start_cluster(most))
         results = []
         with closing(Meter(len(passes), sum(job.positions for job in plan.jobs))) as meter:
             for result in dispatch(self.setup, self.team, passes, self.runner, self.planner.readers, meter):

@@ -11,7 +11,7 @@ import xxhash
 
 from tilebank.errors import EncoderError, MissingDataError, SlideError, count
 from tilebank.ingest.encoding.repeating import not_repeated, repeats
-from tilebank.ingest.service.results import FAILED, Result
+from tilebank.ingest.service.results import FAILED, SlideResult
 from tilebank.ingest.writer import Stored, Writer
 from tilebank.models.encoder import Output, SlideEncoder
 from tilebank.models.slide.runner import Input, SlideRunner, require_inputs
@@ -71,7 +71,7 @@ def _note_failures(
         slide = draft.get(Slide, keys["cohort"], slide_id)
         # Under a tiling that the slide lacks, a typo perhaps, no later run would clear the failure.
         if slide and (slide_id, tiling) in tiled and not draft.get(Outcome, *slide.key, tiling):
-            draft.put(Result(slide, FAILED, cause=cause, details={"models": names}, tiling=tiling).outcome())
+            draft.put(SlideResult(slide, FAILED, cause=cause, details={"models": names}, tiling=tiling).outcome())
     return draft.events()
 
 

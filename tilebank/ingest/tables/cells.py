@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import InputError
-from tilebank.ingest.tables.grid import Grid, require_size, too_large
+from tilebank.ingest.tables.grid import CellGrid, require_size, too_large
 from tilebank.ingest.tables.header import HEADER_WITHIN, has_numbers, id_header
 from tilebank.ingest.tables.unpacking import TableFile, within
 from tilebank.ingest.tables.workbooks import cell_text, tidy
@@ -24,18 +24,18 @@ LONGEST_LINE = 20_000_000  # characters
 _SAMPLE = 2_000_000  # characters that suffice to tell the separator
 
 
-def text_grid(file: TableFile) -> Grid:
+def text_grid(file: TableFile) -> CellGrid:
     """Split delimited text, by the separator that fits it best."""
     separator = _separator(file)
     lines = max(file.data.count(b"\n"), file.data.count(b"\r"))
     require_size(file.path, rows=lines, cells=lines + file.data.count(separator.encode()))
     rows = _rows(file, separator)
     top = list(islice(rows, 3))
-    grid = Grid.of(file.path, chain(top, rows))
+    grid = CellGrid.of(file.path, chain(top, rows))
     if separator in "\t " and _lacks_corner(top, grid):
-        grid = Grid(pl.concat([pl.Series([None], dtype=pl.String), grid.cells]), np.r_[0, grid.bounds[1:] + 1])
+        grid = CellGrid(pl.concat([pl.Series([None], dtype=pl.String), grid.cells]), np.r_[0, grid.bounds[1:] + 1])
     if b"'" in file.data:
-        grid = Grid(unescape_formulas(grid.cells.to_frame()).to_series(), grid.bounds)
+        grid = CellGrid(unescape_formulas(grid.cells.to_frame()).to_series(), grid.bounds)
     return grid
 
 
@@ -109,7 +109,7 @@ def _rows(file: TableFile, separator: str) -> Iterator[list[str]]:
         ) from error
 
 
-def _lacks_corner(top: list[list[str]], grid: Grid) -> bool:
+def _lacks_corner(top: list[list[str]], grid: CellGrid) -> bool:
     """Whether R wrote it: each row starts with its name, for which the header has no cell."""
     if len(top) < 2 or len(top[0]) < 2 or not all(top[0]) or top[0][0].startswith("#"):
         return False
@@ -120,7 +120,7 @@ def _lacks_corner(top: list[list[str]], grid: Grid) -> bool:
     return names.n_unique() == len(names) and last.null_count() < len(last)
 
 
-def parquet_grid(file: TableFile) -> Grid:
+def parquet_grid(file: TableFile) -> CellGrid:
     """Read Parquet, once its footer has shown that it is within the limits."""
     import pyarrow as pa
     from pyarrow import parquet
@@ -159,7 +159,7 @@ def _spelt_out(array: Any) -> int:
     return array.nbytes
 
 
-def frame_grid(name: str, frame: Any) -> Grid:
+def frame_grid(name: str, frame: Any) -> CellGrid:
     """A polars or pandas frame, with its column names as the first row."""
     if isinstance(frame, pl.DataFrame):
         require_size(name, frame.height, frame.width, frame.height * frame.width)
@@ -171,4 +171,4 @@ def frame_grid(name: str, frame: Any) -> Grid:
         rows = frame.astype(object).where(frame.notna(), None).to_numpy()
     else:
         raise InputError(f"A table is a file, or a polars or pandas DataFrame, not a {type(frame).__name__}.")
-    return Grid.of(name, (list(map(cell_text, row)) for row in chain([frame.columns], rows)))
+    return CellGrid.of(name, (list(map(cell_text, row)) for row in chain([frame.columns], rows)))

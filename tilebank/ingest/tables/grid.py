@@ -10,7 +10,7 @@ import polars as pl
 
 from tilebank.errors import InputError
 
-MOST_ROWS, MOST_COLUMNS, MOST_CELLS = 20_000_000, 250_000, 200_000_000
+MAX_ROWS, MAX_COLUMNS, MAX_CELLS = 20_000_000, 250_000, 200_000_000
 _BATCH = 1 << 18  # cells
 
 
@@ -20,23 +20,23 @@ def too_large(name: object, what: str) -> InputError:
 
 def require_size(name: object, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
     for number, most, what in (
-        (rows, MOST_ROWS, "rows"),
-        (columns, MOST_COLUMNS, "columns"),
-        (cells, MOST_CELLS, "cells"),
+        (rows, MAX_ROWS, "rows"),
+        (columns, MAX_COLUMNS, "columns"),
+        (cells, MAX_CELLS, "cells"),
     ):
         if number > most:
             raise too_large(name, f"{most:,} {what}")
 
 
 @dataclass(frozen=True)
-class Grid:
+class CellGrid:
     """All rows' cells end to end, trimmed, and null where empty. Row `n` is `cells[bounds[n] : bounds[n + 1]]`."""
 
     cells: pl.Series
     bounds: np.ndarray
 
     @classmethod
-    def of(cls, name: object, rows: Iterable[Sequence[str]]) -> "Grid":
+    def of(cls, name: object, rows: Iterable[Sequence[str]]) -> "CellGrid":
         batches, widths = [], array("q", [0])
         waiting: list[str] = []
 

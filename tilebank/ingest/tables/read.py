@@ -15,7 +15,7 @@ import polars as pl
 
 from tilebank.errors import InputError, UsageError, listing
 from tilebank.ingest.tables.cells import frame_grid, parquet_grid, text_grid
-from tilebank.ingest.tables.grid import Grid, require_size, too_large
+from tilebank.ingest.tables.grid import CellGrid, require_size, too_large
 from tilebank.ingest.tables.header import HEADER_WITHIN, bare, find_header, id_header
 from tilebank.ingest.tables.header import MISSING as MISSING
 from tilebank.ingest.tables.header import PATIENT_COLUMNS as PATIENT_COLUMNS
@@ -25,11 +25,11 @@ from tilebank.ingest.tables.unpacking import TableFile, unpack
 from tilebank.ingest.tables.workbooks import read_sheets
 from tilebank.output.progress import log
 
-MOST_UNWRITTEN = 20_000_000  # cells that short rows leave out
+MAX_UNWRITTEN = 20_000_000  # cells that short rows leave out
 _POSITIVE, _NEGATIVE = r"^(\(?[1-4]?\++(/-)?\)?|pos(\.|itive?)?)$", r"^(0|neg(\.|ative?)?)$"
 _MINUS = "\N{MINUS SIGN}"
 _NUMERAL = re.compile(rf"[-{_MINUS}]?[\d.,\s]+")
-MOST_REMARKS = 20  # on the numbers of one table
+MAX_REMARKS = 20  # on the numbers of one table
 
 
 class _Scan(NamedTuple):
@@ -84,9 +84,9 @@ class Table:
         plain, remark = _plain_numbers(list(filter(None, dict.fromkeys(cells))))
         if remark and column not in self._remarked:
             self._remarked.add(column)
-            if len(self._remarked) <= MOST_REMARKS:
+            if len(self._remarked) <= MAX_REMARKS:
                 log.log(logging.INFO if plain else logging.WARNING, f"{column} {remark}")
-            elif len(self._remarked) == MOST_REMARKS + 1:
+            elif len(self._remarked) == MAX_REMARKS + 1:
                 log.warning(f"More columns of {self.name} have numbers with commas, and are treated alike.")
         return pl.Series(column, list(map(plain.get, cells)), pl.String) if plain else typed
 
@@ -178,19 +178,19 @@ def _folded(words: Collection[str]) -> set[str]:
     return {word.lower().strip("[]") for word in words}
 
 
-def _top(grid: Grid) -> list[list[str]]:
+def _top(grid: CellGrid) -> list[list[str]]:
     """The rows among which the header is. Of a wide table, a few will do."""
     rows = max(8, int(np.searchsorted(grid.bounds, 200_000)))
     return [grid.row(index) for index in range(min(len(grid), HEADER_WITHIN, rows))]
 
 
-def _sheet_grid(file: TableFile) -> Grid:
+def _sheet_grid(file: TableFile) -> CellGrid:
     """The named sheet, or else the first that has an id column, or else the first that is not empty."""
-    chosen, grid = "", Grid.of(file.path, [])
+    chosen, grid = "", CellGrid.of(file.path, [])
     with closing(read_sheets(file.path, file.data, file.size, file.sheet)) as sheets:
         names = next(sheets)
         for name, rows in zip(names, sheets, strict=False):
-            candidate = Grid.of(file.path, rows)
+            candidate = CellGrid.of(file.path, rows)
             has_ids = id_header(_top(candidate)) is not None
             if has_ids or not grid.filled().any():
                 chosen, grid = name, candidate
@@ -201,7 +201,7 @@ def _sheet_grid(file: TableFile) -> Grid:
     return grid
 
 
-def _assemble(name: str, grid: Grid, *, is_frame: bool = False) -> Table:
+def _assemble(name: str, grid: CellGrid, *, is_frame: bool = False) -> Table:
     """A frame's header is its first row, and has no number."""
     at, header = (0, grid.row(0)) if is_frame else find_header(name, _top(grid))
     rows = data_rows(name, grid, at, header, is_frame=is_frame)
@@ -213,8 +213,8 @@ def _assemble(name: str, grid: Grid, *, is_frame: bool = False) -> Table:
             "Name every column, and quote values that hold the separator."
         )
     require_size(name, cells=len(rows) * len(header))
-    if len(rows) * len(header) - len(grid.cells) > MOST_UNWRITTEN:
-        raise too_large(name, f"{MOST_UNWRITTEN:,} cells that its rows leave out")
+    if len(rows) * len(header) - len(grid.cells) > MAX_UNWRITTEN:
+        raise too_large(name, f"{MAX_UNWRITTEN:,} cells that its rows leave out")
     columns: dict[str, pl.Series] = {}
     for position, (title, cells) in enumerate(zip(header, grid.columns(rows, range(len(header))), strict=True), 1):
         if title.startswith("^") and title.endswith("$"):  # polars would take it for a pattern

@@ -11,11 +11,11 @@ from functools import cached_property
 import numpy as np
 
 from tilebank.errors import InputError, listing
-from tilebank.ingest.tables.grid import Grid
+from tilebank.ingest.tables.grid import CellGrid
 from tilebank.ingest.tables.header import HEADER_WITHIN, ID_COLUMNS, MISSING, bare, has_digit, is_number
 from tilebank.output.progress import log
 
-MOST_DESCRIBING = 5  # rows
+MAX_DESCRIBING = 5  # rows
 _SAMPLE = 100  # rows, and columns, by which a row is judged
 _TYPES = (
     "str(ing)?|text|char(acter)?|chr|varchar|object|factor|fct|categor(y|ical)|nominal|ordinal|discrete|continuous|enum"
@@ -99,7 +99,7 @@ def _is_value(cell: str) -> bool:
 class _Judge:
     """Rows under one header, cut down to the id columns and the first others."""
 
-    def __init__(self, grid: Grid, at: int, header: list[str], rows: np.ndarray) -> None:
+    def __init__(self, grid: CellGrid, at: int, header: list[str], rows: np.ndarray) -> None:
         self.grid, self.at, self.header = grid, at, header
         self.named = [at for at, name in enumerate(header) if bare(name) in ID_COLUMNS][:_SAMPLE]
         self.positions = sorted({*self.named, *range(min(len(header), _SAMPLE))})
@@ -107,7 +107,7 @@ class _Judge:
 
     def _likely_ids(self, rows: np.ndarray) -> list[int]:
         """The first column whose values all differ, and rather one of words than of numbers."""
-        columns = self.columns(rows[min(MOST_DESCRIBING, len(rows) // 2) :])
+        columns = self.columns(rows[min(MAX_DESCRIBING, len(rows) // 2) :])
         named = [at for at, column in columns.items() if _ID_WORDS.search(column.name)]
         distinct = [at for at, column in columns.items() if len(set(column.values)) == len(column.values) > 0]
         named_and_distinct = [at for at in named if at in distinct]
@@ -163,7 +163,7 @@ class _Judge:
 
     def count_describing(self, rows: np.ndarray) -> int:
         """How many of the first rows describe the columns, going by the rows below them."""
-        top = self.cells(rows[:MOST_DESCRIBING])
+        top = self.cells(rows[:MAX_DESCRIBING])
         most = next((n for n, row in enumerate(top) if self._has_numbers(row)), len(top))
         for number in range(min(most, len(rows) - 1), 0, -1):
             columns = self.columns(rows[number:])
@@ -257,7 +257,7 @@ def _trimmed(row: list[str]) -> list[str]:
     return row[: max((at + 1 for at, cell in enumerate(row) if cell), default=0)]
 
 
-def data_rows(name: str, grid: Grid, at: int, header: list[str], *, is_frame: bool = False) -> np.ndarray:
+def data_rows(name: str, grid: CellGrid, at: int, header: list[str], *, is_frame: bool = False) -> np.ndarray:
     """The indices of the rows that hold data, under the header in row `at`. Says which others it passes over."""
     rows = np.flatnonzero(grid.filled())
     above, rows = rows[rows < at], rows[rows > at]
@@ -287,7 +287,7 @@ def data_rows(name: str, grid: Grid, at: int, header: list[str], *, is_frame: bo
     return rows
 
 
-def _copies(grid: Grid, rows: np.ndarray, originals: Sequence[int]) -> list[int]:
+def _copies(grid: CellGrid, rows: np.ndarray, originals: Sequence[int]) -> list[int]:
     """Those of `rows` that equal one of the rows `originals`."""
     found, filled = [], grid.filled()
     for original in originals:

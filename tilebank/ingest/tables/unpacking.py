@@ -18,10 +18,10 @@ from tilebank.errors import InputError, listing
 from tilebank.ingest.tables.grid import too_large
 from tilebank.output.progress import log
 
-MOST_BYTES = 1_000_000_000
-# A packed file may grow to `ALWAYS_UNPACKED` bytes, and beyond that to `MOST_GROWTH` times its size.
-ALWAYS_UNPACKED, MOST_GROWTH = 100_000_000, 500
-MOST_LAYERS = 3  # as in a zip of a .tar.gz
+MAX_BYTES = 1_000_000_000
+# A packed file may grow to `ALWAYS_UNPACKED` bytes, and beyond that to `MAX_GROWTH` times its size.
+ALWAYS_UNPACKED, MAX_GROWTH = 100_000_000, 500
+MAX_LAYERS = 3  # as in a zip of a .tar.gz
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 PARQUET = (".parquet", ".pq")
 _TABLES = (".csv", ".tsv", ".tab", ".txt", *WORKBOOKS, *PARQUET)
@@ -55,7 +55,7 @@ class TableFile:
 
 def most_unpacked(size: int) -> int:
     """The bytes that a file of some size may grow to."""
-    return max(ALWAYS_UNPACKED, MOST_GROWTH * size)
+    return max(ALWAYS_UNPACKED, MAX_GROWTH * size)
 
 
 def unpack(path: Path, sheet: str | None = None) -> TableFile:
@@ -63,14 +63,14 @@ def unpack(path: Path, sheet: str | None = None) -> TableFile:
     if not path.exists() or path.is_dir():
         raise InputError(f"{path} is not a file. Give a CSV, TSV, XLSX or Parquet table.")
     data = b""
-    if path.stat().st_size <= MOST_BYTES:
+    if path.stat().st_size <= MAX_BYTES:
         with path.open("rb") as file:  # a pipe does not tell its size
-            data = file.read() if path.is_file() else file.read(MOST_BYTES + 1)
-    if max(len(data), path.stat().st_size) > MOST_BYTES:
-        raise too_large(path, f"{MOST_BYTES // 10**6:,} MB")
-    most = min(MOST_BYTES, most_unpacked(len(data)))
+            data = file.read() if path.is_file() else file.read(MAX_BYTES + 1)
+    if max(len(data), path.stat().st_size) > MAX_BYTES:
+        raise too_large(path, f"{MAX_BYTES // 10**6:,} MB")
+    most = min(MAX_BYTES, most_unpacked(len(data)))
     name = path.name
-    for _ in range(MOST_LAYERS + 1):
+    for _ in range(MAX_LAYERS + 1):
         suffix = PurePosixPath(_PACKED.sub("", name)).suffix.lower()
         if (kind := _packing(data)) is None:
             return TableFile(path, suffix, data, len(data), most, sheet)
@@ -94,7 +94,7 @@ def unpack(path: Path, sheet: str | None = None) -> TableFile:
         except _DAMAGED_ARCHIVE as error:
             what = "readable workbook" if suffix in WORKBOOKS else f"whole {kind} file"
             raise InputError(f"{path} is not a {what} ({error}). Copy it again.") from error
-    raise InputError(f"{path} is packed more than {MOST_LAYERS} times over. Unpack it, and give the table itself.")
+    raise InputError(f"{path} is packed more than {MAX_LAYERS} times over. Unpack it, and give the table itself.")
 
 
 def _packing(data: bytes) -> str | None:
@@ -134,7 +134,7 @@ def within(path: Path, size: int, most: int) -> int:
     if size > most:
         raise InputError(
             f"{path} unpacks to more than {most // 10**6:,} MB, the limit for a packed table of its size. "
-            f"If it is a sound table of up to {MOST_BYTES // 10**6:,} MB, give it as plain CSV."
+            f"If it is a sound table of up to {MAX_BYTES // 10**6:,} MB, give it as plain CSV."
         )
     return size
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageCms
 
 from tilebank.errors import SlideError
-from tilebank.ingest.readers import Slide
+from tilebank.ingest.readers import OpenedSlide
 from tilebank.ingest.readers.scan import Pixels
 from tilebank.ingest.tiles.glass import find_glass, survey, survey_edge
 from tilebank.ingest.tiles.tissue import QUALITY, judge
@@ -45,7 +45,7 @@ class TileBatch:
     dropped: dict[str, Positions]
 
 
-def grid_shape(slide: Slide, tiling: Tiling) -> tuple[int, int]:
+def grid_shape(slide: OpenedSlide, tiling: Tiling) -> tuple[int, int]:
     """Columns and rows of whole tiles, from the header alone. Refuses a tiling that does not suit the slide."""
     if max(slide.mpp_xy) > tiling.mpp * MAX_ENLARGEMENT:
         raise SlideError(
@@ -65,7 +65,7 @@ def grid_shape(slide: Slide, tiling: Tiling) -> tuple[int, int]:
     return columns, rows
 
 
-def plan_tiles(slide: Slide, tiling: Tiling, *, earlier: Pixels | None = None) -> TilePlan:
+def plan_tiles(slide: OpenedSlide, tiling: Tiling, *, earlier: Pixels | None = None) -> TilePlan:
     """The positions that may hold tissue, sorted by (y, x). Tiles that would overhang the slide are left out.
 
     `earlier` is the thumbnail of another plan of this slide, which may spare reading one.
@@ -98,7 +98,7 @@ def plan_tiles(slide: Slide, tiling: Tiling, *, earlier: Pixels | None = None) -
     return TilePlan(xy[fates == "kept"], False, _dropped(xy, fates), thumbnail)
 
 
-def was_misread(slide: Slide, tiling: Tiling) -> bool:
+def was_misread(slide: OpenedSlide, tiling: Tiling) -> bool:
     """Whether release 0.2.0, which checked no level and read the first layer, saw other pixels under this tiling."""
     if not slide.scan.first_layer:
         return True
@@ -109,7 +109,7 @@ def was_misread(slide: Slide, tiling: Tiling) -> bool:
 
 
 def cut_tiles(
-    slide: Slide, tiling: Tiling, xy: Positions | TilePlan | None = None, *, batch_size: int = 64
+    slide: OpenedSlide, tiling: Tiling, xy: Positions | TilePlan | None = None, *, batch_size: int = 64
 ) -> Iterator[TileBatch]:
     """Yield the slide's tissue tiles, sorted by (y, x), in batches that the caller owns.
 
@@ -124,7 +124,7 @@ def cut_tiles(
 
 
 def cut_together(
-    slide: Slide, plans: Sequence[tuple[Tiling, TilePlan]], batch_bytes: int
+    slide: OpenedSlide, plans: Sequence[tuple[Tiling, TilePlan]], batch_bytes: int
 ) -> Iterator[tuple[int, TileBatch]]:
     """Yield the batches of several tilings, each with its tiling's number, in one pass from top to bottom.
 
@@ -143,7 +143,7 @@ def cut_together(
         yield number, cutters[number](corners)
 
 
-def _cutter(slide: Slide, tiling: Tiling, plan: TilePlan) -> Callable[[Positions], TileBatch]:
+def _cutter(slide: OpenedSlide, tiling: Tiling, plan: TilePlan) -> Callable[[Positions], TileBatch]:
     """A function that reads and judges the tiles at some of a plan's positions."""
     read, background = _tile_reader(slide, tiling), tiling.background if plan.screen and not plan.guide else "none"
 
@@ -173,7 +173,7 @@ def _dropped(xy: Positions, fates: NDArray) -> dict[str, Positions]:
     return {fate: xy[fates == fate] for fate in sorted(set(fates.tolist()) - {"kept"})}
 
 
-def _tile_reader(slide: Slide, tiling: Tiling) -> Callable[[Positions], Pixels]:
+def _tile_reader(slide: OpenedSlide, tiling: Tiling) -> Callable[[Positions], Pixels]:
     sampler = slide.sampler(tiling.mpp, pyramid=tiling.background != "stamp")
     profile = slide.scan.icc_profile() if tiling.colour == "srgb" else None
     try:

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from tilebank.ingest.readers import Slide, UnsupportedSlideError
+from tilebank.ingest.readers import OpenedSlide, UnsupportedSlideError
 from tilebank.ingest.readers.masks import is_mask
 from tilebank.ingest.readers.scan import Pixels
 from tilebank.ingest.tiling import Tiling
@@ -18,12 +18,12 @@ FLAT = 8
 PROBES, PINKER = 3, 2
 
 
-def survey_edge(slide: Slide, tiling: Tiling) -> int:
+def survey_edge(slide: OpenedSlide, tiling: Tiling) -> int:
     """The longest edge of the survey, in pixels."""
     return min(math.ceil(max(slide.size_um) / min(THUMBNAIL_MPP, tiling.tile_um / 4)), THUMBNAIL_EDGE)
 
 
-def survey(slide: Slide, tiling: Tiling, earlier: Pixels | None = None) -> Pixels:
+def survey(slide: OpenedSlide, tiling: Tiling, earlier: Pixels | None = None) -> Pixels:
     """A thumbnail fine enough to show a small fragment. Refuses a slide that is not brightfield.
 
     The `earlier` survey, for another tiling, serves again if it has the right size.
@@ -47,7 +47,7 @@ def survey(slide: Slide, tiling: Tiling, earlier: Pixels | None = None) -> Pixel
 
 
 def find_glass(
-    slide: Slide, thumbnail: Pixels, tiling: Tiling, shape: tuple[int, int], is_bare: Callable[[int], bool]
+    slide: OpenedSlide, thumbnail: Pixels, tiling: Tiling, shape: tuple[int, int], is_bare: Callable[[int], bool]
 ) -> NDArray[np.bool_]:
     """Which tiles of a (columns, rows) grid are glass, row by row. `is_bare` reads and judges one in full.
 

@@ -19,8 +19,8 @@ import numpy as np
 from PIL import Image
 
 from tilebank.errors import SlideError
-from tilebank.ingest.readers import Slide, SlideFile, find_slides, open_slide
-from tilebank.ingest.readers.files import MaskFilter, Member, dicom_member
+from tilebank.ingest.readers import OpenedSlide, SlideFile, find_slides, open_slide
+from tilebank.ingest.readers.files import DicomMember, MaskFilter, dicom_member
 from tilebank.ingest.readers.masks import is_mask
 from tilebank.ingest.readers.scan import Pixels
 from tilebank.ingest.readers.slide import CREDIBLE_MPP
@@ -34,13 +34,13 @@ from tilebank.ingest.tiles.cutting import (
     was_misread,
 )
 from tilebank.ingest.tiling import Tiling
-from tilebank.parallel.pool import WAKE_SECONDS, Pool, Process, Task, WorkerLost, cpus
+from tilebank.parallel.pool import WAKE_SECONDS, Pool, Process, WorkerLost, WorkerTask, cpus
 
-MOST_READERS = 16
+MAX_READERS = 16
 BATCH_BYTES, BATCHES_AHEAD = 5 << 20, 6
 # A slide is shared between readers only in bands of this many tiles, since the blocks on their edges decode twice.
 BAND = 512
-LEAST_THUMBNAIL_PX, THUMBNAIL_PX = 320, 640
+MIN_THUMBNAIL_PX, THUMBNAIL_PX = 320, 640
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
 
 
@@ -56,7 +56,7 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Overview:
+class SlideOverview:
     """What is known of a slide before its tiles are read."""
 
     plan: TilePlan
@@ -65,7 +65,7 @@ class Overview:
 
 
 @dataclass(frozen=True)
-class Part:
+class TilingPart:
     """What is wanted of a slide under one tiling: its tissue, or with `xy` exactly those tiles."""
 
     tiling: Tiling
@@ -81,25 +81,27 @@ class Order:
 
     file: SlideFile
     header: Header
-    parts: Sequence[Part]
+    parts: Sequence[TilingPart]
 
     @property
     def positions(self) -> int:
         return sum(part.positions for part in self.parts)
 
 
-Item = tuple[int, Overview | TileBatch]  # with the number of the order's part that it belongs to
-Shared = tuple[list[Item], list[Task]]  # an order's overviews, if they were made apart, and the readers of its bands
+Item = tuple[int, SlideOverview | TileBatch]  # with the number of the order's part that it belongs to
+Shared = tuple[
+    list[Item], list[WorkerTask]
+]  # an order's overviews, if they were made apart, and the readers of its bands
 
 
 class Readers:
     """Processes start as the work calls for them, so a small job waits for one only."""
 
     def __init__(self, most: int | None, timeout: float) -> None:
-        self.most, self.timeout = most or min(cpus(), MOST_READERS), timeout
+        self.most, self.timeout = most or min(cpus(), MAX_READERS), timeout
         self._pool = Pool()
         # A watcher asks about the same files each time: their stamps, until when the answer holds, and the answer.
-        self._members: dict[Path, tuple[list[int] | None, float, Member | None]] = {}
+        self._members: dict[Path, tuple[list[int] | None, float, DicomMember | None]] = {}
         self._masks = MaskFilter(lambda paths: self._each([(path, partial(is_mask, path)) for path in paths]))
 
     def close(self) -> None:
@@ -127,7 +129,9 @@ class Readers:
         (header,) = self.headers(tiling, [(file, None, mpp)])
         if isinstance(header, SlideError):
             raise header
-        order = Order(file, header, [Part(tiling, 0, xy)])  # with no positions it is one band, and keeps its order
+        order = Order(
+            file, header, [TilingPart(tiling, 0, xy)]
+        )  # with no positions it is one band, and keeps its order
         batches = [item for items in self.read([order]) for _, item in items]
         return np.concatenate([batch.tiles for batch in batches if isinstance(batch, TileBatch)])
 
@@ -167,7 +171,7 @@ class Readers:
                 result = error
             yield result
 
-    def _dicom_members(self, paths: list[Path]) -> list[Member | None]:
+    def _dicom_members(self, paths: list[Path]) -> list[DicomMember | None]:
         stamps = {}
         for path in paths:
             with suppress(SlideError):
@@ -177,12 +181,12 @@ class Readers:
         new = [path for path in paths if path not in known]
         for path, found in zip(new, self._each([(path, partial(dicom_member, path)) for path in new]), strict=True):
             if isinstance(found, SlideError):  # a watcher tries it again, but not so often that the others starve
-                self._members[path] = stamps.get(path), now + 10 * self.timeout, Member.alone(path, str(found))
+                self._members[path] = stamps.get(path), now + 10 * self.timeout, DicomMember.alone(path, str(found))
             else:
                 self._members[path] = stamps.get(path), math.inf, found
         return [self._members[path][2] for path in paths]
 
-    def _plan(self, order: Order) -> tuple[int, Task | None]:
+    def _plan(self, order: Order) -> tuple[int, WorkerTask | None]:
         """How many readers may share a slide, and if several, the search for its tissue."""
         whole = order.header.reader == "picture"  # each reader would decode all of it
         bands = 1 if whole else max(1, min(len(self._pool.workers), order.positions // BAND))
@@ -190,7 +194,7 @@ class Readers:
             return bands, None
         return bands, self._pool.submit(partial(_overviews, order))
 
-    def _share_out(self, order: Order, bands: int, search: Task | None) -> Shared:
+    def _share_out(self, order: Order, bands: int, search: WorkerTask | None) -> Shared:
         if bands == 1:
             return [], [self._pool.submit(partial(_tiles, order, None), ahead=BATCHES_AHEAD)]
         overviews = search.result() if search else {}
@@ -221,11 +225,11 @@ def _cancel(shared: Future[Shared]) -> None:
             task.cancel()
 
 
-def _needs_overview(part: Part) -> bool:
+def _needs_overview(part: TilingPart) -> bool:
     return part.xy is None or part.overview
 
 
-def _plans(order: Order, overviews: dict[int, Overview]) -> list[TilePlan]:
+def _plans(order: Order, overviews: dict[int, SlideOverview]) -> list[TilePlan]:
     parts = enumerate(order.parts)
     return [overviews[number].plan if part.xy is None else TilePlan(part.xy) for number, part in parts]
 
@@ -262,12 +266,12 @@ def _misread(file: SlideFile, mpp: float | None, tilings: list[Tiling]) -> list[
         return [tiling.name for tiling in tilings if was_misread(slide, tiling)]
 
 
-def _overviews(order: Order) -> dict[int, Overview]:
+def _overviews(order: Order) -> dict[int, SlideOverview]:
     with open_slide(order.file, order.header.given_mpp) as slide:
         return _survey(slide, order.parts)
 
 
-def _survey(slide: Slide, parts: Sequence[Part]) -> dict[int, Overview]:
+def _survey(slide: OpenedSlide, parts: Sequence[TilingPart]) -> dict[int, SlideOverview]:
     """The overview of each part that needs one. They share a thumbnail, and a guide's plan."""
     plans: dict[Tiling, TilePlan] = {}
     pixels = None
@@ -276,16 +280,16 @@ def _survey(slide: Slide, parts: Sequence[Part]) -> dict[int, Overview]:
         pixels = plans[tiling].thumbnail
     if not (wanted := {number: part for number, part in enumerate(parts) if _needs_overview(part)}):
         return {}
-    if pixels is None or max(pixels.shape) < LEAST_THUMBNAIL_PX:
+    if pixels is None or max(pixels.shape) < MIN_THUMBNAIL_PX:
         edge = math.ceil(max(slide.size_um) / min(part.tiling.tile_um for part in parts) * 16)
-        pixels = slide.thumbnail(min(max(edge, LEAST_THUMBNAIL_PX), THUMBNAIL_PX))
+        pixels = slide.thumbnail(min(max(edge, MIN_THUMBNAIL_PX), THUMBNAIL_PX))
     picture = Image.fromarray(pixels)
     picture.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
     overviews = {}
     for number, part in wanted.items():
         plan = plans[part.guide or part.tiling] if part.xy is None else TilePlan(part.xy)
         plan = replace(plan, thumbnail=None, guide=part.guide)
-        overviews[number] = Overview(plan, np.asarray(picture), max(slide.size_um) / max(picture.size))
+        overviews[number] = SlideOverview(plan, np.asarray(picture), max(slide.size_um) / max(picture.size))
     return overviews
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from tilebank.ingest.tiles.cutting import Positions
-from tilebank.ingest.tiles.prefetch import Overview
+from tilebank.ingest.tiles.prefetch import SlideOverview
 from tilebank.ingest.tiling import Tiling
 
 KEPT = (0, 114, 178)
@@ -16,7 +16,7 @@ TINTS = {"few_edges": (255, 225, 140), "ink": (213, 30, 0), "over_cap": (110, 11
 
 
 def draw_preview(
-    overview: Overview, tiling: Tiling, fates: Mapping[str, Positions], longest: int | None = None
+    overview: SlideOverview, tiling: Tiling, fates: Mapping[str, Positions], longest: int | None = None
 ) -> bytes:
     """A JPEG in which the kept tiles are outlined."""
     picture = overview.thumbnail.copy()

@@ -28,7 +28,7 @@ STRAY_TISSUE = 0.03
 # Sparse tissue is darker than its SURROUNDINGS by a depth, in grey levels, and has more red or blue than green.
 NUCLEUS_DEPTH, NUCLEUS_TINT, CYTOPLASM_DEPTH, DARK_INK = 30, 15, 12, 130
 # A nucleus's depths add up to the first. Cytoplasm covers the second, in cells, and without it a tile needs the third.
-NUCLEUS_MASS, LEAST_CYTOPLASM, BARE_NUCLEI = 60, 8, 3
+NUCLEUS_MASS, MIN_CYTOPLASM, BARE_NUCLEI = 60, 8, 3
 # Fat: membranes over this share of most parts of a tile, with a tint of this share of their depth.
 MEMBRANE_DEPTH, ABOVE_NOISE, MIN_MEMBRANE, MEMBRANE_TINT = 4, 3, 0.03, 0.1
 PART_CELLS = 14
@@ -177,7 +177,7 @@ def _has_cells(cells: Pixels, depth: NDArray, redder: NDArray, bluer: NDArray) -
     nuclear, inked = (np.bincount(body[mask], minlength=count) for mask in (cores, ink))
     found = (inked == 0) & (np.bincount(body[spots], depth[spots], count) >= NUCLEUS_MASS)
     # What the tile's edge cuts may be the rim of a section, which has more nuclei for its area.
-    least_area = LEAST_CYTOPLASM + nuclear * np.where(within, 2, 8)
+    least_area = MIN_CYTOPLASM + nuclear * np.where(within, 2, 8)
     return bool((found & within).sum() >= BARE_NUCLEI or (found & (areas >= least_area)).any())
 
 

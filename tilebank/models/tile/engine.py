@@ -19,7 +19,7 @@ from tilebank.models.tile.fast_vit import LeanBlocks, PatchProduct, plain_vits
 from tilebank.models.tile.networks import TileNetwork
 from tilebank.output.progress import log
 
-MOST_REDONE_BATCHES = 3  # then the precision is given up
+MAX_REDONE_BATCHES = 3  # then the precision is given up
 # How long a job must be to repay compiling: a whole network takes up to a minute, and lean blocks seconds.
 LONG_JOB_S, LONG_LEAN_JOB_S = 300, 60
 
@@ -84,7 +84,7 @@ def _is_foreign(network: TileNetwork) -> bool:
     return bool(network.encoder.build or network.encoder.remote_code)
 
 
-class Engine:
+class EncoderEngine:
     def __init__(
         self,
         exact: TileNetwork,
@@ -132,7 +132,7 @@ class Engine:
         """The same in float32, for tiles whose vectors were not finite."""
         vectors = self._in_float32(tiles)
         self.redone_batches += bool(vectors.isfinite().all(1).any())
-        if self.redone_batches >= MOST_REDONE_BATCHES and len(self.precisions) > 1:
+        if self.redone_batches >= MAX_REDONE_BATCHES and len(self.precisions) > 1:
             self.redone_batches = 0
             self._step_down("overflows")
         return vectors

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tilebank.errors import EncoderError, listing
 from tilebank.models import weights
-from tilebank.models.encoder import Encoder, Record
+from tilebank.models.encoder import Encoder, EncoderRecord
 from tilebank.models.tile.networks import AttentionPooled, ConvStem, Projected, TileNetwork, Transformers
 
 State = dict[str, Tensor]
@@ -22,7 +22,7 @@ def load(encoder: Encoder) -> tuple[TileNetwork, str]:
     return TileNetwork(encoder, body).eval(), digest
 
 
-def load_module(record: Record, loaders: Mapping[str, Callable[..., nn.Module]]) -> tuple[nn.Module, str]:
+def load_module(record: EncoderRecord, loaders: Mapping[str, Callable[..., nn.Module]]) -> tuple[nn.Module, str]:
     state = weights.read(record) if record.weights else {}
     if record.build:
         module = fill(record, record.build(), state) if record.weights else record.build()
@@ -34,7 +34,7 @@ def load_module(record: Record, loaders: Mapping[str, Callable[..., nn.Module]])
     return module.float().eval().requires_grad_(False), digest
 
 
-def fill(record: Record, module: nn.Module, state: State) -> nn.Module:
+def fill(record: EncoderRecord, module: nn.Module, state: State) -> nn.Module:
     own = module.state_dict()
     misshapen = [key for key in own if key in state and own[key].shape != state[key].shape]
     missing = [key for key in own if key not in state and not key.endswith("num_batches_tracked")]
@@ -43,12 +43,12 @@ def fill(record: Record, module: nn.Module, state: State) -> nn.Module:
     return module
 
 
-def _refuse_misfits(record: Record, **misfits: Any) -> None:
+def _refuse_misfits(record: EncoderRecord, **misfits: Any) -> None:
     if found := "; ".join(f"{kind}: {listing(sorted(keys), 3)}" for kind, keys in misfits.items() if keys):
         raise EncoderError(f"The weights do not fit {record.name} ({found}). Check the file and the record.")
 
 
-def create_timm(record: Record, **options: Any) -> Any:
+def create_timm(record: EncoderRecord, **options: Any) -> Any:
     """The record's architecture, with no weights yet."""
     import timm
 
@@ -86,7 +86,7 @@ def _timm_converted(record: Encoder, state: State) -> nn.Module:
     return _fill_but_classifier(record, module, state)
 
 
-def _fill_but_classifier(record: Record, module: Any, state: State) -> nn.Module:
+def _fill_but_classifier(record: EncoderRecord, module: Any, state: State) -> nn.Module:
     own, heads = module.state_dict(), module.pretrained_cfg.get("classifier") or ()
     paths, kept = [heads] if isinstance(heads, str) else heads, {key.split(".")[0] for key in own}
     prefixes = tuple(f"{path if path.split('.')[0] in kept else path.split('.')[0]}." for path in paths)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tilebank.models.devices import free_memory
-from tilebank.models.tile.engine import Engine
+from tilebank.models.tile.engine import EncoderEngine
 from tilebank.output.progress import log
 
 WEIGHT_SHARE = 0.6  # of a GPU's free memory; activations need the rest
@@ -21,7 +21,7 @@ IN_FLIGHT = 2
 
 
 @dataclass
-class Result:
+class PipelineOutput:
     """One engine's vectors, and how many rows each precision gave."""
 
     parts: list[np.ndarray] = field(default_factory=list)
@@ -34,13 +34,13 @@ class Pipeline:
         self.copies = torch.cuda.Stream(device) if self.cuda else None
         self.weight_budget = WEIGHT_SHARE * free_memory(device) if self.cuda else float("inf")
         self.device_name = torch.cuda.get_device_name(device) if self.cuda else device.type
-        self.engines: set[Engine] = set()
+        self.engines: set[EncoderEngine] = set()
 
     def run(
-        self, batches: Iterable[np.ndarray], engines: Sequence[Engine], expected_tiles: int
-    ) -> dict[Engine, Result]:
+        self, batches: Iterable[np.ndarray], engines: Sequence[EncoderEngine], expected_tiles: int
+    ) -> dict[EncoderEngine, PipelineOutput]:
         self.engines.update(engines)
-        results = {engine: Result() for engine in engines}
+        results = {engine: PipelineOutput() for engine in engines}
         groups = self._groups(engines)
         staged = self._stage(batches, max(engine.batch_size for engine in engines), self.cuda and len(groups) == 1)
         with torch.cuda.device(self.device) if self.cuda else nullcontext():
@@ -51,8 +51,8 @@ class Pipeline:
                 groups.reverse()  # the last group is still on the device
         return results
 
-    def _groups(self, engines: Sequence[Engine]) -> list[list[Engine]]:
-        groups: list[list[Engine]] = [[]]
+    def _groups(self, engines: Sequence[EncoderEngine]) -> list[list[EncoderEngine]]:
+        groups: list[list[EncoderEngine]] = [[]]
         for engine in sorted(engines, key=lambda engine: engine.placed is None):
             if groups[-1] and not self._fit([*groups[-1], engine]):
                 groups.append([])
@@ -61,10 +61,10 @@ class Pipeline:
             log.info(f"The encoders do not fit on {self.device_name} together, so they run in {len(groups)} groups.")
         return groups
 
-    def _fit(self, engines: Iterable[Engine]) -> bool:
+    def _fit(self, engines: Iterable[EncoderEngine]) -> bool:
         return sum(engine.weight_bytes for engine in engines) <= self.weight_budget
 
-    def _make_room(self, group: Sequence[Engine]) -> None:
+    def _make_room(self, group: Sequence[EncoderEngine]) -> None:
         others = [engine for engine in self.engines if engine.placed and engine not in group]
         while others and not self._fit([*group, *others]):
             others.pop().release()
@@ -87,7 +87,9 @@ class Pipeline:
         if filled:
             yield buffer[:filled]
 
-    def _stream(self, staged: Iterable[Tensor], results: dict[Engine, Result], expected_tiles: int) -> None:
+    def _stream(
+        self, staged: Iterable[Tensor], results: dict[EncoderEngine, PipelineOutput], expected_tiles: int
+    ) -> None:
         pending: deque[tuple[Any, ...]] = deque()
         for tiles in staged:
             there = self._upload(tiles)
@@ -112,7 +114,10 @@ class Pipeline:
 
 
 def _collect(
-    results: dict[Engine, Result], tiles: Tensor, launched: list[tuple[Engine, Tensor, str]], done: Any
+    results: dict[EncoderEngine, PipelineOutput],
+    tiles: Tensor,
+    launched: list[tuple[EncoderEngine, Tensor, str]],
+    done: Any,
 ) -> None:
     if done:
         done.synchronize()

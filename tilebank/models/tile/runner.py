@@ -14,7 +14,7 @@ from tilebank.models.encoder import Encoder, Output
 from tilebank.output.progress import log
 
 if TYPE_CHECKING:
-    from tilebank.models.tile.engine import Engine
+    from tilebank.models.tile.engine import EncoderEngine
     from tilebank.models.tile.networks import TileNetwork
     from tilebank.models.tile.pipeline import Pipeline
 
@@ -58,7 +58,7 @@ class Runner:
         self._mean_token, self._device, self._options = mean_token, device, (precision, batch_size, compile)
         self._columns: dict[str, tuple[Encoder, slice]] = {}
         self._networks: dict[str, tuple[TileNetwork, str]] = {}
-        self._engines: dict[str, Engine] = {}
+        self._engines: dict[str, EncoderEngine] = {}
         self._drawn: dict[str, np.ndarray] = {}
         for encoder in encoders:
             self._describe(encoder)
@@ -162,12 +162,12 @@ class Runner:
         network.mean_token = self._mean_token
         return network
 
-    def _engine(self, encoder: Encoder) -> "Engine":
-        from tilebank.models.tile.engine import Engine
+    def _engine(self, encoder: Encoder) -> "EncoderEngine":
+        from tilebank.models.tile.engine import EncoderEngine
 
         if encoder.name not in self._engines:
             device = self._pipeline.device
-            self._engines[encoder.name] = Engine(self._ready(encoder), device, *self._options)
+            self._engines[encoder.name] = EncoderEngine(self._ready(encoder), device, *self._options)
         return self._engines[encoder.name]
 
     @cached_property

@@ -11,8 +11,8 @@ import numpy as np
 
 from tilebank.errors import MissingDataError, count, listing
 from tilebank.options import require_known
-from tilebank.parallel.threads import side_by_side
-from tilebank.query.bags.gather import Array, Piece
+from tilebank.parallel.threads import run_in_threads
+from tilebank.query.bags.gather import Array, SlideTiles
 from tilebank.query.bags.maps import require_present
 from tilebank.query.bags.reader import Bag, BagReader
 
@@ -66,7 +66,7 @@ class Bags(BagReader, Sequence[Bag]):
         following = list(islice(blanks, step)) if 2 <= step <= 32 else []
         while following:
             (bags, fills), following = zip(*following, strict=True), []
-            side_by_side([partial(following.extend, islice(blanks, step)), *fills])
+            run_in_threads([partial(following.extend, islice(blanks, step)), *fills])
             yield from bags
 
     def _blank(self, index: int) -> tuple[Bag, Callable[[], None]]:
@@ -77,7 +77,7 @@ class Bags(BagReader, Sequence[Bag]):
         tiles = self.sizes[index] if rows is None else len(rows)
         vectors, xy, slide_ids = np.empty((tiles, self.dim), self.dtype), np.empty((tiles, 2)), np.empty(tiles, object)
 
-        def place(piece: Piece, part: slice, own: Array | None) -> None:
+        def place(piece: SlideTiles, part: slice, own: Array | None) -> None:
             piece.xy.read_into(xy[part], own, self._kept, unchecked_before)
             slide_ids[part].fill(piece.slide_id)
 

@@ -6,7 +6,7 @@ import time
 from multiprocessing.context import get_spawning_popen
 from typing import Any
 
-from tilebank.query.bags.gather import Piece
+from tilebank.query.bags.gather import SlideTiles
 from tilebank.store.io.marks import key_of, marks
 
 PASSES = 20  # over which every file is checked
@@ -14,14 +14,14 @@ CLOCK_LAG = 20_000_000  # ns by which a file's times may be behind the clock
 _DONE = 255
 
 
-class Rota:
+class CheckSchedule:
     """Each bag has a turn among the passes. It comes with the epoch of that number, or after so many reads.
 
     Epochs serve ranks, each of which sees a bag only now and then. Reads serve those who set no epoch. They are counted
     in `marks` and by the bag's files, so new workers and new bags of the same slides go on counting.
     """
 
-    def __init__(self, pieces: list[list[Piece]]) -> None:
+    def __init__(self, pieces: list[list[SlideTiles]]) -> None:
         self._pieces, self._done, self._ranks = pieces, set[int](), 1
         self._began = time.time_ns() - CLOCK_LAG
 

@@ -7,27 +7,27 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tilebank.parallel.threads import side_by_side
+from tilebank.parallel.threads import run_in_threads
 from tilebank.query.bags.maps import Kept, Source, source_of
-from tilebank.store.io.flat_arrays import TRIES, Flat, damaged
+from tilebank.store.io.flat_arrays import TRIES, ArrayRef, damaged
 
 Array = NDArray[Any]
 
 JOB_BYTES = 1 << 21  # of a large piece, which one thread fills while they are in the processor's cache
 
 
-class Page(NamedTuple):
+class ArrayRows(NamedTuple):
     """Some rows of a file's array, or for None all of them."""
 
-    flat: Flat
+    flat: ArrayRef
     rows: Array | None = None
 
     @staticmethod
     def compact(rows: Array, total: int) -> Array | None:
         return None if np.array_equal(rows, np.arange(total)) else rows.astype(np.min_scalar_type(total))
 
-    def only(self, rows: Array) -> "Page":
-        return Page(self.flat, self.compact(rows if self.rows is None else self.rows[rows], self.flat.rows))
+    def only(self, rows: Array) -> "ArrayRows":
+        return ArrayRows(self.flat, self.compact(rows if self.rows is None else self.rows[rows], self.flat.rows))
 
     def in_file(self, rows: Array | None) -> Array | None:
         """The file's numbers of these rows."""
@@ -50,21 +50,21 @@ class Page(NamedTuple):
         raise damaged(self.flat.uri, self.flat.slide)
 
 
-class Piece(NamedTuple):
+class SlideTiles(NamedTuple):
     """One slide's tiles: their positions, and each model's vectors in the same order."""
 
     cohort: str
     patient_id: str
     slide_id: str
     grid: str
-    xy: Page
-    vectors: Sequence[Page]
+    xy: ArrayRows
+    vectors: Sequence[ArrayRows]
 
     @property
     def tiles(self) -> int:
         return self.xy.flat.rows if self.xy.rows is None else len(self.xy.rows)
 
-    def only(self, rows: Array) -> "Piece":
+    def only(self, rows: Array) -> "SlideTiles":
         return self._replace(xy=self.xy.only(rows), vectors=[page.only(rows) for page in self.vectors])
 
     def read_into(self, out: Array, rows: Array | None, kept: Kept | None = None, unchecked_before: int = 0) -> None:
@@ -97,4 +97,4 @@ def _concatenate(sources: list[Source], rows: list[Array | None], out: Array) ->
             start = end
 
     step = 1 + JOB_BYTES // out[0].nbytes
-    side_by_side([partial(copy, slice(start, start + step)) for start in range(0, len(out), step)])
+    run_in_threads([partial(copy, slice(start, start + step)) for start in range(0, len(out), step)])

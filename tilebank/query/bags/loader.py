@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tilebank.errors import QueryError, TilebankError, count, listing
-from tilebank.parallel.threads import side_by_side
+from tilebank.parallel.threads import run_in_threads
 from tilebank.query.bags.gather import Array
 from tilebank.query.bags.reader import Bag, BagReader
 
@@ -151,7 +151,7 @@ class _Pass:
             rows, unchecked_before = self.bags.draw(index, self.epoch)
             vectors[self.bags.sizes[index] if rows is None else len(rows) :] = 0
             fills.append(partial(self.bags.fill, index, rows, vectors, unchecked_before))
-        side_by_side(fills)
+        run_in_threads(fills)
         return batch
 
 

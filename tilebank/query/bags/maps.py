@@ -15,17 +15,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilebank.query.bags.guarded_map import GuardedMap, libc
-from tilebank.store.io.flat_arrays import Flat, Reading, bytes_of
+from tilebank.store.io.flat_arrays import ArrayRef, Reading, bytes_of
 from tilebank.store.io.stamps import CHANGED, INODE, stamp_of, was_hashed
 
-MOST_MAPS = 8192  # in one process; the kernel allows about 65,000
+MAX_MAPS = 8192  # in one process; the kernel allows about 65,000
 LARGE_SLIDE = 1000  # tiles
 SMALL_FILE = 1 << 16  # bytes, up to which reading it all is quicker than mapping it once
 WORTH_SKIPPING = 1 << 12  # bytes between two rows, from which a disk is asked for each on its own
 KEPT_SECONDS = 60  # then the file is opened again: its pages may have left memory, and the S3 cache notes the use
 _MADV_POPULATE_READ, _SYS_PROCESS_MADVISE, _IOV_MAX = 22, 440, 1024
 
-_alive: "weakref.WeakValueDictionary[tuple[Flat, int], GuardedMap]" = weakref.WeakValueDictionary()
+_alive: "weakref.WeakValueDictionary[tuple[ArrayRef, int], GuardedMap]" = weakref.WeakValueDictionary()
 
 
 class Source:
@@ -174,7 +174,7 @@ class _Fresh(_Opened):
         return True
 
 
-def source_of(flat: Flat, rows: NDArray[Any] | None, kept: Kept | None, unchecked_before: int) -> Source:
+def source_of(flat: ArrayRef, rows: NDArray[Any] | None, kept: Kept | None, unchecked_before: int) -> Source:
     """Where to copy these `rows` of a file from, or all. The caller closes it.
 
     The file is checked, unless only some rows are read and it last changed before `unchecked_before`, a time in ns.
@@ -190,7 +190,7 @@ def source_of(flat: Flat, rows: NDArray[Any] | None, kept: Kept | None, unchecke
         if rows is None and present is False:  # the system reads further ahead for a plain read than for a map
             reading.file.close()
             return Source(flat.read())
-        keep = kept is not None and present is not False and len(_alive) <= MOST_MAPS
+        keep = kept is not None and present is not False and len(_alive) <= MAX_MAPS
         if rows is None and not (keep and flat.uri in (kept or ())):  # a single pass over whole bags keeps nothing
             return _Streamed(reading, kept if keep else None)
         waits = rows is not None and reading.digest is not None and _may_wait(reading, unchecked_before)
@@ -220,13 +220,13 @@ def _may_wait(reading: Reading, unchecked_before: int) -> bool:
     )
 
 
-def require_present(flat: Flat, kept: Kept | None) -> None:
+def require_present(flat: ArrayRef, kept: Kept | None) -> None:
     warm = kept.get(flat.uri) if kept else None
     if not (isinstance(warm, _Warm) and time.monotonic() < warm.until and os.access(warm.path, os.F_OK)):
         flat.open().close()
 
 
-def _in_memory(file: Any, flat: Flat, rows: NDArray[Any] | range) -> bool | None:
+def _in_memory(file: Any, flat: ArrayRef, rows: NDArray[Any] | range) -> bool | None:
     """Judged by a few of the rows. None where the file system cannot tell."""
     try:
         for row in rows[:: -(len(rows) // 4 + 1)]:
@@ -238,7 +238,7 @@ def _in_memory(file: Any, flat: Flat, rows: NDArray[Any] | range) -> bool | None
     return True
 
 
-def _prefetch(file: Any, flat: Flat, array: NDArray[Any], rows: NDArray[Any]) -> None:
+def _prefetch(file: Any, flat: ArrayRef, array: NDArray[Any], rows: NDArray[Any]) -> None:
     """Ask for the rows all at once, so that they come side by side and without the others."""
     places = np.sort(rows).astype(np.int64) * flat.width + flat.offset
     gaps = np.flatnonzero(np.diff(places) > flat.width + WORTH_SKIPPING)

@@ -12,7 +12,7 @@ from tilebank.errors import QueryError, count
 from tilebank.output.progress import progress
 from tilebank.parallel.memory import available_memory
 from tilebank.query.bags.bags import Bags
-from tilebank.query.bags.gather import Array, Piece
+from tilebank.query.bags.gather import Array, SlideTiles
 from tilebank.query.labels.catalog import IDS, SLIDE
 
 
@@ -30,9 +30,9 @@ class Matrix:
 class TileMatrix:
     """A row per tile, ordered by ids and then (y, x). `vectors` and `frame` are read when first used."""
 
-    pieces: list[Piece]
+    pieces: list[SlideTiles]
     slides: pl.DataFrame
-    read_labels: Callable[[Piece, list[str]], pl.DataFrame]  # gives x, y and the named labels of tiles
+    read_labels: Callable[[SlideTiles, list[str]], pl.DataFrame]  # gives x, y and the named labels of tiles
     tile_labels: list[str]
     models: tuple[str, ...]
     tiling: str
@@ -63,7 +63,7 @@ class TileMatrix:
             ]
             yield Matrix(self._read(pieces), self._describe(pieces), self.models, self.tiling)
 
-    def _read(self, pieces: list[Piece]) -> Array:
+    def _read(self, pieces: list[SlideTiles]) -> Array:
         bag = Bags([pieces], self.models, self.tiling, "patient", None, 0, None, None)
         shape = (int(bag.sizes[0]), bag.dim)
         if shape[0] * bag.dim * bag.dtype.itemsize < available_memory() / 2:
@@ -74,7 +74,7 @@ class TileMatrix:
             file.flush()
             return np.memmap(file, bag.dtype, shape=shape)
 
-    def _describe(self, pieces: list[Piece]) -> pl.DataFrame:
+    def _describe(self, pieces: list[SlideTiles]) -> pl.DataFrame:
         ids = pl.DataFrame([(piece.cohort, piece.slide_id) for piece in pieces], SLIDE, orient="row")
         slides = ids.join(self.slides, on=SLIDE, maintain_order="left")
         repeated = slides[np.repeat(np.arange(len(pieces)), [piece.tiles for piece in pieces])]

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from tilebank.errors import QueryError, count, listing
 from tilebank.names import split_names
 from tilebank.output.progress import log
-from tilebank.query.bags.gather import Page, Piece
-from tilebank.query.engine.session import Engine
+from tilebank.query.bags.gather import ArrayRows, SlideTiles
+from tilebank.query.engine.session import SqlEngine
 from tilebank.query.engine.sql_text import words
 from tilebank.query.labels.catalog import IDS, KEYS, PATIENT, SLIDE, Catalog
 from tilebank.query.labels.tile_labels import TileLabels
@@ -26,11 +26,11 @@ from tilebank.store.snapshot import Snapshot
 TOLERANCE = 0.01  # of a tile's edge
 CONDITION_ROWS = 1 << 18  # tiles tested at a time
 
-LabelReader = Callable[[Piece, list[str]], pl.DataFrame]
+LabelReader = Callable[[SlideTiles, list[str]], pl.DataFrame]
 
 
 @dataclass(frozen=True)
-class Choice:
+class ModelChoice:
     """The models that a query reads, and their one tiling or the joint name of their twin tilings."""
 
     models: tuple[str, ...]
@@ -40,7 +40,7 @@ class Choice:
     lacking: pl.DataFrame  # the ids of the others, and a `model` that each lacks
 
 
-def choose(snapshot: Snapshot, slides: pl.DataFrame, models: str | Iterable[str], tiling: str | None) -> Choice:
+def choose(snapshot: Snapshot, slides: pl.DataFrame, models: str | Iterable[str], tiling: str | None) -> ModelChoice:
     names = tuple(snapshot.model(name).model for name in split_names(models))
     if not names or not len(slides):
         raise QueryError("The selection has no slides. Check its conditions." if names else "Name at least one model.")
@@ -99,7 +99,7 @@ def _require_twins(snapshot: Snapshot, own: dict[str, str]) -> None:
 
 def _under(
     tiling: str, models: tuple[str, ...], files: pl.DataFrame, stand_ins: pl.DataFrame, slides: pl.DataFrame
-) -> Choice:
+) -> ModelChoice:
     own = tilings.by_model(tiling) if tiling not in files["tiling"] else {}
     files = files.filter(
         pl.col("tiling") == pl.col("model").replace_strict(own, default=tiling, return_dtype=pl.String)
@@ -110,7 +110,9 @@ def _under(
     key = PATIENT if by_patient else SLIDE
     lacking = needed.join(pl.DataFrame({"model": models}), how="cross").join(files, on=[*key, "model"], how="anti")
     complete = slides.join(lacking, on=SLIDE, how="anti", maintain_order="left")
-    return Choice(models, tiling, files.join(complete, on=SLIDE, how="semi"), complete, lacking.sort(*IDS, "model"))
+    return ModelChoice(
+        models, tiling, files.join(complete, on=SLIDE, how="semi"), complete, lacking.sort(*IDS, "model")
+    )
 
 
 def describe_lacking(lacking: pl.DataFrame) -> str:
@@ -122,8 +124,13 @@ def describe_lacking(lacking: pl.DataFrame) -> str:
 
 
 def pair(
-    catalog: Catalog, choice: Choice, per: str | None, where: str | None, shared_tiles: bool, any_scale: bool = False
-) -> tuple[list[Piece], LabelReader]:
+    catalog: Catalog,
+    choice: ModelChoice,
+    per: str | None,
+    where: str | None,
+    shared_tiles: bool,
+    any_scale: bool = False,
+) -> tuple[list[SlideTiles], LabelReader]:
     """Each slide's tiles, and a function that reads their labels. No patient or slide, as `per` says, may be empty."""
     snapshot = catalog.snapshot
     if len(choice.lacking):
@@ -150,14 +157,17 @@ def pair(
         )
         kept = _match(snapshot, [grids[grid] for grid in order], shared_tiles) if len(grids) > 1 else {order[0]: None}
         pages = [
-            Page(snapshot.locate(row, row["model"]), kept[row["grid"]]) for row in map(files.__getitem__, choice.models)
+            ArrayRows(snapshot.locate(row, row["model"]), kept[row["grid"]])
+            for row in map(files.__getitem__, choice.models)
         ]
-        pieces.append(Piece(*ids, order[0], Page(snapshot.locate(grids[order[0]]["xy"]), kept[order[0]]), pages))
+        pieces.append(
+            SlideTiles(*ids, order[0], ArrayRows(snapshot.locate(grids[order[0]]["xy"]), kept[order[0]]), pages)
+        )
         dropped += max(row["rows"] for row in grids.values()) - pieces[-1].tiles
     if dropped:
         log.info(f"Left out at least {count(dropped, 'tile')} that not every model has.")
 
-    def read(piece: Piece, names: list[str]) -> pl.DataFrame:
+    def read(piece: SlideTiles, names: list[str]) -> pl.DataFrame:
         frame = labels.read((piece.cohort, piece.slide_id, tiling, piece.grid), piece.xy.flat, ["x", "y", *names])
         return frame if piece.xy.rows is None else frame[piece.xy.rows]
 
@@ -208,10 +218,10 @@ def _match(snapshot: Snapshot, grids: list[dict[str, Any]], shared_tiles: bool) 
                 f"has {len(xy):,}, and they share {len(near):,}. {how}; models ingested together share all."
             )
         rows = [*(own[near] for own in rows), nearest[near]]
-    return {grid["grid"]: Page.compact(own, len(xy)) for grid, own, xy in zip(grids, rows, places, strict=True)}
+    return {grid["grid"]: ArrayRows.compact(own, len(xy)) for grid, own, xy in zip(grids, rows, places, strict=True)}
 
 
-def _meeting(condition: str, pieces: list[Piece], read: LabelReader, names: list[str]) -> Iterable[Piece]:
+def _meeting(condition: str, pieces: list[SlideTiles], read: LabelReader, names: list[str]) -> Iterable[SlideTiles]:
     """The pieces, cut to the tiles that meet a condition."""
     if "over" in words(condition) or "select" in words(condition):
         raise QueryError("A condition on tiles sees one tile at a time. Leave out the window or subquery.")
@@ -222,6 +232,8 @@ def _meeting(condition: str, pieces: list[Piece], read: LabelReader, names: list
         ids = pl.DataFrame([piece[:3] for piece in chunk], IDS, orient="row")[np.repeat(np.arange(len(chunk)), sizes)]
         tiles = pl.concat([read(piece, names) for piece in chunk]).hstack(ids).with_row_index("#")
         passed = np.zeros(len(tiles), bool)
-        passed[Engine({"tiles": tiles}).frame(f'select "#" from tiles where (\n{condition}\n)')["#"].to_numpy()] = True
+        passed[SqlEngine({"tiles": tiles}).frame(f'select "#" from tiles where (\n{condition}\n)')["#"].to_numpy()] = (
+            True
+        )
         for piece, mask in zip(chunk, np.split(passed, np.cumsum(sizes)[:-1]), strict=True):
             yield piece.only(np.flatnonzero(mask))

@@ -11,10 +11,10 @@ import xxhash
 
 from tilebank.errors import MissingDataError, QueryError, count, listing
 from tilebank.parallel.memory import available_memory
-from tilebank.query.bags.check_schedule import Rota
+from tilebank.query.bags.check_schedule import CheckSchedule
 from tilebank.query.bags.epochs import Epoch
-from tilebank.query.bags.gather import Array, Piece
-from tilebank.query.bags.maps import MOST_MAPS, Kept
+from tilebank.query.bags.gather import Array, SlideTiles
+from tilebank.query.bags.maps import MAX_MAPS, Kept
 
 if TYPE_CHECKING:
     import polars as pl
@@ -44,7 +44,7 @@ class Bag:
 class BagReader:
     """Samples and reads the tiles of numbered bags. A sample depends only on the seed, the epoch and the ids."""
 
-    pieces: list[list[Piece]]
+    pieces: list[list[SlideTiles]]
     models: tuple[str, ...]
     tiling: str
     per: str
@@ -66,10 +66,10 @@ class BagReader:
                     f"classes lacks {listing(sorted(unknown))}. List every value, or select fewer patients."
                 )
             self.targets = [numbers.get(label) for label in self.targets]
-        self._epoch, self._epoch_used, self._rota = Epoch(), False, Rota(self.pieces)
+        self._epoch, self._epoch_used, self._rota = Epoch(), False, CheckSchedule(self.pieces)
         # Sampling is quickest from maps that are kept. They count as memory, so a large cohort keeps none.
         sizes = [page.flat.size for bag in self.pieces for piece in bag for page in (piece.xy, *piece.vectors)]
-        self._kept: Kept | None = {} if len(sizes) <= MOST_MAPS and sum(sizes) <= available_memory() / 3 else None
+        self._kept: Kept | None = {} if len(sizes) <= MAX_MAPS and sum(sizes) <= available_memory() / 3 else None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kept": None if self._kept is None else {}, "_epoch": self._epoch.for_copy()}
@@ -87,7 +87,7 @@ class BagReader:
         """A row per bag: cohort, patient_id and, for bags per slide, slide_id."""
         import polars as pl
 
-        names = Piece._fields[: 2 if self.per == "patient" else 3]
+        names = SlideTiles._fields[: 2 if self.per == "patient" else 3]
         return pl.DataFrame([bag[0][: len(names)] for bag in self.pieces], names, orient="row")
 
     def set_epoch(self, epoch: int) -> None:
@@ -133,7 +133,7 @@ class BagReader:
         kept = self._kept
         self._read(index, rows, lambda piece, part, own: piece.read_into(vectors[part], own, kept, unchecked_before))
 
-    def _read(self, index: int, rows: Array | None, read: Callable[[Piece, slice, Array | None], None]) -> None:
+    def _read(self, index: int, rows: Array | None, read: Callable[[SlideTiles, slice, Array | None], None]) -> None:
         """Call `read` with each slide that has some of a bag's `rows`, their place among those, and its own rows."""
         pieces, start, first = self.pieces[index], 0, 0
         try:

@@ -30,8 +30,8 @@ SETTINGS = {
     "datafusion.optimizer.enable_physical_uncorrelated_scalar_subquery": "false",
 }
 COUNTED = 0.75  # the share of the limit for what DataFusion counts; batches under way take the rest
-MOST_ROUNDS = 10_000  # of a recursive query
-MOST_PARAMETER_DEPTH = 8
+MAX_ROUNDS = 10_000  # of a recursive query
+MAX_PARAMETER_DEPTH = 8
 BATCH_OVERHEAD = 2000  # bytes, for each column
 
 P = ParamSpec("P")
@@ -55,7 +55,7 @@ class TextComparedError(QueryError):
         self.expression = expression
 
 
-class Engine:
+class SqlEngine:
     """Runs on one core unless told otherwise, so rows keep their order."""
 
     def __init__(self, tables: Mapping[str, Any], memory_gb: float | None = None) -> None:
@@ -126,10 +126,8 @@ class Engine:
         rounds = count(1)
 
         def another_round(rows: pa.Array) -> pa.Array:
-            if next(rounds) > MOST_ROUNDS:
-                raise QueryError(
-                    f"The recursive query has not ended after {MOST_ROUNDS:,} rounds. Make it stop sooner."
-                )
+            if next(rounds) > MAX_ROUNDS:
+                raise QueryError(f"The recursive query has not ended after {MAX_ROUNDS:,} rounds. Make it stop sooner.")
             return rows.is_valid()
 
         self.context.register_udf(
@@ -286,7 +284,7 @@ def collect(batches: Batches, memory: int) -> pa.Table:
 
 
 def _run(tables: Mapping[str, Any], columns: dict[str, list[str]], memory: int, query: str, params: Any) -> Batches:
-    engine = Engine(tables, memory / 1e9)
+    engine = SqlEngine(tables, memory / 1e9)
     engine.columns = columns
     return engine.batches(engine.plan(*with_dates(engine, query, params)))
 
@@ -328,9 +326,9 @@ def bound(params: Any) -> dict[str, Any] | None:
 def _require_shallow(params: Any) -> None:
     """Refuse lists that are nested so deeply that Arrow would overflow its stack."""
     level = [params]
-    for _ in range(MOST_PARAMETER_DEPTH + 2):
+    for _ in range(MAX_PARAMETER_DEPTH + 2):
         distinct = {id(each): each for each in level if isinstance(each, dict | list | tuple)}.values()
         if not distinct:
             return
         level = [item for each in distinct for item in (each.values() if isinstance(each, dict) else each)]
-    raise QueryError(f"A parameter nests over {MOST_PARAMETER_DEPTH} lists. Pass a value, or a list of values.")
+    raise QueryError(f"A parameter nests over {MAX_PARAMETER_DEPTH} lists. Pass a value, or a list of values.")

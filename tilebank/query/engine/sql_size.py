@@ -9,15 +9,15 @@ from typing import NamedTuple
 from tilebank.errors import QueryError
 from tilebank.query.engine.sql_text import COMMENT, QUOTED
 
-MOST_CHARACTERS = 10_000_000
-MOST_CHAINED = 2000  # operators or set operations, each of which takes the result of the last
-MOST_JOINS = 200  # or EXCEPTs and INTERSECTs in a chain
-MOST_NESTED = 50  # brackets and CASEs
-MOST_STACKED = 30  # casts, subscripts and comparisons of one value
-MOST_TERMS = 100_000
-MOST_SELECTS = 2001  # as many as the longest chain of unions
-MOST_VALUES = 1_000_000_000  # of one `range` or `repeat`
-MOST_GROWTH = 1_000_000  # of a value that is joined to itself again and again
+MAX_CHARACTERS = 10_000_000
+MAX_CHAINED = 2000  # operators or set operations, each of which takes the result of the last
+MAX_JOINS = 200  # or EXCEPTs and INTERSECTs in a chain
+MAX_NESTED = 50  # brackets and CASEs
+MAX_STACKED = 30  # casts, subscripts and comparisons of one value
+MAX_TERMS = 100_000
+MAX_SELECTS = 2001  # as many as the longest chain of unions
+MAX_VALUES = 1_000_000_000  # of one `range` or `repeat`
+MAX_GROWTH = 1_000_000  # of a value that is joined to itself again and again
 
 _LITERAL = r"(?:'+|-?\d[\d.]*+(?:e[-+]?\d+)?|null)"
 _LIST = rf"(?<=[(\[])\s*+(?:{_LITERAL}\s*+,\s*+){{8,}}+"
@@ -191,37 +191,37 @@ class _Reader:
             known = [number for number in bounds if number is not None]
             start, stop, step = [0, *known, 1] if len(known) == 1 else [*known, 1, 1, 1][:3]
             values = abs((stop - start) / (step or 1))
-            if len(known) == len(bounds) and values > MOST_VALUES:
-                raise _too_large(f"asks {call.function} for over {MOST_VALUES:,} values", "Ask for fewer")
+            if len(known) == len(bounds) and values > MAX_VALUES:
+                raise _too_large(f"asks {call.function} for over {MAX_VALUES:,} values", "Ask for fewer")
             self.series = max(self.series, values if len(known) == len(bounds) else inf)
 
     def require_limits(self) -> None:
         part = self.open[-1]
-        if self.nested > MOST_NESTED:
-            raise _too_large(f"nests over {MOST_NESTED} brackets", "Write it more simply")
-        if self.stacked > MOST_STACKED:
-            raise _too_large(f"chains over {MOST_STACKED} casts or comparisons", "Write it more simply")
-        if part.joins > MOST_JOINS:
-            raise _too_large(f"chains over {MOST_JOINS} joins, EXCEPTs or INTERSECTs", "Make several queries")
-        if part.sets + max(part.depth, part.logical + part.longest_run + part.inner_depth) > MOST_CHAINED:
-            raise _too_large(f"chains over {MOST_CHAINED:,} operators", "Use `in (...)`, or a list as a parameter")
-        if max(part.terms, self.written) > MOST_TERMS or part.selects > MOST_SELECTS:
+        if self.nested > MAX_NESTED:
+            raise _too_large(f"nests over {MAX_NESTED} brackets", "Write it more simply")
+        if self.stacked > MAX_STACKED:
+            raise _too_large(f"chains over {MAX_STACKED} casts or comparisons", "Write it more simply")
+        if part.joins > MAX_JOINS:
+            raise _too_large(f"chains over {MAX_JOINS} joins, EXCEPTs or INTERSECTs", "Make several queries")
+        if part.sets + max(part.depth, part.logical + part.longest_run + part.inner_depth) > MAX_CHAINED:
+            raise _too_large(f"chains over {MAX_CHAINED:,} operators", "Use `in (...)`, or a list as a parameter")
+        if max(part.terms, self.written) > MAX_TERMS or part.selects > MAX_SELECTS:
             raise _too_large(
-                f"has over {MOST_TERMS:,} terms or {MOST_CHAINED:,} SELECTs, once each CTE is written out where it is "
+                f"has over {MAX_TERMS:,} terms or {MAX_CHAINED:,} SELECTs, once each CTE is written out where it is "
                 "used",
                 "Use each CTE once, or make several queries",
             )
-        if part.growth > MOST_GROWTH:
+        if part.growth > MAX_GROWTH:
             raise _too_large("joins values to themselves again and again", "Concatenate in fewer steps")
-        if self.largest > 8 * MOST_VALUES:
-            raise _too_large(f"repeats a value over {MOST_VALUES:,} times", "Ask for fewer")
+        if self.largest > 8 * MAX_VALUES:
+            raise _too_large(f"repeats a value over {MAX_VALUES:,} times", "Ask for fewer")
 
 
 @lru_cache(4)  # a query is parsed several times
 def measure(sql: str) -> Size:
     """The size of a query. One that is past the limits is refused."""
-    if len(sql) > MOST_CHARACTERS:
-        raise _too_large(f"has over {MOST_CHARACTERS:,} characters", "Pass long values as parameters")
+    if len(sql) > MAX_CHARACTERS:
+        raise _too_large(f"has over {MAX_CHARACTERS:,} characters", "Pass long values as parameters")
     reader, before, seen, longest = _Reader(), "", set(), 0
     blanked = re.sub(rf"(?s){QUOTED}|{COMMENT}", _blank, sql).lower()
     for found in _TOKEN.finditer(blanked):

@@ -10,7 +10,7 @@ import polars as pl
 
 from tilebank.errors import QueryError, listing
 from tilebank.names import BEFORE_UUID, NUMBER, identifier
-from tilebank.query.engine.session import Engine
+from tilebank.query.engine.session import SqlEngine
 from tilebank.query.engine.sql_text import code, words
 from tilebank.query.labels.sample_kinds import SAMPLE_KIND, built_in_columns, with_sample_kinds
 from tilebank.store.records import Column, PatientLabels, Slide, SlideLabels, Vectors
@@ -202,7 +202,7 @@ def _evaluate(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Serie
     numbered, used = rows.with_row_index("#"), words(query)
     if used & RANKS and "over" in used and not used & MINDS_MISSING:  # or missing values would rank highest
         numbered = numbered.drop_nulls(sorted(used & set(rows.columns) & set(labels)))
-    engine = Engine({f"{column.level}s": numbered})
+    engine = SqlEngine({f"{column.level}s": numbered})
     engine.columns = {f"{column.level}s": [*KEYS[column.level], *labels]}
     try:
         result = engine.frame(query).sort("#")

@@ -10,8 +10,8 @@ import pyarrow as pa
 
 from tilebank.query.labels.catalog import Catalog
 from tilebank.store import tilings
-from tilebank.store.io.flat_arrays import Flat
-from tilebank.store.records import Side
+from tilebank.store.io.flat_arrays import ArrayRef
+from tilebank.store.records import TileColumns
 
 GridKey = tuple[str, str, str, str]
 
@@ -29,12 +29,12 @@ class TileLabels:
         }
 
     @cached_property
-    def _sides(self) -> dict[GridKey, list[Side]]:
+    def _sides(self) -> dict[GridKey, list[TileColumns]]:
         """Each grid's own, after those of the same grid under a twin tiling, which they overrule."""
         first = tilings.first_twins(self.snapshot)
         twins = {name: [other for other in first if first[other] == first[name]] for name in first}
-        sides: dict[GridKey, list[Side]] = defaultdict(list)
-        for side in self.snapshot.find(Side):
+        sides: dict[GridKey, list[TileColumns]] = defaultdict(list)
+        for side in self.snapshot.find(TileColumns):
             for tiling in twins.get(side.tiling, [side.tiling]):
                 held = sides[side.cohort, side.slide_id, tiling, side.grid]
                 held.insert(len(held) if tiling == side.tiling else 0, side)
@@ -43,7 +43,7 @@ class TileLabels:
     def has(self, grid: GridKey) -> bool:
         return grid in self._sides
 
-    def arrays(self, grid: GridKey, xy: Flat, names: Sequence[str]) -> dict[str, pa.Array]:
+    def arrays(self, grid: GridKey, xy: ArrayRef, names: Sequence[str]) -> dict[str, pa.Array]:
         """Some of `x`, `y` and the tile labels. One that the grid lacks is null."""
         found = {}
         if not {"x", "y"}.isdisjoint(names):
@@ -54,5 +54,5 @@ class TileLabels:
                 found |= {name: table[side.columns.index(name)].combine_chunks() for name in wanted}
         return {n: found[n].cast(self.types[n]) if n in found else pa.nulls(xy.rows, self.types[n]) for n in names}
 
-    def read(self, grid: GridKey, xy: Flat, names: Sequence[str]) -> pl.DataFrame:
+    def read(self, grid: GridKey, xy: ArrayRef, names: Sequence[str]) -> pl.DataFrame:
         return pl.DataFrame(self.arrays(grid, xy, names))

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 from datafusion import Expr, LogicalPlan, col
 
-from tilebank.query.engine.session import Engine
+from tilebank.query.engine.session import SqlEngine
 
 # For each kind of join, the inputs whose unmatched rows have no effect, and those whose rows pass through as they are.
 _JOINS = {
@@ -36,7 +36,7 @@ def scans(plan: LogicalPlan, table: str) -> list[str]:
     return re.findall(rf"(?m)^ *TableScan: (?:\w+\.)*{table}\b(.*)", plan.display_indent())
 
 
-def prune(plan: LogicalPlan, table: str, candidates: pl.DataFrame, engine: Engine | None = None) -> pl.DataFrame:
+def prune(plan: LogicalPlan, table: str, candidates: pl.DataFrame, engine: SqlEngine | None = None) -> pl.DataFrame:
     """The `candidates` that pass the query's filters on their ids. With an `engine`, its joins too."""
     numbered = candidates.select(pl.col("^(cohort|patient_id|slide_id|tiling)$")).with_row_index("#")
     recursive = "RecursiveQuery" in plan.display_indent()  # a part of that cannot be run alone
@@ -46,7 +46,7 @@ def prune(plan: LogicalPlan, table: str, candidates: pl.DataFrame, engine: Engin
     return candidates[pl.concat([numbered["#"].clear(), *(scan.rows["#"] for scan in found)]).unique().sort()]
 
 
-def _walk(plan: LogicalPlan, table: str, candidates: pl.DataFrame, engine: Engine | None) -> list[_Scan]:
+def _walk(plan: LogicalPlan, table: str, candidates: pl.DataFrame, engine: SqlEngine | None) -> list[_Scan]:
     inputs = plan.inputs()
     below = [_walk(child, table, candidates, engine) for child in inputs]
     found = [scan for side in below for scan in side]
@@ -86,7 +86,7 @@ def _sources(kind: str, plan: LogicalPlan) -> list[tuple[str, str | None]]:
 
 
 def _filter(rows: pl.DataFrame, table: str, predicate: Any) -> pl.DataFrame:
-    engine = Engine({table: rows})
+    engine = SqlEngine({table: rows})
     frame = engine.context.table(table)
     for term in _conjuncts(predicate):
         if not re.search(_VOLATILE, str(term)):
@@ -97,7 +97,7 @@ def _filter(rows: pl.DataFrame, table: str, predicate: Any) -> pl.DataFrame:
     return pl.DataFrame(engine.collect(frame))
 
 
-def _join(scan: _Scan, pairs: list[tuple[Any, Any]], other: LogicalPlan, engine: Engine, inner: bool) -> None:
+def _join(scan: _Scan, pairs: list[tuple[Any, Any]], other: LogicalPlan, engine: SqlEngine, inner: bool) -> None:
     keys = {scan.names[name]: Expr(theirs) for ours, theirs in pairs if (name := column(ours)) in scan.names}
     # The query runs that side again, and must get the same rows.
     if not keys or re.search(_VOLATILE, other.display_indent()):

@@ -17,7 +17,7 @@ from tilebank.query.bags.pairing import describe_lacking
 from tilebank.query.engine.dates import with_dates
 from tilebank.query.engine.isolation import Batches, is_isolated, planning
 from tilebank.query.engine.session import (
-    Engine,
+    SqlEngine,
     TextComparedError,
     bound,
     collect,
@@ -106,7 +106,7 @@ def _batches(snapshot: Snapshot, cohorts: Collection[str] | None, query: str, pa
     return on_tiles.batches()
 
 
-def _engine(whole: Catalog, catalogs: Mapping[str, Catalog], query: str, memory_gb: float | None = None) -> Engine:
+def _engine(whole: Catalog, catalogs: Mapping[str, Catalog], query: str, memory_gb: float | None = None) -> SqlEngine:
     """A session with only the tables and labels that the query could mean, and as yet no tiles."""
     used = words(query)
     everything = used & {"show", "describe", "information_schema"}
@@ -120,7 +120,7 @@ def _engine(whole: Catalog, catalogs: Mapping[str, Catalog], query: str, memory_
         "tiles": lambda: tiles,
         "models": whole.models,
     }
-    engine = Engine({name: build() for name, build in tables.items() if everything or name in used}, memory_gb)
+    engine = SqlEngine({name: build() for name, build in tables.items() if everything or name in used}, memory_gb)
     engine.columns = {name: engine.columns.get(name, []) for name in tables} | {
         "patients": [*KEYS["patient"], *whole.names("patient")],
         "slides": [*whole.all_slides.columns, *whole.names("slide")],

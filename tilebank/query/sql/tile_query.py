@@ -14,7 +14,7 @@ from datafusion.expr import Aggregate, Join, RecursiveQuery, Sort, TableScan, Wi
 from tilebank.errors import QueryError
 from tilebank.parallel.pool import cpus
 from tilebank.query.engine.isolation import Batches
-from tilebank.query.engine.session import Engine, MemoryLimitError
+from tilebank.query.engine.session import MemoryLimitError, SqlEngine
 from tilebank.query.engine.spill import spill_folder
 from tilebank.query.engine.sql_text import tokens, without_limit
 from tilebank.query.sql import pruning
@@ -29,7 +29,7 @@ MERGES_IN_LIMIT = 16  # a sort sets one such part aside, to merge its rows befor
 
 class TileQuery:
     def __init__(
-        self, engine: Engine, table: TileTable, grids: pl.DataFrame, plan: LogicalPlan, query: str, params: Any
+        self, engine: SqlEngine, table: TileTable, grids: pl.DataFrame, plan: LogicalPlan, query: str, params: Any
     ) -> None:
         """`plan` is the query's optimized plan, and `grids` are those that it needs."""
         self.engine, self.table, self.grids, self.query, self.params = engine, table, grids, query, params

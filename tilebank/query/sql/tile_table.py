@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.dataset
 from datafusion import functions
 
-from tilebank.query.engine.session import Engine
+from tilebank.query.engine.session import SqlEngine
 from tilebank.query.labels.catalog import IDS, SLIDE, Catalog
 from tilebank.query.labels.tile_labels import TileLabels
 from tilebank.query.sql.vector_references import References
@@ -56,7 +56,7 @@ class TileTable:
 
     def register(
         self,
-        engine: Engine,
+        engine: SqlEngine,
         grids: pl.DataFrame,
         batch_rows: int,
         *,

@@ -9,14 +9,14 @@ import pyarrow.compute as pc
 from datafusion import Accumulator, udaf
 
 from tilebank.query.bags.gather import Array
-from tilebank.query.engine.session import Engine, MemoryLimitError
+from tilebank.query.engine.session import MemoryLimitError, SqlEngine
 
 # What DataFusion makes of a returned array. A list scalar it would convert value by value, 4 ms for a vector.
 MEAN, SUMS = (pa.list_(pa.field("item", dtype, nullable=False)) for dtype in (pa.float32(), pa.float64()))
 COPIES = 4  # of each group's sum, while DataFusion passes the sums on
 
 
-def register_mean_vector(engine: Engine) -> None:
+def register_mean_vector(engine: SqlEngine) -> None:
     """DataFusion does not count what a Python function holds, so the groups' sums are counted here."""
     held, memory, failures = 0, engine.memory, engine.failures
 

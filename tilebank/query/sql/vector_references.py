@@ -18,13 +18,13 @@ import xxhash
 from datafusion import udf
 
 from tilebank.query.bags.gather import Array
-from tilebank.query.engine.session import Engine, MemoryLimitError
+from tilebank.query.engine.session import MemoryLimitError, SqlEngine
 from tilebank.query.engine.sql_text import Edit, closing, edited, qualified_start, tokens
 from tilebank.query.sql.vector_functions import MEAN
-from tilebank.store.io.flat_arrays import Flat, damaged
+from tilebank.store.io.flat_arrays import ArrayRef, damaged
 
 STEP_BYTES = 1 << 22
-MOST_REWRITINGS = 200
+MAX_REWRITINGS = 200
 _CLAUSES = {"select", "from", "where", "group", "having", "order", "on", "using", "join", "partition", "qualify"}
 _ITEM_ENDS = {",", ")", "from", "as", "union", "intersect", "except", "having", "order", "limit", "qualify", ""}
 _PICKING = {"first_value", "last_value", "nth_value", "any_value", "lag", "lead"}
@@ -36,7 +36,7 @@ _KEYWORDS = _CLAUSES | _ITEM_ENDS | _OPERATOR_WORDS | _BEFORE_TABLE | {"distinct
 class References:
     """One model's vectors, numbered through the rows of the grids that a query reads."""
 
-    def __init__(self, model: str, vector: pa.DataType, files: list[Flat | None], rows: Array) -> None:
+    def __init__(self, model: str, vector: pa.DataType, files: list[ArrayRef | None], rows: Array) -> None:
         self.model, self.vector, self.files = model, vector, files
         self.type = pa.struct({f"#{model}": pa.int64()})
         self.starts = np.r_[0, np.cumsum(rows, dtype=np.int64)]
@@ -44,7 +44,7 @@ class References:
         self.step = max(1, STEP_BYTES // (vector.list_size * self.dtype.itemsize))
         self.by_value = False  # whether equal vectors must have equal references
 
-    def register(self, engine: Engine) -> None:
+    def register(self, engine: SqlEngine) -> None:
         memory = engine.memory
 
         def within_limit(function: Callable[[pa.Array], pa.Array]) -> Callable[[pa.Array], pa.Array]:
@@ -123,7 +123,7 @@ def _runs(breaks: Array) -> Iterator[tuple[int, int]]:
     return pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(breaks) + 1])
 
 
-def _read_rows(flat: Flat, rows: Array, out: Array) -> None:
+def _read_rows(flat: ArrayRef, rows: Array, out: Array) -> None:
     flat.check()
     width, target = flat.width, out.view(np.uint8).reshape(-1).data
     offsets = (flat.offset + rows * width).tolist()
@@ -161,7 +161,7 @@ def rewritings(sql: str, models: Collection[str]) -> tuple[dict[str, str], Itera
         else:
             uses.append([((start, start), f' "#{model}"('), ((end, end), ")")])
     choices = (chosen for number in range(len(uses), -1, -1) for chosen in combinations(uses, number))
-    queries = (edited(sql, chain(*chosen)) for chosen in islice(choices, MOST_REWRITINGS))
+    queries = (edited(sql, chain(*chosen)) for chosen in islice(choices, MAX_REWRITINGS))
     return {name.strip('"'): model for name, model in names.items()}, queries
 
 

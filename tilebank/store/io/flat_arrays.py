@@ -20,7 +20,7 @@ BLOCK = 1 << 20
 TRIES = 3  # of a read: a file may have been copied anew meanwhile, and a damaged cached copy is fetched again
 
 
-class Flat(NamedTuple):
+class ArrayRef(NamedTuple):
     """Where a (rows, dim) array lies in a file. Small, and holds no open file or credential."""
 
     uri: str
@@ -109,7 +109,7 @@ class Reading:
     There is a `digest` if the file has yet to be checked. It has taken in the first `hashed` bytes.
     """
 
-    def __init__(self, flat: Flat) -> None:
+    def __init__(self, flat: ArrayRef) -> None:
         self.flat, self.file, self.hashed, self.short = flat, flat.open(), 0, False
         self.stamp = stamp_of(flat.uri, os.fstat(self.file.fileno()))
         self.digest = None if is_sound(flat.uri, flat.checksum, self.stamp) else xxhash.xxh3_128()

@@ -16,9 +16,9 @@ from tilebank.store.records import (
     Event,
     Outcome,
     PatientLabels,
-    Side,
     Slide,
     SlideLabels,
+    TileColumns,
     Vectors,
 )
 from tilebank.store.snapshot import Snapshot
@@ -113,7 +113,7 @@ def _without_label(snapshot: Snapshot, name: str, where: Mapping[str, str | Coll
     for labels in (labels for labels in labelled if name in labels.values):
         values = {column: value for column, value in labels.values.items() if column != name}
         yield replace(labels, values=values) if values else Deleted(labels)
-    for side in snapshot.find(Side, **where) if columns[0].level == "tile" else ():
+    for side in snapshot.find(TileColumns, **where) if columns[0].level == "tile" else ():
         if side.columns == [name]:
             yield Deleted(side)
         elif name in side.columns:

@@ -22,10 +22,10 @@ from tilebank.store.records import (
     Outcome,
     PatientLabels,
     Record,
-    Side,
     Slide,
     SlideLabels,
     Tag,
+    TileColumns,
     Vectors,
 )
 from tilebank.store.snapshot import Snapshot
@@ -37,7 +37,7 @@ _SHOWN: dict[type[Record], tuple[str, str | None, tuple[str, ...]]] = {
     Model: ("model", "model", ("dim", "dtype", "recipe")),
     Slide: ("slide", None, ("patient_id", "mpp", "fingerprint")),
     Vectors: ("features", "model", ("tiling", "rows", "content")),
-    Side: ("tile columns", "name", ("columns", "checksum")),
+    TileColumns: ("tile columns", "name", ("columns", "checksum")),
     Outcome: ("not stored", "tiling", ("state",)),
     Column: ("label column", "name", ("level", "expression")),
 }

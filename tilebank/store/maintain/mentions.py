@@ -30,7 +30,7 @@ from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.labels import with_dependents
 
 ERASED = "'(erased)'"  # stands in SQL where a forgotten id stood
-MOST_WORDS_IN_AN_ID = 12  # a TCGA slide's has 11
+MAX_WORDS_IN_AN_ID = 12  # a TCGA slide's has 11
 
 _STRING = r"'(?:[^']|'')*'"
 _ID_COLUMN = r'"?\b(?:patient|slide)_id\b"?'
@@ -75,7 +75,7 @@ def without_forgotten(snapshot: Snapshot, sql: str, origins: Collection[str]) ->
     def holds_id(text: str) -> bool:
         """Only hashes are left of the ids, so each run of words is tried."""
         words = list(re.finditer(r"[^\W_]+", text))
-        runs = (text[a.start() : b.end()] for at, a in enumerate(words) for b in words[at : at + MOST_WORDS_IN_AN_ID])
+        runs = (text[a.start() : b.end()] for at, a in enumerate(words) for b in words[at : at + MAX_WORDS_IN_AN_ID])
         return any(map(is_id, filter(_is_code, runs)))
 
     return without_ids(sql, is_id, holds_id) if snapshot.forgotten else sql

@@ -17,7 +17,7 @@ from tilebank.store.io import flat_arrays
 from tilebank.store.io.clients import is_remote, lance_options, watched
 from tilebank.store.io.files import GRID_COLUMNS
 from tilebank.store.io.folder import FILE_NAME, Folder
-from tilebank.store.records import Column, Grid, Side, Vectors
+from tilebank.store.records import Column, Grid, TileColumns, Vectors
 from tilebank.store.snapshot import Snapshot
 
 
@@ -64,7 +64,7 @@ def parts_of(snapshot: Snapshot, fields: pa.Schema, grids: pl.DataFrame | None =
     numbered, models = grids.select("number", *Grid.KEY), snapshot.models.keys() & fields.names
     if labels := set(fields.names).difference(models, GRID_COLUMNS):
         names = pl.col("data").str.json_decode(pl.Struct({"columns": pl.List(pl.String)})).struct.field("columns")
-        sides = snapshot.table(Side).join(numbered, on=Grid.KEY).with_columns(names)
+        sides = snapshot.table(TileColumns).join(numbered, on=Grid.KEY).with_columns(names)
         wanted = pl.col("columns").list.eval(pl.element().is_in(list(labels))).list.any()
         frames.append(sides.filter(wanted).with_columns(pl.col("columns").list.join(",")))
     if models:

@@ -20,7 +20,7 @@ from tilebank.parallel.pool import cpus
 from tilebank.store.bank import Bank
 from tilebank.store.io.clients import cause, require_reachable, watched
 from tilebank.store.io.files import LANCE_ERRORS
-from tilebank.store.io.flat_arrays import LOCATION, TRIES, Flat, damaged
+from tilebank.store.io.flat_arrays import LOCATION, TRIES, ArrayRef, damaged
 from tilebank.store.io.permissions import permit_tree
 from tilebank.store.io.stamps import Stamp
 from tilebank.store.ledger.row_files import panics_as_errors
@@ -53,9 +53,9 @@ class Searcher:
         vectors = vectors.select(*Grid.KEY, vectors="file", location=pl.struct(LOCATION))
         self.grids = snapshot.table(Grid).join(vectors, on=Grid.KEY).sort(Grid.KEY).with_row_index("number")
         self._rows, self.total = self.grids.rows(named=True), int(self.grids["rows"].sum())
-        self._flats: dict[int, Flat] = {}
+        self._flats: dict[int, ArrayRef] = {}
 
-    def flat(self, number: int) -> Flat:
+    def flat(self, number: int) -> ArrayRef:
         """Where the vectors of one of `grids` lie."""
         if number not in self._flats:
             self._flats[number] = self.snapshot.locate(self._rows[number]["location"], self.model)
@@ -306,16 +306,16 @@ def _distances(vectors: np.ndarray, query: np.ndarray) -> np.ndarray:
         return np.asarray(np.clip(1 - vectors @ query / np.linalg.norm(vectors, axis=1), 0, 2))
 
 
-def _read(flat: Flat, rows: Any) -> np.ndarray:
+def _read(flat: ArrayRef, rows: Any) -> np.ndarray:
     return flat.read() if rows is None else flat.read_rows(rows)
 
 
-def _checked(flats: list[Flat]) -> list[Stamp | None]:
+def _checked(flats: list[ArrayRef]) -> list[Stamp | None]:
     """Check these files side by side. Returns their `sound_stamp`."""
     stamps = [flat.sound_stamp() for flat in flats]
     if all(stamps):
         return stamps
-    list(_in_threads(Flat.check, [flat for flat, stamp in zip(flats, stamps, strict=True) if not stamp]))
+    list(_in_threads(ArrayRef.check, [flat for flat, stamp in zip(flats, stamps, strict=True) if not stamp]))
     return [flat.sound_stamp() for flat in flats]
 
 

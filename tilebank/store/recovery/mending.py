@@ -16,9 +16,9 @@ from tilebank.store.records import (
     Outcome,
     PatientLabels,
     Record,
-    Side,
     Slide,
     SlideLabels,
+    TileColumns,
     TilingRule,
     Vectors,
 )
@@ -27,7 +27,7 @@ from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.draft import Draft
 
 # Where a lost row may have replaced or removed one of these, the earlier one would be a wrong answer.
-REPLACEABLE: tuple[type[Record], ...] = (Vectors, Side, Attachment, PatientLabels, SlideLabels)
+REPLACEABLE: tuple[type[Record], ...] = (Vectors, TileColumns, Attachment, PatientLabels, SlideLabels)
 
 
 class Mending:
@@ -108,5 +108,5 @@ def _describe(record: Record) -> str:
     if isinstance(record, PatientLabels | SlideLabels):
         what = "labels"
     else:
-        what = listing(record.columns) if isinstance(record, Side) else record.key[-1]
+        what = listing(record.columns) if isinstance(record, TileColumns) else record.key[-1]
     return f"{'/'.join(record.key[:2])} ({what})"

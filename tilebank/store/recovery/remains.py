@@ -19,7 +19,7 @@ from tilebank.store.ledger.table import files_of, is_damage, unreadable
 from tilebank.store.records import Commit
 
 FIRST_MANIFEST = 2**64 - 1  # Lance names each after this less its number
-MOST_READS = 400  # that fail, of the parts of one damaged file
+MAX_READS = 400  # that fail, of the parts of one damaged file
 
 Manifests = dict[int, dict[str, int]]  # newest first: the files that each names, with their rows; none if it is damaged
 
@@ -97,7 +97,7 @@ def _read_parts(folder: Folder, path: str) -> list[pa.Table]:
         schema, total = reader.metadata().schema, reader.num_rows()
     if not schema.equals(SCHEMA, check_metadata=True):  # in a newer format, rows may mean something else
         raise ValueError(f"{path} has other columns")
-    tries = MOST_READS
+    tries = MAX_READS
 
     def read(start: int, rows: int) -> list[pa.Table]:
         nonlocal tries
@@ -108,7 +108,7 @@ def _read_parts(folder: Folder, path: str) -> list[pa.Table]:
             require_reachable(folder.root, error)
             if not is_damage(error):
                 raise
-            tries -= MOST_READS // 10 if isinstance(error, UndecodableError) else 1
+            tries -= MAX_READS // 10 if isinstance(error, UndecodableError) else 1
         if rows == 1 or tries <= 0:
             return [_blank(rows)]
         return read(start, rows // 2) + read(start + rows // 2, rows - rows // 2)

@@ -26,9 +26,9 @@ from tilebank.store.records import (
     Grid,
     Model,
     Outcome,
-    Side,
     Slide,
     StoredFile,
+    TileColumns,
     Vectors,
 )
 from tilebank.store.snapshot import Snapshot
@@ -50,11 +50,11 @@ class _Staged:
     definitions: list[Definition]
     columns: list[Column]
     grid: Grid
-    parts: list[Vectors | Side | Attachment]
+    parts: list[Vectors | TileColumns | Attachment]
     existing: Existing
 
 
-class Batch:
+class WriteBatch:
     """Entries that become one version, or none of it. Use as a context manager; `add` is safe in threads."""
 
     def __init__(self, bank: Bank, action: str = "add") -> None:
@@ -68,7 +68,7 @@ class Batch:
         self._kept_bytes = 0
         self._lock = threading.Lock()
 
-    def __enter__(self) -> "Batch":
+    def __enter__(self) -> "WriteBatch":
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
@@ -85,7 +85,7 @@ class Batch:
         definitions: list[Definition] = [entry.tiling]
         if entry.origin:
             definitions.append(CohortOrigin(slide.cohort, entry.origin))
-        parts: list[Vectors | Side | Attachment] = []
+        parts: list[Vectors | TileColumns | Attachment] = []
         columns = []
         for item in entry.embeddings:
             dim, dtype = item.vectors.shape[1], item.vectors.dtype.name
@@ -98,7 +98,7 @@ class Batch:
             table = pa.table({column: _plain(array, column) for column, array in values.items()})
             columns += [_tile_column(slide.cohort, c, table[c]) for c in values]
             written = self._write(partial(files.write_table, folder, table), table.nbytes)
-            parts.append(Side(*place, grid.grid, name, rows, list(values), **written))
+            parts.append(TileColumns(*place, grid.grid, name, rows, list(values), **written))
         for name, content in entry.attachments.items():
             parts.append(
                 Attachment(*place, name, **self._write(partial(files.write_bytes, folder, content), len(content)))
@@ -226,7 +226,7 @@ class Batch:
 
 def write(bank: Bank, entry: Entry, existing: Existing = "refuse", action: str = "add") -> list[Event]:
     """Store one entry as one version. Returns the events, which are none if it was all there already."""
-    with Batch(bank, action) as batch:
+    with WriteBatch(bank, action) as batch:
         batch.add(entry, existing)
         return batch.commit()
 
@@ -252,7 +252,7 @@ def merge_slide(draft: Draft, slide: Slide, existing: Existing) -> None:
     draft.put(replace(held, **known))
 
 
-def merge_file(draft: Draft, record: Grid | Vectors | Side | Attachment, existing: Existing) -> None:
+def merge_file(draft: Draft, record: Grid | Vectors | TileColumns | Attachment, existing: Existing) -> None:
     held: Any = draft.get(type(record), *record.key)
     if held is not None and not _is_lost(draft, held, record):
         if isinstance(record, Grid) or same_content(held, record):
@@ -264,8 +264,10 @@ def merge_file(draft: Draft, record: Grid | Vectors | Side | Attachment, existin
             )
         if isinstance(record, Vectors) and existing == "keep":
             return
-    if isinstance(record, Side):
-        others = [side for side in draft.of(record.key[:2], Side) if side.key[:4] == record.key[:4] and side != held]
+    if isinstance(record, TileColumns):
+        others = [
+            side for side in draft.of(record.key[:2], TileColumns) if side.key[:4] == record.key[:4] and side != held
+        ]
         if twice := {column for side in others for column in side.columns}.intersection(record.columns):
             raise ConflictError(f"Slide {record.slide_id} already has a tile column {twice.pop()!r}. Rename this one.")
     draft.put(record)

@@ -21,8 +21,8 @@ from tilebank.store.records import (
     R,
     Record,
     Reference,
-    Side,
     Slide,
+    TileColumns,
     TilingRule,
     Vectors,
 )
@@ -86,7 +86,7 @@ class Draft:
         """Drop grids and slides that lost their last model, and rewrite grids that name the wrong patient."""
         slide = self.get(Slide, *key)
         used = {(vectors.tiling, vectors.grid) for vectors in self.of(key, Vectors)}
-        parts: list[Grid | Side] = [*self.of(key, Grid), *self.of(key, Side)]
+        parts: list[Grid | TileColumns] = [*self.of(key, Grid), *self.of(key, TileColumns)]
         self.delete(*(part for part in parts if (part.tiling, part.grid) not in used))
         tilings = {tiling for tiling, _ in used}
         self.delete(None if used else slide, *(part for part in self.of(key, Attachment) if part.tiling not in tilings))

@@ -15,8 +15,8 @@ from tilebank.names import identifier, model_name
 from tilebank.store.checks import check_cohort_name
 from tilebank.store.records import Reference, Slide, TilingRule
 
-MOST_BYTES = 1 << 34  # of one model's vectors for one slide
-MOST_DIMENSIONS = 1 << 18
+MAX_BYTES = 1 << 34  # of one model's vectors for one slide
+MAX_DIMENSIONS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -148,8 +148,8 @@ def _matrix(vectors: Any, what: str) -> NDArray[Any]:
     array = _numbers(vectors, what)
     if array.ndim != 2 or not array.size:
         raise InputError(f"{what} must be shaped (tiles, dim), with at least one of each. Got {array.shape}.")
-    if array.nbytes > MOST_BYTES or array.shape[1] > MOST_DIMENSIONS:
-        raise InputError(f"{what} pass the limit of {MOST_BYTES >> 30} GiB or {MOST_DIMENSIONS:,} values a tile.")
+    if array.nbytes > MAX_BYTES or array.shape[1] > MAX_DIMENSIONS:
+        raise InputError(f"{what} pass the limit of {MAX_BYTES >> 30} GiB or {MAX_DIMENSIONS:,} values a tile.")
     half = array.dtype.kind == "f" and array.itemsize == 2
     with np.errstate(over="ignore"):
         array = np.ascontiguousarray(array, np.float16 if half else np.float32)

@@ -8,12 +8,12 @@ from tilebank.errors import InputError
 from tilebank.names import identifier
 from tilebank.store import tilings
 from tilebank.store.records import Slide, TilingRule
-from tilebank.store.write.batch import Batch
+from tilebank.store.write.batch import WriteBatch
 from tilebank.store.write.entries import Embedding, Entry, coordinates
 
 
 def add_arrays(
-    batch: Batch,
+    batch: WriteBatch,
     slide: Slide,
     embedding: Embedding,
     *,
@@ -35,7 +35,7 @@ def add_arrays(
     batch.add(Entry(slide, rule, [embedding], xy, edge, sides=sides), "replace" if replace else "refuse")
 
 
-def _tiling_of(batch: Batch, slide: Slide, xy: Any, tile_um: float | None) -> str:
+def _tiling_of(batch: WriteBatch, slide: Slide, xy: Any, tile_um: float | None) -> str:
     """Tiles that the slide already has keep their tiling, so that the new model pairs with the old ones."""
     if xy is None:
         return "unplaced"

@@ -18,7 +18,7 @@ from tilebank.ingest.patches.sources import tidy_path
 from tilebank.output.progress import log, progress
 
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
-LEAST_BYTES = 4096  # what an entry costs on a disk, however empty
+MIN_BYTES = 4096  # what an entry costs on a disk, however empty
 _BLOCK = 1 << 20
 
 
@@ -34,7 +34,7 @@ def unpack(archive: Path, folder: Path) -> None:
     total, links = 0, []
     folder.mkdir(parents=True)
     for member in progress(_zip(archive) if archive.suffix.lower() == ".zip" else _tar(archive), unit="file"):
-        total += max(member.size, LEAST_BYTES)
+        total += max(member.size, MIN_BYTES)
         require_credible_size(archive, total)
         parts = tidy_path(member.name).split("/")
         if ".." in parts:

@@ -23,7 +23,7 @@ from tilebank.ingest.importers.formats.features import (
 )
 from tilebank.ingest.importers.formats.hdf5_text import opened
 from tilebank.parallel.pool import Process
-from tilebank.store.write.entries import MOST_BYTES
+from tilebank.store.write.entries import MAX_BYTES
 
 PLACES = ("coords", "coords_patching")
 STAMP1_STRIDE = 224
@@ -90,8 +90,8 @@ def _array(file: h5py.File, key: str) -> h5py.Dataset:
     array = file[key] if isinstance(file.get(key, getlink=True), h5py.HardLink) else None
     if not isinstance(array, h5py.Dataset) or array.external or array.is_virtual:
         raise InputError(f"Its `{key}` is not an array held in the file itself. Save a plain copy.")
-    if array.nbytes > MOST_BYTES:
-        raise InputError(f"Its `{key}` passes the limit of {MOST_BYTES >> 30} GiB. Split it by slide.")
+    if array.nbytes > MAX_BYTES:
+        raise InputError(f"Its `{key}` passes the limit of {MAX_BYTES >> 30} GiB. Split it by slide.")
     require_credible_size(Path(file.filename), array.nbytes)
     return array
 

@@ -15,7 +15,7 @@ from tilebank.errors import InputError
 from tilebank.parallel.pool import Process, WorkerLost
 
 SILENT_SECONDS = 30
-MOST_TEXTS = 20_000_000  # in one array
+MAX_TEXTS = 20_000_000  # in one array
 
 
 def text_reader() -> Process:
@@ -40,7 +40,7 @@ def _texts(file: h5py.File) -> Iterator[Callable[[], object]]:
     own = [file[name] for name in file if isinstance(file.get(name, getlink=True), h5py.HardLink)]
     for node in file, *own:
         yield from (partial(node.attrs.get, name) for name in node.attrs if node.attrs.get_id(name).dtype.hasobject)
-        if isinstance(node, h5py.Dataset) and node.dtype.hasobject and (node.size or 0) <= MOST_TEXTS:
+        if isinstance(node, h5py.Dataset) and node.dtype.hasobject and (node.size or 0) <= MAX_TEXTS:
             yield partial(node.__getitem__, ())
 
 

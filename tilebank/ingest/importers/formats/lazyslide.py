@@ -12,7 +12,7 @@ import polars as pl
 from tilebank.errors import InputError
 from tilebank.ingest.importers.formats.features import Features, require_credible_size
 
-MOST_CHUNKS = 100_000  # of one array; zarr visits each, whether it exists or not
+MAX_CHUNKS = 100_000  # of one array; zarr visits each, whether it exists or not
 _WKB_HEADER = 13  # bytes: order, type, number of rings, number of points
 
 
@@ -67,8 +67,8 @@ def _open(path: Path) -> Any:
 
 def _read(path: Path, key: str) -> np.ndarray:
     array = _open(path)[key]
-    if array.nchunks > MOST_CHUNKS:
-        raise InputError(f"Its `{key}` has more than {MOST_CHUNKS:,} chunks, the limit. Save it in larger ones.")
+    if array.nchunks > MAX_CHUNKS:
+        raise InputError(f"Its `{key}` has more than {MAX_CHUNKS:,} chunks, the limit. Save it in larger ones.")
     if path.is_file():
         require_credible_size(path, array.nbytes)
     return np.asarray(array[:])

@@ -16,7 +16,7 @@ from tilebank.ingest.tables.header import PATIENT_COLUMNS
 from tilebank.ingest.tables.read import Table, read_table
 from tilebank.ingest.tables.slide_table import slide_patients
 
-FEWEST_COLUMNS = 3  # `marker1` and `marker2` are no vector
+MIN_COLUMNS = 3  # `marker1` and `marker2` are no vector
 INDEXES = ("column_1", "Unnamed: 0", "__index_level_0__")  # what pandas's unnamed index is called
 
 
@@ -66,7 +66,7 @@ def _numbered(columns: list[str]) -> list[str]:
     for column in columns:
         if match := re.fullmatch(r"(.*?)([0-9]{1,9})", column):
             series[match[1]][int(match[2])] = column
-    found = [run for run in series.values() if len(run) >= FEWEST_COLUMNS and min(run) <= 1]
+    found = [run for run in series.values() if len(run) >= MIN_COLUMNS and min(run) <= 1]
     longest = max(found, key=len, default={})
     if len(rivals := [run[min(run)] for run in found if len(run) == len(longest)]) > 1:
         raise InputError(f"It has several series of numbered columns, from {listing(rivals)}. Save each in a file.")
