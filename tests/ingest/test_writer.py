@@ -37,7 +37,7 @@ def test_a_refused_slide_takes_no_other_with_it_and_leaves_no_file(store):
     assert isinstance(written["old"].error, ConflictError) and isinstance(written["half"].error, InputError)
     assert written["gone"].is_forgotten and [name for name in written if written[name].vectors] == [*"abcd"]
     assert slides(store) == {"old", *"abcd"} and store.table().count_rows() == 5
-    assert len(store.bank.folder.data_files()) == 10 and store.log()["action"].to_list().count("second") == 1
+    assert len(store.bank.folder.data_files()) == 10 and store.log()["command"].to_list().count("second") == 1
 
 
 def test_a_slide_is_committed_while_its_source_is_busy_and_when_it_is_stopped(store):

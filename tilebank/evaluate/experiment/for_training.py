@@ -1,6 +1,7 @@
 """Planning the experiment of `train`."""
 
 import numpy as np
+import polars as pl
 
 from tilebank.errors import InputError, UsageError, count, listing
 from tilebank.evaluate.experiment import events, folds, planning, targets
@@ -13,6 +14,7 @@ from tilebank.evaluate.options import TrainOptions
 from tilebank.output.progress import log
 from tilebank.query import splits
 from tilebank.query.cohort import Cohorts
+from tilebank.store.scales import require_one_scale
 from tilebank.store.snapshot import Snapshot
 
 SMALL_COHORT = 50
@@ -77,6 +79,7 @@ def _external(
     test = planning.without_copies(planning.of_known_classes(test, objective), training)
     per = "slide" if training.per == "slide" else options.per
     samples = Samples.of_bags(test.with_models(training.models, training.tiling, per).with_events())
+    require_one_scale(snapshot, pl.concat([training.cohort.ids, samples.cohort.ids]), training.models, samples.tiling)
     targets.encode(samples.table, objective)  # labels that cannot be scored are refused before any training
     return samples
 
