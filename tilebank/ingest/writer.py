@@ -104,10 +104,12 @@ class Writer(Generic[Tag]):
 
     def __init__(self, bank: Bank, action: str, *, publishes: bool = True) -> None:
         self.bank, self._action, self._publishes = bank, action, publishes
+        self._stopping = False
         self._log_line: ExitStack | None = None
         self._threads, self._committer = ThreadPoolExecutor(THREADS), ThreadPoolExecutor(1)
-        self._lock, self._stopping = threading.Lock(), False
+        self._lock = threading.Lock()
         self._open: _Round | None = None
+        self._failure: BaseException | None = None
         self._commits: deque[Future[list[Written[Tag]]]] = deque()
         self._unwritten: deque[tuple[Future, int]] = deque()
 
@@ -132,10 +134,13 @@ class Writer(Generic[Tag]):
     def add(self, slide: Slide, entries: Iterable[Entry], tag: Tag, existing: Existing = "refuse") -> None:
         """Hand in all of one slide's entries. A generator is run by the thread that writes them."""
         self.begin()
+        if self._failure:  # or a source that asks only at its end would work on for nothing
+            raise self._failure
         with self._lock:
             if self._open is None:
                 self._open = _Round(WriteBatch(self.bank, self._action))
                 self._commits.append(self._committer.submit(self._commit, self._open))
+                self._commits[-1].add_done_callback(self._note_failure)
             write = self._threads.submit(self._write, self._open.batch, Written(slide, tag), entries, existing)
             self._open.writes.append(write)
         held = entries if isinstance(entries, Sequence) else ()
@@ -156,6 +161,9 @@ class Writer(Generic[Tag]):
         while self._commits:
             settled += self._commits.popleft().result()
         return settled
+
+    def _note_failure(self, commit: Future) -> None:
+        self._failure = self._failure or commit.exception()
 
     def _hurry(self) -> None:
         with self._lock:
@@ -180,12 +188,8 @@ class Writer(Generic[Tag]):
         try:
             if Stored(self.bank.snapshot, slide.cohort).refuses(slide):
                 raise ForgottenError.of(slide.cohort, slide.slide_id)
-            for entry in entries:
-                batch.add(entry, existing)
-        except BaseException as error:
-            batch.drop(slide)
-            if not isinstance(error, InputError | ConflictError | MissingDataError):
-                raise
+            batch.add_together(entries, existing)
+        except (InputError, ConflictError, MissingDataError) as error:
             written.error = error
         return written
 

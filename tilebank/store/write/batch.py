@@ -1,7 +1,6 @@
 """Adding slides: files first, durably, then one commit that names them."""
 
 import math
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -66,7 +65,6 @@ class WriteBatch:
         self._writers: dict[str, Callable[[], files.Written] | None] = {}
         self._rewritten: dict[str, files.Written] = {}
         self._kept_bytes = 0
-        self._lock = threading.Lock()
 
     def __enter__(self) -> "WriteBatch":
         return self
@@ -78,6 +76,14 @@ class WriteBatch:
             self._discard_all_but([])
 
     def add(self, entry: Entry, existing: Existing = "refuse") -> None:
+        self.add_together([entry], existing)
+
+    def add_together(self, entries: Iterable[Entry], existing: Existing) -> None:
+        """Write these entries' files. If one of them raises, none is added."""
+        staged = [self._stage(entry, existing) for entry in entries]
+        self._staged.extend(staged)
+
+    def _stage(self, entry: Entry, existing: Existing) -> _Staged:
         entry = normalised(entry)
         slide, tiling, folder = entry.slide, entry.tiling.tiling, self.bank.folder
         place = (slide.cohort, slide.slide_id, tiling)
@@ -103,13 +109,7 @@ class WriteBatch:
             parts.append(
                 Attachment(*place, name, **self._write(partial(files.write_bytes, folder, content), len(content)))
             )
-        with self._lock:
-            self._staged.append(_Staged(slide, definitions, columns, grid, parts, existing))
-
-    def drop(self, slide: Slide) -> None:
-        """Take back all that was added of a slide."""
-        with self._lock:
-            self._staged = [staged for staged in self._staged if staged.slide.key != slide.key]
+        return _Staged(slide, definitions, columns, grid, parts, existing)
 
     def commit(self) -> list[Event]:
         """Make everything that was added one version, or raise and store none of it."""
