@@ -41,7 +41,7 @@ class SlideHeader:
             )
 
     def require_inside(self, xy: np.ndarray, tile_um: float | None, mpp_xy: tuple[float, float]) -> None:
-        """A tile may hang over the slide's edge, but not lie beyond it."""
+        """Refuse tiles that lie beyond the slide. One may hang over its edge."""
         size_um = np.multiply((self.width, self.height), mpp_xy)
 
         def outside(corners: np.ndarray) -> int:

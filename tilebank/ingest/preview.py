@@ -26,11 +26,13 @@ MEASURES = {
     "ink": (0.01, "", "pen ink"),
     "mpp": (0.1, "finer scale", "coarser scale"),
 }
-FATES = {"few_edges": "too bare", "ink": "ink on glass", "over_cap": "over the cap", "glass": "glass"}
+DROP_REASONS = {"few_edges": "too bare", "ink": "ink on glass", "over_cap": "over the cap", "glass": "glass"}
 
 
 @dataclass(frozen=True)
-class _Card:
+class _SlideCard:
+    """One slide's entry on the page. A higher `rank` comes first."""
+
     slide_id: str
     rank: float
     flags: str
@@ -58,13 +60,15 @@ def preview(bank: Bank, options: PreviewOptions) -> Path:
     distinct = [name for name in tilings if first.get(name, name) == name or first[name] not in tilings]
     if (tiling := options.tiling or (distinct[0] if len(distinct) == 1 else "")) not in tilings:
         raise InputError(f"Cohort {cohort} has previews under {listing(tilings, 20)}. Choose one with --tiling.")
-    problems = {outcome.slide_id: _problem(outcome) for outcome in outcomes if outcome.tiling == tiling}
-    stored = _stored(snapshot, keys, tiling, {p.slide_id: p for p in previews if p.tiling == tiling})
+    problems = {outcome.slide_id: _problem_card(outcome) for outcome in outcomes if outcome.tiling == tiling}
+    stored = _stored_cards(snapshot, keys, tiling, {p.slide_id: p for p in previews if p.tiling == tiling})
     for place, card in enumerate(stored):
         if problem := problems.pop(card.slide_id, None):  # of one model, or of a file that has changed since
             stored[place] = replace(card, rank=np.inf, flags=problem.flags, lines=(*card.lines, problem.lines[-1]))
     cards = sorted([*problems.values(), *stored], key=lambda card: (-card.rank, card.slide_id))
-    key = {"kept, within this outline": KEPT} | {f"dropped: {FATES[fate]}": tint for fate, tint in TINTS.items()}
+    key = {"kept, within this outline": KEPT} | {
+        f"dropped: {DROP_REASONS[reason]}": tint for reason, tint in TINTS.items()
+    }
     unusual = sum(bool(card.flags) for card in stored)
     write_page(
         out.resolve(),
@@ -89,22 +93,29 @@ def _selected(snapshot: Snapshot, cohort: Cohorts) -> tuple[str, dict[str, Any]]
     return names[0], {"cohort": names[0], "slide_id": selected.ids["slide_id"].to_list()}
 
 
-def _problem(outcome: Outcome) -> _Card:
+def _problem_card(outcome: Outcome) -> _SlideCard:
     picture = base64.b64decode(outcome.details.get("preview", ""))
-    return _Card(outcome.slide_id, np.inf, outcome.state, (f"patient {outcome.patient_id}", outcome.cause), picture)
+    return _SlideCard(
+        outcome.slide_id, np.inf, outcome.state, (f"patient {outcome.patient_id}", outcome.cause), picture
+    )
 
 
-def _stored(snapshot: Snapshot, keys: dict[str, Any], tiling: str, previews: dict[str, Attachment]) -> list[_Card]:
+def _stored_cards(
+    snapshot: Snapshot, keys: dict[str, Any], tiling: str, previews: dict[str, Attachment]
+) -> list[_SlideCard]:
+    """A card for each stored slide, ranked by how far it lies from the cohort's medians."""
     grids = {grid.slide_id: grid for grid in snapshot.find(Grid, **keys, tiling=tiling) if grid.layout == "tiles"}
-    sides = {side.slide_id: side for side in snapshot.find(TileColumns, **keys, tiling=tiling, name="quality")}
+    qualities = {
+        quality.slide_id: quality for quality in snapshot.find(TileColumns, **keys, tiling=tiling, name="quality")
+    }
     slides = snapshot.find(Slide, cohort=keys["cohort"], slide_id=grids)
     rows, texts = [], []
     for slide in slides:
-        grid, fates = grids[slide.slide_id], slide.details.get(f"tiles {tiling}", {})
-        sharpness, ink = _quality(snapshot, sides.get(slide.slide_id))
-        ink = (ink * grid.rows + fates.get("ink", 0)) / (grid.rows + fates.get("ink", 0))
+        grid, counts = grids[slide.slide_id], slide.details.get(f"tiles {tiling}", {})
+        sharpness, ink = _quality(snapshot, qualities.get(slide.slide_id))
+        ink = (ink * grid.rows + counts.get("ink", 0)) / (grid.rows + counts.get("ink", 0))
         rows.append((np.log(grid.rows), np.log(sharpness + 1e-6), ink, np.log(slide.mpp or np.nan)))
-        dropped = ", ".join(f"{fates[fate]:,} {name}" for fate, name in FATES.items() if fates.get(fate))
+        dropped = ", ".join(f"{counts[reason]:,} {name}" for reason, name in DROP_REASONS.items() if counts.get(reason))
         scale = f"{slide.mpp:.3g} mpp" if slide.mpp else "mpp unknown"
         kept = f"{count(grid.rows, 'tile')}, {grid.rows * (grid.tile_um or 0) ** 2 / 1e6:,.1f} mm², {scale}"
         texts.append((f"patient {slide.patient_id}", kept, f"dropped: {dropped or 'none'}"))
@@ -118,19 +129,19 @@ def _stored(snapshot: Snapshot, keys: dict[str, Any], tiling: str, previews: dic
         pairs = zip(MEASURES.values(), scores, strict=True)
         oddness = {word: abs(score) for words, score in pairs if (word := words[2] if score > 0 else words[1])}
         flags = ", ".join(word for word, score in oddness.items() if score > UNUSUAL)
-        cards.append(_Card(slide.slide_id, max(oddness.values()), flags, lines, previews.get(slide.slide_id)))
+        cards.append(_SlideCard(slide.slide_id, max(oddness.values()), flags, lines, previews.get(slide.slide_id)))
     return cards
 
 
-def _quality(snapshot: Snapshot, side: TileColumns | None) -> tuple[float, float]:
+def _quality(snapshot: Snapshot, quality: TileColumns | None) -> tuple[float, float]:
     """A slide's median sharpness and mean share of ink."""
-    if side is None or not {"sharpness", "ink_share"} <= set(side.columns):
+    if quality is None or not {"sharpness", "ink_share"} <= set(quality.columns):
         return np.nan, np.nan
-    table = snapshot.read_side(side)
+    table = snapshot.read_side(quality)
     return float(np.median(table["sharpness"])), float(np.mean(table["ink_share"].to_numpy()))
 
 
-def _with_picture(snapshot: Snapshot, card: _Card) -> tuple[_Card, str]:
+def _with_picture(snapshot: Snapshot, card: _SlideCard) -> tuple[_SlideCard, str]:
     """The card and the source of its picture. One that cannot be read is named on the card."""
     try:
         picture = snapshot.read_attachment(card.picture) if isinstance(card.picture, Attachment) else card.picture

@@ -17,7 +17,10 @@ GIVEN_MPP = (0.01, 1000)  # the scales that a user may state for a slide
 
 @dataclass(frozen=True)
 class Tiling(Options):
-    """`overlap` is a share of the edge. `max_tiles` keeps a sample of each slide's tiles, drawn by `seed`."""
+    """A rule for cutting slides into tiles.
+
+    `overlap` is a share of the edge. `max_tiles` keeps a sample of each slide's tiles, drawn by `seed`.
+    """
 
     tile_um: Annotated[float, Number("A tile's edge in µm.", least=1, most=100_000)] = 256
     tile_px: Annotated[int, Count("A tile's edge in pixels.", least=16, most=4096)] = 224
@@ -44,7 +47,10 @@ class Tiling(Options):
 
     @property
     def name(self) -> str:
-        """`256um-224px`, then whatever differs from the default: `256um-224px-stamp`, `128um-224px-overlap0.5`."""
+        """The tiling's name: its sizes, then whatever differs from the default.
+
+        For example `256um-224px`, `256um-224px-stamp` or `128um-224px-overlap0.5`.
+        """
         parts = (
             f"{self.tile_um!r}".removesuffix(".0") + f"um-{self.tile_px}px",
             {"tissue": "", "stamp": "stamp", "none": "all"}[self.background],

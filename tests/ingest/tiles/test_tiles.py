@@ -14,7 +14,7 @@ from tilebank.demo.synthetic import draw_tissue
 from tilebank.errors import InputError
 from tilebank.ingest.readers import open_slide
 from tilebank.ingest.tiles.cutting import TilePlan, cut_tiles, plan_tiles
-from tilebank.ingest.tiles.tissue import _straight_edges, have_edges, judge
+from tilebank.ingest.tiles.tissue import _straight_edges, have_edges, judge_tiles
 from tilebank.ingest.tiling import Tiling
 
 PENS = {"blue": (25, 50, 170), "green": (30, 140, 90), "black": (30, 30, 35), "red": (205, 30, 40)}
@@ -147,7 +147,9 @@ def test_real_tissue_is_not_taken_for_glass_or_ink(data, name, mpp):
 @pytest.mark.parametrize("mpp", [0.5, 0.69])
 def test_navy_nuclei_are_not_ink(data, mpp):
     batch = cut(data / "spatial/her2st/C2/5714_HE_BT_C2.jpg", Tiling(background="stamp"), mpp)
-    assert len(batch.tiles) > 30 and {fate for fate, _ in judge(batch.tiles, Tiling(), "tissue")} == {"kept"}
+    assert len(batch.tiles) > 30 and {verdict for verdict, _ in judge_tiles(batch.tiles, Tiling(), "tissue")} == {
+        "kept"
+    }
 
 
 def test_the_stamp_tiling_never_reads_the_pyramid(tmp_path):

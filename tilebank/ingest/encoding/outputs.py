@@ -23,7 +23,10 @@ def require_recipes(snapshot: Snapshot, outputs: Mapping[str, Output]) -> None:
 
 
 def embeddings(runner: Runner, encoded: Mapping[str, Encoded], rows: slice = slice(None)) -> list[Embedding]:
-    """Each carries its encoder's reference vectors, so that the commit refuses a worker whose code differs."""
+    """Wrap encoded vectors as the store's embeddings.
+
+    Each carries its encoder's reference vectors, so that the commit refuses a worker whose code differs.
+    """
     items = []
     for name, item in encoded.items():
         output, reference = runner.outputs[name], reference_of(name, runner.reference(name))

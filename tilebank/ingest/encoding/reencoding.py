@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.readers.scan import Pixels
 from tilebank.ingest.tiles.cutting import Positions
-from tilebank.ingest.tiles.prefetch import Readers
+from tilebank.ingest.tiles.prefetch import ReaderPool
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.tile.runner import Runner
 
@@ -23,7 +23,7 @@ def spread_rows(rows: int, most: int) -> NDArray[np.intp]:
 
 def tiles_at(file: SlideFile, mpp: float | None, tiling: Tiling, xy: Positions) -> Pixels:
     """The tiles with these corners, in µm, read by a child process. `mpp` is the scale that they were placed by."""
-    with closing(Readers(1, TIMEOUT_S)) as readers:
+    with closing(ReaderPool(1, TIMEOUT_S)) as readers:
         return readers.tiles_at(file, mpp, tiling, xy)
 
 

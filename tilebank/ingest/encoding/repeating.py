@@ -1,4 +1,4 @@
-"""Before an encoder adds to a stored model, it must repeat that model's vectors."""
+"""Checking that an encoder repeats a stored model's vectors, before it adds to them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tilebank.errors import ConflictError, MissingDataError, SlideError
 from tilebank.ingest.encoding.reencoding import TIMEOUT_S, spread_rows
 from tilebank.ingest.readers import SlideFile
-from tilebank.ingest.tiles.prefetch import Readers
+from tilebank.ingest.tiles.prefetch import ReaderPool
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.tile.runner import Runner
 from tilebank.output.progress import log
@@ -44,6 +44,7 @@ def repeats(stored: NDArray, again: NDArray, vectors: Vectors) -> bool:
 
 
 def not_repeated(model: str, slide_id: str, stored: NDArray, again: NDArray) -> ConflictError:
+    """The error for an encoder whose vectors differ from the stored ones."""
     return ConflictError(
         f"The encoder does not repeat the stored vectors of the model {model!r}: with the same weights, those of slide "
         f"{slide_id} differ by {np.median(difference(stored, again)):.1%}. Its code, or that of a library such as "
@@ -52,9 +53,9 @@ def not_repeated(model: str, slide_id: str, stored: NDArray, again: NDArray) -> 
 
 
 def _check_own_tiles(snapshot: Snapshot, runner: Runner, model: str, files: Sequence[SlideFile]) -> None:
-    """One slide that repeats is enough."""
+    """Encode a few stored tiles again, and raise if their vectors differ. One slide that repeats is enough."""
     failure = None
-    with closing(Readers(1, TIMEOUT_S)) as readers:
+    with closing(ReaderPool(1, TIMEOUT_S)) as readers:
         for vectors, stored, tiles in islice(_stored_tiles(snapshot, readers, model, files), SLIDES):
             again = runner.plain_vectors(model, tiles)
             if repeats(stored, again, vectors):
@@ -69,7 +70,7 @@ def _check_own_tiles(snapshot: Snapshot, runner: Runner, model: str, files: Sequ
 
 
 def _stored_tiles(
-    snapshot: Snapshot, readers: Readers, model: str, files: Sequence[SlideFile]
+    snapshot: Snapshot, readers: ReaderPool, model: str, files: Sequence[SlideFile]
 ) -> Iterator[tuple[Vectors, NDArray, NDArray]]:
     """For each slide that can be reached: the model's record, a few of its rows, and their tiles."""
     for vectors, slide, tiling, file in islice(_candidates(snapshot, readers, model, files), MAX_SLIDES_OPENED):
@@ -85,10 +86,10 @@ def _stored_tiles(
 
 
 def _candidates(
-    snapshot: Snapshot, readers: Readers, model: str, files: Sequence[SlideFile]
+    snapshot: Snapshot, readers: ReaderPool, model: str, files: Sequence[SlideFile]
 ) -> Iterator[tuple[Vectors, Slide, Tiling, SlideFile]]:
     """The model's vectors that an ingest cut from a slide file, with a file that may be that one."""
-    tilings = {rule.tiling: cut for rule in snapshot.find(TilingRule) if (cut := Tiling.from_rule(rule.rule))}
+    tilings = {rule.tiling: tiling for rule in snapshot.find(TilingRule) if (tiling := Tiling.from_rule(rule.rule))}
     slides, named = {slide.key: slide for slide in snapshot.find(Slide)}, {file.slide_id: file for file in files}
     for vectors in snapshot.find(Vectors, model=model, tiling=tilings.keys()):
         slide = slides[vectors.key[:2]]

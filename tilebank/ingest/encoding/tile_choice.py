@@ -16,7 +16,7 @@ from tilebank.store.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
-class Cut:
+class TilingTarget:
     """One tiling of an ingest, and the models that are stored under it."""
 
     tiling: Tiling
@@ -34,21 +34,21 @@ class TileChoice:
 
     @classmethod
     def of(cls, **given: Any) -> "TileChoice":
-        """From the fields of `Tiling` that were given. `tile_um` may also be `native`."""
+        """Build the choice from the fields of `Tiling` that were given. `tile_um` may also be `native`."""
         if native := given.get("tile_um") == NATIVE:
             del given["tile_um"]
         return cls(Tiling(**given), frozenset(given), native)
 
-    def cuts(
+    def targets(
         self, runner: Runner, encoders: Sequence[Encoder], slide_encoders: Sequence[SlideEncoder] = ()
-    ) -> list[Cut]:
+    ) -> list[TilingTarget]:
         """The tilings that these encoders need. The runner knows the outputs of those whose weights are here."""
         models: dict[Tiling, dict[str, None]] = defaultdict(dict)
         chosen = self.choose(encoders, slide_encoders)
         for encoder in encoders:
             for tiling in chosen[encoder.name]:
                 models[tiling] |= dict.fromkeys(runner.names(encoder) or [encoder.name])
-        return [Cut(tiling, tuple(names), self._guide(tiling)) for tiling, names in models.items()]
+        return [TilingTarget(tiling, tuple(names), self._guide(tiling)) for tiling, names in models.items()]
 
     def choose(self, encoders: Sequence[Encoder], slide_encoders: Sequence[SlideEncoder]) -> dict[str, list[Tiling]]:
         """The tilings of each encoder. A slide encoder has one, or none if any that is stored will do."""
@@ -80,26 +80,28 @@ class TileChoice:
         return replace(self.base, tile_um=tile_um, tile_px=tile_px)
 
     def _guide(self, tiling: Tiling) -> Tiling | None:
+        """The tiling that decides which of this one's tiles are tissue, if that is another."""
         sharper = tiling != self.base and tiling.tile_um == self.base.tile_um and not self.native
         return self.base if sharper else None
 
     def require_choice(
-        self, snapshot: Snapshot, cuts: Sequence[Cut], name: Callable[[Tiling], str] = attrgetter("name")
+        self, snapshot: Snapshot, targets: Sequence[TilingTarget], name: Callable[[Tiling], str] = attrgetter("name")
     ) -> None:
         """Refuse to start a second tiling unasked, for a model that the store holds only under the plain default.
 
         `name` gives the name that a tiling is stored under.
         """
-        for cut in cuts:
-            if self.native or cut.tiling == self.base:
+        for target in targets:
+            if self.native or target.tiling == self.base:
                 continue
-            for model in snapshot.models.keys() & cut.models:
+            for model in snapshot.models.keys() & target.models:
                 held = set(snapshot.table(Vectors).filter(model=model)["tiling"])
-                if name(self.base) in held and name(cut.tiling) not in held:
+                if name(self.base) in held and name(target.tiling) not in held:
                     raise ConflictError(
                         f"The store has {model} under the tiling {name(self.base)}, but its default here is "
-                        f"{name(cut.tiling)}, and tilings are never mixed. To go on as it is stored, add "
-                        f"{_options(self.base, cut.tiling)}. To start the other, add {_options(cut.tiling, self.base)}."
+                        f"{name(target.tiling)}, and tilings are never mixed. To go on as it is stored, add "
+                        f"{_options(self.base, target.tiling)}. To start the other, add "
+                        f"{_options(target.tiling, self.base)}."
                     )
 
 

@@ -35,12 +35,12 @@ from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.entries import Entry
 
 CHUNK = 2048  # patches in a pseudo-slide, where patients are unknown
-READ_TOGETHER, READERS = 32, min(8, cpus())
+READ_TOGETHER, READ_THREADS = 32, min(8, cpus())
 STREAM_SECONDS = 30  # of encoding, after which the pseudo-slides so far are handed to the writer
 
 
 @dataclass(frozen=True)
-class _Job:
+class _PseudoSlideJob:
     """One pseudo-slide. `labels` has a row for each of its patches, in stored order."""
 
     slide: Slide
@@ -62,8 +62,8 @@ def ingest_patches(bank: Bank, options: PatchOptions) -> pl.DataFrame:
         found = find_patches(options.paths, stack)
         frame, absent = describe(found, options.tile_table, options.pattern)
         runner = tile_runner(bank, cohort, options)
-        cuts = tiles.cuts(runner, runner.encoders)
-        tiles.require_choice(bank.snapshot, cuts, lambda tiling: patch_tiling(tiling.tile_px).tiling)
+        targets = tiles.targets(runner, runner.encoders)
+        tiles.require_choice(bank.snapshot, targets, lambda tiling: patch_tiling(tiling.tile_px).tiling)
         if unknown := frame["patient_id"].null_count():
             log.warning(
                 f"{unknown:,} of {len(frame):,} patches have no patient, so a probe's folds cannot keep their patients "
@@ -71,10 +71,10 @@ def ingest_patches(bank: Bank, options: PatchOptions) -> pl.DataFrame:
             )
         patches = {patch.name: patch for patch in found}
         failed, encoded = dict.fromkeys(absent, "not found"), 0
-        with Writer[_Job](bank, f"ingest patches into {cohort}") as writer:
-            for cut in cuts:
-                tiling = patch_tiling(cut.tiling.tile_px)
-                jobs = list(_plan(bank.snapshot, frame, patches, cohort, tiling.tiling, cut.models))
+        with Writer[_PseudoSlideJob](bank, f"ingest patches into {cohort}") as writer:
+            for target in targets:
+                tiling = patch_tiling(target.tiling.tile_px)
+                jobs = list(_plan(bank.snapshot, frame, patches, cohort, tiling.tiling, target.models))
                 require_repeatable(bank.snapshot, runner, {model for job in jobs for model in job.missing})
                 waiting = [replace(job, slide=replace(job.slide, mpp=options.mpp or job.slide.mpp)) for job in jobs]
                 encoded = max(encoded, _encode(writer, runner, waiting, patches, tiling, failed))
@@ -87,6 +87,7 @@ def ingest_patches(bank: Bank, options: PatchOptions) -> pl.DataFrame:
 
 
 def patch_tiling(tile_px: int) -> TilingRule:
+    """The tiling under which patches of this size are stored."""
     edge = Tiling(tile_px=tile_px).tile_px
     return TilingRule(f"patches-{edge}px", {"patches": True, "tile_px": edge})
 
@@ -117,19 +118,19 @@ def read_ahead(patches: Sequence[Patch], edge: int, fail: Callable[[Patch, str],
                 fail(patch, str(error))
         return tiles[:done]
 
-    with ThreadPoolExecutor(READERS) as pool:
+    with ThreadPoolExecutor(READ_THREADS) as pool:
         pending: deque[Any] = deque()
         for first in range(0, len(patches), READ_TOGETHER):
             pending.append(pool.submit(read, first))
-            if len(pending) > 2 * READERS:
+            if len(pending) > 2 * READ_THREADS:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
 
 def _plan(
     snapshot: Snapshot, frame: pl.DataFrame, patches: dict[str, Patch], cohort: str, tiling: str, models: Sequence[str]
-) -> Iterator[_Job]:
-    """Stored patches stay in their pseudo-slides, and new ones form new pseudo-slides."""
+) -> Iterator[_PseudoSlideJob]:
+    """Yield the pseudo-slides that need work. Stored patches stay in theirs, and new ones form new ones."""
     slides = {slide.slide_id: slide for slide in snapshot.find(Slide, cohort=cohort)}
     stored = Stored(snapshot, cohort)
     held, damaged = stored.vectors(tiling=tiling), stored.damaged(TileColumns, name="labels")
@@ -137,23 +138,23 @@ def _plan(
     new = np.ones(len(frame), bool)
     # Another size of the same patches has the same pseudo-slides.
     sizes = [rule.tiling for rule in snapshot.find(TilingRule) if rule.rule.get("patches")]
-    sides = sorted(
+    stored_labels = sorted(
         snapshot.find(TileColumns, cohort=cohort, tiling=sizes, name="labels"), key=lambda s: s.tiling == tiling
     )
-    for side in {side.slide_id: side for side in sides}.values():
-        if "patch" not in side.columns or side in damaged:
-            slides.pop(side.slide_id)  # its name is free again, so that the same patches mend it
+    for columns in {columns.slide_id: columns for columns in stored_labels}.values():
+        if "patch" not in columns.columns or columns in damaged:
+            slides.pop(columns.slide_id)  # its name is free again, so that the same patches mend it
             continue
-        old = pl.DataFrame(snapshot.read_side(side))
+        old = pl.DataFrame(snapshot.read_side(columns))
         rows = [row_of[name] for name in old["patch"] if name in row_of]
         if not rows:
             continue
-        slide, part, new[rows] = slides[side.slide_id], frame[rows], False
+        slide, part, new[rows] = slides[columns.slide_id], frame[rows], False
         _require_unchanged(slide, part, fingerprint([patches[name] for name in part["patch"]]))
         labels = old.with_columns(part.drop("patient_id"))
         missing = tuple(model for model in models if model not in held[slide.slide_id, tiling])
         if missing or not labels.equals(old):
-            yield _Job(slide, labels, missing)
+            yield _PseudoSlideJob(slide, labels, missing)
 
     forgotten = 0
     chunk_ids = (f"patches-{number:05}" for number in numbers())
@@ -165,7 +166,7 @@ def _plan(
         for part in group.drop("patient_id").iter_slices(CHUNK if patient is None else len(group)):
             slide_id = next(i for i in ids if i not in slides and not stored.is_forgotten(slide_id=i))
             slides[slide_id] = Slide(cohort, slide_id, patient or slide_id, patient_guessed=patient is None)
-            yield _Job(slides[slide_id], part, tuple(models))
+            yield _PseudoSlideJob(slides[slide_id], part, tuple(models))
     if forgotten:
         log.warning(f"Left out {forgotten:,} patches of forgotten patients.")
 
@@ -181,9 +182,9 @@ def _require_unchanged(slide: Slide, part: pl.DataFrame, content: str) -> None:
 
 
 def _encode(
-    writer: Writer[_Job],
+    writer: Writer[_PseudoSlideJob],
     runner: Runner,
-    jobs: list[_Job],
+    jobs: list[_PseudoSlideJob],
     patches: dict[str, Patch],
     tiling: TilingRule,
     failed: dict[str, str],
@@ -221,14 +222,14 @@ def _encode(
     return done
 
 
-def _storable(job: _Job, readable: list[Patch]) -> Slide | None:
+def _storable(job: _PseudoSlideJob, readable: list[Patch]) -> Slide | None:
     """The job's pseudo-slide with its fingerprint, unless nothing of it can be stored."""
     if job.slide.fingerprint:  # its rows are fixed, so it gets a model for all of them or for none
         return job.slide if len(readable) == len(job.labels) else None
     return replace(job.slide, fingerprint=fingerprint(readable)) if readable else None
 
 
-def _note_refused(slides: list[Written[_Job]], failed: dict[str, str]) -> None:
+def _note_refused(slides: list[Written[_PseudoSlideJob]], failed: dict[str, str]) -> None:
     for written in slides:
         if written.is_forgotten:
             log.warning(f"Left out {count(len(written.tag.labels), 'image')} of a forgotten patient.")

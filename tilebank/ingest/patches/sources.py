@@ -36,7 +36,10 @@ UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, zlib.error, zipfile.B
 
 @dataclass(frozen=True, slots=True)
 class Patch:
-    """`fetch(key)` gives a file's bytes or an array's pixels. `label` and `section` are what its source implies."""
+    """One image of a patch set, read on demand.
+
+    `fetch(key)` gives a file's bytes or an array's pixels. `label` and `section` are what its source implies.
+    """
 
     name: str
     size: int
@@ -46,7 +49,7 @@ class Patch:
     section: str | None = None
 
     def pixels(self, edge: int) -> np.ndarray:
-        """As eva does it: the shorter side to `edge`, bilinear with antialiasing, then the centre."""
+        """Read and resize the patch as eva does: the shorter side to `edge`, bilinear, antialiased, the centre."""
         if self.size > MAX_BYTES:
             raise ValueError(f"over {MAX_BYTES >> 20} MiB; ingest it as a slide")
         content = self.fetch(self.key)
@@ -141,7 +144,10 @@ def _locked(read: Callable[[Any], bytes]) -> Callable[[Any], bytes]:
 
 
 def _seekable(path: Path, stack: ExitStack) -> IO[bytes]:
-    """Patches are read by patient, not in the file's order, so a gzipped file is unpacked once."""
+    """Open a file for random access.
+
+    Patches are read by patient, not in the file's order, so a gzipped file is unpacked once.
+    """
     if not path.name.lower().endswith("gz"):
         return stack.enter_context(path.open("rb"))
     plain = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -152,6 +158,7 @@ def _seekable(path: Path, stack: ExitStack) -> IO[bytes]:
 
 
 def tidy_path(path: str) -> str:
+    """A path in NFC, with forward slashes and no leading `./`."""
     path = unicodedata.normalize("NFC", path.encode(errors="replace").decode())
     return path.replace("\\", "/").removeprefix("./")
 
@@ -166,7 +173,10 @@ def _images(files: Iterable[tuple[str, Any, int]], fetch: Callable[[Any], bytes]
 
 
 def array_patches(path: Path, prefix: str, stack: ExitStack) -> list[Patch]:
-    """HEST's `img` with its barcodes, or PCam's `x` with the labels `y` of the same file or of its `_y` twin."""
+    """The patches of an HDF5 file.
+
+    They are HEST's `img` with its barcodes, or PCam's `x` with the labels `y` of the same file or of its `_y` twin.
+    """
     import h5py
 
     file = stack.enter_context(h5py.File(_seekable(path, stack)))

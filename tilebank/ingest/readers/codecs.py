@@ -23,7 +23,7 @@ def jpeg_header(rgb: bool, tables: bytes | None = None) -> bytes:
 
 
 def decode_jpeg(data: bytes, header: bytes, reduction: int) -> Pixels:
-    """Scales in the DCT domain. Strict: libjpeg would otherwise fill in damaged data with grey."""
+    """Decode a JPEG block, reduced in the DCT domain. Strict, or libjpeg would fill in damaged data with grey."""
     data = header + data[2:]
     if reduction == 1:
         return simplejpeg.decode_jpeg(data, strict=True)
@@ -34,7 +34,7 @@ def decode_jpeg(data: bytes, header: bytes, reduction: int) -> Pixels:
 
 
 def jpeg2000_reduction(data: bytes) -> int:
-    """Two to the number of wavelet levels, which the coding style segment states."""
+    """The most by which a JPEG 2000 block can be reduced: two to the number of its wavelet levels."""
     position = data.index(START_OF_CODESTREAM) + 2
     while data[position : position + 2] != CODING_STYLE:
         position += 2 + (data[position + 2] << 8 | data[position + 3])
@@ -42,7 +42,10 @@ def jpeg2000_reduction(data: bytes) -> int:
 
 
 def decode_jpeg2000(data: bytes, ycbcr: bool, reduction: int) -> Pixels:
-    """Leaves out the finest wavelet levels. `ycbcr` is for a codestream that does not itself say so."""
+    """Decode a JPEG 2000 block, reduced by leaving out the finest wavelet levels.
+
+    `ycbcr` is for a codestream that does not itself say so.
+    """
     right, bottom, left, top = struct.unpack_from(">4I", data, data.index(START_OF_CODESTREAM) + 8)
     check_block(right - left, bottom - top)  # the decoder believes a damaged size, and fills the memory
     full_colour = data[46:48] == b"\x01\x01"  # the second channel is not subsampled

@@ -54,7 +54,7 @@ class SlideFile:
         return xxhash.xxh3_128_hexdigest(b"".join(sorted(_sampled_hash(file) for file in self.files)))
 
     def stamp(self) -> list[int]:
-        """Changes whenever the files do. It opens nothing."""
+        """The files' size and times, which change whenever the files do. It opens nothing."""
         try:
             stats = [path.stat() for path in self.files]
         except OSError as error:
@@ -75,11 +75,12 @@ class DicomMember(NamedTuple):
 
     @classmethod
     def alone(cls, path: Path, unread: str = "") -> "DicomMember":
-        """For a file with no readable header. Opening it will say what is wrong."""
+        """A series of its own, for a file with no readable header. Opening it will say what is wrong."""
         return cls(path.name, True, 0, path, unread)
 
 
 def dicom_member(path: Path) -> DicomMember | None:
+    """A file's place in its DICOM series, or None if it is not DICOM."""
     if not is_dicom(path):
         return None
     if not path.is_file():
@@ -161,7 +162,7 @@ def slide_id(name: str) -> str:
 
 
 def is_dicom(path: Path) -> bool:
-    """By extension, or by signature where there is none: archives often name files by a bare UID."""
+    """Whether a file is DICOM, by extension or else by signature: archives often name files by a bare UID."""
     if path.suffix.lower() in DICOM:
         return True
     if not _may_be_dicom(path) or not path.is_file():
@@ -206,7 +207,10 @@ def _slides_in(folder: Listing, inspect: Inspector) -> list[SlideFile]:
 
 
 def _accompanies(picture: Path, owners: set[str]) -> bool:
-    """Scanners leave previews and labels beside a slide, under its name. VMS keeps its pixels there too."""
+    """Whether a picture belongs to a slide beside it.
+
+    Scanners leave previews and labels beside a slide, under its name. VMS keeps its pixels there too.
+    """
     stem = picture.stem
     return stem in owners or any(
         stem[: mark.start()] in owners
@@ -216,7 +220,10 @@ def _accompanies(picture: Path, owners: set[str]) -> bool:
 
 
 def _is_named_as_mask(picture: Path, scans: set[str]) -> bool:
-    """`7_mask.jpg` or `masks/7.jpg`, where 7 is a scan. Such a picture may show the mask over the tissue."""
+    """Whether a picture is named as a scan's mask.
+
+    `7_mask.jpg` or `masks/7.jpg`, where 7 is a scan. Such a picture may show the mask over the tissue.
+    """
     stem = picture.stem
     if picture.suffix.lower() not in PICTURES:
         return False

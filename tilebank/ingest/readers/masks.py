@@ -46,7 +46,10 @@ def suspects(slide_ids: Mapping[Path, str], roots: Mapping[Path, Path]) -> list[
 
 
 def is_mask(path: Path) -> bool:
-    """By a sample of its pixels. A file that cannot be read is none, so that opening it says what is wrong."""
+    """Whether a file is a mask, by a sample of its pixels.
+
+    A file that cannot be read is none, so that opening it says what is wrong.
+    """
     try:
         if path.suffix.lower() not in SUFFIXES or not path.is_file():
             return False

@@ -44,7 +44,7 @@ def read_picture(path: Path) -> Scan:
 
 
 def open_picture(path: Path) -> Image.Image:
-    """Pillow's size limit is one for photographs; `check_block` takes its place."""
+    """Open an image without Pillow's size limit, which is for photographs. `check_block` takes its place."""
     limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
     try:
         return Image.open(path, formats=("JPEG", "PNG", "WEBP", "BMP", "JPEG2000"))

@@ -50,6 +50,7 @@ def verified(levels: Sequence[Level]) -> tuple[Level, ...]:
 
 
 def _place(level: Level, finer: Level, base: tuple[int, int], landmarks: Callable[[], list[Point]]) -> Level | None:
+    """The level at its confirmed place, or None if no place fits."""
     stated = level.stated if level.stated and _covers(level, level.stated, base) else None
     agrees = stated is not None and _same(stated, level.placement, base)
     whole = level.downsample[0] == level.downsample[1] == round(level.downsample[0])
@@ -79,7 +80,7 @@ def _place(level: Level, finer: Level, base: tuple[int, int], landmarks: Callabl
 
 
 def _proposals(level: Level, finer: Level, stated: Placement | None, base: tuple[int, int]) -> Iterator[Placement]:
-    """Whole steps come first, since a stated spacing is often rounded."""
+    """Yield the places where a level may lie. Whole steps come first, since a stated spacing is often rounded."""
     likely = [round(finer.downsample[0] * factor) for factor in (2, 4)]
     least = max(2, math.floor(max(level.downsample)))
     if stated:
@@ -139,7 +140,7 @@ def _patches(finer: Level, step: float, base: tuple[int, int], places: Iterator[
 
 
 def _fixes_a_place(grey: np.ndarray) -> bool:
-    """Whether it varies along both axes. The straight edge of some padding looks the same all along."""
+    """Whether a patch varies along both axes. The straight edge of some padding looks the same all along."""
     return all(grey.var(axis=axis).mean() >= FEATURELESS**2 for axis in (0, 1))
 
 

@@ -15,7 +15,7 @@ except ImportError:
 
 
 class Bicubic:
-    """Keeps its scratch memory between calls, so each thread needs its own."""
+    """A bicubic resizer. It keeps its scratch memory between calls, so each thread needs its own."""
 
     def __init__(self) -> None:
         if simd:

@@ -16,7 +16,7 @@ from tilebank.ingest.readers.scan import WHITE, Level, Pixels
 # A level a hair coarser than the target still counts: half of a 0.2527 mpp scan serves 0.5 mpp.
 SLACK = 1.02
 # Large pictures are put together from squares of this many source pixels, to bound memory.
-PIECE = 512
+SQUARE_PX = 512
 
 
 # The decoded blocks that any of a slide's samplers still holds, by level, reduction, column and row.
@@ -86,9 +86,9 @@ class Sampler:
         return out
 
     def read_large(self, width: int, height: int) -> Pixels:
-        """As `read` from the origin, without holding the source of the whole picture at once."""
+        """Read a large picture from the origin, without holding all of its source at once."""
         picture = np.empty((height, width, 3), np.uint8)
-        step = math.ceil(PIECE * min(self.pitch) / self.mpp)
+        step = math.ceil(SQUARE_PX * min(self.pitch) / self.mpp)
         for y in range(0, height, step):
             for x in range(0, width, step):
                 self.read(x * self.mpp, y * self.mpp, picture[y : y + step, x : x + step])

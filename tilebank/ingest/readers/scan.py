@@ -80,6 +80,7 @@ def downsample(base: tuple[int, int], size: tuple[int, int]) -> tuple[float, flo
 
 
 def check_block(width: int, height: int) -> None:
+    """Refuse a block that is too large to decode whole."""
     if width * height > MAX_BLOCK_PIXELS:
         raise UnsupportedSlideError(
             f"stores {width:,} x {height:,} px in one piece, past the limit of {MAX_BLOCK_PIXELS:,} pixels"
@@ -87,6 +88,7 @@ def check_block(width: int, height: int) -> None:
 
 
 def check_grid(across: int, down: int) -> None:
+    """Refuse a level of too many blocks."""
     if across * down > MAX_BLOCKS:
         raise UnsupportedSlideError(f"stores a level in {across * down:,} pieces, past the limit of {MAX_BLOCKS:,}")
 

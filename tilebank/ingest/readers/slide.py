@@ -21,7 +21,10 @@ MAX_EDGE_UM = 500_000
 
 @dataclass(frozen=True)
 class OpenedSlide:
-    """Use it in a `with` block. Pairs are (x, y), and positions count from the top left of level 0."""
+    """An open slide file, read at a physical scale.
+
+    Use it in a `with` block. Pairs are (x, y), and positions count from the top left of level 0.
+    """
 
     path: Path
     scan: Scan

@@ -6,21 +6,21 @@ from functools import partial
 from typing import Any
 
 from tilebank.ingest.service.extraction import Extractor
-from tilebank.ingest.service.meter import Meter
-from tilebank.ingest.service.planning import Pass
+from tilebank.ingest.service.meter import ProgressMeter
+from tilebank.ingest.service.planning import SlidePass
 from tilebank.ingest.service.results import FAILED, SlideResult, record
-from tilebank.ingest.tiles.prefetch import Readers
+from tilebank.ingest.tiles.prefetch import ReaderPool
 from tilebank.models.encoder import Encoder
 from tilebank.models.tile.runner import Runner
 from tilebank.parallel.cluster import Cluster
 from tilebank.parallel.pool import WorkerLost
 from tilebank.store.bank import Bank
 
-MAX_IN_A_CHUNK = 16
+MAX_CHUNK_SLIDES = 16
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorkerSetup:
     """What a worker in another process needs in order to become an Extractor."""
 
     bank: Bank
@@ -38,53 +38,64 @@ class Setup:
         return Cluster(self._start, workers=self.workers, gpus=gpus, most=most, ray=self.ray)
 
     def _start(self) -> Any:
-        runner, readers = Runner(self.encoders, **self.options), Readers(self.readers, self.timeout)
+        runner, readers = Runner(self.encoders, **self.options), ReaderPool(self.readers, self.timeout)
         return partial(self._work, Extractor(self.bank, runner, readers, lambda positions, tiles: None))
 
-    def _work(self, extractor: Extractor, work: tuple[Sequence[Pass], int]) -> Iterator[Any]:
+    def _work(self, extractor: Extractor, work: tuple[Sequence[SlidePass], int]) -> Iterator[Any]:
         with self.bank.run(*self.run):
             yield from extractor(*work)
 
 
 def dispatch(
-    setup: Setup, team: Cluster, passes: list[Pass], runner: Runner, readers: Readers, meter: Meter
+    setup: WorkerSetup,
+    cluster: Cluster,
+    passes: list[SlidePass],
+    runner: Runner,
+    readers: ReaderPool,
+    meter: ProgressMeter,
 ) -> Iterator[SlideResult]:
-    """Each job's Result, once. `runner` and `readers` serve where the only worker is this process."""
+    """Run the passes and yield each job's result once. `runner` and `readers` serve if this is the only worker."""
     # Most of a slide is glass.
-    tiles = sum(max(job.most_tiles for job in jobs) for jobs in passes) // 3 // team.size
+    tiles = sum(max(job.most_tiles for job in jobs) for jobs in passes) // 3 // cluster.size
     here = Extractor(setup.bank, runner, readers, meter.advance)
-    left = {jobs[0].slide.slide_id: {job.cut.tiling.name: job for job in jobs} for jobs in passes}
-    for item in here(passes, tiles) if team.in_process else _elsewhere(setup, team, passes, tiles):
+    left = {jobs[0].slide.slide_id: {job.target.tiling.name: job for job in jobs} for jobs in passes}
+    for item in here(passes, tiles) if cluster.in_process else _run_on_cluster(setup, cluster, passes, tiles):
         if not isinstance(item, SlideResult):
             meter.seconds.update(item)
         elif job := left[item.slide.slide_id].pop(item.tiling, None):
             done = not left[item.slide.slide_id]
-            meter.advance(*((0, 0) if team.in_process else (job.positions, item.tiles or 0)), slides=int(done))
+            meter.advance(*((0, 0) if cluster.in_process else (job.positions, item.tiles or 0)), slides=int(done))
             if item.cause:
                 meter.warn(str(item))
             yield item
 
 
-def _elsewhere(setup: Setup, team: Cluster, passes: list[Pass], tiles: int) -> Iterator[Any]:
-    chunks = list(_chunks(passes, team.size))
+def _run_on_cluster(setup: WorkerSetup, cluster: Cluster, passes: list[SlidePass], tiles: int) -> Iterator[Any]:
+    """Run the passes in other processes. A chunk whose worker is lost is tried again slide by slide."""
+    chunks = list(_chunks(passes, cluster.size))
     while chunks:
         work, chunks = [(chunk, tiles) for chunk in chunks], []
-        for (chunk, _), item in team.run(work):
+        for (chunk, _), item in cluster.run(work):
             if not isinstance(item, WorkerLost):
                 yield item
             elif len(chunk) > 1:  # find the slide that is to blame
                 chunks += [[jobs] for jobs in chunk]
             else:
                 cause = f"Each worker that took it {item}. Check the workers' memory, and run it again."
-                results = [SlideResult(job.slide, FAILED, cause=cause, tiling=job.cut.tiling.name) for job in chunk[0]]
+                results = [
+                    SlideResult(job.slide, FAILED, cause=cause, tiling=job.target.tiling.name) for job in chunk[0]
+                ]
                 record(setup.bank, results)
                 yield from results
 
 
-def _chunks(passes: list[Pass], workers: int) -> Iterator[list[Pass]]:
-    """Several slides at a time let a worker read ahead. Ever fewer, and ever smaller ones, let all finish together."""
+def _chunks(passes: list[SlidePass], workers: int) -> Iterator[list[SlidePass]]:
+    """Group the passes into chunks for the workers, the largest slides first.
+
+    Several slides at a time let a worker read ahead. Ever fewer, and ever smaller ones, let all finish together.
+    """
     passes, first = sorted(passes, key=lambda jobs: -sum(job.positions for job in jobs)), 0
     while first < len(passes):
-        size = max(1, min(MAX_IN_A_CHUNK, (len(passes) - first) // (3 * workers)))
+        size = max(1, min(MAX_CHUNK_SLIDES, (len(passes) - first) // (3 * workers)))
         yield passes[first : first + size]
         first += size

@@ -41,10 +41,13 @@ def _tile(sizes: Tiling | EncoderRecord) -> str:
 
 
 def estimate(jobs: Sequence[SlideJob], runner: Runner, absent: Sequence[Encoder], readers: int) -> str:
-    """Upper bounds, since a header does not tell tissue from glass. `absent` encoders are yet to be downloaded."""
+    """Describe the tiles, disk and time that these jobs need at most.
+
+    Upper bounds, since a header does not tell tissue from glass. `absent` encoders are yet to be downloaded.
+    """
     tiles: Counter[tuple[str, int]] = Counter()  # by model and edge
     for job in jobs:
-        tiles.update({(model, job.cut.tiling.tile_px): job.most_tiles for model in job.cut.models})
+        tiles.update({(model, job.target.tiling.tile_px): job.most_tiles for model in job.target.models})
     total = sum(job.most_tiles for job in jobs)
     dims = {encoder.name: encoder.dim or 0 for encoder in absent} | {n: o.dim for n, o in runner.outputs.items()}
     disk = total * BYTES_PER_TILE + sum(2 * dims.get(model, 0) * number for (model, _), number in tiles.items())

@@ -12,10 +12,10 @@ import numpy as np
 from tilebank.errors import MissingDataError, SlideError
 from tilebank.ingest.encoding.outputs import embeddings
 from tilebank.ingest.service.misread import LEVELS_CHECKED
-from tilebank.ingest.service.planning import Pass, SlideJob
+from tilebank.ingest.service.planning import SlideJob, SlidePass
 from tilebank.ingest.service.results import DONE, FORGOTTEN, NO_TISSUE, STORED, SlideResult, record
 from tilebank.ingest.tiles.cutting import TileBatch
-from tilebank.ingest.tiles.prefetch import Item, Order, Readers, SlideOverview, TilingPart
+from tilebank.ingest.tiles.prefetch import ReaderPool, ReadItem, ReadRequest, SlideOverview, TilingPart
 from tilebank.ingest.tiles.previews import draw_preview
 from tilebank.ingest.writer import Stored, Writer, Written
 from tilebank.models.tile.runner import Encoded, Runner
@@ -28,32 +28,34 @@ MAX_WAITING_BYTES = 192 << 20  # of the other tilings' tiles, while the first on
 
 
 @dataclass(frozen=True)
-class _Finished:
+class _FinishedJob:
+    """A job's result, with the entry to write if it has tiles."""
+
     job: SlideJob
     result: SlideResult
     entry: Entry | None = None
 
     @classmethod
-    def of(cls, job: SlideJob, result: SlideResult, entry: Entry | None = None) -> "_Finished":
-        return cls(job, result.under(job.cut.tiling.name), entry)
+    def of(cls, job: SlideJob, result: SlideResult, entry: Entry | None = None) -> "_FinishedJob":
+        return cls(job, result.under(job.target.tiling.name), entry)
 
 
 @dataclass
-class _Gathered:
+class _GatheredTiles:
     """What has arrived of one job's tiles, in the order of arrival."""
 
     job: SlideJob
     overview: SlideOverview | None = None
-    places: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list, kept=[np.empty((0, 2))]))
+    by_verdict: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list, kept=[np.empty((0, 2))]))
     quality: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
     waiting: list[np.ndarray] = field(default_factory=list)  # tiles that are yet to be encoded
     encoded: list[dict[str, Encoded]] = field(default_factory=list)
 
     def note(self, item: SlideOverview | TileBatch) -> float:
         """Keep all but the pixels. Returns how many of the job's positions that stands for."""
-        fates = item.plan.dropped if isinstance(item, SlideOverview) else {"kept": item.xy, **item.dropped}
-        for fate, xy in fates.items():
-            self.places[fate].append(xy)
+        by_verdict = item.plan.dropped if isinstance(item, SlideOverview) else {"kept": item.xy, **item.dropped}
+        for verdict, xy in by_verdict.items():
+            self.by_verdict[verdict].append(xy)
         if isinstance(item, SlideOverview):
             self.overview = item
             return 0
@@ -61,24 +63,27 @@ class _Gathered:
             self.quality[name].append(values)
         # Glass takes no time, so each tile that is read stands for its share of it.
         weight = self.job.positions / len(self.overview.plan.xy) if self.overview else 1
-        return weight * sum(map(len, fates.values()))
+        return weight * sum(map(len, by_verdict.values()))
 
 
 class Extractor:
-    """Calling it on passes yields each job's Result once that is committed, and last the seconds spent on what."""
+    """Reads, encodes and stores slides in one worker.
 
-    def __init__(self, bank: Bank, runner: Runner, readers: Readers, advance: Callable[[float, int], None]) -> None:
+    Calling it yields each job's SlideResult once that is committed, and last the seconds spent on each stage.
+    """
+
+    def __init__(self, bank: Bank, runner: Runner, readers: ReaderPool, advance: Callable[[float, int], None]) -> None:
         self.bank, self.runner, self.readers, self.advance = bank, runner, readers, advance
         self._seconds: dict[str, float] = defaultdict(float)
 
-    def __call__(self, passes: Sequence[Pass], expected_tiles: int) -> Iterator[SlideResult | dict[str, float]]:
+    def __call__(self, passes: Sequence[SlidePass], expected_tiles: int) -> Iterator[SlideResult | dict[str, float]]:
         self.runner.expected_tiles = expected_tiles
         self.bank.refresh()
         self._seconds.clear()
         settled: list[SlideResult] = []
-        ours, theirs = tee(self._orders(passes, settled))
-        with Writer[list[_Finished]](self.bank, "ingest", publishes=False) as writer:
-            for items, (jobs, _) in zip(self.readers.read(order for _, order in theirs), ours, strict=True):
+        ours, theirs = tee(self._requests(passes, settled))
+        with Writer[list[_FinishedJob]](self.bank, "ingest", publishes=False) as writer:
+            for items, (jobs, _) in zip(self.readers.read(request for _, request in theirs), ours, strict=True):
                 finished = self._extract(jobs, items)
                 began, entries = time.monotonic(), [item.entry for item in finished if item.entry]
                 replaces = any(job.mode == "replace" for job in jobs)
@@ -90,37 +95,43 @@ class Extractor:
         yield from settled
         yield dict(self._seconds)
 
-    def _orders(self, passes: Sequence[Pass], settled: list[SlideResult]) -> Iterator[tuple[list[SlideJob], Order]]:
+    def _requests(
+        self, passes: Sequence[SlidePass], settled: list[SlideResult]
+    ) -> Iterator[tuple[list[SlideJob], ReadRequest]]:
+        """Yield each slide's jobs with their request. Jobs that need no reading go into `settled`."""
         for planned in passes:
             jobs, parts = [], []
             for job in planned:
                 if isinstance(part := self._part(job), SlideResult):
-                    settled.append(part.under(job.cut.tiling.name))
+                    settled.append(part.under(job.target.tiling.name))
                 else:
                     jobs.append(job)
                     parts.append(part)
             if jobs:
-                yield jobs, Order(jobs[0].file, jobs[0].header, parts)
+                yield jobs, ReadRequest(jobs[0].file, jobs[0].header, parts)
 
     def _part(self, job: SlideJob) -> TilingPart | SlideResult:
         """What to read for a job, or why nothing is."""
-        snapshot, name, tiling = self.bank.snapshot, job.slide.slide_id, job.cut.tiling
-        stored = Stored(snapshot, job.slide.cohort).vectors(slide_id=name, tiling=tiling.name, model=job.cut.models)
-        if job.mode == "add" and len(held := stored[name, tiling.name]) == len(job.cut.models):
-            return SlideResult(job.slide, DONE, held[job.cut.models[0]].rows)  # a rival, or a lost worker, was quicker
+        snapshot, name, tiling = self.bank.snapshot, job.slide.slide_id, job.target.tiling
+        stored = Stored(snapshot, job.slide.cohort).vectors(slide_id=name, tiling=tiling.name, model=job.target.models)
+        if job.mode == "add" and len(held := stored[name, tiling.name]) == len(job.target.models):
+            return SlideResult(
+                job.slide, DONE, held[job.target.models[0]].rows
+            )  # a rival, or a lost worker, was quicker
         if not job.grid:
-            return TilingPart(tiling, job.positions, guide=job.cut.guide)
+            return TilingPart(tiling, job.positions, guide=job.target.guide)
         try:
             overview = job.mode == "repair" or job.grid.tiling != tiling.name
             return TilingPart(tiling, job.positions, snapshot.read(job.grid), overview=overview)
         except MissingDataError as error:
             return SlideResult.of(job.slide, error)
 
-    def _extract(self, jobs: Sequence[SlideJob], items: Iterator[Item]) -> list[_Finished]:
-        gathered, file, stamp = [_Gathered(job) for job in jobs], jobs[0].file, jobs[0].slide.details["stamp"]
+    def _extract(self, jobs: Sequence[SlideJob], items: Iterator[ReadItem]) -> list[_FinishedJob]:
+        """Encode one slide's tiles for all of its jobs."""
+        gathered, file, stamp = [_GatheredTiles(job) for job in jobs], jobs[0].file, jobs[0].slide.details["stamp"]
         left = float(sum(job.positions for job in jobs))
 
-        def batches() -> Iterator[tuple[_Gathered, np.ndarray]]:
+        def batches() -> Iterator[tuple[_GatheredTiles, np.ndarray]]:
             nonlocal left
             asked = time.monotonic()
             for number, item in items:
@@ -139,13 +150,18 @@ class Extractor:
             if file.stamp()[:2] != stamp[:2]:
                 raise SlideError(f"{file.path.name} changed while it was read. Ingest it once it is complete.")
         except SlideError as error:
-            return [_Finished.of(job, SlideResult.of(job.slide, error, models=list(job.cut.models))) for job in jobs]
+            return [
+                _FinishedJob.of(job, SlideResult.of(job.slide, error, models=list(job.target.models))) for job in jobs
+            ]
         finally:
             self.advance(max(left, 0), 0)
         return [self._finish(part) for part in gathered]
 
-    def _encode(self, gathered: list[_Gathered], batches: Iterator[tuple[_Gathered, np.ndarray]]) -> None:
-        """The first tiling's tiles stream through its encoders. Those of the others wait, and take their turns."""
+    def _encode(self, gathered: list[_GatheredTiles], batches: Iterator[tuple[_GatheredTiles, np.ndarray]]) -> None:
+        """Encode the batches of all tilings.
+
+        The first tiling's tiles stream through its encoders. Those of the others wait, and take their turns.
+        """
         first, *others = gathered
         ended = False
 
@@ -162,35 +178,36 @@ class Extractor:
             ended = True
 
         while not ended:
-            first.encoded.append(self.runner.encode(stream(), first.job.cut.models))
+            first.encoded.append(self.runner.encode(stream(), first.job.target.models))
             began = time.monotonic()
             for part in others:
-                part.encoded.append(self.runner.encode(part.waiting, part.job.cut.models))
+                part.encoded.append(self.runner.encode(part.waiting, part.job.target.models))
                 part.waiting = []
             self._seconds["encoding"] += (time.monotonic() - began) if ended else 0  # else `batches` counts it
 
-    def _finish(self, part: _Gathered) -> _Finished:
-        job, tiling = part.job, part.job.cut.tiling
-        fates = {fate: np.concatenate(pieces) for fate, pieces in part.places.items()}
-        if part.overview and not len(fates["kept"]):
-            return _Finished.of(job, _blank(job, part.overview, fates))
-        encoded = {name: Encoded.joined([turn[name] for turn in part.encoded]) for name in job.cut.models}
+    def _finish(self, part: _GatheredTiles) -> _FinishedJob:
+        """Build a job's result and entry from its gathered tiles."""
+        job, tiling = part.job, part.job.target.tiling
+        by_verdict = {verdict: np.concatenate(chunks) for verdict, chunks in part.by_verdict.items()}
+        if part.overview and not len(by_verdict["kept"]):
+            return _FinishedJob.of(job, _no_tissue_result(job, part.overview, by_verdict))
+        encoded = {name: Encoded.joined([turn[name] for turn in part.encoded]) for name in job.target.models}
         items = [
             replace(e, provenance={**e.provenance, LEVELS_CHECKED: True}) for e in embeddings(self.runner, encoded)
         ]
         slide = replace(job.slide, details=job.slide.details | {LEVELS_CHECKED: True})
         if not job.grid:
-            slide.details[f"tiles {tiling.name}"] = {fate: len(xy) for fate, xy in fates.items()}
-        entry = Entry(slide, TilingRule(tiling.name, tiling.rule), items, fates["kept"], tiling.tile_um)
+            slide.details[f"tiles {tiling.name}"] = {verdict: len(xy) for verdict, xy in by_verdict.items()}
+        entry = Entry(slide, TilingRule(tiling.name, tiling.rule), items, by_verdict["kept"], tiling.tile_um)
         if part.overview:
             entry = replace(
                 entry,
-                sides={"quality": {name: np.concatenate(pieces) for name, pieces in part.quality.items()}},
-                attachments={"preview": draw_preview(part.overview, tiling, fates)},
+                sides={"quality": {name: np.concatenate(chunks) for name, chunks in part.quality.items()}},
+                attachments={"preview": draw_preview(part.overview, tiling, by_verdict)},
             )
-        return _Finished.of(job, SlideResult(job.slide, STORED, len(fates["kept"])), entry)
+        return _FinishedJob.of(job, SlideResult(job.slide, STORED, len(by_verdict["kept"])), entry)
 
-    def _results(self, slides: list[Written[list[_Finished]]]) -> list[SlideResult]:
+    def _results(self, slides: list[Written[list[_FinishedJob]]]) -> list[SlideResult]:
         """The result of each job of these slides, after recording why any was not stored."""
         results, gone = [], []
         for written in slides:
@@ -207,13 +224,15 @@ class Extractor:
         return results
 
 
-def _blank(job: SlideJob, overview: SlideOverview, fates: dict[str, np.ndarray]) -> SlideResult:
-    tiling = job.cut.tiling
-    dropped = ", ".join(f"{len(xy):,} {fate.replace('_', ' ')}" for fate, xy in sorted(fates.items()) if len(xy))
+def _no_tissue_result(job: SlideJob, overview: SlideOverview, by_verdict: dict[str, np.ndarray]) -> SlideResult:
+    tiling = job.target.tiling
+    dropped = ", ".join(
+        f"{len(xy):,} {verdict.replace('_', ' ')}" for verdict, xy in sorted(by_verdict.items()) if len(xy)
+    )
     cause = f"No tile holds tissue ({dropped}). To keep them all, use --background none."
     if not job.header.positions:
         cause = f"It is smaller than one tile of {tiling.tile_um:g} µm. Check its mpp, or lower --tile-um."
-    preview = base64.b64encode(draw_preview(overview, tiling, fates, BLANK_PREVIEW_PX)).decode()
+    preview = base64.b64encode(draw_preview(overview, tiling, by_verdict, BLANK_PREVIEW_PX)).decode()
     return SlideResult(
         job.slide, NO_TISSUE, 0, cause, {"mpp": job.header.mpp, "preview": preview, LEVELS_CHECKED: True}
     )

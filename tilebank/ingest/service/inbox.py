@@ -14,7 +14,10 @@ from tilebank.output.progress import log
 
 
 class Inbox:
-    """A file has arrived once its size and times have stayed the same for `settle` seconds, by this clock."""
+    """Watches folders for slides that have finished copying.
+
+    A file has arrived once its size and times have stayed the same for `settle` seconds, by this clock.
+    """
 
     def __init__(self, find: Callable[[], list[SlideFile]], source: Any, table: SlideTable, settle: float) -> None:
         self.find, self.table, self.settle = find, table, settle
@@ -25,7 +28,7 @@ class Inbox:
         self._table_stamp, self._complaint = self._stamps([]).get(self._source or Path()), ""
 
     def __iter__(self) -> Iterator[list[SlideFile]]:
-        """For ever: the slides that are new or changed since the last look, which may be none."""
+        """Yield, for ever, the slides that are new or changed since the last look, which may be none."""
         while True:
             began = monotonic()
             try:
@@ -39,6 +42,7 @@ class Inbox:
             sleep(min(pause, 60))
 
     def look(self) -> list[SlideFile]:
+        """The slides that have arrived since the last look. Reads the slide table again if it has changed."""
         files, now = self.find(), monotonic()
         stamps = self._stamps(files)
         since = {path: seen[1] for path, seen in self._seen.items() if stamps.get(path) == seen[0]}

@@ -11,7 +11,7 @@ from tilebank.ingest.encoding.repeating import require_repeatable
 from tilebank.ingest.encoding.tile_choice import TileChoice
 from tilebank.ingest.options import SlideOptions
 from tilebank.ingest.readers import SlideFile
-from tilebank.ingest.service.dispatch import Setup
+from tilebank.ingest.service.dispatch import WorkerSetup
 from tilebank.ingest.service.estimate import describe_tiles, estimate
 from tilebank.ingest.service.inbox import Inbox
 from tilebank.ingest.service.planning import IngestPlan, IngestPlanner
@@ -28,7 +28,7 @@ from tilebank.ingest.service.results import (
 from tilebank.ingest.service.running import IngestLoop
 from tilebank.ingest.service.slide_encoders import check_inputs
 from tilebank.ingest.tables.slide_table import read_slide_table
-from tilebank.ingest.tiles.prefetch import Readers
+from tilebank.ingest.tile_choice.prefetch import ReaderPool
 from tilebank.models import weights
 from tilebank.models.catalogue import resolve_all
 from tilebank.models.tile.runner import Runner, check_device
@@ -49,7 +49,7 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
 
     Returns a row for each slide, with its state. If any failed, the others are stored and IngestError is raised.
     """
-    tiles, paths, part = TileChoice.of(**options.of_tiling), as_paths(options.paths), Shard.parse(options.shard)
+    tile_choice, paths, shard = TileChoice.of(**options.of_tiling), as_paths(options.paths), Shard.parse(options.shard)
     cohort = cohort_name(options.cohort)
     check_cohort_name(cohort)
     encoders, slide_encoders = resolve_all(options.models)
@@ -57,11 +57,11 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
         raise InputError("Name at least one model. `tilebank encoders` lists them.")
     table, watch = read_slide_table(options.slide_table), options.watch and not options.dry_run
 
-    def ours(files: list[SlideFile]) -> list[SlideFile]:
-        return [file for file in files if file.slide_id in part]
+    def in_shard(files: list[SlideFile]) -> list[SlideFile]:
+        return [file for file in files if file.slide_id in shard]
 
     with ExitStack() as stack:
-        pool = stack.enter_context(closing(Readers(options.readers, options.timeout)))
+        pool = stack.enter_context(closing(ReaderPool(options.readers, options.timeout)))
         files = pool.find(paths)
         if not watch:
             if not files and (encoders or paths):
@@ -74,17 +74,17 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
         ]
         runner = Runner([encoder for encoder in encoders if encoder not in absent], **options.of_runner)
         require_recipes(snapshot := bank.refresh(), runner.outputs)
-        chosen = tiles.choose(encoders, slide_encoders)
-        cuts = tiles.cuts(runner, encoders, slide_encoders)
-        tiles.require_choice(snapshot, cuts)
-        for cut in cuts:
-            if held := snapshot.get(TilingRule, cut.tiling.name):
-                require_same(held, TilingRule(cut.tiling.name, cut.tiling.rule))
+        chosen = tile_choice.choose(encoders, slide_encoders)
+        targets = tile_choice.targets(runner, encoders, slide_encoders)
+        tile_choice.require_choice(snapshot, targets)
+        for target in targets:
+            if held := snapshot.get(TilingRule, target.tiling.name):
+                require_same(held, TilingRule(target.tiling.name, target.tiling.rule))
         check_inputs(snapshot, [] if absent else slide_encoders, runner.outputs)
-        planner = IngestPlanner(cohort, cuts, pool, table, options.mpp, options.replace, overrule=options.replace)
+        planner = IngestPlanner(cohort, targets, pool, table, options.mpp, options.replace, overrule=options.replace)
         if options.dry_run:
-            plan = planner.plan(snapshot, ours(files)) if encoders else IngestPlan()
-            models = {model for job in plan.jobs for model in job.cut.models} & runner.outputs.keys()
+            plan = planner.plan(snapshot, in_shard(files)) if encoders else IngestPlan()
+            models = {model for job in plan.jobs for model in job.target.models} & runner.outputs.keys()
             require_repeatable(snapshot, runner, models, files)
             log.info(describe_tiles([*encoders, *slide_encoders], chosen))
             log.info(estimate(plan.jobs, runner, absent, pool.most))
@@ -93,7 +93,7 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
 
         action = f"ingest {', '.join(encoder.name for encoder in [*encoders, *slide_encoders])} into {cohort}"
         entry = stack.enter_context(bank.run(action))
-        setup = Setup(
+        setup = WorkerSetup(
             bank, entry, encoders, options.of_runner, options.readers, options.timeout, options.workers, options.ray
         )
         slide_tilings = {e.name: chosen[e.name][0].name if chosen[e.name] else None for e in slide_encoders}
@@ -101,12 +101,12 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
         if watch:
             log.info(f"Watching {listing(paths)}. Stop with Ctrl-C.")
             return as_frame(
-                run.watch(Inbox(lambda: ours(pool.find(paths)), options.slide_table, table, options.settle))
+                run.watch(Inbox(lambda: in_shard(pool.find(paths)), options.slide_table, table, options.settle))
             )
         named = [file.slide_id for file in files] or [s.slide_id for s in bank.snapshot.find(Slide, cohort=cohort)]
-        results = run.process(ours(files)) if encoders else run.encode_stored([n for n in named if n in part])
+        results = run.process(in_shard(files)) if encoders else run.encode_stored([n for n in named if n in shard])
         # Where no shard has anything to do, the first one makes up for a publisher that was killed.
-        if part.count == 1 or ((part.index == 0 or run.has_committed()) and run.all_settled(named)):
+        if shard.count == 1 or ((shard.index == 0 or run.has_committed()) and run.all_settled(named)):
             publish(bank)
         else:
             log.info("The shard that finishes last publishes tiles.lance. SQL and bags see these slides already.")
@@ -123,14 +123,14 @@ def _check_machines(device: str | None, ray: str | None, *, connect: bool) -> No
         check_device(device)
 
 
-def _report(results: Sequence[SlideResult], last_words: str) -> pl.DataFrame:
+def _report(results: Sequence[SlideResult], closing_words: str) -> pl.DataFrame:
     log.info(tally(results))
     if failed := [result for result in results if result.state in (FAILED, UNSUPPORTED)]:
         names = listing(result.slide.slide_id for result in failed)
         error = IngestError(
             f"{count(len(failed), 'slide')} of {len(results):,} cannot be stored: {names}. "
             + (failed[0].cause if len(failed) == 1 else f"The first: {failed[0].cause}")
-            + f" {last_words}"
+            + f" {closing_words}"
         )
         error.slides = as_frame(results)
         raise error

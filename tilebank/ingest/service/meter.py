@@ -15,14 +15,17 @@ ADVICE = {
 
 
 def duration(seconds: float) -> str:
-    """`40 s`, `12 min`, `5.5 h`."""
+    """A length of time as text: `40 s`, `12 min`, `5.5 h`."""
     if seconds < 100:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
-class Meter:
-    """Measures in grid positions, glass included, since the headers tell how many there are."""
+class ProgressMeter:
+    """Shows an ingest's progress, and sums up where its time went.
+
+    It counts grid positions, glass included, since the headers tell how many there are.
+    """
 
     def __init__(self, slides: int, positions: int) -> None:
         self.slides, self.positions = slides, positions
@@ -46,7 +49,7 @@ class Meter:
             log.info(line)
 
     def warn(self, message: str) -> None:
-        """Say it once, though each of a slide's tilings may have it to say."""
+        """Log a warning once, though each of a slide's tilings may give it."""
         if message != self._warned:
             self._warned = message
             self._bar.clear()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tilebank.errors import SlideError
 from tilebank.ingest.readers import SlideFile
-from tilebank.ingest.tiles.prefetch import Readers
+from tilebank.ingest.tiles.prefetch import ReaderPool
 from tilebank.ingest.tiling import Tiling
 from tilebank.output.progress import progress
 from tilebank.store.records import Slide, TilingRule, Vectors
@@ -20,9 +20,9 @@ CAUSE = (
 
 
 def find_misread(
-    snapshot: Snapshot, readers: Readers, slides: Sequence[tuple[SlideFile, Slide]]
+    snapshot: Snapshot, readers: ReaderPool, slides: Sequence[tuple[SlideFile, Slide]]
 ) -> Iterator[tuple[Slide, list[Vectors]]]:
-    """Of these stored slides and their files, each that had to be opened, with those of its vectors that are wrong."""
+    """Yield each of these stored slides that had to be opened, with those of its vectors that are wrong."""
     slides = [(file, slide) for file, slide in slides if LEVELS_CHECKED not in slide.details]
     if not slides:
         return
@@ -36,7 +36,7 @@ def find_misread(
 
 
 def _unchecked(snapshot: Snapshot, slides: Sequence[Slide], tilings: list[str]) -> dict[tuple[str, ...], list[Vectors]]:
-    """By slide, the vectors of each tiling in which a pyramid was read without a check."""
+    """The vectors of each tiling in which a pyramid was read without a check, by slide."""
     found = snapshot.find(Vectors, slide_id={slide.slide_id for slide in slides}, tiling=tilings)
     checked = {vectors.key[:3] for vectors in found if LEVELS_CHECKED in vectors.provenance}
     unchecked = defaultdict(list)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tilebank.errors import SlideError, count, listing
-from tilebank.ingest.encoding.tile_choice import Cut
+from tilebank.ingest.encoding.tile_choice import TilingTarget
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.service.misread import CAUSE, LEVELS_CHECKED, find_misread
 from tilebank.ingest.service.results import DONE, FAILED, FORGOTTEN, NO_TISSUE, SlideResult
 from tilebank.ingest.tables.slide_table import SlideTable
-from tilebank.ingest.tiles.prefetch import Header, Readers
+from tilebank.ingest.tiles.prefetch import Header, ReaderPool
 from tilebank.ingest.writer import Stored
 from tilebank.output.progress import log, progress
 from tilebank.store.records import Attachment, Event, Grid, Outcome, Slide, TileColumns, Vectors
@@ -31,7 +31,7 @@ class SlideJob:
     slide: Slide
     file: SlideFile
     header: Header
-    cut: Cut  # with the models that it lacks
+    target: TilingTarget  # with the models that it lacks
     grid: Grid | None = None  # to reuse: the tiling's own, or its guide's
     mode: str = "add"  # or "repair" or "replace", which go ahead though the vectors are there
 
@@ -41,14 +41,16 @@ class SlideJob:
 
     @property
     def most_tiles(self) -> int:
-        return min(self.positions, self.cut.tiling.max_tiles or self.positions)
+        return min(self.positions, self.target.tiling.max_tiles or self.positions)
 
 
-Pass = tuple[SlideJob, ...]  # the jobs of one slide, which is read once for them all
+SlidePass = tuple[SlideJob, ...]  # the jobs of one slide, which is read once for them all
 
 
 @dataclass
 class IngestPlan:
+    """The jobs of an ingest, and what it corrects in the store without reading tiles."""
+
     jobs: list[SlideJob] = field(default_factory=list)
     results: list[SlideResult] = field(default_factory=list)  # of slides that need no reading
     patients: dict[str, str] = field(default_factory=dict)  # that the table gives to stored slides
@@ -57,7 +59,7 @@ class IngestPlan:
     misread: list[Vectors] = field(default_factory=list)  # to drop
 
     @property
-    def passes(self) -> list[Pass]:
+    def passes(self) -> list[SlidePass]:
         slides = defaultdict(list)
         for job in self.jobs:
             slides[job.slide.slide_id].append(job)
@@ -65,7 +67,7 @@ class IngestPlan:
 
 
 @dataclass
-class _Held:
+class _StoredSlide:
     """What the store has of one slide under one tiling."""
 
     slide: Slide | None = None
@@ -86,35 +88,35 @@ class _Held:
 
 @dataclass(frozen=True)
 class IngestPlanner:
-    """Reads headers only, and those only of slides that need work."""
+    """Compares slide files with the store. It reads headers only, and only of slides that need work."""
 
     cohort: str
-    cuts: Sequence[Cut]
-    readers: Readers
+    targets: Sequence[TilingTarget]
+    readers: ReaderPool
     table: SlideTable
     mpp: float | None
     replace: bool
     overrule: bool  # whether the table may change a patient that was not guessed
 
     def plan(self, snapshot: Snapshot, files: Sequence[SlideFile]) -> IngestPlan:
-        """What to do. A slide may have a job or a result for each tiling."""
+        """Decide what to do with these files. A slide may have a job or a result for each tiling."""
         plan = IngestPlan()
-        files = list(self._nameable(self._as_first_named(snapshot, files), plan))
+        files = list(self._with_valid_names(self._as_first_named(snapshot, files), plan))
         names = {file.slide_id for file in files}
-        first, *others = (self._held(snapshot, cut, names) for cut in self.cuts)
+        first, *others = (self._held(snapshot, target, names) for target in self.targets)
         slides = list(self._one_per_name(list(self._identified(snapshot, files, first, plan)), first, plan))
-        self._note_copies(snapshot, [slide for _, slide in slides])
-        slides = self._rightly_read(snapshot, slides, first, plan)
-        plan.results = [result.under(cut.tiling.name) for result in plan.results for cut in self.cuts]
+        self._warn_of_duplicates(snapshot, [slide for _, slide in slides])
+        slides = self._without_misread(snapshot, slides, first, plan)
+        plan.results = [result.under(target.tiling.name) for result in plan.results for target in self.targets]
         scales = self._given_scales([slide.slide_id for _, slide in slides], first)
-        for cut, held in zip(self.cuts, (first, *others), strict=True):
+        for target, held in zip(self.targets, (first, *others), strict=True):
             for vectors in plan.misread:
-                if vectors.tiling == cut.tiling.name:
-                    held[vectors.slide_id] = _Held(held[vectors.slide_id].slide)
-                elif cut.guide and vectors.tiling == cut.guide.name:
+                if vectors.tiling == target.tiling.name:
+                    held[vectors.slide_id] = _StoredSlide(held[vectors.slide_id].slide)
+                elif target.guide and vectors.tiling == target.guide.name:
                     held[vectors.slide_id].guide_grid = None
             plan.results += [
-                result.under(cut.tiling.name) for result in self._plan_cut(cut, slides, held, scales, plan)
+                result.under(target.tiling.name) for result in self._plan_target(target, slides, held, scales, plan)
             ]
         if overridden := {job.slide.slide_id: 0 for job in plan.jobs if _differ(job.header.mpp, job.header.stated_mpp)}:
             log.warning(
@@ -125,12 +127,12 @@ class IngestPlanner:
     def corrections(self, snapshot: Snapshot, plan: IngestPlan) -> list[Event]:
         """New patients and paths of stored slides, and the end of failures that no longer hold."""
         stale = []
-        for cut in self.cuts:
-            results = [result for result in plan.results if result.tiling == cut.tiling.name]
+        for target in self.targets:
+            results = [result for result in plan.results if result.tiling == target.tiling.name]
             done = {result.slide.slide_id for result in results if result.state == DONE}
             done -= {result.slide.slide_id for result in results if result.state != DONE}
-            outcomes = snapshot.find(Outcome, cohort=self.cohort, slide_id=done, tiling=cut.tiling.name)
-            stale += [outcome for outcome in outcomes if set(outcome.details.get("models", ())) <= set(cut.models)]
+            outcomes = snapshot.find(Outcome, cohort=self.cohort, slide_id=done, tiling=target.tiling.name)
+            stale += [outcome for outcome in outcomes if set(outcome.details.get("models", ())) <= set(target.models)]
         touched = [*plan.found, *plan.checked, *plan.misread, *stale]
         draft = Draft(snapshot, {*plan.patients, *(item.key[1] for item in touched)})
         for slide in plan.found:
@@ -144,37 +146,37 @@ class IngestPlanner:
         draft.delete(*stale, *plan.misread)
         return draft.events()
 
-    def _plan_cut(
+    def _plan_target(
         self,
-        cut: Cut,
+        target: TilingTarget,
         slides: list[tuple[SlideFile, Slide]],
-        held: dict[str, _Held],
+        held: dict[str, _StoredSlide],
         scales: dict[str, float | None],
         plan: IngestPlan,
     ) -> Iterator[SlideResult]:
         """Add one tiling's jobs to the plan, and yield the results of the slides that need none."""
         pending = []
         for file, slide in slides:
-            verdict = self._judge(cut, slide, held[slide.slide_id], scales[slide.slide_id], plan)
-            if isinstance(verdict, SlideResult):
-                yield verdict
+            decision = self._compare_with_store(target, slide, held[slide.slide_id], scales[slide.slide_id], plan)
+            if isinstance(decision, SlideResult):
+                yield decision
             else:
-                pending.append((file, slide, verdict))
+                pending.append((file, slide, decision))
         asked = [
             (file, scales[file.slide_id], None if anew else _stored_scale(held[file.slide_id]))
             for file, _, anew in pending
         ]
-        headers = self.readers.headers(cut.tiling, asked)
+        headers = self.readers.headers(target.tiling, asked)
         for (file, slide, anew), header in zip(progress(pending, unit="header"), headers, strict=True):
             if isinstance(header, SlideError):
                 yield SlideResult.of(slide, header)
-            elif result := self._assign(
-                cut, file, slide, header, _Held() if anew else held[slide.slide_id], anew, plan
+            elif result := self._add_job(
+                target, file, slide, header, _StoredSlide() if anew else held[slide.slide_id], anew, plan
             ):
                 yield result
 
-    def _rightly_read(
-        self, snapshot: Snapshot, slides: list[tuple[SlideFile, Slide]], held: dict[str, _Held], plan: IngestPlan
+    def _without_misread(
+        self, snapshot: Snapshot, slides: list[tuple[SlideFile, Slide]], held: dict[str, _StoredSlide], plan: IngestPlan
     ) -> list[tuple[SlideFile, Slide]]:
         """The slides, less those that are stored from the wrong places and may not be replaced."""
         stored = [
@@ -194,13 +196,16 @@ class IngestPlanner:
         return [(file, slide) for file, slide in slides if slide.slide_id not in refused]
 
     def _as_first_named(self, snapshot: Snapshot, files: Sequence[SlideFile]) -> list[SlideFile]:
-        """A series is named after its folder only while it is alone there. Once stored, it keeps its name."""
+        """Give each stored DICOM series the name under which it was stored.
+
+        A series is named after its folder only while it is alone there.
+        """
         series = {str(file.path) for file in files if len(file.files) > 1}
         slides = snapshot.find(Slide, cohort=self.cohort) if series else []
         names = {slide.path: slide.slide_id for slide in slides if slide.path in series}
         return [replace(file, slide_id=names.get(str(file.path), file.slide_id)) for file in files]
 
-    def _nameable(self, files: Sequence[SlideFile], plan: IngestPlan) -> Iterator[SlideFile]:
+    def _with_valid_names(self, files: Sequence[SlideFile], plan: IngestPlan) -> Iterator[SlideFile]:
         for file in files:
             path = os.fsencode(file.path).decode(errors="backslashreplace")
             if path == str(file.path) and file.slide_id.strip():
@@ -211,22 +216,22 @@ class IngestPlanner:
                     SlideResult(slide, FAILED, cause=f"The name of {path} is blank or not UTF-8. Rename it.")
                 )
 
-    def _held(self, snapshot: Snapshot, cut: Cut, slide_ids: Collection[str]) -> dict[str, _Held]:
-        held = {slide_id: _Held() for slide_id in slide_ids}
-        stored, keys = Stored(snapshot, self.cohort), {"slide_id": slide_ids, "tiling": cut.tiling.name}
+    def _held(self, snapshot: Snapshot, target: TilingTarget, slide_ids: Collection[str]) -> dict[str, _StoredSlide]:
+        held = {slide_id: _StoredSlide() for slide_id in slide_ids}
+        stored, keys = Stored(snapshot, self.cohort), {"slide_id": slide_ids, "tiling": target.tiling.name}
         for slide in snapshot.find(Slide, cohort=self.cohort, slide_id=slide_ids):
             held[slide.slide_id].slide = slide
         for outcome in snapshot.find(Outcome, cohort=self.cohort, **keys):
             held[outcome.slide_id].outcome = outcome
-        for (slide_id, _), models in stored.vectors(**keys, model=cut.models).items():
+        for (slide_id, _), models in stored.vectors(**keys, model=target.models).items():
             held[slide_id].models = set(models)
-        for grid in _placed(stored.sound(Grid, **keys)):
+        for grid in _with_positions(stored.sound(Grid, **keys)):
             held[grid.slide_id].grid = grid
-        if cut.guide:
-            for grid in _placed(stored.sound(Grid, slide_id=slide_ids, tiling=cut.guide.name)):
+        if target.guide:
+            for grid in _with_positions(stored.sound(Grid, slide_id=slide_ids, tiling=target.guide.name)):
                 held[grid.slide_id].guide_grid = grid
         damaged: list[Grid | TileColumns | Attachment] = [
-            *_placed(stored.damaged(Grid, **keys)),
+            *_with_positions(stored.damaged(Grid, **keys)),
             *stored.damaged(TileColumns, **keys, name="quality"),
             *stored.damaged(Attachment, **keys, name="preview"),
         ]
@@ -235,7 +240,7 @@ class IngestPlanner:
         return held
 
     def _identified(
-        self, snapshot: Snapshot, files: Sequence[SlideFile], held: dict[str, _Held], plan: IngestPlan
+        self, snapshot: Snapshot, files: Sequence[SlideFile], held: dict[str, _StoredSlide], plan: IngestPlan
     ) -> Iterator[tuple[SlideFile, Slide]]:
         """Each file with its record and fingerprint. A file that is untouched since it was stored is not opened."""
         cohort, unknown = Stored(snapshot, self.cohort), []
@@ -269,9 +274,12 @@ class IngestPlanner:
                 yield file, replace(slide, fingerprint=found)
 
     def _one_per_name(
-        self, slides: list[tuple[SlideFile, Slide]], held: dict[str, _Held], plan: IngestPlan
+        self, slides: list[tuple[SlideFile, Slide]], held: dict[str, _StoredSlide], plan: IngestPlan
     ) -> Iterator[tuple[SlideFile, Slide]]:
-        """Equal files under one name are one slide. Of different ones, only that which is already stored goes on."""
+        """Yield one file for each slide id.
+
+        Equal files under one name are one slide. Of different ones, only that which is already stored goes on.
+        """
         named: dict[str, dict[str | None, tuple[SlideFile, Slide]]] = defaultdict(dict)
         for file, slide in sorted(slides, key=lambda pair: pair[0].path):
             named[slide.slide_id].setdefault(slide.fingerprint, (file, slide))
@@ -284,7 +292,7 @@ class IngestPlanner:
                     cause = f"Different files share the slide id {name}: {paths}. Rename all but one."
                     plan.results.append(SlideResult(slide, FAILED, cause=cause))
 
-    def _note_copies(self, snapshot: Snapshot, slides: list[Slide]) -> None:
+    def _warn_of_duplicates(self, snapshot: Snapshot, slides: list[Slide]) -> None:
         names = defaultdict(set)
         for cohort, name, fingerprint in snapshot.table(Slide).select("cohort", "slide_id", "fingerprint").rows():
             names[fingerprint].add(name if cohort == self.cohort else f"{cohort}/{name}")
@@ -294,8 +302,11 @@ class IngestPlanner:
         if copies := {" = ".join(sorted(names[s.fingerprint])) for s in new if len(names[s.fingerprint]) > 1}:
             log.warning(f"Duplicates, with the same content under several names: {listing(sorted(copies))}.")
 
-    def _given_scales(self, slide_ids: list[str], held: dict[str, _Held]) -> dict[str, float | None]:
-        """The table's mpp, or else --mpp. Where that serves some slides, it leaves those stored by their header be."""
+    def _given_scales(self, slide_ids: list[str], held: dict[str, _StoredSlide]) -> dict[str, float | None]:
+        """The mpp that the user gives each slide: the table's, or else --mpp.
+
+        Where --mpp serves some slides, those that are stored at their header's mpp keep it.
+        """
         stored = {name: slide for name in slide_ids if (slide := held[name].slide)}
         spared = {
             name
@@ -309,7 +320,9 @@ class IngestPlanner:
             log.warning(f"These stay at their header's mpp, as they were stored, unless you add --replace: {names}.")
         return {name: self.table.mpp(name) or (None if name in spared else self.mpp) for name in slide_ids}
 
-    def _judge(self, cut: Cut, slide: Slide, held: _Held, mpp: float | None, plan: IngestPlan) -> SlideResult | bool:
+    def _compare_with_store(
+        self, target: TilingTarget, slide: Slide, held: _StoredSlide, mpp: float | None, plan: IngestPlan
+    ) -> SlideResult | bool:
         """A result, if the slide need not be opened. Otherwise, whether it takes the place of a stored one."""
         stored, outcome = held.slide, held.outcome
         if stored:
@@ -326,7 +339,7 @@ class IngestPlanner:
                 how = other if other_file else f"at {stored.mpp:g} mpp, not {mpp:g}"
                 cause = f"{slide.slide_id} is already stored, {how}. Add --replace to store it anew, or rename it."
                 return self.replace or SlideResult(slide, FAILED, cause=cause)
-            if held.models.issuperset(cut.models) and stored.fingerprint and not held.damaged:
+            if held.models.issuperset(target.models) and stored.fingerprint and not held.damaged:
                 if stored.path != slide.path and not Path(stored.path or "").is_file():
                     plan.found.append(slide)
                 return SlideResult(slide, DONE, held.tiles)
@@ -337,13 +350,20 @@ class IngestPlanner:
             return same_scale and SlideResult(slide, NO_TISSUE, 0, outcome.cause, outcome.details)
         return False
 
-    def _assign(
-        self, cut: Cut, file: SlideFile, slide: Slide, header: Header, held: _Held, anew: bool, plan: IngestPlan
+    def _add_job(
+        self,
+        target: TilingTarget,
+        file: SlideFile,
+        slide: Slide,
+        header: Header,
+        held: _StoredSlide,
+        anew: bool,
+        plan: IngestPlan,
     ) -> SlideResult | None:
         """Add a job to the plan, or return why there is none."""
         details = slide.details | {"mpp_source": "user" if header.given_mpp else "header", "reader": header.reader}
         slide = replace(slide, mpp=header.mpp, width=header.width, height=header.height, details=details)
-        missing = tuple(model for model in cut.models if model not in held.models)
+        missing = tuple(model for model in target.models if model not in held.models)
         # A slide that was pulled or imported has no fingerprint, so its measures have to vouch for the file.
         if (stored := held.slide) and any(_differ(getattr(stored, n), getattr(slide, n)) for n in _MEASURES):
             was, now = (", ".join(f"{n} {v:g}" for n in _MEASURES if (v := getattr(s, n))) for s in (stored, slide))
@@ -351,11 +371,11 @@ class IngestPlanner:
             return SlideResult(slide, FAILED, cause=cause)
         if held.damaged:
             # Without its grid the slide is tiled anew, perhaps otherwise, so no model can be spared.
-            models = (missing or cut.models[:1]) if held.grid else cut.models
-            plan.jobs.append(SlideJob(slide, file, header, replace(cut, models=models), held.grid, "repair"))
+            models = (missing or target.models[:1]) if held.grid else target.models
+            plan.jobs.append(SlideJob(slide, file, header, replace(target, models=models), held.grid, "repair"))
         elif missing:
             grid, mode = held.grid or held.guide_grid, "replace" if anew else "add"
-            plan.jobs.append(SlideJob(slide, file, header, replace(cut, models=missing), grid, mode))
+            plan.jobs.append(SlideJob(slide, file, header, replace(target, models=missing), grid, mode))
         else:
             plan.found.append(slide)
             return SlideResult(slide, DONE, held.tiles)
@@ -365,11 +385,11 @@ class IngestPlanner:
 _MEASURES = ("width", "height", "mpp")
 
 
-def _placed(grids: list[Grid]) -> list[Grid]:
+def _with_positions(grids: list[Grid]) -> list[Grid]:
     return [grid for grid in grids if grid.layout == "tiles"]
 
 
-def _stored_scale(held: _Held) -> float | None:
+def _stored_scale(held: _StoredSlide) -> float | None:
     """The scale that a stored slide has to keep. Another tool's claim does not overrule the header."""
     return held.slide.mpp if held.slide and (held.grid or held.slide.details.get("mpp_source")) else None
 

@@ -17,7 +17,7 @@ from tilebank.store.write.draft import Draft
 
 STORED, DONE, NO_TISSUE, FAILED, UNSUPPORTED = "stored", "already stored", "no tissue", "failed", "unsupported"
 FORGOTTEN, TO_DO = "forgotten", "to do"
-WEIGHTIEST = (FORGOTTEN, FAILED, UNSUPPORTED, STORED, TO_DO, DONE, NO_TISSUE)
+STATE_PRIORITY = (FORGOTTEN, FAILED, UNSUPPORTED, STORED, TO_DO, DONE, NO_TISSUE)
 COLUMNS = {"slide_id": pl.String, "patient_id": pl.String, "state": pl.String, "tiles": pl.Int64, "cause": pl.String}
 
 
@@ -40,6 +40,7 @@ class SlideResult:
 
     @classmethod
     def of(cls, slide: Slide, error: Exception, **details: Any) -> "SlideResult":
+        """The result of a slide that raised this error."""
         state = UNSUPPORTED if isinstance(error, UnsupportedSlideError) else FAILED
         return cls(slide, state, cause=str(error), details=details)
 
@@ -50,6 +51,7 @@ class SlideResult:
         return replace(self, tiling=tiling)
 
     def outcome(self) -> Outcome:
+        """The record by which the store remembers this result."""
         slide, details = self.slide, {"stamp": self.slide.details.get("stamp")} | self.details
         return Outcome(
             slide.cohort,
@@ -69,10 +71,11 @@ def by_file(results: Iterable[SlideResult]) -> list[SlideResult]:
     files = defaultdict(list)
     for result in results:
         files[result.slide.slide_id, result.slide.path].append(result)
-    return [min(own, key=lambda r: (WEIGHTIEST.index(r.state), -(r.tiles or 0))) for own in files.values()]
+    return [min(own, key=lambda r: (STATE_PRIORITY.index(r.state), -(r.tiles or 0))) for own in files.values()]
 
 
 def tally(results: Sequence[SlideResult]) -> str:
+    """One line that counts the slides in each state."""
     states = Counter("of forgotten patients, skipped" if r.state == FORGOTTEN else r.state for r in results)
     return f"{count(len(results), 'slide')}: {listing((f'{n:,} {state}' for state, n in states.most_common()), 9)}."
 

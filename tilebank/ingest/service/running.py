@@ -9,9 +9,9 @@ from typing import Any
 from tilebank.errors import InputError
 from tilebank.ingest.encoding.repeating import require_repeatable
 from tilebank.ingest.readers import SlideFile
-from tilebank.ingest.service.dispatch import Setup, dispatch
+from tilebank.ingest.service.dispatch import WorkerSetup, dispatch
 from tilebank.ingest.service.inbox import Inbox
-from tilebank.ingest.service.meter import Meter
+from tilebank.ingest.service.meter import ProgressMeter
 from tilebank.ingest.service.planning import IngestPlan, IngestPlanner
 from tilebank.ingest.service.results import DONE, FAILED, NO_TISSUE, STORED, SlideResult, by_file, record, tally
 from tilebank.ingest.service.slide_encoders import encode_slides
@@ -35,18 +35,19 @@ class IngestLoop:
     bank: Bank
     planner: IngestPlanner
     runner: Runner
-    setup: Setup
+    setup: WorkerSetup
     slide_encoders: Sequence[SlideEncoder]
     slide_tilings: Mapping[str, str | None]  # by slide encoder; with None it takes any tiling that has its inputs
-    stack: ExitStack  # holds the team, which is hired when the first slide needs it
-    team: Cluster | None = None
+    stack: ExitStack  # holds the cluster, which starts when the first slide needs it
+    cluster: Cluster | None = None
     watching: bool = False
     publish_at: float = 0  # when a watcher next publishes
     repeated: set[str] = field(default_factory=set)  # the models whose encoders have been checked
 
     def process(self, files: Sequence[SlideFile]) -> list[SlideResult]:
+        """Plan, encode and store these files. Returns a result for each."""
         plan = self.planner.plan(self.bank.refresh(), files)
-        models = {model for job in plan.jobs for model in job.cut.models} - self.repeated
+        models = {model for job in plan.jobs for model in job.target.models} - self.repeated
         require_repeatable(self.bank.snapshot, self.runner, models, files)
         self.repeated |= models
         for result in by_file(plan.results):
@@ -92,7 +93,7 @@ class IngestLoop:
         ]
 
     def watch(self, inbox: Inbox) -> list[SlideResult]:
-        """Until interrupted. Returns the latest state of each slide that it saw."""
+        """Process the slides that arrive, until interrupted. Returns the latest state of each slide that it saw."""
         seen: dict[str | None, SlideResult] = {}
         self.watching, published = True, -1
         try:
@@ -111,12 +112,15 @@ class IngestLoop:
         return list(seen.values())
 
     def has_committed(self) -> bool:
+        """Whether this run has written anything to the store."""
         return self.setup.run[1] in self.bank.snapshot.table(Commit)["run"]
 
     def all_settled(self, slide_ids: Sequence[str]) -> bool:
         """Whether every shard has been through its slides."""
         snapshot, cohort = self.bank.refresh(), self.planner.cohort
-        wanted: list[tuple[str, str | None]] = [(m, cut.tiling.name) for cut in self.planner.cuts for m in cut.models]
+        wanted: list[tuple[str, str | None]] = [
+            (m, target.tiling.name) for target in self.planner.targets for m in target.models
+        ]
         done = set(slide_ids)
         for model, tiling in [*wanted, *self.slide_tilings.items()]:
             here = {"cohort": cohort} | ({"tiling": tiling} if tiling else {})
@@ -133,10 +137,10 @@ class IngestLoop:
     def _extract(self, plan: IngestPlan) -> list[SlideResult]:
         passes = plan.passes
         most = MAX_WORKERS if self.watching else len(passes)  # a watcher gets more to do later
-        self.team = self.team or self.stack.enter_context(self.setup.start_cluster(most))
+        self.cluster = self.cluster or self.stack.enter_context(self.setup.start_cluster(most))
         results = []
-        with closing(Meter(len(passes), sum(job.positions for job in plan.jobs))) as meter:
-            for result in dispatch(self.setup, self.team, passes, self.runner, self.planner.readers, meter):
+        with closing(ProgressMeter(len(passes), sum(job.positions for job in plan.jobs))) as meter:
+            for result in dispatch(self.setup, self.cluster, passes, self.runner, self.planner.readers, meter):
                 results.append(result)
                 self._publish_if_due()
         if meter.tiles:

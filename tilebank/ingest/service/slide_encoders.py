@@ -61,7 +61,10 @@ def encode_slides(
 def _note_failures(
     names: list[str], keys: dict[str, Any], failures: dict[Place, str], snapshot: Snapshot
 ) -> list[Event]:
-    """For `status`. They replace these encoders' earlier failures, and leave any other cause standing."""
+    """The events that record failures for `status`.
+
+    They replace these encoders' earlier failures, and leave any other cause standing.
+    """
     earlier = [o for o in snapshot.find(Outcome, **keys) if set(names) & set(o.details.get("models", ()))]
     draft = Draft(snapshot, {*(outcome.slide_id for outcome in earlier), *(slide_id for slide_id, _ in failures)})
     draft.delete(*(outcome for outcome in earlier if set(outcome.details["models"]) <= set(names)))
@@ -82,6 +85,7 @@ def _inputs(snapshot: Snapshot) -> dict[str, Input]:
 def _encode(
     bank: Bank, runner: SlideRunner, slides: list[Slide], keys: dict[str, Any], tiling: str | None
 ) -> dict[Place, str]:
+    """Run one slide encoder on the slides that lack its vectors. Returns the failures."""
     snapshot, encoder, names = bank.snapshot, runner.encoder, [output.name for output in runner.outputs]
     for output in runner.outputs:
         if held := snapshot.models.get(output.name):
@@ -157,6 +161,7 @@ def _is_done(models: Mapping[str, Vectors], names: Sequence[str], reads: Sequenc
 
 
 def _source(inputs: Sequence[Vectors]) -> str:
+    """A hash of the tile vectors that a slide's vector is made from."""
     return xxhash.xxh3_64_hexdigest(" ".join(f"{record.grid} {record.content}" for record in inputs).encode())
 
 

@@ -28,7 +28,7 @@ CENTRE_COLUMNS = (("pixel_x", "pxl_col_in_fullres", "x"), ("pixel_y", "pxl_row_i
 
 @dataclass(frozen=True)
 class Counts:
-    """`values` is (spots, genes), dense or SciPy sparse."""
+    """A section's expression counts. `values` is (spots, genes), dense or SciPy sparse."""
 
     spots: list[str]
     genes: list[str]
@@ -80,7 +80,10 @@ def read_spots(source: Any, slide_id: str, shared: bool = False) -> pl.DataFrame
 
 
 def read_counts(source: Any, spots: Collection[str]) -> Counts:
-    """Text has a row for each spot, named in the first column, and a column for each gene; or the other way round."""
+    """Read expression counts from AnnData or from a table.
+
+    A table has a row for each spot, named in the first column, and a column for each gene; or the other way round.
+    """
     if is_anndata(source):
         from scipy import sparse
 

@@ -12,7 +12,7 @@ import xxhash
 from tilebank.errors import ConflictError, InputError, SlideError, count, listing
 from tilebank.ingest.encoding.outputs import embeddings
 from tilebank.ingest.encoding.repeating import require_repeatable
-from tilebank.ingest.encoding.tile_choice import Cut, TileChoice
+from tilebank.ingest.encoding.tile_choice import TileChoice, TilingTarget
 from tilebank.ingest.options import SpotOptions
 from tilebank.ingest.patches.ingest import patch_tiling, read_ahead, tile_runner
 from tilebank.ingest.patches.sources import ARRAYS, UNREADABLE, Patch, array_patches
@@ -47,9 +47,9 @@ def ingest_spots(bank: Bank, options: SpotOptions) -> pl.DataFrame:
     patients.check(section.image.slide_id for section in sections)
     wanted = None if options.genes is None else read_genes(options.genes)
     runner = tile_runner(bank, cohort, options)
-    cuts = tiles.cuts(runner, runner.encoders)
-    tiles.require_choice(bank.snapshot, cuts, _spot_tiling)
-    tiles.require_choice(bank.snapshot, cuts, lambda tiling: patch_tiling(tiling.tile_px).tiling)
+    targets = tiles.targets(runner, runner.encoders)
+    tiles.require_choice(bank.snapshot, targets, _spot_tiling)
+    tiles.require_choice(bank.snapshot, targets, lambda tiling: patch_tiling(tiling.tile_px).tiling)
     require_repeatable(bank.snapshot, runner, runner.outputs)
     encoder = _SectionEncoder(bank, runner, cohort, patients, wanted, options.mpp)
     rows, failures = [], []
@@ -57,7 +57,7 @@ def ingest_spots(bank: Bank, options: SpotOptions) -> pl.DataFrame:
         for section in progress(sections, unit="section"):
             try:
                 with ExitStack() as stack:
-                    encoded = [each for cut in cuts if (each := encoder.encode(section, cut, stack))]
+                    encoded = [each for target in targets if (each := encoder.encode(section, target, stack))]
             except (InputError, ConflictError) as error:
                 failures.append(f"{section.image.slide_id}: {error}")
                 continue
@@ -85,9 +85,9 @@ class _SectionEncoder:
     genes: list[str] | None
     mpp: float | None
 
-    def encode(self, section: Section, cut: Cut, stack: ExitStack) -> tuple[Entry, dict[str, Any]] | None:
+    def encode(self, section: Section, target: TilingTarget, stack: ExitStack) -> tuple[Entry, dict[str, Any]] | None:
         """The section's entry and its row of the result, or None if its patient is forgotten."""
-        (file, table, matrix), tiling = section, cut.tiling
+        (file, table, matrix), tiling = section, target.tiling
         facts: dict[str, Any] = {"path": str(file.path), "fingerprint": file.fingerprint()}
         if ready := file.path.name.lower().endswith(ARRAYS):
             try:
@@ -116,20 +116,20 @@ class _SectionEncoder:
             rule = TilingRule(_spot_tiling(tiling), tiling.rule)
             place |= {"xy": xy, "tile_um": tiling.tile_um}
             tiles = (batch.tiles for batch in cut_tiles(image, tiling, xy))
-        if missing := self._missing(Entry(slide, rule, [], **place), cut):
+        if missing := self._missing(Entry(slide, rule, [], **place), target):
             items += embeddings(self.runner, self.runner.encode(tiles, missing))
         measured = 0 if matrix is None else items[0].vectors.shape[1]
         sizes = {"spots": len(frame), "genes": measured, "encoded": len(frame) if missing else 0}
         return Entry(slide, rule, items, **place), {"slide_id": slide.slide_id, "patient_id": slide.patient_id, **sizes}
 
     def _patient(self, slide_id: str, spots: pl.DataFrame) -> str | None:
-        """The slide table's, or else the one that the spots name."""
+        """The section's patient: the slide table's, or else the one that the spots name."""
         named = sorted(set(spots["patient_id"].drop_nulls())) if "patient_id" in spots else []
         if len(named) > 1:
             raise InputError(f"The spots of one image belong to the patients {listing(named)}. Give it one patient.")
         return self.patients.listed_patient(slide_id) or next(iter(named), None)
 
-    def _missing(self, entry: Entry, cut: Cut) -> list[str]:
+    def _missing(self, entry: Entry, target: TilingTarget) -> list[str]:
         """The models that the store lacks for these spots."""
         snapshot, grid = self.bank.snapshot, grid_id(normalised(entry))
         slide_id, tiling = entry.slide.slide_id, entry.tiling.tiling
@@ -139,7 +139,7 @@ class _SectionEncoder:
                 "It is stored with other spots or another mpp. Use a new cohort, or `tilebank remove` it."
             )
         stored = Stored(snapshot, self.cohort).vectors(slide_id=slide_id, tiling=tiling)[slide_id, tiling]
-        return [name for name in cut.models if name not in stored]
+        return [name for name in target.models if name not in stored]
 
 
 def _spot_tiling(tiling: Tiling) -> str:

@@ -17,7 +17,7 @@ SPOT_SUFFIX = r"_(selection|spots|positions)$"
 
 
 class Section(NamedTuple):
-    """`spots` and `counts` are each a file or a frame. There may be no counts."""
+    """One image with its spots and counts. Each of those is a file or a frame, and there may be no counts."""
 
     image: SlideFile
     spots: Any
@@ -25,6 +25,7 @@ class Section(NamedTuple):
 
 
 def find_sections(paths: Paths, spots: Any, counts: Any) -> list[Section]:
+    """Find the images, and pair each with its spots and counts."""
     images = _images(paths)
     tables = _pair(images, spots, "--spots")
     matrices = _pair(images, counts, "--counts") if counts is not None else list(map(_counts_beside, tables))
@@ -34,7 +35,7 @@ def find_sections(paths: Paths, spots: Any, counts: Any) -> list[Section]:
 
 
 def _images(paths: Paths) -> list[SlideFile]:
-    """In the order given, so that tables can be given in the same order."""
+    """The images in the order given, so that tables can be given in the same order."""
     sections = []
     for path in as_paths(paths):
         images = [file for file in find_slides([path]) if not file.path.name.lower().endswith(ARRAYS)]
@@ -75,7 +76,10 @@ def _pair(sections: list[SlideFile], given: Any, option: str) -> list[Any]:
 
 
 def _require_own_rows(sections: list[Section]) -> None:
-    """A table may serve several sections only if it tells their spots apart: the same barcodes occur on every array."""
+    """Refuse a table that serves several sections and does not tell their spots apart.
+
+    The same barcodes occur on every array.
+    """
 
     def key(source: Any) -> Any:
         return source if isinstance(source, Path) else id(source)

@@ -1,4 +1,4 @@
-"""From an open slide to batches of uint8 tiles."""
+"""Laying a grid of tiles over an open slide, dropping the background, and reading the rest in uint8 batches."""
 
 import io
 import math
@@ -13,7 +13,7 @@ from tilebank.errors import SlideError
 from tilebank.ingest.readers import OpenedSlide
 from tilebank.ingest.readers.scan import Pixels
 from tilebank.ingest.tiles.glass import find_glass, survey, survey_edge
-from tilebank.ingest.tiles.tissue import QUALITY, judge
+from tilebank.ingest.tiles.tissue import QUALITY, judge_tiles
 from tilebank.ingest.tiling import Tiling
 
 Positions = NDArray[np.float64]  # (n, 2): x and y of top left corners, in µm
@@ -29,7 +29,7 @@ class TilePlan:
     # Whether the tiles have yet to pass the background rule.
     screen: bool = False
     dropped: dict[str, Positions] = field(default_factory=dict)
-    # The `Slide.thumbnail` that planning read, if any, which spares a preview a second pass.
+    # The `OpenedSlide.thumbnail` that planning read, if any, which spares a preview a second pass.
     thumbnail: Pixels | None = None
     # The tiling whose tiles the background rule judges, if it is not the one that is cut.
     guide: Tiling | None = None
@@ -76,26 +76,26 @@ def plan_tiles(slide: OpenedSlide, tiling: Tiling, *, earlier: Pixels | None = N
         return TilePlan(xy, thumbnail=slide.thumbnail(256))  # which also tells a damaged slide from a small one
     read = _tile_reader(slide, tiling)
 
-    def fate(at: int) -> str:
+    def verdict(at: int) -> str:
         if tiling.background == "none":
             return "kept"
-        return next(judge(read(xy[[at]]), tiling, tiling.background))[0]
+        return next(judge_tiles(read(xy[[at]]), tiling, tiling.background))[0]
 
     glass, thumbnail = np.zeros(len(xy), bool), None
     if tiling.background == "tissue":
         thumbnail = survey(slide, tiling, earlier)
-        glass = find_glass(slide, thumbnail, tiling, (columns, rows), lambda at: fate(at) == "few_edges")
+        glass = find_glass(slide, thumbnail, tiling, (columns, rows), lambda at: verdict(at) == "few_edges")
     if tiling.max_tiles is None:
         return TilePlan(xy[~glass], True, {"glass": xy[glass]}, thumbnail)
     # Tiles are judged in seeded order until enough are kept, so that a small cap reads little of the slide.
-    fates = np.where(glass, "glass", "over_cap").astype(object)
+    verdicts = np.where(glass, "glass", "over_cap").astype(object)
     queue = np.random.default_rng(tiling.seed).permutation(len(xy))
     queue, wanted = queue[~glass[queue]], tiling.max_tiles
     while wanted and len(queue):
         turn, queue = np.sort(queue[:wanted]), queue[wanted:]
-        fates[turn] = [fate(at) for at in turn]
-        wanted -= int(np.count_nonzero(fates[turn] == "kept"))
-    return TilePlan(xy[fates == "kept"], False, _dropped(xy, fates), thumbnail)
+        verdicts[turn] = [verdict(at) for at in turn]
+        wanted -= int(np.count_nonzero(verdicts[turn] == "kept"))
+    return TilePlan(xy[verdicts == "kept"], False, _dropped(xy, verdicts), thumbnail)
 
 
 def was_misread(slide: OpenedSlide, tiling: Tiling) -> bool:
@@ -149,14 +149,14 @@ def _cutter(slide: OpenedSlide, tiling: Tiling, plan: TilePlan) -> Callable[[Pos
 
     def cut(corners: Positions) -> TileBatch:
         tiles = read(corners)
-        judged = list(judge(tiles, tiling, background))
-        fates = np.array([fate for fate, _ in judged], str)
-        kept = np.flatnonzero(fates == "kept")
+        judged = list(judge_tiles(tiles, tiling, background))
+        verdicts = np.array([verdict for verdict, _ in judged], str)
+        kept = np.flatnonzero(verdicts == "kept")
         for to, at in enumerate(kept):  # in place, so that only the tiles after a dropped one are copied
             tiles[to] = tiles[at]
         values = np.array([values for _, values in judged], np.float32).reshape(-1, len(QUALITY))
         quality = dict(zip(QUALITY, values[kept].T.copy(), strict=True))
-        return TileBatch(corners[kept], tiles[: len(kept)], quality, _dropped(corners, fates))
+        return TileBatch(corners[kept], tiles[: len(kept)], quality, _dropped(corners, verdicts))
 
     if not (plan.guide and plan.screen):
         return cut
@@ -169,11 +169,13 @@ def _cutter(slide: OpenedSlide, tiling: Tiling, plan: TilePlan) -> Callable[[Pos
     return cut_screened
 
 
-def _dropped(xy: Positions, fates: NDArray) -> dict[str, Positions]:
-    return {fate: xy[fates == fate] for fate in sorted(set(fates.tolist()) - {"kept"})}
+def _dropped(xy: Positions, verdicts: NDArray) -> dict[str, Positions]:
+    """The positions of the dropped tiles, by drop reason."""
+    return {verdict: xy[verdicts == verdict] for verdict in sorted(set(verdicts.tolist()) - {"kept"})}
 
 
 def _tile_reader(slide: OpenedSlide, tiling: Tiling) -> Callable[[Positions], Pixels]:
+    """A function that reads the tiles at some corners, in the tiling's colours."""
     sampler = slide.sampler(tiling.mpp, pyramid=tiling.background != "stamp")
     profile = slide.scan.icc_profile() if tiling.colour == "srgb" else None
     try:

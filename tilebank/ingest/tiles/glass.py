@@ -1,4 +1,7 @@
-"""Finding bare glass on a thumbnail, so that it is never decoded in full."""
+"""Dropping tiles as glass by their look on a thumbnail, so that they are never decoded in full.
+
+`cutting.plan_tiles` calls this. The tiles that remain are read, and `tissue.judge_tiles` may still drop them.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,8 +17,8 @@ from tilebank.ingest.tiling import Tiling
 
 THUMBNAIL_MPP, THUMBNAIL_EDGE = 16.5, 6000
 # The most by which a channel varies over a tile of glass, in the thumbnail.
-FLAT = 8
-PROBES, PINKER = 3, 2
+MAX_GLASS_SPREAD = 8
+PROBES, PINK_MARGIN = 3, 2
 
 
 def survey_edge(slide: OpenedSlide, tiling: Tiling) -> int:
@@ -57,16 +60,16 @@ def find_glass(
     mpp = max(slide.size_um) / max(thumbnail.shape[:2])
     darkest, brightest = _extremes(thumbnail, shape, tiling.stride_um / mpp, math.ceil(tiling.tile_um / mpp) + 1)
     spread = (brightest - darkest).max(axis=1)
-    flat = np.flatnonzero(spread <= FLAT)
-    groups = (darkest[flat] // FLAT) @ np.array([1 << 16, 1 << 8, 1])
+    uniform = np.flatnonzero(spread <= MAX_GLASS_SPREAD)
+    groups = (darkest[uniform] // MAX_GLASS_SPREAD) @ np.array([1 << 16, 1 << 8, 1])
     glass = np.zeros(len(spread), bool)
     for group in np.unique(groups):
-        members = flat[groups == group]
+        members = uniform[groups == group]
         if len(members) > PROBES:
             probes = {spread[members].argmax(), brightest[members].sum(axis=1).argmin(), len(members) // 2}
             # Membranes of pale fat may vary no more than dust does, but they are pink.
             pink = darkest[members, 0].astype(int) - darkest[members, 1]
-            if pink.max() >= pink.mean() + PINKER:
+            if pink.max() >= pink.mean() + PINK_MARGIN:
                 probes.add(pink.argmax())
             glass[members] = all(is_bare(members[probe]) for probe in probes)
     return glass

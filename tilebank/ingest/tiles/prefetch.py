@@ -46,6 +46,8 @@ ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_F
 
 @dataclass(frozen=True)
 class Header:
+    """A slide's size and scale, as a reader process reports them."""
+
     width: int
     height: int
     mpp: float
@@ -76,8 +78,8 @@ class TilingPart:
 
 
 @dataclass(frozen=True)
-class Order:
-    """One pass over a slide."""
+class ReadRequest:
+    """A request to read one slide once, for one or more tilings."""
 
     file: SlideFile
     header: Header
@@ -88,80 +90,82 @@ class Order:
         return sum(part.positions for part in self.parts)
 
 
-Item = tuple[int, SlideOverview | TileBatch]  # with the number of the order's part that it belongs to
-Shared = tuple[
-    list[Item], list[WorkerTask]
-]  # an order's overviews, if they were made apart, and the readers of its bands
+ReadItem = tuple[int, SlideOverview | TileBatch]  # with the number of the request's part that it belongs to
+# A request's overviews, if they were made apart, and the readers of its bands.
+Submitted = tuple[list[ReadItem], list[WorkerTask]]
 
 
-class Readers:
-    """Processes start as the work calls for them, so a small job waits for one only."""
+class ReaderPool:
+    """The child processes that open slide files and read their tiles.
+
+    Processes start as the work calls for them, so a small job waits for one only.
+    """
 
     def __init__(self, most: int | None, timeout: float) -> None:
         self.most, self.timeout = most or min(cpus(), MAX_READERS), timeout
         self._pool = Pool()
         # A watcher asks about the same files each time: their stamps, until when the answer holds, and the answer.
         self._members: dict[Path, tuple[list[int] | None, float, DicomMember | None]] = {}
-        self._masks = MaskFilter(lambda paths: self._each([(path, partial(is_mask, path)) for path in paths]))
+        self._masks = MaskFilter(lambda paths: self._call_each([(path, partial(is_mask, path)) for path in paths]))
 
     def close(self) -> None:
         self._pool.close()
 
     def find(self, paths: Iterable[Path]) -> list[SlideFile]:
-        """As `find_slides`, with every file opened by a child."""
+        """Find the slides as `find_slides` does, with every file opened by a child."""
         return find_slides(paths, self._dicom_members, self._masks)
 
     def fingerprints(self, files: list[SlideFile]) -> Iterator[str | SlideError]:
-        return self._each([(file.path, file.fingerprint) for file in files])
+        return self._call_each([(file.path, file.fingerprint) for file in files])
 
     def headers(
         self, tiling: Tiling, slides: list[tuple[SlideFile, float | None, float | None]]
     ) -> Iterator[Header | SlideError]:
-        """For each (file, the user's mpp, the mpp at which it is already stored)."""
-        return self._each([(slide[0].path, partial(_header, tiling, *slide)) for slide in slides])
+        """Read the header of each (file, the user's mpp, the mpp at which it is already stored)."""
+        return self._call_each([(slide[0].path, partial(_header, tiling, *slide)) for slide in slides])
 
     def misread(self, slides: list[tuple[SlideFile, float | None, list[Tiling]]]) -> Iterator[list[str] | SlideError]:
-        """For each (file, mpp, tilings), the names of the tilings under which release 0.2.0 misread it."""
-        return self._each([(slide[0].path, partial(_misread, *slide)) for slide in slides])
+        """Yield the names of the tilings under which release 0.2.0 misread each (file, mpp, tilings)."""
+        return self._call_each([(slide[0].path, partial(_misread, *slide)) for slide in slides])
 
     def tiles_at(self, file: SlideFile, mpp: float | None, tiling: Tiling, xy: Positions) -> Pixels:
         """The tiles with these corners. `mpp` is the scale by which they were placed."""
         (header,) = self.headers(tiling, [(file, None, mpp)])
         if isinstance(header, SlideError):
             raise header
-        order = Order(
-            file, header, [TilingPart(tiling, 0, xy)]
-        )  # with no positions it is one band, and keeps its order
-        batches = [item for items in self.read([order]) for _, item in items]
+        # With no positions it is one band, so the tiles keep their order.
+        request = ReadRequest(file, header, [TilingPart(tiling, 0, xy)])
+        batches = [item for items in self.read([request]) for _, item in items]
         return np.concatenate([batch.tiles for batch in batches if isinstance(batch, TileBatch)])
 
-    def read(self, orders: Iterable[Order]) -> Iterator[Iterator[Item]]:
-        """For each order in turn its parts' overviews, then their batches. Orders are taken as needed."""
-        waiting: deque[tuple[Order, Future[Shared]]] = deque()
-        orders, positions = iter(orders), 0
+    def read(self, requests: Iterable[ReadRequest]) -> Iterator[Iterator[ReadItem]]:
+        """Yield a stream for each request: its parts' overviews, then their batches. Requests are taken as needed."""
+        waiting: deque[tuple[ReadRequest, Future[Submitted]]] = deque()
+        requests, positions = iter(requests), 0
         # Bands must reach the readers in the order in which they are consumed, so one thread submits them all.
         feeder = ThreadPoolExecutor(1)
         try:
             while True:
-                for order in islice(orders, self.most + 2 - len(waiting)):
-                    positions += order.positions + BAND // 16
+                for request in islice(requests, self.most + 2 - len(waiting)):
+                    positions += request.positions + BAND // 16
                     self._grow(1 + positions // BAND)
-                    waiting.append((order, feeder.submit(self._share_out, order, *self._plan(order))))
+                    waiting.append((request, feeder.submit(self._submit_bands, request, *self._plan(request))))
                 if not waiting:
                     return
                 with closing(self._gather(*waiting[0])) as items:
                     yield items
                 waiting.popleft()[1].add_done_callback(_cancel)
         finally:
-            for _, shared in waiting:
-                shared.add_done_callback(_cancel)
+            for _, submitted in waiting:
+                submitted.add_done_callback(_cancel)
             feeder.shutdown(wait=False, cancel_futures=True)
 
     def _grow(self, wanted: int) -> None:
         for _ in range(min(wanted, self.most) - len(self._pool.workers)):
             self._pool.add(Process(ONE_THREAD, self.timeout))
 
-    def _each(self, calls: list[tuple[Path, Any]]) -> Iterator[Any]:
+    def _call_each(self, calls: list[tuple[Path, Any]]) -> Iterator[Any]:
+        """Run one call for each file in the children, and yield its result or its SlideError."""
         self._grow(math.ceil(len(calls) / 16))
         for path, task in deque((path, self._pool.submit(call)) for path, call in calls):
             try:
@@ -179,38 +183,41 @@ class Readers:
         now = time.monotonic()
         known = {path for path in paths if (m := self._members.get(path)) and m[0] == stamps.get(path) and now < m[1]}
         new = [path for path in paths if path not in known]
-        for path, found in zip(new, self._each([(path, partial(dicom_member, path)) for path in new]), strict=True):
+        for path, found in zip(
+            new, self._call_each([(path, partial(dicom_member, path)) for path in new]), strict=True
+        ):
             if isinstance(found, SlideError):  # a watcher tries it again, but not so often that the others starve
                 self._members[path] = stamps.get(path), now + 10 * self.timeout, DicomMember.alone(path, str(found))
             else:
                 self._members[path] = stamps.get(path), math.inf, found
         return [self._members[path][2] for path in paths]
 
-    def _plan(self, order: Order) -> tuple[int, WorkerTask | None]:
+    def _plan(self, request: ReadRequest) -> tuple[int, WorkerTask | None]:
         """How many readers may share a slide, and if several, the search for its tissue."""
-        whole = order.header.reader == "picture"  # each reader would decode all of it
-        bands = 1 if whole else max(1, min(len(self._pool.workers), order.positions // BAND))
-        if bands == 1 or not any(map(_needs_overview, order.parts)):
+        whole = request.header.reader == "picture"  # each reader would decode all of it
+        bands = 1 if whole else max(1, min(len(self._pool.workers), request.positions // BAND))
+        if bands == 1 or not any(map(_needs_overview, request.parts)):
             return bands, None
-        return bands, self._pool.submit(partial(_overviews, order))
+        return bands, self._pool.submit(partial(_overviews, request))
 
-    def _share_out(self, order: Order, bands: int, search: WorkerTask | None) -> Shared:
+    def _submit_bands(self, request: ReadRequest, bands: int, search: WorkerTask | None) -> Submitted:
+        """Split a slide's tiles into horizontal bands, and give each band to a reader."""
         if bands == 1:
-            return [], [self._pool.submit(partial(_tiles, order, None), ahead=BATCHES_AHEAD)]
+            return [], [self._pool.submit(partial(_read_tiles, request, None), ahead=BATCHES_AHEAD)]
         overviews = search.result() if search else {}
-        plans = _plans(order, overviews)
+        plans = _plans(request, overviews)
         bands = min(bands, sum(len(plan.xy) for plan in plans) // BAND) or 1
-        pieces = [[replace(plan, xy=xy, dropped={}) for xy in np.array_split(plan.xy, bands)] for plan in plans]
-        bare = replace(order, parts=[replace(part, xy=None) for part in order.parts])
-        calls = [partial(_tiles, bare, band) for band in zip(*pieces, strict=True)]
+        chunks = [[replace(plan, xy=xy, dropped={}) for xy in np.array_split(plan.xy, bands)] for plan in plans]
+        bare = replace(request, parts=[replace(part, xy=None) for part in request.parts])
+        calls = [partial(_read_tiles, bare, band) for band in zip(*chunks, strict=True)]
         return list(overviews.items()), [self._pool.submit(call, ahead=BATCHES_AHEAD) for call in calls]
 
-    def _gather(self, order: Order, shared: Future[Shared]) -> Any:
-        """A batch from each band in turn, so that the order does not depend on timing."""
-        with _blamed_on(order.file.path):
-            while not shared.done():
-                wait([shared], WAKE_SECONDS)
-            overviews, tasks = shared.result()
+    def _gather(self, request: ReadRequest, submitted: Future[Submitted]) -> Any:
+        """Yield the overviews, then a batch from each band in turn, so that the order does not depend on timing."""
+        with _blamed_on(request.file.path):
+            while not submitted.done():
+                wait([submitted], WAKE_SECONDS)
+            overviews, tasks = submitted.result()
             yield from overviews
             streams = deque(map(iter, tasks))
             while streams:
@@ -219,9 +226,9 @@ class Readers:
                     yield item
 
 
-def _cancel(shared: Future[Shared]) -> None:
-    if not shared.cancelled() and not shared.exception():
-        for task in shared.result()[1]:
+def _cancel(submitted: Future[Submitted]) -> None:
+    if not submitted.cancelled() and not submitted.exception():
+        for task in submitted.result()[1]:
             task.cancel()
 
 
@@ -229,13 +236,14 @@ def _needs_overview(part: TilingPart) -> bool:
     return part.xy is None or part.overview
 
 
-def _plans(order: Order, overviews: dict[int, SlideOverview]) -> list[TilePlan]:
-    parts = enumerate(order.parts)
+def _plans(request: ReadRequest, overviews: dict[int, SlideOverview]) -> list[TilePlan]:
+    parts = enumerate(request.parts)
     return [overviews[number].plan if part.xy is None else TilePlan(part.xy) for number, part in parts]
 
 
 @contextmanager
 def _blamed_on(path: Path) -> Iterator[None]:
+    """Turn a reader's crash, silence or error into a SlideError that names the file."""
     try:
         yield
     except WorkerLost as error:
@@ -266,9 +274,9 @@ def _misread(file: SlideFile, mpp: float | None, tilings: list[Tiling]) -> list[
         return [tiling.name for tiling in tilings if was_misread(slide, tiling)]
 
 
-def _overviews(order: Order) -> dict[int, SlideOverview]:
-    with open_slide(order.file, order.header.given_mpp) as slide:
-        return _survey(slide, order.parts)
+def _overviews(request: ReadRequest) -> dict[int, SlideOverview]:
+    with open_slide(request.file, request.header.given_mpp) as slide:
+        return _survey(slide, request.parts)
 
 
 def _survey(slide: OpenedSlide, parts: Sequence[TilingPart]) -> dict[int, SlideOverview]:
@@ -293,11 +301,11 @@ def _survey(slide: OpenedSlide, parts: Sequence[TilingPart]) -> dict[int, SlideO
     return overviews
 
 
-def _tiles(order: Order, plans: Sequence[TilePlan] | None) -> Iterator[Item]:
-    with open_slide(order.file, order.header.given_mpp) as slide:
+def _read_tiles(request: ReadRequest, plans: Sequence[TilePlan] | None) -> Iterator[ReadItem]:
+    with open_slide(request.file, request.header.given_mpp) as slide:
         if plans is None:
-            overviews = _survey(slide, order.parts)
+            overviews = _survey(slide, request.parts)
             yield from overviews.items()
-            plans = _plans(order, overviews)
-        tilings = [part.tiling for part in order.parts]
+            plans = _plans(request, overviews)
+        tilings = [part.tiling for part in request.parts]
         yield from cut_together(slide, list(zip(tilings, plans, strict=True)), BATCH_BYTES)

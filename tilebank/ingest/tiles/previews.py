@@ -16,9 +16,9 @@ TINTS = {"few_edges": (255, 225, 140), "ink": (213, 30, 0), "over_cap": (110, 11
 
 
 def draw_preview(
-    overview: SlideOverview, tiling: Tiling, fates: Mapping[str, Positions], longest: int | None = None
+    overview: SlideOverview, tiling: Tiling, by_verdict: Mapping[str, Positions], longest: int | None = None
 ) -> bytes:
-    """A JPEG in which the kept tiles are outlined."""
+    """Draw the thumbnail as a JPEG, with the kept tiles outlined and the dropped ones tinted."""
     picture = overview.thumbnail.copy()
 
     def cover(xy: Positions) -> np.ndarray:
@@ -32,10 +32,10 @@ def draw_preview(
         )
         return cells[np.ix_(*under)]
 
-    for fate in TINTS.keys() & fates.keys():
-        mask = cover(fates[fate])
-        picture[mask] = picture[mask] * 0.6 + np.multiply(TINTS[fate], 0.4)
-    kept = cover(fates["kept"])
+    for verdict in TINTS.keys() & by_verdict.keys():
+        mask = cover(by_verdict[verdict])
+        picture[mask] = picture[mask] * 0.6 + np.multiply(TINTS[verdict], 0.4)
+    kept = cover(by_verdict["kept"])
     around = np.pad(kept, 2)
     picture[kept & ~(around[4:, 2:-2] & around[:-4, 2:-2] & around[2:-2, 4:] & around[2:-2, :-4])] = KEPT
     image, file = Image.fromarray(picture), io.BytesIO()

@@ -1,4 +1,7 @@
-"""Judging tiles: which are tissue, and of what quality?"""
+"""Dropping the tiles that were read and show only glass or ink, and measuring the quality of the others.
+
+Most glass never comes here: `glass.find_glass` has dropped it by its look on a thumbnail.
+"""
 
 import math
 from collections.abc import Iterator
@@ -41,30 +44,34 @@ GROUP = 8
 cv2.setNumThreads(0)
 
 
-def judge(tiles: Pixels, tiling: Tiling, background: str) -> Iterator[tuple[str, tuple[float, ...]]]:
-    """For each tile, "kept" or why the background rule drops it, and a kept tile's values for QUALITY."""
+def judge_tiles(tiles: Pixels, tiling: Tiling, background: str) -> Iterator[tuple[str, tuple[float, ...]]]:
+    """Yield each tile's verdict ("kept", "few_edges" or "ink") and, for a kept one, its values for QUALITY."""
     for first in range(0, len(tiles), GROUP):
         group = tiles[first : first + GROUP]
         greys = _grey(group)
         passes = [True] * len(group) if background == "none" else have_edges(greys)
         shares = _shares(group, tiling)
         for tile, grey, edges, (tissue, ink, ink_alone) in zip(group, greys, passes, shares, strict=True):
-            fate = "kept"
+            verdict = "kept"
             if background == "stamp" and not edges:
-                fate = "few_edges"
+                verdict = "few_edges"
             elif not edges or tissue < MIN_FAINT:
                 # Sensor noise averages out within a cell.
                 cells = cv2.resize(tile, (_cells_across(tiling),) * 2, interpolation=cv2.INTER_AREA)
                 if (faint := _faint_share(cells)) >= MIN_FAINT:
                     tissue = max(tissue, faint)
                 elif background == "tissue" and (ink_alone or not edges) and not _is_sparse_tissue(cells):
-                    fate = "ink" if ink_alone else "few_edges"
-            sharpness = cv2.norm(cv2.Laplacian(grey, cv2.CV_16S), cv2.NORM_L2SQR) / grey.size if fate == "kept" else 0
-            yield fate, (tissue, sharpness, ink)
+                    verdict = "ink" if ink_alone else "few_edges"
+            sharpness = (
+                cv2.norm(cv2.Laplacian(grey, cv2.CV_16S), cv2.NORM_L2SQR) / grey.size if verdict == "kept" else 0
+            )
+            yield verdict, (tissue, sharpness, ink)
 
 
 def have_edges(greys: NDArray) -> list[bool]:
-    """Exactly the Canny rule, which most tissue is proved to meet by a part of the tile.
+    """Whether each grey tile has enough Canny edges to be tissue.
+
+    The answer is exactly the Canny rule's, but most tissue is proved to meet it by a part of the tile.
 
     A strong edge counts whatever it is linked to, and depends only on the pixels within two rows.
     """
@@ -95,7 +102,7 @@ def _straight_edges(greys: NDArray) -> list[int]:
 
 
 def _shares(tiles: Pixels, tiling: Tiling) -> Iterator[tuple[float, float, bool]]:
-    """Of each tile: the share of tissue, the share in pen colours, and whether that is ink on bare glass."""
+    """Yield each tile's share of tissue, its share in pen colours, and whether that is ink on bare glass."""
     half, edge = tiling.tile_px // 2, _cells_across(tiling)
     cells = np.stack([cv2.resize(cv2.resize(tile, (half, half)), (edge, edge)) for tile in tiles])
     grey, pen = _as_channels(_grey(cells)), _as_channels(_pen(cells))
@@ -129,7 +136,7 @@ def _grey(tiles: Pixels) -> NDArray:
 
 
 def _faint_share(cells: Pixels) -> float:
-    """The share that is stained and has some structure."""
+    """The share of a tile that is stained and has some structure."""
     grey, (red, green, blue) = cv2.cvtColor(cells, cv2.COLOR_RGB2GRAY), cv2.split(cells)
     tint = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
     textured = cv2.morphologyEx(grey, cv2.MORPH_GRADIENT, NEIGHBOURS) >= FAINT_TEXTURE
@@ -139,7 +146,7 @@ def _faint_share(cells: Pixels) -> float:
 
 
 def _is_sparse_tissue(cells: Pixels) -> bool:
-    """Whether it shows a few cells, or the membranes of fat. Dust, scratches and noise are not stained."""
+    """Whether a tile shows a few cells, or the membranes of fat. Dust, scratches and noise are not stained."""
     red, green, blue = cv2.split(cells.astype(np.int16))
     depth = cv2.morphologyEx((red + green + blue) // 3, cv2.MORPH_BLACKHAT, SURROUNDINGS)
     deepest = depth.max()
@@ -190,13 +197,14 @@ def _cells_across(tiling: Tiling) -> int:
 
 
 def _pen(cells: NDArray) -> NDArray[np.uint8]:
+    """The pen class of each cell's colour: VIVID, DULL or 0."""
     colours = cv2.cvtColor(cells.reshape(1, -1, 3), cv2.COLOR_RGB2BGR555).view(np.uint16)
     return _pen_colours().take(colours).reshape(cells.shape[:-1])
 
 
 @cache
 def _pen_colours() -> NDArray[np.uint8]:
-    """For each 15-bit colour: VIVID if only pens have it, DULL if haematoxylin may too, else 0."""
+    """A table of each 15-bit colour's class: VIVID if only pens have it, DULL if haematoxylin may too, else 0."""
     rgb = (np.indices((32, 32, 32)).reshape(3, 1, -1).transpose(1, 2, 0) * 8 + 4).astype(np.float32) / 255
     hue, saturation, value = cv2.cvtColor(rgb, cv2.COLOR_RGB2HSV)[0].T
     green = (hue > 70) & (hue <= 195) & (saturation > 0.2)

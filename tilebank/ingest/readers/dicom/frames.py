@@ -22,13 +22,17 @@ COLOURS = ("RGB", "YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT", "XYB", "MONO
 
 
 def required(header: Any, keyword: str) -> int:
+    """A positive whole number from the header. Raises if there is none."""
     if not isinstance(value := header.get(keyword), int) or value < 1:
         raise ValueError(f"its header has no valid {keyword}")
     return int(value)
 
 
 class Frames:
-    """`file` stands where `header` ends, and is not read further until a frame is wanted."""
+    """The frames of one DICOM file.
+
+    `file` stands where `header` ends, and is not read further until a frame is wanted.
+    """
 
     def __init__(self, header: Any, file: BinaryIO) -> None:
         self.header, self.file, self._start = header, file, file.tell()
@@ -82,7 +86,7 @@ class Frames:
         return os.pread(self.file.fileno(), length, offset)
 
     def decode(self, index: int, reduction: int = 1) -> Pixels:
-        """Only JPEG can be reduced."""
+        """The RGB pixels of one frame. Only JPEG can be reduced."""
         start, end = self.offsets[index : index + 2].tolist()
         data = self._read(start, end - start)
         if self.syntax in RAW:

@@ -29,7 +29,7 @@ def first(item: Any, *keywords: str) -> Any:
 
 
 def matrix_size(header: Any) -> tuple[int, int]:
-    """A file of one frame may leave it out."""
+    """The width and height of a file's whole image. A file of one frame may leave them out."""
     several = (header.get("NumberOfFrames") or 1) != 1
     width, height = (
         required(header, f"TotalPixelMatrix{edge}" if several or header.get(f"TotalPixelMatrix{edge}") else edge)
@@ -39,6 +39,7 @@ def matrix_size(header: Any) -> tuple[int, int]:
 
 
 def grid_of(frames: Frames) -> tuple[int, int]:
+    """How many frames cover the image, across and down."""
     (width, height), block = matrix_size(frames.header), frames.block
     return math.ceil(width / block[0]), math.ceil(height / block[1])
 
@@ -60,7 +61,7 @@ def is_brightfield(path: Any) -> bool:
 
 
 def chosen_path(header: Any) -> int:
-    """The first brightfield one, or else the first."""
+    """The index of the optical path to read: the first brightfield one, or else the first."""
     return next((index for index, path in enumerate(optical_paths(header)) if is_brightfield(path)), 0)
 
 

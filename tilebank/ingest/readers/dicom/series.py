@@ -78,7 +78,7 @@ def _volumes(series: tuple[Path, ...], stack: ExitStack) -> list[Frames]:
 
 
 def _is_volume(header: Any) -> bool:
-    """A file that does not say what it shows counts, unless it admits to showing the label."""
+    """Whether a file shows the tissue. One that does not say counts, unless it admits to showing the label."""
     kind = header.get("SOPClassUID") or header.file_meta.get("MediaStorageSOPClassUID")
     flavour = header.get("ImageType") or ()
     other = any(name in flavour for name in AUXILIARY) or header.get("SpecimenLabelInImage") == "YES"
@@ -86,7 +86,7 @@ def _is_volume(header: Any) -> bool:
 
 
 def _is_for_openslide(volumes: list[Frames]) -> bool:
-    """Whether it has one file and one plane a level, but not just JPEG frames in plain order.
+    """Whether a series has one file and one plane a level, but not just JPEG frames in plain order.
 
     OpenSlide's pixels differ slightly from those read directly, and stored vectors have to repeat.
     """
@@ -106,7 +106,7 @@ def _is_for_openslide(volumes: list[Frames]) -> bool:
 
 
 def _through_openslide(volumes: list[Frames]) -> Scan | None:
-    """None if OpenSlide does not read it, or not all of it."""
+    """Open the series with OpenSlide. None if that does not read it, or not all of it."""
     with ExitStack() as stack, suppress(openslide.OpenSlideError, UnsupportedSlideError):
         scan = read_openslide(Path(volumes[0].file.name))
         stack.callback(scan.close)
