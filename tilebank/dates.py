@@ -81,7 +81,8 @@ def read_dates(values: Iterable[str], order: str | None = None) -> Dates | None:
         return None
     dates = dates_among(distinct, order)
     unread = sum(bool(_UNREAD.fullmatch(word.lower())) for word in dates.words)
-    return dates if 2 * (len(dates.words) - unread) < len(distinct) or len(dates.iso) >= len(dates.words) > 0 else None
+    mostly_dates = 2 * (len(dates.words) - unread) < len(distinct) or len(dates.iso) >= len(dates.words) > 0
+    return dates if mostly_dates else None
 
 
 def dates_among(values: Iterable[str], order: str | None = None) -> Dates:
@@ -148,7 +149,7 @@ def parse(text: str) -> WrittenDate | None:
 
 
 def _year(digits: str) -> int:
-    """Two digits mean the last such year up to this one."""
+    """A year from its digits. Two digits mean the last such year up to this one."""
     if len(digits) == 4:
         return int(digits)
     now = date.today().year

@@ -25,7 +25,7 @@ _UNREADABLE = (
 
 
 @contextmanager
-def noting(failures: dict[str, str], label: str) -> Iterator[None]:
+def recording_failure(failures: dict[str, str], label: str) -> Iterator[None]:
     """Note why a file fails, under `label`. A store that cannot be written stops the run."""
     try:
         yield

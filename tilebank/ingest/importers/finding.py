@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from tilebank.errors import InputError, count, listing
-from tilebank.ingest.importers.failures import noting
+from tilebank.ingest.importers.failures import recording_failure
 from tilebank.ingest.importers.formats import (
     archives,
     arrays,
@@ -58,12 +58,13 @@ def find_features(paths: Iterable[Path], failures: dict[str, str], stack: ExitSt
 
 
 def _first_kind(top: Path, kinds: Iterable[Readers], failures: dict[str, str]) -> dict[Path, list[Features]]:
-    """By file, the features of the first kind of file that has any, or that fails."""
+    """The features of each file, for the first kind of file that has any or that fails."""
     for readers in kinds:
-        found, failed = {}, len(failures)
+        found = {}
+        failed = len(failures)
         candidates = {path.resolve(): path for path in _candidates(top, tuple(readers))}
         for real, path in progress(candidates.items(), unit="file"):
-            with noting(failures, str(path)):
+            with recording_failure(failures, str(path)):
                 found[real] = next(read for end, read in readers.items() if path.name.lower().endswith(end))(path)
         if any(found.values()) or len(failures) > failed:
             return found
@@ -71,6 +72,7 @@ def _first_kind(top: Path, kinds: Iterable[Readers], failures: dict[str, str]) -
 
 
 def _unpacked(archive: Path, tools: Readers, failures: dict[str, str], stack: ExitStack) -> list[Features]:
+    """Unpack an archive into a scratch folder, and describe the features in it."""
     # Two levels down, since readers look that far up for a file's companions.
     folder = stack.enter_context(scratch_in(Path(tempfile.gettempdir()), 0o700)) / "archive" / "files"
     archives.unpack(archive, folder)
@@ -105,7 +107,7 @@ def names_encoder(features: Features, spec: str) -> bool:
 
 
 def choose(found: list[Features], model: str, encoder: str | None, can_prove: bool) -> list[Features]:
-    """One file a slide, all of one encoder and one kind, as a tool's output folder often holds more."""
+    """Choose one file a slide, all of one encoder and one kind, as a tool's output folder often holds more."""
     encoders = sorted({features.encoder for features in found} - {""})
     asked = [features for features in found if encoder and names_encoder(features, encoder)]
     if encoder and not asked and not can_prove:
@@ -136,5 +138,5 @@ def choose(found: list[Features], model: str, encoder: str | None, can_prove: bo
 
 
 def _is_bare(features: Features) -> bool:
-    """CLAM saves each slide twice: as .h5, and as a tensor without positions."""
+    """Whether a file is the tensor without positions that CLAM saves beside each slide's .h5."""
     return features.tool == "clam" and features.path.suffix.lower() == ".pt"

@@ -10,7 +10,7 @@ import polars as pl
 
 from tilebank.errors import ConflictError, InputError, UsageError, count, listing
 from tilebank.ingest.importers import placing
-from tilebank.ingest.importers.failures import noting
+from tilebank.ingest.importers.failures import recording_failure
 from tilebank.ingest.importers.finding import choose, find_features, names_encoder
 from tilebank.ingest.importers.formats.features import Features
 from tilebank.ingest.importers.makers import other_maker, require_one_encoder
@@ -40,7 +40,8 @@ def import_features(bank: Bank, options: ImportOptions) -> pl.DataFrame:
     Rows without one are stored unplaced. If some files fail, the others are stored and an InputError names them.
     With `slides`, a few tiles are encoded again to prove that `encoder` made them.
     """
-    cohort, paths = cohort_name(options.cohort), as_paths(options.paths)
+    cohort = cohort_name(options.cohort)
+    paths = as_paths(options.paths)
     bank.require_writable()
     check_cohort_name(cohort)
     if (model := model_name(options.model)) in RESERVED:
@@ -81,13 +82,17 @@ class _Import:
     """One call of `import`, and what has become of each file."""
 
     def __init__(self, bank: Bank, request: ImportRequest) -> None:
-        self.bank, self.request, self.cohort, self.model = bank, request, request.cohort, request.model
+        self.bank = bank
+        self.request = request
+        self.cohort = request.cohort
+        self.model = request.model
         self.failures: dict[str, str] = {}
         self.plan = ImportPlan()
         self.rounded = False
         self.dim: int | None = None
 
     def check_model(self, snapshot: Snapshot, found: list[Features]) -> None:
+        """Refuse a model name that a label or an encoder has taken, and settle the vectors' width."""
         if snapshot.find(Column, name=self.model):
             raise ConflictError(f"{self.model!r} is a label in this store, so it cannot name a model. Choose another.")
         held = snapshot.models.get(self.model)
@@ -97,7 +102,10 @@ class _Import:
         self.dim = held.dim if held else max(widths, key=widths.__getitem__, default=None)
 
     def prove(self, encoder: str) -> None:
-        """Files that name the encoder themselves are taken at their word where no proof can be had."""
+        """Prove that `encoder` made the files, and note it in their provenance.
+
+        Files that name the encoder themselves are taken at their word where no proof can be had.
+        """
         from tilebank.ingest.importers.proving import UnprovableError, prove
 
         try:
@@ -111,7 +119,8 @@ class _Import:
             job.provenance.update(encoder=job.provenance["encoder"] or proof.encoder, proven=proof.recipe)
 
     def store_all(self) -> None:
-        bank, jobs = self.bank, [job for job in self.plan.jobs if not job.is_stored]
+        bank = self.bank
+        jobs = [job for job in self.plan.jobs if not job.is_stored]
         if not (jobs or bank.started) and self.failures:
             return
         action = f"import {self.model} into {self.cohort}"
@@ -123,7 +132,7 @@ class _Import:
                 writer.add(job.slide, self._entries(job), job, "replace" if self.request.replace else "refuse")
                 bar.update(self._settle(writer.committed()))
             bar.update(self._settle(writer.wait()))
-            bank.commit(self._learned, "import")
+            bank.commit(self._provenance_updates, "import")
 
     def _settle(self, slides: list[Written[ImportJob]]) -> int:
         """Note what became of these slides, and drop the rows that they supersede. Returns their number."""
@@ -137,7 +146,7 @@ class _Import:
 
     def _entries(self, job: ImportJob) -> Iterator[Entry]:
         """Read a job's file. It has no entry if it is empty, or if its failure is noted."""
-        with noting(self.failures, job.features.label):
+        with recording_failure(self.failures, job.features.label):
             if (vectors := job.features.vectors()).size:
                 yield self._entry(job, vectors)
             else:
@@ -157,7 +166,7 @@ class _Import:
         return entry
 
     def _superseded(self, snapshot: Snapshot, jobs: dict[str, ImportJob], rows: dict[str, int]) -> list[Event]:
-        """Rows that an earlier import left unplaced, or placed by a wrong scale, go once they have their places."""
+        """The events that delete rows which an earlier import left unplaced, or placed by a wrong scale."""
 
         def is_superseded(old: Vectors) -> bool:
             if is_under(old.tiling, UNPLACED):
@@ -170,7 +179,7 @@ class _Import:
         draft.delete(*old)
         return draft.events()
 
-    def _learned(self, snapshot: Snapshot) -> list[Event]:
+    def _provenance_updates(self, snapshot: Snapshot) -> list[Event]:
         """Add to the provenance of unchanged vectors what this run knows and the earlier one did not."""
         known = {
             (job.slide.slide_id, job.tiling.tiling): job.provenance
@@ -187,7 +196,9 @@ class _Import:
         return events
 
     def report(self) -> pl.DataFrame:
-        snapshot, jobs = self.bank.snapshot, self.plan.jobs
+        """Say what happened, and return a row for each slide. Raises an InputError if any file failed."""
+        snapshot = self.bank.snapshot
+        jobs = self.plan.jobs
         failed = {job.slide.slide_id for job in jobs if job.features.label in self.failures}
         states = {name: state for name, state in self.plan.states.items() if name not in failed}
         jobs = [job for job in jobs if job.slide.slide_id in states and not job.is_stored]

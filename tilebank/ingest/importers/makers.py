@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilebank.errors import ConflictError, listing
-from tilebank.ingest.importers.failures import noting
+from tilebank.ingest.importers.failures import recording_failure
 from tilebank.ingest.importers.planning import ImportJob, ImportRequest
 from tilebank.store.records import Vectors
 from tilebank.store.snapshot import Snapshot
@@ -29,7 +29,8 @@ def require_one_encoder(snapshot: Snapshot, request: ImportRequest, jobs: Sequen
         for vectors in snapshot.find(Vectors, model=request.model)
         if not _is_covered(snapshot, vectors, proven.get((vectors.cohort, vectors.slide_id)), request.replace)
     }
-    names, proofs = {maker.name for maker in held} - {None}, {maker.proof for maker in held} - {None}
+    names = {maker.name for maker in held} - {None}
+    proofs = {maker.proof for maker in held} - {None}
     for name, proof in {_Maker.of(job.provenance) for job in jobs if proven or not job.is_stored}:
         if proof and proofs - {proof}:
             raise other_maker(request.model, f"the proven weights of {listing(names)}")
@@ -43,6 +44,7 @@ def require_one_encoder(snapshot: Snapshot, request: ImportRequest, jobs: Sequen
 
 
 def other_maker(model: str, maker: str, advice: str = "Use another --model") -> ConflictError:
+    """The error for files that may come from another encoder than the model's."""
     return ConflictError(f"The model {model!r} has {maker}, and nothing shows that these files do. {advice}.")
 
 
@@ -56,7 +58,7 @@ def _is_covered(snapshot: Snapshot, held: Vectors, job: ImportJob | None, replac
         return False
     if held.provenance.get("source") == job.provenance["source"]:
         return True
-    with noting({}, job.features.label):
+    with recording_failure({}, job.features.label):
         stored = snapshot.read(held)[:, 0]  # in another order of rows
         return np.array_equal(np.sort(stored), np.sort(job.features.vectors()[:, 0].astype(stored.dtype)))
     return False

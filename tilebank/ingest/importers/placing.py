@@ -13,12 +13,15 @@ from tilebank.ingest.importers.formats.features import Features
 from tilebank.store.records import Slide, TilingRule
 from tilebank.store.write.entries import Embedding, Entry
 
-UNPLACED, POOLED = "unplaced", "pooled"
+UNPLACED = "unplaced"
+POOLED = "pooled"
 SURE_STEPS = 10  # equal steps between tiles that settle a tile size
 
 
 @dataclass(frozen=True, slots=True)
 class Scale:
+    """How a file's coordinates become µm, and how large its tiles are."""
+
     tiling: str  # the tool's settings; `Tilings` adds the tiles' size where these do not state it
     um_per_unit: float | None = None
     tile_um: float | None = None
@@ -36,7 +39,7 @@ def half_octaves(ratio: float) -> int:
 def with_common_edge(
     found: list[Features], mpps: Mapping[str, float | None], stored_edge: Callable[[str], float | None]
 ) -> list[Features]:
-    """A slide with too few tiles to show their size has that of the others, first of those scanned like it."""
+    """Give a slide with too few tiles to show their size that of the others, first of those scanned like it."""
 
     def scanner(features: Features) -> int | None:
         mpp = mpps[features.name]
@@ -59,7 +62,7 @@ def with_common_edge(
 
 
 def check_mpp(features: Features, mpp: float) -> None:
-    """One --mpp for a whole folder is wrong where scanners are mixed, and some files can tell."""
+    """Refuse an --mpp that the file contradicts, as happens where a folder mixes scanners."""
     advice = "Give each slide's own with --slides, or in an mpp column of --slide-table."
     if features.mpp and not math.isclose(features.mpp, mpp, rel_tol=0.02):
         raise InputError(f"It states {features.mpp:g} µm/px, not the {mpp:g} of --mpp. {advice}")
@@ -68,6 +71,7 @@ def check_mpp(features: Features, mpp: float) -> None:
 
 
 def scale_of(features: Features, mpp: float | None, tile_um: float | None) -> Scale:
+    """A file's scale, from what it states and from the user's `mpp` and `tile_um`."""
     edge = features.edge_px
     for size in (edge, features.tile_um, features.nominal_um):
         if size is not None and not 1e-3 < size < 1e9:
@@ -92,7 +96,8 @@ def scale_of(features: Features, mpp: float | None, tile_um: float | None) -> Sc
         return _without_places(UNPLACED, features.nominal_um or tile_um, advice)
     tiling = features.tiling or (f"{features.tool}-{edge:g}px" if edge else features.tool)
     round_mpp = 2 ** (half_octaves(mpp) / 2)
-    if not (tile_um := tile_um or (edge * mpp if edge else None)):
+    tile_um = tile_um or (edge * mpp if edge else None)
+    if not tile_um:
         return Scale(f"{tiling}-{round_mpp:.3g}mpp", mpp)
     if nominal := features.nominal_um:
         steps = half_octaves(tile_um / nominal)
@@ -107,6 +112,7 @@ def _without_places(tiling: str, size_um: float | None, lacks: str = "") -> Scal
 
 
 def entry_of(features: Features, scale: Scale, slide: Slide, embedding: Embedding, tiling: TilingRule) -> Entry:
+    """A file's vectors as an entry for the store, with positions in µm where the scale is known."""
     vectors = embedding.vectors
     if features.kind != "tiles":
         if vectors.size != vectors.shape[-1]:
@@ -128,7 +134,10 @@ def entry_of(features: Features, scale: Scale, slide: Slide, embedding: Embeddin
 
 
 def _axes(corners: np.ndarray, placed: bool) -> str:
-    """STAMP 1 writes (x, y) from a slide and (y, x) from its cached JPEG, but row by row, so y never decreases."""
+    """The order of STAMP 1's axes, `xy` or `yx`.
+
+    STAMP 1 writes (x, y) from a slide and (y, x) from its cached JPEG, but row by row, so y never decreases.
+    """
     first, second = ((np.diff(column) >= 0).all() for column in corners.T)
     if placed and first == second and (corners[:, 0] != corners[:, 1]).any():
         raise InputError("Its rows do not show which axis STAMP wrote first. Give --axes xy or --axes yx.")

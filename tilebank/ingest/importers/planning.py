@@ -11,7 +11,7 @@ import xxhash
 
 from tilebank.errors import ConflictError, InputError
 from tilebank.ingest.importers import placing
-from tilebank.ingest.importers.failures import noting
+from tilebank.ingest.importers.failures import recording_failure
 from tilebank.ingest.importers.formats.features import Features
 from tilebank.ingest.importers.placing import UNPLACED, Scale
 from tilebank.ingest.importers.tilings import Tilings, is_under
@@ -41,6 +41,8 @@ class ImportRequest:
 
 @dataclass(frozen=True, slots=True)
 class ImportJob:
+    """One slide's features, and where they go in the store."""
+
     features: Features
     slide: Slide
     scale: Scale
@@ -62,6 +64,8 @@ class ImportJob:
 
 @dataclass
 class ImportPlan:
+    """An import's jobs, and the state and the patient of each slide."""
+
     jobs: list[ImportJob] = field(default_factory=list)
     states: dict[str, str] = field(default_factory=dict)
     patients: dict[str, str] = field(default_factory=dict)
@@ -75,11 +79,13 @@ def plan_import(
     originals: Mapping[str, "Original"],
     failures: dict[str, str],
 ) -> ImportPlan:
-    plan, cohort = ImportPlan(), request.cohort
+    """Work out each file's slide, scale and tiling. A file that cannot be stored is noted in `failures`."""
+    plan = ImportPlan()
+    cohort = request.cohort
     stored = {slide.slide_id: slide for slide in snapshot.find(Slide, cohort=cohort)}
     slides: dict[str, Slide] = {}
     for features in found:
-        with noting(failures, features.label):
+        with recording_failure(failures, features.label):
             name = features.name
             slide = _slide(features, request, originals.get(name), stored.get(name))
             if Stored(snapshot, cohort).refuses(slide):
@@ -97,14 +103,15 @@ def plan_import(
     found = placing.with_common_edge([f for f in found if f.name in slides], mpps, tilings.stored_edge)
     scales: dict[str, Scale] = {}
     for features in found:
-        with noting(failures, features.label):
+        with recording_failure(failures, features.label):
             scales[features.name] = placing.scale_of(features, mpps[features.name], request.tile_um)
     tilings.require_one_scale(scales)
 
     held = _sound_vectors(snapshot, request)
     for features in (features for features in found if features.name in scales):
-        with noting(failures, features.label):
-            name, scale = features.name, scales[features.name]
+        with recording_failure(failures, features.label):
+            name = features.name
+            scale = scales[features.name]
             if scale.tiling == UNPLACED and any(not is_under(v.tiling, UNPLACED) for v in held[name]):
                 plan.states[name] = "already placed"
                 continue
@@ -136,7 +143,7 @@ def table_entry(features: Features, table: SlideTable) -> str:
 
 
 def stated_encoder(features: Features) -> str | None:
-    """Only a plain name is kept: some tools write a path."""
+    """The encoder that a file names, if that is a plain name: some tools write a path."""
     return model_name(features.encoder) if re.fullmatch(r"\w*[^\W_][\w.+ -]{0,80}", features.encoder) else None
 
 
@@ -149,11 +156,13 @@ def _sound_vectors(snapshot: Snapshot, request: ImportRequest) -> dict[str, list
 
 
 def _slide(features: Features, request: ImportRequest, original: "Original | None", stored: Slide | None) -> Slide:
-    """A slide's own resolution, from the table or its file, comes before the one given for all."""
-    slide, table = Slide(request.cohort, features.name, features.name), request.table
+    """The slide record for a file. Its own resolution, from the table or the slide file, comes before --mpp."""
+    slide = Slide(request.cohort, features.name, features.name)
+    table = request.table
     if features.kind == "patient":
         return slide
-    name, size = table_entry(features, table), features.size or (None, None)
+    name = table_entry(features, table)
+    size = features.size or (None, None)
     own = table.mpp(name)
     if original:
         slide = replace(slide, path=str(original.file.path), fingerprint=original.fingerprint)
@@ -161,7 +170,8 @@ def _slide(features: Features, request: ImportRequest, original: "Original | Non
         header.require_size(*size)
         if stored and not request.replace:
             header.require_size(stored.width, stored.height)
-        own, size = own or header.mpp, (header.width, header.height)
+        own = own or header.mpp
+        size = (header.width, header.height)
     if request.mpp and not own:
         placing.check_mpp(features, request.mpp)
     if (mpp := own or features.mpp or request.mpp) is not None and not 0 < mpp < math.inf:

@@ -14,7 +14,7 @@ from PIL import Image
 from tilebank.errors import ConflictError, EncoderError, InputError, count, listing
 from tilebank.ingest.encoding.reencoding import cosines, encode_again, spread_rows, tiles_at
 from tilebank.ingest.importers import placing
-from tilebank.ingest.importers.failures import noting
+from tilebank.ingest.importers.failures import recording_failure
 from tilebank.ingest.importers.planning import ImportJob
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.catalogue import resolve
@@ -23,7 +23,9 @@ from tilebank.models.tile.runner import Runner
 from tilebank.output.progress import log
 from tilebank.store.write.entries import Embedding, as_json
 
-SLIDES, TILES, MIN_TILES = 4, 16, 4  # slides of each tiling, and tiles of each slide
+SLIDES = 4  # of each tiling
+TILES = 16  # of each slide
+MIN_TILES = 4
 MAX_SLIDES_OPENED = 20
 # Medians on real files of six tools: 0.972 or more with the right ResNet, 0.953 at most with its weights but other
 # statistics, and under 0.4 with other weights.
@@ -51,7 +53,7 @@ class _Sample:
 
 
 def prove(spec: str, jobs: Sequence[ImportJob]) -> Proof:
-    """Raises a ConflictError unless the encoder repeats the vectors of every slide that is tried."""
+    """Encode some tiles again, and raise a ConflictError unless that repeats the vectors of every slide tried."""
     if unplaced := [job.features.label for job in jobs if not job.scale.um_per_unit or not job.scale.tile_um]:
         raise UnprovableError(
             f"Files without the positions and the size of their tiles cannot be proven: {listing(unplaced, 3)}."
@@ -75,7 +77,10 @@ def prove(spec: str, jobs: Sequence[ImportJob]) -> Proof:
 
 
 def _runner(encoder: Encoder, width: int) -> Runner:
-    """Other tools put a ViT's mean patch token after its class token, which doubles the width."""
+    """A runner for vectors of this width.
+
+    Other tools put a ViT's mean patch token after its class token, which doubles the width.
+    """
     runner = Runner([encoder], compile=False)
     if width == 2 * runner.outputs[encoder.name].dim:
         return Runner([encoder], mean_token=True, compile=False)
@@ -84,7 +89,8 @@ def _runner(encoder: Encoder, width: int) -> Runner:
 
 def _samples(jobs: Sequence[ImportJob], edge: int) -> list[_Sample]:
     """Some slides of each tiling and tool, spread over them."""
-    groups, causes = defaultdict(list), dict[str, str]()
+    groups = defaultdict(list)
+    causes: dict[str, str] = {}
     for job in jobs:
         if job.original:
             groups[job.tiling.tiling, job.features.tool].append(job)
@@ -98,7 +104,7 @@ def _samples(jobs: Sequence[ImportJob], edge: int) -> list[_Sample]:
 def _readable(jobs: Sequence[ImportJob], edge: int, causes: dict[str, str]) -> Iterator[_Sample]:
     for number in dict.fromkeys([*spread_rows(len(jobs), SLIDES), *spread_rows(len(jobs), MAX_SLIDES_OPENED)]):
         sample = None
-        with noting(causes, jobs[number].features.label):
+        with recording_failure(causes, jobs[number].features.label):
             sample = _sample(jobs[number], edge)
         if sample:
             yield sample
@@ -122,7 +128,8 @@ def _sample(job: ImportJob, edge: int) -> _Sample:
 
 def _compare(runner: Runner, name: str, sample: _Sample) -> np.ndarray:
     """Each tile's cosine, if they show that this encoder made the vectors."""
-    given, refusal = sample.vectors, f"The encoder {name} did not make {sample.job.features.label}"
+    given = sample.vectors
+    refusal = f"The encoder {name} did not make {sample.job.features.label}"
     if (width := sum(output.dim for output in runner.outputs.values())) != given.shape[1]:
         raise ConflictError(f"{refusal}: it gives {width:,} values, not {given.shape[1]:,}. Nothing was stored.")
     versions = [sample.tiles]
@@ -151,5 +158,6 @@ def _compare(runner: Runner, name: str, sample: _Sample) -> np.ndarray:
 
 
 def _as_jpeg(tile: np.ndarray) -> np.ndarray:
-    Image.fromarray(tile).save(compressed := io.BytesIO(), "JPEG")
+    compressed = io.BytesIO()
+    Image.fromarray(tile).save(compressed, "JPEG")
     return np.asarray(Image.open(compressed))

@@ -15,6 +15,8 @@ ANY_MPP = 0.1  # opens a file that states none, for its size
 
 @dataclass(frozen=True)
 class Original:
+    """The slide file that some features were extracted from."""
+
     file: SlideFile
     fingerprint: str
     header: SlideHeader | None  # None for a file that cannot be read

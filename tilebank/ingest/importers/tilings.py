@@ -63,12 +63,13 @@ class Tilings:
             )
 
     def rule_for(self, features: Features, scale: Scale) -> TilingRule:
+        """Choose the tiling for a file's rows. Tiles of another size than the tiling's are refused."""
         given = self._given if scale.um_per_unit else None
-        name = self._stays(features.name, scale, given) or given or self._name(features.name, scale)
+        name = self._stored_tiling(features.name, scale, given) or given or self._name(features.name, scale)
         if features.rule is not None and name == features.tiling:
             rule = TilingRule(name, features.rule)
         else:
-            rule = self._rules.get(name) or TilingRule(name, self._terms(name, features, scale))
+            rule = self._rules.get(name) or TilingRule(name, self._new_rule(name, features, scale))
         if size := scale.size_um:
             span = self._spans.get(name, ())
             others = [*span, rule.rule.get("about_um", size)]
@@ -88,7 +89,7 @@ class Tilings:
             return []
         return [name for name in self._held[slide_id] if is_under(name, scale.tiling)]
 
-    def _stays(self, slide_id: str, scale: Scale, given: str | None) -> str | None:
+    def _stored_tiling(self, slide_id: str, scale: Scale, given: str | None) -> str | None:
         """The tiling that has these rows already, whatever it would be called today."""
         for name, size in self._held[slide_id].items():
             is_same = not (size and scale.size_um) or math.isclose(size, scale.size_um, rel_tol=SAME_SIZE)
@@ -97,13 +98,15 @@ class Tilings:
         return None
 
     def _name(self, slide_id: str, scale: Scale) -> str:
-        base, size = scale.tiling, scale.size_um
+        """The name of a tiling that fits the tiles' size: a stored one, or else a new one."""
+        base = scale.tiling
+        size = scale.size_um
         if not size:
             return base
         fitting = [name for name in self._spans if is_under(name, base) and self._fits(name, size, scale)]
         if fitting:  # first where the slide's other models are, since models concatenate within one tiling
             return min(fitting, key=lambda name: ((slide_id, name) not in self._tiled, name))
-        names = [f"{base}-{_figure(scale.round_um)}um", f"{base}-{size:.6f}um"]
+        names = [f"{base}-{_format_size(scale.round_um)}um", f"{base}-{size:.6f}um"]
         if scale.names_its_size:
             names.insert(0, base)
         return next(name for name in names if not are_mixed(size, *self._spans.get(name, ())))
@@ -114,15 +117,15 @@ class Tilings:
         is_alike = any(half_octaves(other / scale.round_um) == 0 for other in (low, high))
         return (is_near or is_alike) and not are_mixed(size, low, high)
 
-    def _terms(self, name: str, features: Features, scale: Scale) -> dict[str, float]:
+    def _new_rule(self, name: str, features: Features, scale: Scale) -> dict[str, float]:
         """The rule of a new tiling, to which runs are pinned."""
         if not scale.tile_um or is_under(name, UNPLACED) or is_under(name, POOLED):
             return {}
         if features.unit != "px":
             return {"tile_um": scale.tile_um}
         # Tiles of a fixed number of pixels are as wide as each scanner makes them. Our own names say about how wide.
-        return {} if is_under(name, scale.tiling) else {"about_um": float(_figure(scale.round_um))}
+        return {} if is_under(name, scale.tiling) else {"about_um": float(_format_size(scale.round_um))}
 
 
-def _figure(size: float) -> str:
+def _format_size(size: float) -> str:
     return f"{size:.0f}" if size >= 10 else f"{size:.2f}"

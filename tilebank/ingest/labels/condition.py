@@ -25,6 +25,7 @@ class Condition:
         return words(self.condition)
 
     def holds(self, ids: pl.DataFrame, labels: pl.DataFrame, known: list[str]) -> pl.Series:
+        """For each row, whether it meets the condition. `known` has the label names that errors may list."""
         from tilebank.query.engine.session import SqlEngine
         from tilebank.query.labels.catalog import typed
 

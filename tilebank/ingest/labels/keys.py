@@ -20,7 +20,7 @@ from tilebank.store.records import Slide
 _SURELY_SLIDES = ("filename", "slide_id", "slide_name")  # `path` or `slide` may be a finding
 
 
-class Ids:
+class CohortIds:
     """The ids that a cohort holds at each level."""
 
     def __init__(self, slides: Sequence[Slide]) -> None:
@@ -39,7 +39,8 @@ class Ids:
 
     def restored(self, table: Table, keyed_by: Mapping[str, str]) -> Table:
         """The table with the stored id for each that was rewritten as a number."""
-        frame, known = table.frame, dict(self.known)
+        frame = table.frame
+        known = dict(self.known)
         if len(keyed_by) == 2:  # a slide that stands for its own patient says nothing of how the table's are spelled
             alike = frame[keyed_by["slide"]].equals(frame[keyed_by["patient"]])
             known["patient"] = {s.patient_id for s in self.slides if alike or s.patient_id != s.slide_id}
@@ -74,17 +75,25 @@ class Ids:
     def keys(self, entries: pl.Series, level: str) -> list[list[str]]:
         """For each row, the ids to store it under. An id that has no slide yet is kept for when it has."""
         found = self.resolve(entries, level)
-        return [found.get(e) or [e if level == "patient" else slide_name(e)] if e else [] for e in entries]
+        keys: list[list[str]] = []
+        for entry in entries:
+            if entry:
+                keys.append(found.get(entry) or [entry if level == "patient" else slide_name(entry)])
+            else:
+                keys.append([])
+        return keys
 
     def barcodes(self, entries: pl.Series) -> dict[str, Slide]:
         """A stored slide for each entry that lacks its UUID. Another scan with that barcode may be still to come."""
-        by_id, found = {slide.slide_id: slide for slide in self.slides}, self.resolve(entries, "slide")
+        by_id = {slide.slide_id: slide for slide in self.slides}
+        found = self.resolve(entries, "slide")
         named = {slide_name(entry): by_id[slide_ids[0]] for entry, slide_ids in found.items()}
         return {
             name: slide for name, slide in named.items() if name not in by_id and name == without_uuid(slide.slide_id)
         }
 
     def no_match(self, table: Table, cohort: str, level: str, column: str) -> InputError:
+        """The error for a table that names none of the cohort's patients or slides."""
         return InputError(
             f"{table.name} matches nothing in cohort {cohort}: its {column} has "
             f"{listing(table.frame[column].unique(maintain_order=True), 3)}, and the cohort's {level}s are "
@@ -94,8 +103,10 @@ class Ids:
 
     def report(self, table: Table, column: str, level: str, keys: Iterable[Iterable[str]]) -> int:
         """Say what matched and what did not, on both sides, and return how many did."""
-        given, known = {key for row in keys for key in row}, self.known[level]
-        spare, unlisted = sorted(given - known), sorted(known - given)
+        given = {key for row in keys for key in row}
+        known = self.known[level]
+        spare = sorted(given - known)
+        unlisted = sorted(known - given)
         log.info(f"{column} matches {len(given & known):,} of the cohort's {count(len(known), level)}.")
         if spare:
             log.info(f"  Only in {table.name}: {count(len(spare), level)} ({listing(spare)}).")
@@ -108,10 +119,11 @@ class Ids:
 
 
 def _loosely(key: str) -> str:
+    """An id without case, punctuation and leading zeros."""
     return re.sub(r"[\W_]|(?<!\d)0+", "", key.casefold())
 
 
-def id_columns(table: Table, ids: Ids, id_column: str | None, level: str | None) -> dict[str, str]:
+def id_columns(table: Table, ids: CohortIds, id_column: str | None, level: str | None) -> dict[str, str]:
     """The id column of each level that the table has. One that has both also says whose each slide is."""
 
     def hits(column: str, level: str) -> int:
@@ -120,7 +132,8 @@ def id_columns(table: Table, ids: Ids, id_column: str | None, level: str | None)
     def best(names: Collection[str], level: str) -> str | None:
         return max(filter(None, map(table.find, names)), key=lambda column: hits(column, level), default=None)
 
-    patients, slides = best(PATIENT_COLUMNS, "patient"), best(SLIDE_COLUMNS, "slide")
+    patients = best(PATIENT_COLUMNS, "patient")
+    slides = best(SLIDE_COLUMNS, "slide")
     if not (patients and hits(patients, "patient")):
         patients = patient_column(table)
     if slides and patients and not hits(slides, "slide"):

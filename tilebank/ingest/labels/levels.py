@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilebank.errors import count, listing
-from tilebank.ingest.labels.values import Values, remark
+from tilebank.ingest.labels.values import Values, warn_of_labels
 from tilebank.output.progress import log
 
 # A column is still the patient's if it differs within at most this share of the patients who have several slides,
@@ -18,9 +18,10 @@ Keys = Sequence[Sequence[str]]  # the ids that each row names
 _WHOLE = re.compile(r"(-?\d+)\.0+")
 
 
-def plain(value: str) -> str:
-    """`61` for `61.0`, which is how pandas writes it in a column with a gap."""
-    return whole[1] if value[-1] == "0" and (whole := _WHOLE.fullmatch(value)) else value
+def without_zero_decimals(value: str) -> str:
+    """A value without a decimal part of zeros: `61` for the `61.0` that pandas writes in a column with a gap."""
+    whole = _WHOLE.fullmatch(value) if value[-1] == "0" else None
+    return whole[1] if whole else value
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Label:
     patchy: bool = False  # some id has it in only some of its rows
 
 
-class Rows:
+class RowsById:
     """The rows of each id at one level."""
 
     def __init__(self, level: str, keys: Keys) -> None:
@@ -48,10 +49,11 @@ class Rows:
         self._several = [(key, rows) for key, rows in places.items() if len(rows) > 1]
 
     def label(self, cells: Values) -> Label:
+        """A column as one value for each id, with the conflicts among an id's rows."""
         label = Label(self.level, self.ids, {key: cell for key, place in self._single if (cell := cells[place])})
         for key, places in self._several:
             given = {cell: place for place in reversed(places) if (cell := cells[place])}
-            if len(given) > 1 and len(set(map(plain, given))) > 1:
+            if len(given) > 1 and len(set(map(without_zero_decimals, given))) > 1:
                 label.conflicts[key] = given
             elif given:
                 label.values[key] = min(given, key=len)
@@ -61,7 +63,9 @@ class Rows:
 
 def varies_by_slide(by_slide: Mapping[str, str], slides_of: Iterable[Iterable[str]]) -> bool:
     """Whether a column describes slides, rather than patients of whom a few have slides that disagree."""
-    patients = [[plain(by_slide[slide]) for slide in slides if slide in by_slide] for slides in slides_of]
+    patients = [
+        [without_zero_decimals(by_slide[slide]) for slide in slides if slide in by_slide] for slides in slides_of
+    ]
     several = [values for values in patients if len(values) > 1]
     varying = sum(len(set(values)) > 1 for values in several)
     if not varying:
@@ -83,7 +87,7 @@ def report_rows(labels: Mapping[str, Label], numbers: Sequence[int], could_be_sl
         outcome = "is left out for" if label.values else "is not loaded: rows disagree for"
         cause = " whose rows disagree" if label.values else ""
         remarks[name] = f"{name} {outcome} {count(len(label.conflicts), label.level)}{cause}; {first} has {rows}.{also}"
-    remark(remarks, "More columns with rows that disagree")
+    warn_of_labels(remarks, "More columns with rows that disagree")
     if could_be_slides and any(labels[name].level == "patient" for name in remarks):
         log.warning("To keep each slide's own value, load such a column with --level slide.")
     elif remarks:

@@ -9,10 +9,10 @@ import polars as pl
 
 from tilebank.errors import InputError, count, listing
 from tilebank.ingest.labels.condition import Condition
-from tilebank.ingest.labels.keys import Ids, id_columns
-from tilebank.ingest.labels.levels import Rows, report_rows
+from tilebank.ingest.labels.keys import CohortIds, id_columns
+from tilebank.ingest.labels.levels import RowsById, report_rows
 from tilebank.ingest.labels.merge import LabelMerge
-from tilebank.ingest.labels.rows import only, primary_disease, stack_splits, usable_rows
+from tilebank.ingest.labels.rows import filter_rows, primary_disease, stack_splits, usable_rows
 from tilebank.ingest.labels.summary import summarise
 from tilebank.ingest.labels.values import Values, label_columns, label_name, label_names, label_values
 from tilebank.ingest.options import LabelOptions
@@ -38,12 +38,13 @@ def add_labels(bank: Bank, options: LabelOptions) -> pl.DataFrame:
     ymd. `missing` adds words for a missing value, and `keep` takes some off the list. With `ahead`, the table loads
     even if it names none of the cohort's slides so far.
     """
-    cohort, level = cohort_name(options.cohort), options.level
+    cohort = cohort_name(options.cohort)
+    level = options.level
     where = None if options.where is None else Condition(options.where)
     bank.require_writable()
     check_cohort_name(cohort)
     snapshot = bank.refresh()
-    ids = Ids(snapshot.find(Slide, cohort=cohort))
+    ids = CohortIds(snapshot.find(Slide, cohort=cohort))
     table = stack_splits(read_table(options.table, sheet=options.sheet), ids.known["slide"], ids.known["patient"])
     table = replace(table, missing=as_list(options.missing), keep=as_list(options.keep))
     keyed_by = id_columns(table, ids, options.id_column, level)
@@ -54,19 +55,20 @@ def add_labels(bank: Bank, options: LabelOptions) -> pl.DataFrame:
     names = label_names(table, keyed_by.values(), as_list(options.columns), snapshot.models)
     values = label_values(table, names, options.dates)
     if where:
-        kept = _wanted(where, table, keyed_by, ids, values, cohort, snapshot.models, options.dates)
+        kept = _rows_meeting(where, table, keyed_by, ids, values, cohort, snapshot.models, options.dates)
         places = kept.arg_true().to_list()
-        table, values = only(table, kept), {name: [cells[at] for at in places] for name, cells in values.items()}
+        table = filter_rows(table, kept)
+        values = {name: [cells[at] for at in places] for name, cells in values.items()}
 
     assigned = _assignments(table, keyed_by, ids)
-    ids = Ids([replace(s, patient_id=assigned[s.slide_id]) if s.slide_id in assigned else s for s in ids.slides])
+    ids = CohortIds([replace(s, patient_id=assigned[s.slide_id]) if s.slide_id in assigned else s for s in ids.slides])
     keys = {at: ids.keys(table.frame[column], at) for at, column in keyed_by.items()}
     if ids.slides and not sum(ids.report(table, keyed_by[at], at, keys[at]) for at in keys) and not options.ahead:
         raise ids.no_match(table, cohort, *next(iter(keyed_by.items())))
     if empty := [name for name, cells in values.items() if not any(cells)]:
         log.info(f"{count(len(empty), 'column')} without any value: {listing(empty, 3)}.")
     values = {name: cells for name, cells in values.items() if any(cells)}
-    rows = {at: Rows(at, own) for at, own in keys.items() if level in (None, at)}
+    rows = {at: RowsById(at, own) for at, own in keys.items() if level in (None, at)}
     barcodes = ids.barcodes(table.frame[keyed_by["slide"]]) if "slide" in keys else {}
 
     merge = LabelMerge(snapshot, cohort, values, rows, options.clear)
@@ -98,6 +100,7 @@ def add_labels(bank: Bank, options: LabelOptions) -> pl.DataFrame:
 
 
 def _read_as_missing(table: Table, column: str, values: Values) -> Counter[str]:
+    """Count the words in a column that were read as missing values."""
     if None not in values:
         return Counter()
     return Counter(
@@ -105,11 +108,11 @@ def _read_as_missing(table: Table, column: str, values: Values) -> Counter[str]:
     )
 
 
-def _wanted(
+def _rows_meeting(
     where: Condition,
     table: Table,
     keyed_by: Mapping[str, str],
-    ids: Ids,
+    ids: CohortIds,
     loaded: Mapping[str, Values],
     cohort: str,
     models: Collection[str],
@@ -119,21 +122,22 @@ def _wanted(
     every = {column: label_name(column, models) for column in label_columns(table.frame.columns, keyed_by.values())}
     further = [column for column, name in every.items() if name in where.words and name not in loaded]
     values = {name: cells for name, cells in loaded.items() if name in where.words}
-    values |= label_values(table, label_names(table, (), further, models), dates) if further else {}
+    if further:
+        values |= label_values(table, label_names(table, (), further, models), dates)
     fixed: dict[str, Any] = {"cohort": [cohort] * len(table.rows)}
     for level, column in keyed_by.items():
         fixed[f"{level}_id"] = [row[0] if row else None for row in ids.keys(table.frame[column], level)]
         if (name := label_name(column, ())) not in values and name in where.words:
             fixed[name] = table.frame[column]
-    frames = (pl.DataFrame(each, dict.fromkeys(each, pl.String)) for each in (fixed, values))
-    kept = where.holds(next(frames), next(frames), list(every.values()))
+    id_frame, label_frame = (pl.DataFrame(each, dict.fromkeys(each, pl.String)) for each in (fixed, values))
+    kept = where.holds(id_frame, label_frame, list(every.values()))
     if not kept.any():
         raise InputError(f"None of the {count(len(kept), 'row')} of {table.name} meets the condition. Check --where.")
     log.info(f"The condition keeps {kept.sum():,} of {count(len(kept), 'row')}.")
     return kept
 
 
-def _assignments(table: Table, keyed_by: Mapping[str, str], ids: Ids) -> dict[str, str]:
+def _assignments(table: Table, keyed_by: Mapping[str, str], ids: CohortIds) -> dict[str, str]:
     """The patient of each stored slide, where the table has a column of each."""
     if len(keyed_by) < 2:
         return {}

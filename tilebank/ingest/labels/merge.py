@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from tilebank.errors import listing
-from tilebank.ingest.labels.levels import Label, Rows, plain, varies_by_slide
+from tilebank.ingest.labels.levels import Label, RowsById, varies_by_slide, without_zero_decimals
 from tilebank.ingest.labels.values import Values
 from tilebank.output.progress import log
 from tilebank.store.records import Column, Event, Slide, SlideLabels
@@ -17,7 +17,7 @@ class LabelMerge:
     """One table's labels on top of one version. With `clear`, a cell without a value takes away the stored one."""
 
     def __init__(
-        self, snapshot: Snapshot, cohort: str, values: Mapping[str, Values], rows: Mapping[str, Rows], clear: bool
+        self, snapshot: Snapshot, cohort: str, values: Mapping[str, Values], rows: Mapping[str, RowsById], clear: bool
     ) -> None:
         self.snapshot, self.cohort, self.rows, self.clear = snapshot, cohort, rows, clear
         self.levels = {column.name: column.level for column in snapshot.find(Column)}
@@ -49,7 +49,7 @@ class LabelMerge:
         return {s: p for frame in (waiting, slides) for s, p in frame["slide_id", "patient_id"].rows()} | self._listed
 
     @cached_property
-    def _families(self) -> dict[str, list[str]]:
+    def _slides_by_patient(self) -> dict[str, list[str]]:
         """The slides of each patient who has several."""
         slides = defaultdict(list)
         for slide, patient in self._patient_of.items():
@@ -57,7 +57,7 @@ class LabelMerge:
         return {patient: own for patient, own in slides.items() if len(own) > 1}
 
     def _at_its_level(self, name: str, cells: Values) -> Label:
-        """Only a table with ids of both levels leaves a choice."""
+        """A column as a label of patients or of slides. Only a table with ids of both levels leaves a choice."""
         if len(self.rows) == 1:
             return next(iter(self.rows.values())).label(cells)
         if self.levels.get(name) == "slide":
@@ -68,9 +68,9 @@ class LabelMerge:
             return label
         by_slide = self.rows["slide"].label(cells)
         lacks_patients = not label.values and not label.conflicts
-        return (
-            by_slide if lacks_patients or varies_by_slide(earlier | by_slide.values, self._families.values()) else label
-        )
+        if lacks_patients or varies_by_slide(earlier | by_slide.values, self._slides_by_patient.values()):
+            return by_slide
+        return label
 
     def _of_other_slides(self, name: str, label: Label) -> dict[str, str]:
         """What is stored for the slides that the table does not list, if it says otherwise of several patients.
@@ -79,13 +79,23 @@ class LabelMerge:
         """
         if name not in self.levels or self.clear:
             return {}
-        held = {p: values[name] for p in self._families if name in (values := self.stored["patient"].get(p, {}))}
-        if sum(plain(label.values.get(patient, value)) != plain(value) for patient, value in held.items()) < 2:
+        stored = self.stored["patient"]
+        held = {
+            patient: stored[patient][name] for patient in self._slides_by_patient if name in stored.get(patient, {})
+        }
+        differing = sum(
+            without_zero_decimals(label.values.get(patient, value)) != without_zero_decimals(value)
+            for patient, value in held.items()
+        )
+        if differing < 2:
             return {}
-        return {s: value for p, value in held.items() for s in self._families[p] if s not in self._listed}
+        return {s: value for p, value in held.items() for s in self._slides_by_patient[p] if s not in self._listed}
 
     def events(self, owners: Mapping[str, str], barcodes: Mapping[str, str]) -> Iterator[Event]:
-        """`owners` has the patients of slides that are not stored, and `barcodes` a stored slide of each barcode."""
+        """Yield the records that store the labels.
+
+        `owners` has the patients of slides that are not stored, and `barcodes` a stored slide of each barcode.
+        """
         self.changed.clear()
         self.kept.clear()
         yield from to_slide_level(self.snapshot, self.moved, but_in=self.cohort)
@@ -111,7 +121,7 @@ class LabelMerge:
                 if new is None and not self.clear:
                     row[name] = old
                     self.kept[name] += 1
-                elif new is not None and plain(new) == plain(old) and not self.clear:
+                elif new is not None and without_zero_decimals(new) == without_zero_decimals(old) and not self.clear:
                     row[name] = min(old, new, key=len)
                 else:
                     self.changed[name] += 1
@@ -141,6 +151,7 @@ class LabelMerge:
             log.warning(f"Slides keep their own value where their patient has another: {tally(unlike)}.")
 
     def _unlike_their_patients(self) -> Counter[str]:
+        """For each label, how many slides have another value than their patient."""
         unlike: Counter[str] = Counter()
         for name, label in self.labels.items():
             if self.levels.get(name) == "slide" or name in self.moved:
@@ -150,5 +161,5 @@ class LabelMerge:
                         given.get(level, {}).get(key) or self.stored[level].get(key, {}).get(name)
                         for level, key in (("slide", slide), ("patient", patient))
                     )
-                    unlike[name] += bool(own and theirs and plain(own) != plain(theirs))
-        return +unlike
+                    unlike[name] += bool(own and theirs and without_zero_decimals(own) != without_zero_decimals(theirs))
+        return +unlike  # without the counts of zero

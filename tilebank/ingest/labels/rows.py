@@ -6,7 +6,7 @@ from dataclasses import replace
 import polars as pl
 
 from tilebank.errors import InputError, count, listing
-from tilebank.ingest.labels.keys import Ids
+from tilebank.ingest.labels.keys import CohortIds
 from tilebank.ingest.tables.read import PATIENT_COLUMNS, SLIDE_COLUMNS, Table
 from tilebank.ingest.tables.rewritten_ids import NumberIds
 from tilebank.names import identifier, tcga_patient
@@ -25,7 +25,7 @@ _FLAGS = dict.fromkeys(("true", "yes", "1"), _PRIMARY) | dict.fromkeys(("false",
 _KINDS = {"primary": _PRIMARY} | dict.fromkeys(("prior primary", "synchronous primary", "subsequent primary"), _OTHER)
 
 
-def only(table: Table, kept: pl.Series) -> Table:
+def filter_rows(table: Table, kept: pl.Series) -> Table:
     """The table with the rows where `kept` is true."""
     if kept.all():
         return table
@@ -33,7 +33,7 @@ def only(table: Table, kept: pl.Series) -> Table:
 
 
 def stack_splits(table: Table, slides: Collection[str], patients: Collection[str]) -> Table:
-    """CLAM saves a split as lists of slides side by side, and MCAT as lists of patients. That is one label, `split`.
+    """Turn lists of ids side by side into one label, `split`. CLAM lists slides so, and MCAT patients.
 
     `slides` and `patients` are the stored ids, which tell whose lists they are.
     """
@@ -54,8 +54,8 @@ def stack_splits(table: Table, slides: Collection[str], patients: Collection[str
     return Table(table.name, frame, stacked["row"].to_list())
 
 
-def usable_rows(table: Table, keyed_by: Mapping[str, str], ids: Ids, snapshot: Snapshot, cohort: str) -> Table:
-    """Without the rows that have no id, and those of forgotten patients."""
+def usable_rows(table: Table, keyed_by: Mapping[str, str], ids: CohortIds, snapshot: Snapshot, cohort: str) -> Table:
+    """The table without the rows that have no id, and without those of forgotten patients."""
     usable = table.frame.select(pl.any_horizontal(table.frame[c].is_not_null() for c in keyed_by.values())).to_series()
     if blank := [row for row, ok in zip(table.rows, usable, strict=True) if not ok]:
         log.warning(f"Left out for an empty {' and '.join(keyed_by.values())}: row {listing(blank, 10)}.")
@@ -64,24 +64,26 @@ def usable_rows(table: Table, keyed_by: Mapping[str, str], ids: Ids, snapshot: S
         patient, slide = (key, None) if level == "patient" else (tcga_patient(key), key)
         return snapshot.is_forgotten(cohort, patient_id=patient, slide_id=slide)
 
-    for level, column in keyed_by.items() if snapshot.forgotten else ():
-        rows = ids.keys(table.frame[column], level)
-        meant = ([name for key in row for name in ids.spellings(key, level)] for row in rows)
-        usable &= pl.Series([not any(is_forgotten(level, name) for name in names) for names in meant])
+    if snapshot.forgotten:
+        for level, column in keyed_by.items():
+            rows = ids.keys(table.frame[column], level)
+            meant = ([name for key in row for name in ids.spellings(key, level)] for row in rows)
+            usable &= pl.Series([not any(is_forgotten(level, name) for name in names) for names in meant])
     if gone := len(usable) - len(blank) - int(usable.sum()):
         log.warning(f"Skipped {count(gone, 'row')} of forgotten patients.")
     if not usable.any():
         raise InputError(f"{table.name} has no row left to load. Check its {listing(keyed_by.values())}.")
-    return only(table, usable)
+    return filter_rows(table, usable)
 
 
 def primary_disease(table: Table, ids: Sequence[str], asked: Collection[str]) -> Table:
-    """Without the rows that the GDC adds for a patient's earlier cancers, recurrences and metastases.
+    """The table without the rows that the GDC adds for earlier cancers, recurrences and metastases.
 
     A patient with no row marked as primary keeps the unmarked ones. One who has only rows of other tumours keeps what
     these say of the patient. Nothing is left out if the user's own condition reads the marks: `asked` has its words.
     """
-    flag, kind = table.find(*_IS_PRIMARY), table.find(*_CLASSIFICATION)
+    flag = table.find(*_IS_PRIMARY)
+    kind = table.find(*_CLASSIFICATION)
     marks = [column for column in (flag, kind) if column]
     if not marks or any(identifier(column) in asked for column in marks):
         return table
@@ -89,7 +91,8 @@ def primary_disease(table: Table, ids: Sequence[str], asked: Collection[str]) ->
     rank = [_FLAGS.get(f or "", _KINDS.get(k or "", _UNMARKED)) for f, k in zip(flags, kinds, strict=True)]
     patient = table.frame[ids[0]]
     ranks = pl.DataFrame({"id": patient, "rank": rank}).with_columns(best=pl.max("rank").over("id"))
-    kept, others = ranks["rank"] == ranks["best"], ranks["best"] == _OTHER
+    kept = ranks["rank"] == ranks["best"]
+    others = ranks["best"] == _OTHER
     if left := len(kept) - int(kept.sum()):
         log.info(
             f"Reading the primary disease, as {marks[0]} marks it: {count(left, 'row')} of other tumours left out. "
@@ -103,4 +106,4 @@ def primary_disease(table: Table, ids: Sequence[str], asked: Collection[str]) ->
         )
         columns = [c for c in table.frame.columns if c.lower().startswith(_OF_A_DIAGNOSIS) and c not in {*marks, *ids}]
         table = replace(table, frame=table.frame.with_columns(table.frame[c].set(others, None) for c in columns))
-    return only(table, kept)
+    return filter_rows(table, kept)

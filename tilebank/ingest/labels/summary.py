@@ -10,7 +10,7 @@ import polars as pl
 from tilebank.dates import read_dates
 from tilebank.errors import listing
 from tilebank.ingest.labels.levels import Label
-from tilebank.ingest.labels.values import remark
+from tilebank.ingest.labels.values import warn_of_labels
 from tilebank.names import NUMBER
 
 MAX_CLASSES = 12  # that the summary spells out
@@ -38,8 +38,8 @@ def summarise(labels: Mapping[str, Label], read_as_missing: Mapping[str, Counter
         shown = _show(classes) if len(classes) <= MAX_CLASSES else f"{len(classes)} different values"
         known = len(label.values)
         rows.append((name, label.level, kind, known, len(label.ids) - known, shown, _show(read_as_missing[name])))
-    remark(strays, "More columns with stray words")
-    remark(twins, "More columns with near-equal spellings")
+    warn_of_labels(strays, "More columns with stray words")
+    warn_of_labels(twins, "More columns with near-equal spellings")
     return pl.DataFrame(rows, SCHEMA, orient="row")
 
 
@@ -55,6 +55,7 @@ def _show(tally: Counter[str]) -> str | None:
 
 
 def _near_equal(words: list[str]) -> list[str]:
+    """The groups of words that differ only in case, spaces or punctuation, each as a phrase."""
     alike: dict[str, list[str]] = {}
     for word in words:
         folded = re.sub(r"[\s_]|(?<=[^\W\d])-(?=\w)|\.$", "", unicodedata.normalize("NFKC", word).casefold())

@@ -12,7 +12,7 @@ Values = list[str | None]
 MAX_REMARKS = 20  # of one kind, however many columns there are
 
 
-def remark(remarks: Mapping[str, str], rest: str) -> None:
+def warn_of_labels(remarks: Mapping[str, str], rest: str) -> None:
     """Warn of each label in `remarks`. Beyond the first few, they are only listed after the words `rest`."""
     for text in list(remarks.values())[:MAX_REMARKS]:
         log.warning(text)
@@ -21,12 +21,13 @@ def remark(remarks: Mapping[str, str], rest: str) -> None:
 
 
 def label_name(column: str, models: Collection[str]) -> str:
+    """A column's name in SQL. It ends in `_label` where a fixed column or a model has that name."""
     name = identifier(column)
     return f"{name}_label" if name in RESERVED or name in models else name
 
 
 def label_columns(columns: Iterable[str], ids: Collection[str]) -> list[str]:
-    """Without the ids, and without what only numbers the rows."""
+    """The columns that can be labels: not the ids, and not what only numbers the rows."""
     return [c for c in columns if c not in ids and c != "column_1" and any(map(str.isalnum, c))]
 
 
@@ -49,7 +50,8 @@ def label_names(table: Table, ids: Collection[str], chosen: Sequence[str], model
 def label_values(table: Table, names: Mapping[str, str], order: str | None) -> dict[str, Values]:
     """Each label's value in each row. Dates become ISO where they leave no doubt, or where `order` settles it."""
     values: dict[str, Values] = {name: table.values(column).to_list() for name, column in names.items()}
-    rewritten, doubts = [], {}
+    rewritten = []
+    doubts = {}
     for name, cells in values.items():
         if not (dates := read_dates(filter(None, cells), order)):
             continue
@@ -69,5 +71,5 @@ def label_values(table: Table, names: Mapping[str, str], order: str | None) -> d
             rewritten.append(f"{name} ({earliest} as {iso[earliest]})")
     if rewritten:
         log.info(f"Dates are stored with the year first: {listing(rewritten, MAX_REMARKS)}.")
-    remark(doubts, "More dates in doubt")
+    warn_of_labels(doubts, "More dates in doubt")
     return values

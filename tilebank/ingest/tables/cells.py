@@ -16,7 +16,7 @@ import polars as pl
 from tilebank.errors import InputError
 from tilebank.ingest.tables.grid import CellGrid, require_size, too_large
 from tilebank.ingest.tables.header import HEADER_WITHIN, has_numbers, id_header
-from tilebank.ingest.tables.unpacking import TableFile, within
+from tilebank.ingest.tables.unpacking import TableFile, require_unpacked_size
 from tilebank.ingest.tables.workbooks import cell_text, tidy
 from tilebank.output.spreadsheets import unescape_formulas
 
@@ -40,7 +40,7 @@ def text_grid(file: TableFile) -> CellGrid:
 
 
 def text_lines(file: TableFile) -> Iterator[str]:
-    """Its lines, with their ends."""
+    """A text file's lines, with their ends. Anything but UTF-8 is refused."""
     advice = 'Save it as "CSV UTF-8" or as XLSX.'
     text = io.TextIOWrapper(io.BytesIO(file.data), "utf-8-sig", newline="")
     try:
@@ -58,10 +58,13 @@ def text_lines(file: TableFile) -> Iterator[str]:
 
 
 def _separator(file: TableFile) -> str:
-    sample, size = [], 0
+    """The separator that fits a file's first lines best."""
+    sample = []
+    size = 0
     for line in islice(text_lines(file), 4 * HEADER_WITHIN):
         sample.append(line[:_SAMPLE])
-        if (size := size + len(line)) > _SAMPLE and len(sample) > 8:
+        size += len(line)
+        if size > _SAMPLE and len(sample) > 8:
             break
 
     def split(separator: str) -> list[list[str]]:
@@ -82,7 +85,7 @@ def _separator(file: TableFile) -> str:
 
 
 def _rows(file: TableFile, separator: str) -> Iterator[list[str]]:
-    """The csv module is lenient with quotes. That is harmless within a line, but must not swallow the next ones."""
+    """Split lines into cells. A stray quote is harmless within a line, but is refused if it swallows the next."""
     taken: list[str] = []
 
     def lines() -> Iterator[str]:
@@ -110,7 +113,7 @@ def _rows(file: TableFile, separator: str) -> Iterator[list[str]]:
 
 
 def _lacks_corner(top: list[list[str]], grid: CellGrid) -> bool:
-    """Whether R wrote it: each row starts with its name, for which the header has no cell."""
+    """Whether R wrote the table: each row starts with its name, for which the header has no cell."""
     if len(top) < 2 or len(top[0]) < 2 or not all(top[0]) or top[0][0].startswith("#"):
         return False
     below = np.flatnonzero(grid.filled())[1:]
@@ -130,7 +133,7 @@ def parquet_grid(file: TableFile) -> CellGrid:
         groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
         rows = sum(group.num_rows for group in groups)
         require_size(file.path, rows, footer.num_columns, rows * footer.num_columns)
-        within(file.path, sum(group.total_byte_size for group in groups), file.most)
+        require_unpacked_size(file.path, sum(group.total_byte_size for group in groups), file.most)
         # As dictionaries, texts are held once, however often they recur.
         texts = [n for n in range(footer.num_columns) if footer.schema.column(n).physical_type == "BYTE_ARRAY"]
         reader = parquet.ParquetFile(pa.BufferReader(file.data), read_dictionary=texts)
@@ -139,21 +142,22 @@ def parquet_grid(file: TableFile) -> CellGrid:
         require_size(file.path, cells=values)  # those in lists count too
         table = reader.read(use_threads=False)
         table.validate(full=True)
-        within(file.path, sum(_spelt_out(part) for column in table.columns for part in column.chunks), file.most)
+        expanded = sum(_expanded_bytes(part) for column in table.columns for part in column.chunks)
+        require_unpacked_size(file.path, expanded, file.most)
         return frame_grid(str(file.path), pl.DataFrame(table.replace_schema_metadata()))
     except (pa.ArrowException, OSError, ValueError, pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise InputError(f"{file.path} is not a whole Parquet file ({error}). Save it again.") from error
 
 
-def _spelt_out(array: Any) -> int:
+def _expanded_bytes(array: Any) -> int:
     """The bytes of an Arrow array, with each use of a dictionary's entry counted."""
     import pyarrow as pa
     from pyarrow import compute
 
     if pa.types.is_struct(array.type):
-        return sum(map(_spelt_out, array.flatten()))
+        return sum(map(_expanded_bytes, array.flatten()))
     if hasattr(array, "values"):
-        return _spelt_out(array.values)
+        return _expanded_bytes(array.values)
     if pa.types.is_dictionary(array.type):
         return compute.sum(compute.binary_length(array.dictionary).take(array.indices)).as_py() or 0
     return array.nbytes

@@ -10,7 +10,9 @@ import polars as pl
 
 from tilebank.errors import InputError
 
-MAX_ROWS, MAX_COLUMNS, MAX_CELLS = 20_000_000, 250_000, 200_000_000
+MAX_ROWS = 20_000_000
+MAX_COLUMNS = 250_000
+MAX_CELLS = 200_000_000
 _BATCH = 1 << 18  # cells
 
 
@@ -19,6 +21,7 @@ def too_large(name: object, what: str) -> InputError:
 
 
 def require_size(name: object, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
+    """Refuse a table with more rows, columns or cells than the limits."""
     for number, most, what in (
         (rows, MAX_ROWS, "rows"),
         (columns, MAX_COLUMNS, "columns"),
@@ -37,7 +40,8 @@ class CellGrid:
 
     @classmethod
     def of(cls, name: object, rows: Iterable[Sequence[str]]) -> "CellGrid":
-        batches, widths = [], array("q", [0])
+        batches = []
+        widths = array("q", [0])
         waiting: list[str] = []
 
         def pack() -> None:
@@ -59,7 +63,7 @@ class CellGrid:
         return len(self.bounds) - 1
 
     def row(self, index: int) -> list[str]:
-        """Its cells, with `""` for an empty one."""
+        """One row's cells, with `""` for an empty one."""
         start, end = self.bounds[index : index + 2]
         return [cell or "" for cell in self.cells.slice(start, end - start).to_list()]
 
@@ -75,6 +79,7 @@ class CellGrid:
         return self._filled_before[ends] - self._filled_before[np.minimum(starts + after, ends)]
 
     def rows_holding(self, text: str) -> np.ndarray:
+        """The indices of the rows that have a cell equal to `text`."""
         return np.unique(np.searchsorted(self.bounds, (self.cells == text).arg_true().to_numpy(), "right") - 1)
 
     def columns(self, rows: np.ndarray, positions: Sequence[int]) -> Iterator[pl.Series]:

@@ -21,7 +21,8 @@ MISSING = (
     *("#N/A", "#NULL!", "#DIV/0!", "#VALUE!", "#REF!", "#NUM!", "#NAME?"),
 )
 HEADER_WITHIN = 50  # rows
-_NUMBER, _PUNCTUATION = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?"), re.compile(r"[\W_]")
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_PUNCTUATION = re.compile(r"[\W_]")
 
 
 def bare(name: str) -> str:
@@ -52,21 +53,22 @@ def id_header(rows: Sequence[list[str]]) -> int | None:
         if is_comment(row) or sum(map(bool, row)) < 2 or has_numbers(row):
             continue
         for at, cell in enumerate(row):
-            if bare(cell) in ID_COLUMNS and not (bare(cell) in _ALSO_VALUES and _is_value(top, index, at)):
+            if bare(cell) in ID_COLUMNS and not (bare(cell) in _ALSO_VALUES and _is_column_value(top, index, at)):
                 return index
     return None
 
 
-def _is_value(rows: Sequence[list[str]], index: int, at: int) -> bool:
+def _is_column_value(rows: Sequence[list[str]], index: int, at: int) -> bool:
+    """Whether a cell such as `case` is a value of its column, rather than the column's name."""
     row = rows[index]
     if any(other[at : at + 1] == [row[at]] and other != row for other in rows):
         return True
     # Under a row that could be the header, only what looks like ids below makes it a name.
-    headed = any(not is_comment(above) and _names(above) >= _names(row) for above in rows[:index])
+    headed = any(not is_comment(above) and _count_names(above) >= _count_names(row) for above in rows[:index])
     return headed and not any(has_digit(below[at]) for below in rows[index + 1 :] if len(below) > at)
 
 
-def _names(row: list[str]) -> int:
+def _count_names(row: list[str]) -> int:
     return len(set(row) - {""})
 
 
@@ -77,7 +79,7 @@ def find_header(name: str, top: list[list[str]]) -> tuple[int, list[str]]:
     if last >= 0 and by_id is None and not ID_COLUMNS.isdisjoint(map(bare, top[last])):  # written as a comment
         top = [*top[:last], [top[last][0].lstrip("# "), *top[last][1:]], *top[last + 1 :]]
         by_id = id_header(top)
-    named = [0 if is_comment(row) else _names(row) for row in top]
+    named = [0 if is_comment(row) else _count_names(row) for row in top]
     if not any(named):
         raise InputError(f"{name} is empty. Export the table again.")
     header = next(index for index, cells in enumerate(named) if cells > max(named) / 2)

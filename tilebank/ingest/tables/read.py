@@ -26,13 +26,14 @@ from tilebank.ingest.tables.workbooks import read_sheets
 from tilebank.output.progress import log
 
 MAX_UNWRITTEN = 20_000_000  # cells that short rows leave out
-_POSITIVE, _NEGATIVE = r"^(\(?[1-4]?\++(/-)?\)?|pos(\.|itive?)?)$", r"^(0|neg(\.|ative?)?)$"
+_POSITIVE = r"^(\(?[1-4]?\++(/-)?\)?|pos(\.|itive?)?)$"
+_NEGATIVE = r"^(0|neg(\.|ative?)?)$"
 _MINUS = "\N{MINUS SIGN}"
 _NUMERAL = re.compile(rf"[-{_MINUS}]?[\d.,\s]+")
 MAX_REMARKS = 20  # on the numbers of one table
 
 
-class _Scan(NamedTuple):
+class _ColumnScan(NamedTuple):
     """Where a column's values are missing, and whether any has a comma, a space or a minus sign as numbers may."""
 
     missing: np.ndarray
@@ -41,7 +42,7 @@ class _Scan(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
-    """Every column of `frame` is trimmed text, null where the cell is empty. `rows` has their numbers in the file."""
+    """A table that was read. `frame` holds trimmed text, null where empty, and `rows` the file's row numbers."""
 
     name: str
     frame: pl.DataFrame
@@ -61,6 +62,7 @@ class Table:
         return {bare(name): name for name in reversed(names)} | dict(zip(names, names, strict=True))
 
     def require(self, *names: str) -> str:
+        """The column that `find` gives. A table without one is refused."""
         if column := self.find(*names):
             return column
         wanted = " or ".join(map(repr, names[:3]))
@@ -72,7 +74,8 @@ class Table:
 
     def text(self, column: str) -> pl.Series:
         """A column as typed, with null for missing values."""
-        cells, missing = self.frame[column], self._scan(column).missing
+        cells = self.frame[column]
+        missing = self._scan(column).missing
         return cells.set(pl.Series(missing), None) if missing.sum() > cells.null_count() else cells
 
     def values(self, column: str) -> pl.Series:
@@ -95,17 +98,18 @@ class Table:
         return set()
 
     @cached_property
-    def _scans(self) -> dict[str, _Scan]:
+    def _scans(self) -> dict[str, _ColumnScan]:
         return {}
 
     @cached_property
     def _batches(self) -> dict[str, list[str]]:
         """The columns that are scanned along with each: a call of polars costs as much as thousands of cells."""
-        names, step = self.frame.columns, max(1, 100_000 // max(1, self.frame.height))
+        names = self.frame.columns
+        step = max(1, 100_000 // max(1, self.frame.height))
         batches = (names[first : first + step] for first in range(0, len(names), step))
         return {name: batch for batch in batches for name in batch}
 
-    def _scan(self, column: str) -> _Scan:
+    def _scan(self, column: str) -> _ColumnScan:
         if column not in self._scans:
             names = self._batches[column]
             cells = pl.concat([self.frame[name].cast(pl.String) for name in names], rechunk=True)
@@ -121,7 +125,7 @@ class Table:
                 means_negative = by_column(folded == "+").any(1) | (positive & ~negative)
                 missing = missing & ~(dashes & np.reshape(means_negative, (-1, 1)))
             marks = by_column(cells.str.contains(rf"[,{_MINUS}]|\d\s\d")) & ~missing
-            self._scans.update(zip(names, map(_Scan, missing, marks.any(1)), strict=True))
+            self._scans.update(zip(names, map(_ColumnScan, missing, marks.any(1)), strict=True))
         return self._scans[column]
 
     def numbers(self, column: str) -> pl.Series:
@@ -175,6 +179,7 @@ def _plain_numbers(typed: list[str]) -> tuple[dict[str, str], str | None]:
 
 
 def _folded(words: Collection[str]) -> set[str]:
+    """Words in lower case and without square brackets."""
     return {word.lower().strip("[]") for word in words}
 
 
@@ -186,7 +191,8 @@ def _top(grid: CellGrid) -> list[list[str]]:
 
 def _sheet_grid(file: TableFile) -> CellGrid:
     """The named sheet, or else the first that has an id column, or else the first that is not empty."""
-    chosen, grid = "", CellGrid.of(file.path, [])
+    chosen = ""
+    grid = CellGrid.of(file.path, [])
     with closing(read_sheets(file.path, file.data, file.size, file.sheet)) as sheets:
         names = next(sheets)
         for name, rows in zip(names, sheets, strict=False):
@@ -202,12 +208,13 @@ def _sheet_grid(file: TableFile) -> CellGrid:
 
 
 def _assemble(name: str, grid: CellGrid, *, is_frame: bool = False) -> Table:
-    """A frame's header is its first row, and has no number."""
+    """Build a table from its header and data rows. A frame's header is its first row, and has no number."""
     at, header = (0, grid.row(0)) if is_frame else find_header(name, _top(grid))
     rows = data_rows(name, grid, at, header, is_frame=is_frame)
     if not len(rows):
         raise InputError(f"{name} has a header but no rows. Export the table again.")
-    if len(longer := rows[grid.filled(after=len(header))[rows] > 0]):
+    longer = rows[grid.filled(after=len(header))[rows] > 0]
+    if len(longer):
         raise InputError(
             f"{name}, row {longer[0] + 1} has more cells than the header in row {at + 1}. "
             "Name every column, and quote values that hold the separator."
@@ -223,4 +230,5 @@ def _assemble(name: str, grid: CellGrid, *, is_frame: bool = False) -> Table:
             first = columns.setdefault(title or f"column_{position}", cells)
             if first is not cells and not first.equals(cells):
                 raise InputError(f"{name} has two different columns named {title!r}. Rename one.")
-    return Table(name, pl.DataFrame(columns), (rows + (not is_frame)).tolist())
+    numbers = rows if is_frame else rows + 1
+    return Table(name, pl.DataFrame(columns), numbers.tolist())

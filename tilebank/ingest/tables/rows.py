@@ -96,8 +96,8 @@ def _is_value(cell: str) -> bool:
     return bool(cell) and cell.lower().strip("[]") not in _MISSING
 
 
-class _Judge:
-    """Rows under one header, cut down to the id columns and the first others."""
+class _RowClassifier:
+    """Tells data rows from the others under one header, by the id columns and the first other columns."""
 
     def __init__(self, grid: CellGrid, at: int, header: list[str], rows: np.ndarray) -> None:
         self.grid, self.at, self.header = grid, at, header
@@ -179,10 +179,16 @@ class _Judge:
         last = rows[1:][-HEADER_WITHIN:]
         cells = self.cells(last)
         for first, row in enumerate(cells):
-            start, above = next(iter(row.values()), ""), rows[: len(rows) - len(last) + first]
+            start = next(iter(row.values()), "")
+            above = rows[: len(rows) - len(last) + first]
             apart = last[first] > above[-1] + 1
             # The less a row stands out by its place and its shape, the more it must read like a sentence.
-            least_words = 5 if len(row) > 1 or len(self.header) == 1 else 2 if apart else 4
+            if len(row) > 1 or len(self.header) == 1:
+                least_words = 5
+            elif apart:
+                least_words = 2
+            else:
+                least_words = 4
             if not (_TOTAL.fullmatch(start) or _NOTE.match(start) or _count_words(start) >= least_words):
                 continue
             columns = self.columns(above[::-1])
@@ -191,6 +197,7 @@ class _Judge:
         return 0
 
     def _is_no_record(self, row: dict[int, str], columns: dict[int, _Column]) -> bool:
+        """Whether a row is a total or a note, rather than a patient's or a slide's record."""
         if not row:
             return False
         first, start = next(iter(row.items()))
@@ -215,7 +222,8 @@ class _Judge:
         marked = starts.str.contains(r"^(#+ +\p{L}|##|#\p{L}+ )").fill_null(False).to_numpy()
         if not marked.any() or marked.all() or marked.sum() > 1000:
             return []
-        columns, found = self.columns(rows[~marked]), rows[marked]
+        columns = self.columns(rows[~marked])
+        found = rows[marked]
         return [
             index
             for index, row in zip(found, self.cells(found), strict=True)
@@ -227,7 +235,8 @@ class _Judge:
         title = next((self.header[at] for at in [*self.keys, *self.positions] if bare(self.header[at])), None)
         if title is None or is_number(title):
             return []
-        found, names = _copies(self.grid, rows, [self.at]), [bare(cell) for cell in _trimmed(self.header)]
+        found = _copies(self.grid, rows, [self.at])
+        names = [bare(cell) for cell in _trimmed(self.header)]
         holding = np.setdiff1d(self.grid.rows_holding(title), found)
         holding = holding[np.isin(holding, rows, kind="table")]
         for index in holding:
@@ -247,20 +256,24 @@ class _Judge:
 
     def _heads(self, index: int, rows: np.ndarray) -> bool:
         """Whether a row has the id column's name where the others have ids."""
-        [row], columns, key = self.cells([index]), self.columns(rows[rows != index]), self.keys[0]
+        [row] = self.cells([index])
+        columns = self.columns(rows[rows != index])
+        key = self.keys[0]
         if row.get(key) != self.header[key] or len(row) < 2 or not columns[key].is_no_id(row[key]):
             return False
         return not any(columns[at].holds(cell) for at, cell in row.items())
 
 
 def _trimmed(row: list[str]) -> list[str]:
+    """A row without its empty cells at the end."""
     return row[: max((at + 1 for at, cell in enumerate(row) if cell), default=0)]
 
 
 def data_rows(name: str, grid: CellGrid, at: int, header: list[str], *, is_frame: bool = False) -> np.ndarray:
     """The indices of the rows that hold data, under the header in row `at`. Says which others it passes over."""
     rows = np.flatnonzero(grid.filled())
-    above, rows = rows[rows < at], rows[rows > at]
+    above = rows[rows < at]
+    rows = rows[rows > at]
     if not len(rows):
         return rows
     if len(above):
@@ -268,28 +281,29 @@ def data_rows(name: str, grid: CellGrid, at: int, header: list[str], *, is_frame
 
     def pass_over(found: Sequence[int] | np.ndarray, what: str) -> np.ndarray:
         if len(found):
-            numbers = listing(index + (not is_frame) for index in found)
+            numbers = listing(index if is_frame else index + 1 for index in found)
             start = next(filter(None, grid.row(found[0])))[:40]
             log.warning(f"{name}: not read as data, {what}: row {numbers} ({start!r}).")
         return rows[~np.isin(rows, found)]
 
-    judge = _Judge(grid, at, header, rows)
+    classifier = _RowClassifier(grid, at, header, rows)
     # Each of several joined files brings its own titles and describing rows, so the first file is judged alone.
     second = min((index for index in _copies(grid, rows, [at]) if index > rows[0]), default=len(grid))
-    describing = rows[: judge.count_describing(rows[rows < second])]
+    describing = rows[: classifier.count_describing(rows[rows < second])]
     rows = pass_over(describing, "since it describes the columns")
-    if repeats := judge.repeats(name, rows):
+    if repeats := classifier.repeats(name, rows):
         copies = _copies(grid, rows, [*above, *describing])
         rows = pass_over(np.union1d(repeats, copies).astype(int), "since it repeats the header")
     if len(rows) and not is_frame:
-        rows = pass_over(rows[len(rows) - judge.count_footer(rows) :], "since it is a total or a note")
-        rows = pass_over(judge.comments(rows), "since it is a comment")
+        rows = pass_over(rows[len(rows) - classifier.count_footer(rows) :], "since it is a total or a note")
+        rows = pass_over(classifier.comments(rows), "since it is a comment")
     return rows
 
 
 def _copies(grid: CellGrid, rows: np.ndarray, originals: Sequence[int]) -> list[int]:
-    """Those of `rows` that equal one of the rows `originals`."""
-    found, filled = [], grid.filled()
+    """The indices among `rows` whose cells equal those of a row in `originals`."""
+    found = []
+    filled = grid.filled()
     for original in originals:
         cells = _trimmed(grid.row(original))
         alike = rows[filled[rows] == filled[original]]

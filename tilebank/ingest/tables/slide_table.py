@@ -61,6 +61,7 @@ class SlideTable:
     names: SlideNames = field(default_factory=lambda: SlideNames([]))
 
     def listed_patient(self, slide_id: str) -> str | None:
+        """The patient that the table gives a slide, if any."""
         return next((self.patients[entry] for entry in self.names.naming(slide_id) if entry in self.patients), None)
 
     def patient(self, slide_id: str) -> str:
@@ -78,7 +79,8 @@ class SlideTable:
         slide_ids = list(slide_ids)
         if not self.name or not slide_ids:
             return
-        slides, patients = set(slide_ids), set()
+        slides = set(slide_ids)
+        patients = set()
         if snapshot is not None:
             stored = snapshot.table(Slide).filter(cohort=cohort)
             slides.update(stored["slide_id"])
@@ -106,7 +108,9 @@ def read_slide_table(source: Any) -> SlideTable:
     if source is None or isinstance(source, SlideTable):
         return source or SlideTable()
     table = read_table(source)
-    slides, patients, mpp = table.find(*SLIDE_COLUMNS), patient_column(table), table.find(*MPP_COLUMNS)
+    slides = table.find(*SLIDE_COLUMNS)
+    patients = patient_column(table)
+    mpp = table.find(*MPP_COLUMNS)
     if not slides or not (patients or mpp):
         raise InputError(
             f"{table.name} has the columns {listing(table.frame.columns, 12)}. "

@@ -20,7 +20,8 @@ from tilebank.output.progress import log
 
 MAX_BYTES = 1_000_000_000
 # A packed file may grow to `ALWAYS_UNPACKED` bytes, and beyond that to `MAX_GROWTH` times its size.
-ALWAYS_UNPACKED, MAX_GROWTH = 100_000_000, 500
+ALWAYS_UNPACKED = 100_000_000
+MAX_GROWTH = 500
 MAX_LAYERS = 3  # as in a zip of a .tar.gz
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 PARQUET = (".parquet", ".pq")
@@ -34,7 +35,10 @@ _DAMAGED_ARCHIVE = (*_DAMAGED, zlib.error, lzma.LZMAError, zipfile.BadZipFile, t
 
 @dataclass(frozen=True)
 class TableFile:
-    """`suffix` is that of the table itself, in lower case. `size` counts a workbook's parts unpacked."""
+    """A table's unpacked bytes.
+
+    `suffix` is that of the table itself, in lower case. `size` counts a workbook's parts unpacked.
+    """
 
     path: Path
     suffix: str
@@ -79,11 +83,11 @@ def unpack(path: Path, sheet: str | None = None) -> TableFile:
                 archive = zipfile.ZipFile(io.BytesIO(data))
                 if not {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}.isdisjoint(archive.namelist()):
                     size = sum(part.file_size for part in archive.infolist())
-                    return TableFile(path, suffix, data, within(path, size, most), most, sheet)
+                    return TableFile(path, suffix, data, require_unpacked_size(path, size, most), most, sheet)
                 name, sheet = _choose(path, (part.filename for part in archive.infolist() if part.file_size), sheet)
                 if archive.getinfo(name).flag_bits & 1:
                     raise InputError(f"{path} is locked with a password. Unpack it, and give the table itself.")
-                within(path, archive.getinfo(name).file_size, most)
+                require_unpacked_size(path, archive.getinfo(name).file_size, most)
                 data = _expand(path, partial(archive.open, name), most)
             elif kind == "tar":
                 with tarfile.open(fileobj=io.BytesIO(data), mode="r:") as tar:
@@ -98,7 +102,7 @@ def unpack(path: Path, sheet: str | None = None) -> TableFile:
 
 
 def _packing(data: bytes) -> str | None:
-    """Told by the first bytes, since names lie: a browser unpacks `a.csv.gz`, and pandas puts text in `a.csv.zip`."""
+    """The kind of compression or archive, by the first bytes. Names lie: a browser unpacks `a.csv.gz`."""
     signatures = {
         "gzip": rb"\x1f\x8b",
         "bzip2": rb"BZh\d(1AY&SY|\x17rE8P)",
@@ -120,16 +124,16 @@ def _decompressing(kind: str, data: bytes) -> Any:
 
 
 def _expand(path: Path, opener: Callable[[], Any], most: int) -> bytes:
-    """Measure a stream before holding it, so that one which is too long takes no memory."""
+    """Read a stream whole. It is measured first, so that one which is too long takes no memory."""
     size = 0
     with opener() as stream:
         while block := stream.read(1 << 20):
-            size = within(path, size + len(block), most)
+            size = require_unpacked_size(path, size + len(block), most)
     with opener() as stream:
         return stream.read(size)
 
 
-def within(path: Path, size: int, most: int) -> int:
+def require_unpacked_size(path: Path, size: int, most: int) -> int:
     """Return an unpacked size, or refuse it."""
     if size > most:
         raise InputError(

@@ -18,12 +18,13 @@ from tilebank.errors import InputError, listing
 from tilebank.parallel.pool import Process, WorkerLost
 
 # Memory for any workbook, and for each byte of its unpacked parts.
-ROOM, ROOM_PER_BYTE = 400_000_000, 20
+BASE_MEMORY = 400_000_000
+MEMORY_PER_BYTE = 20
 SILENT_SECONDS = 600
 
 
 def tidy(text: str) -> str:
-    """Composed letters and plain spaces, without the byte order marks that joined files keep."""
+    """Text with composed letters and plain spaces, and without the byte order marks that joined files keep."""
     return unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ").replace("\ufeff", "")
 
 
@@ -39,9 +40,10 @@ def cell_text(value: object) -> str:
 
 def read_sheets(path: Path, data: bytes, size: int, sheet: str | None) -> Generator[Any, None, None]:
     """The names of the sheets to read, the visible first; then the rows of each. `size` is the unpacked size."""
-    process, names = Process({"MALLOC_ARENA_MAX": "1"}, SILENT_SECONDS), None
+    process = Process({"MALLOC_ARENA_MAX": "1"}, SILENT_SECONDS)
+    names = None
     try:
-        for kind, value in process.messages(partial(_serve, path, data, ROOM + ROOM_PER_BYTE * size, sheet)):
+        for kind, value in process.messages(partial(_serve, path, data, BASE_MEMORY + MEMORY_PER_BYTE * size, sheet)):
             if kind == "error":
                 raise value
             if kind == "item":
@@ -54,14 +56,16 @@ def read_sheets(path: Path, data: bytes, size: int, sheet: str | None) -> Genera
 
 
 def _too_sparse(path: Path, sheet: str | None) -> InputError:
+    where = f"{path}, sheet {sheet!r}," if sheet else str(path)
     return InputError(
-        f"{path}{f', sheet {sheet!r},' if sheet else ''} takes more memory than the limit for a workbook of its size. "
+        f"{where} takes more memory than the limit for a workbook of its size. "
         "It is damaged, or has a stray cell far from the table, which Ctrl+End finds. "
         "Delete that, or copy the table into a new file."
     )
 
 
 def _serve(path: Path, data: bytes, room: int, sheet: str | None) -> Generator[Any, None, None]:
+    """Yield the sheets' names and then each one's rows. Runs in the child process, within `room` bytes."""
     from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # what Rust says of a crash is no use to the user

@@ -31,7 +31,8 @@ class _Member(NamedTuple):
 
 def unpack(archive: Path, folder: Path) -> None:
     """Write an archive's plain files under `folder`, and nothing anywhere else."""
-    total, links = 0, []
+    total = 0
+    links = []
     folder.mkdir(parents=True)
     for member in progress(_zip(archive) if archive.suffix.lower() == ".zip" else _tar(archive), unit="file"):
         total += max(member.size, MIN_BYTES)

@@ -10,8 +10,8 @@ import numpy as np
 
 from tilebank.errors import InputError, listing
 from tilebank.ingest.importers.formats import matrices
-from tilebank.ingest.importers.formats.features import Features, plain, plain_shape, refusing_objects
-from tilebank.ingest.importers.formats.matrices import ID_NAMES, named
+from tilebank.ingest.importers.formats.features import Features, refusing_objects, squeezed, squeezed_shape
+from tilebank.ingest.importers.formats.matrices import ID_NAMES, find_key
 from tilebank.ingest.importers.formats.matrix_tables import INDEXES
 from tilebank.ingest.tables.header import has_digit
 from tilebank.ingest.tables.read import read_table
@@ -21,7 +21,7 @@ ID_SUFFIXES = (".npy", ".txt", ".csv", ".tsv")
 
 
 def describe(path: Path) -> list[Features]:
-    """Nothing for a file of ids."""
+    """The features in a `.npy` file, or nothing for a file of ids."""
     if _holds_ids(path):
         return []
     array = _mapped(path)
@@ -37,7 +37,7 @@ def describe(path: Path) -> list[Features]:
             f"No ids lie beside it. Put them in {path.stem}_ids.txt, one a line. "
             "If it holds one slide's tiles, name it after that slide."
         )
-    kind: Any = "slide" if len(plain_shape(array.shape)) == 1 else "tiles"
+    kind: Any = "slide" if len(squeezed_shape(array.shape)) == 1 else "tiles"
     return [Features(path, path.stem, "npy", partial(_read, path), kind, dim=array.shape[-1] if array.size else 0)]
 
 
@@ -47,7 +47,7 @@ def _mapped(path: Path) -> np.ndarray:
 
 
 def _read(path: Path) -> np.ndarray:
-    return plain(np.array(_mapped(path)))
+    return squeezed(np.array(_mapped(path)))
 
 
 def _holds_ids(path: Path) -> bool:
@@ -62,7 +62,7 @@ def _holds_vectors(path: Path) -> bool:
 
 
 def _ids_file(path: Path) -> Path | None:
-    """One that is named after the matrix comes before one that serves the folder."""
+    """The file with a matrix's ids. One that is named after the matrix comes before one that serves the folder."""
     stem = path.stem
     common = re.sub(r"(?i)embeddings?|features|feats|vectors", "ids", stem)
     for name in (*(stem + joint + ids for ids in ID_STEMS for joint in "_.-"), common, stem, *ID_STEMS):
@@ -78,13 +78,14 @@ def _read_ids(path: Path) -> tuple[str, Any]:
         return path.stem, np.array(_mapped(path))
     if path.suffix == ".txt":
         lines = path.read_text(encoding="utf-8-sig").strip().splitlines()
-        return (lines[0], lines[1:]) if named(lines[:1], ID_NAMES) else (path.stem, lines)
+        return (lines[0], lines[1:]) if find_key(lines[:1], ID_NAMES) else (path.stem, lines)
     frame = read_table(path).frame
-    if column := named(frame.columns, ID_NAMES):
+    if column := find_key(frame.columns, ID_NAMES):
         return column, frame[column].to_list()
     columns = [name for name in frame.columns if name not in INDEXES]
     if len(columns) != 1:
         raise InputError(f"Its columns are {listing(frame.columns)}. Name one slide_id.")
     [column] = columns
     is_an_id = has_digit(column) and column != "0"  # pandas heads an unnamed column with 0
-    return path.stem, [column] * is_an_id + frame[column].to_list()
+    ids = frame[column].to_list()
+    return path.stem, [column, *ids] if is_an_id else ids

@@ -11,7 +11,7 @@ import numpy as np
 from tilebank.errors import InputError
 from tilebank.ingest.tables.unpacking import most_unpacked
 
-_OWN: dict[str, Any] = {"name": str, "tiling": str, "rule": dict, "mpp": float, "tile_um": float}
+_EXPORT_FIELDS: dict[str, Any] = {"name": str, "tiling": str, "rule": dict, "mpp": float, "tile_um": float}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,16 +45,17 @@ class Features:
 
     @property
     def label(self) -> str:
-        """Its name in messages."""
+        """The file's name in messages, with the row if it is a matrix."""
         file = self.shown or str(self.path)
         return file if self.row is None else f"{file}, row {self.row} ({self.name})"
 
-    def told(self, own: dict[str, Any]) -> Self:
-        """With what our own exports note, where their format has no place for it."""
-        return replace(self, **{name: kind(own[name]) for name, kind in _OWN.items() if own.get(name) is not None})
+    def with_export_fields(self, own: dict[str, Any]) -> Self:
+        """A copy with the fields that tilebank's exports note, where their format has no place for them."""
+        fields = {name: kind(own[name]) for name, kind in _EXPORT_FIELDS.items() if own.get(name) is not None}
+        return replace(self, **fields)
 
 
-def plain_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+def squeezed_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     """An array's shape without the axes of length one that a data loader adds: (1, N, D) gives (N, D)."""
     if len(shape) in (1, 2):
         return tuple(shape)
@@ -64,8 +65,9 @@ def plain_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return (rows[0] if rows else 1, shape[-1])
 
 
-def plain(array: np.ndarray) -> np.ndarray:
-    return array.reshape(plain_shape(array.shape))
+def squeezed(array: np.ndarray) -> np.ndarray:
+    """An array in its `squeezed_shape`."""
+    return array.reshape(squeezed_shape(array.shape))
 
 
 def require_credible_size(path: Path, nbytes: int) -> None:

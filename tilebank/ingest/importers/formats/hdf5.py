@@ -17,9 +17,9 @@ from tilebank.ingest.importers.formats import matrices
 from tilebank.ingest.importers.formats.features import (
     Features,
     commonest_step,
-    plain,
-    plain_shape,
     require_credible_size,
+    squeezed,
+    squeezed_shape,
 )
 from tilebank.ingest.importers.formats.hdf5_text import opened
 from tilebank.parallel.pool import Process
@@ -31,21 +31,22 @@ MAPPED_FROM = 4 << 20  # bytes; a map holds its file open, and a commit may wait
 
 
 def describe(path: Path, child: Process) -> list[Features]:
-    """Nothing for a file of tile positions alone."""
+    """The features in an HDF5 file, or nothing for a file of tile positions alone."""
     with opened(path, child) as file:
         root = _attributes(file)
         if rows := _matrix_rows(path, file):
             return rows
         if key := next((key for key in ("feats", "features") if key in file), None):
-            return [_describe(path, file, key, root, child).told(dict(json.loads(root.get("tilebank", "{}"))))]
+            features = _describe(path, file, key, root, child)
+            return [features.with_export_fields(dict(json.loads(root.get("tilebank", "{}"))))]
         if "coords" in file and len(file) == 1:
             return []
     raise InputError("It has no `feats` or `features` array, nor `embeddings` with `ids`, so it is not a feature file.")
 
 
 def _matrix_rows(path: Path, file: h5py.File) -> list[Features]:
-    """Nothing unless the file has vectors and ids, and no positions."""
-    key, id_key = matrices.named(file, matrices.VECTOR_NAMES), matrices.named(file, matrices.ID_NAMES)
+    """The rows of a matrix of slides. Nothing unless the file has vectors and ids, and no positions."""
+    key, id_key = matrices.find_key(file, matrices.VECTOR_NAMES), matrices.find_key(file, matrices.ID_NAMES)
     if not (key and id_key) or any(name in file for name in PLACES):
         return []
     ids = _array(file, id_key)[()]
@@ -57,12 +58,18 @@ def _matrix_rows(path: Path, file: h5py.File) -> list[Features]:
 def _describe(path: Path, file: h5py.File, key: str, root: dict[str, Any], child: Process) -> Features:
     vectors = _array(file, key)
     on_vectors = _attributes(vectors)
-    tool = "stamp" if key == "feats" else "trident" if "name" in on_vectors else "clam"
+    if key == "feats":
+        tool = "stamp"
+    elif "name" in on_vectors:
+        tool = "trident"
+    else:
+        tool = "clam"
     encoder = str(root.get("extractor") or root.get("encoder") or on_vectors.get("encoder") or "")
     found = Features(path, path.stem, tool, partial(_read, path, key), encoder=encoder, dim=vectors.shape[-1])
     if not vectors.size:  # no tissue
         return replace(found, dim=0)
-    shape, places = plain_shape(vectors.shape), next((name for name in PLACES if name in file), None)
+    shape = squeezed_shape(vectors.shape)
+    places = next((name for name in PLACES if name in file), None)
     if root.get("feat_type") == "patient":
         return replace(found, kind="patient")
     on_coords = {name: value for at in PLACES if at in file for name, value in _attributes(_array(file, at)).items()}
@@ -71,7 +78,7 @@ def _describe(path: Path, file: h5py.File, key: str, root: dict[str, Any], child
     if not places:
         return found
     coords = _array(file, places)
-    if plain_shape(coords.shape) != (shape[0], 2):
+    if squeezed_shape(coords.shape) != (shape[0], 2):
         raise InputError(f"It has {shape[0]:,} vectors, but coordinates shaped {coords.shape}. Extract it again.")
     found = replace(found, corners=partial(_read, path, places))
     if "tile_size_um" in root or root.get("unit") == "um":
@@ -87,6 +94,7 @@ def _describe(path: Path, file: h5py.File, key: str, root: dict[str, Any], child
 
 
 def _array(file: h5py.File, key: str) -> h5py.Dataset:
+    """A dataset that the file itself holds, within the limits on size."""
     array = file[key] if isinstance(file.get(key, getlink=True), h5py.HardLink) else None
     if not isinstance(array, h5py.Dataset) or array.external or array.is_virtual:
         raise InputError(f"Its `{key}` is not an array held in the file itself. Save a plain copy.")
@@ -107,11 +115,14 @@ def _read(path: Path, key: str) -> np.ndarray:
 
 
 def _values(array: h5py.Dataset) -> np.ndarray:
-    return plain(_stored_values(array))
+    return squeezed(_stored_values(array))
 
 
 def _stored_values(array: h5py.Dataset) -> np.ndarray:
-    """TRIDENT and CLAM write a chunk a row. HDF5 reads those four times slower than a gather from the file does."""
+    """Read a dataset, straight from the file where its layout allows.
+
+    TRIDENT and CLAM write a chunk a row. HDF5 reads those four times slower than a gather from the file does.
+    """
     is_raw = array.id.get_type() == h5py.h5t.py_create(array.dtype) and array.dtype.kind in "fiu" and array.size
     is_raw = is_raw and not array.file.userblock_size
     if is_raw and array.nbytes > MAPPED_FROM and (offset := array.id.get_offset()):  # sorting copies the rows anyway
@@ -156,7 +167,8 @@ def _stamp1(found: Features, original: np.ndarray | None) -> Features:
 
 
 def _trident(found: Features, stated: dict[str, Any]) -> Features:
-    target, level0 = stated.get("target_magnification"), stated.get("level0_magnification")
+    target = stated.get("target_magnification")
+    level0 = stated.get("level0_magnification")
     edge = (
         stated.get("patch_size_level0")
         or stated["patch_size"] * stated["level0_magnification"] / stated["target_magnification"]
@@ -175,7 +187,10 @@ def _nominal_um(stated: dict[str, Any]) -> float | None:
 
 
 def _clam(found: Features, stated: dict[str, Any], coords: h5py.Dataset, child: Process) -> Features:
-    """The tile size is in the tiling step's `patches/` folder, or else it is the commonest step along a row."""
+    """Add the tile size to CLAM's features.
+
+    The tile size is in the tiling step's `patches/` folder, or else it is the commonest step along a row.
+    """
     for patches in (folder / "patches" / found.path.name for folder in found.path.absolute().parents[1:3]):
         if "patch_size" not in stated and patches.is_file():
             with opened(patches, child) as file:

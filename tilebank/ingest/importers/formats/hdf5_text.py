@@ -19,7 +19,7 @@ MAX_TEXTS = 20_000_000  # in one array
 
 
 def text_reader() -> Process:
-    """The child, which starts at the first file that needs it. Stop it after the last."""
+    """The child process that reads text. It starts at the first file that needs it; stop it after the last."""
     return Process({}, SILENT_SECONDS)
 
 

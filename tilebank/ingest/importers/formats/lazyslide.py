@@ -17,10 +17,13 @@ _WKB_HEADER = 13  # bytes: order, type, number of rings, number of points
 
 
 def describe(path: Path) -> list[Features]:
+    """The features of each model in a store."""
     root = _open(path)
     slide = root.attrs.get("slide_properties", {})
+    if "tables" not in root:
+        return []
     found = []
-    for name, table in root["tables"].groups() if "tables" in root else ():
+    for name, table in root["tables"].groups():
         tiles = str(np.ravel(table.attrs.get("region", ""))[0])
         spec = root.attrs.get("tile_spec", {}).get(tiles)
         if not spec or "X" not in table:
@@ -75,7 +78,7 @@ def _read(path: Path, key: str) -> np.ndarray:
 
 
 def _corners(path: Path, table: str, tiles: str) -> np.ndarray:
-    """The table has no positions: its tile ids lead to squares in level-0 pixels."""
+    """The tiles' top-left corners in level-0 pixels, from the squares that the table's tile ids lead to."""
     shapes = (_folder(path) / "shapes" / Path(tiles).name / "shapes.parquet").read_bytes()
     squares = dict(pl.read_parquet(shapes, columns=["tile_id", "geometry"]).select("tile_id", "geometry").iter_rows())
     points = b"".join(squares[tile][_WKB_HEADER:] for tile in _read(path, f"tables/{table}/obs/tile_id").tolist())

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from tilebank.errors import InputError
-from tilebank.ingest.importers.formats.features import Features, plain
+from tilebank.ingest.importers.formats.features import Features, squeezed
 from tilebank.ingest.tables.header import PATIENT_COLUMNS, SLIDE_COLUMNS, bare
 from tilebank.ingest.tables.slide_table import slide_name
 
@@ -19,7 +19,7 @@ VECTOR_NAMES = ("feats", "features", "embeddings", "embedding", "vectors", "vect
 ID_NAMES = (*SLIDE_COLUMNS, "id", "name", *PATIENT_COLUMNS)
 
 
-def named(keys: Iterable[Any], names: Sequence[str]) -> str | None:
+def find_key(keys: Iterable[Any], names: Sequence[str]) -> str | None:
     """The key that is the first of `names`, or its plural, whatever its case and punctuation."""
     spelt = {bare(key): key for key in keys if isinstance(key, str)}
     return next((spelt[form] for name in names for form in (name, name + "s") if form in spelt), None)
@@ -30,7 +30,11 @@ def as_ids(values: Any) -> list[str]:
     values = np.ravel(values).tolist() if hasattr(values, "shape") else values
     ids = []
     for row, value in enumerate(values, 1):
-        text = value.decode() if isinstance(value, bytes) else str(value) if type(value) is int else value
+        text = value
+        if isinstance(value, bytes):
+            text = value.decode()
+        elif type(value) is int:
+            text = str(value)
         if not isinstance(text, str) or not text.strip() or re.search(r"[\0\ud800-\udfff]", text):
             raise InputError(f"The id of row {row} is {value!r:.40}. Give every row an id, as text.")
         ids.append(text.strip())
@@ -46,12 +50,13 @@ def rows_of(
     path: Path, matrix: np.ndarray, id_name: str, ids: Any, patients: Sequence[str | None] | None = None
 ) -> list[Features]:
     """A slide for each row, or a patient where the ids are named for patients."""
-    matrix, names = np.atleast_2d(plain(matrix)), [slide_name(entry) for entry in as_ids(ids)]
+    matrix = np.atleast_2d(squeezed(matrix))
+    names = [slide_name(entry) for entry in as_ids(ids)]
     if matrix.dtype.kind not in "fiu" or not matrix.size:
         raise InputError(f"Its matrix holds {matrix.dtype}, shaped {matrix.shape}. Save a row of numbers for each id.")
     if len(names) != len(matrix):
         raise InputError(f"It has {len(matrix):,} vectors, but {len(names):,} ids. Save one id for each row.")
-    kind: Any = "patient" if named([id_name], PATIENT_COLUMNS) else "slide"
+    kind: Any = "patient" if find_key([id_name], PATIENT_COLUMNS) else "slide"
     rows: dict[str, int] = {}
     for row, name in enumerate(names, 1):
         if (first := rows.setdefault(name, row)) != row:

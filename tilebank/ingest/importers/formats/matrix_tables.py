@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from tilebank.errors import InputError, listing
 from tilebank.ingest.importers.formats.features import Features, require_credible_size
-from tilebank.ingest.importers.formats.matrices import ID_NAMES, VECTOR_NAMES, named, rows_of
+from tilebank.ingest.importers.formats.matrices import ID_NAMES, VECTOR_NAMES, find_key, rows_of
 from tilebank.ingest.tables.header import PATIENT_COLUMNS
 from tilebank.ingest.tables.read import Table, read_table
 from tilebank.ingest.tables.slide_table import slide_patients
@@ -21,7 +21,7 @@ INDEXES = ("column_1", "Unnamed: 0", "__index_level_0__")  # what pandas's unnam
 
 
 def describe_text(path: Path) -> list[Features]:
-    """Nothing for a table without vectors."""
+    """The features in a CSV or TSV table, or nothing if it has no vectors."""
     table = read_table(path)
     frame = table.frame
     if numbered := _numbered(frame.columns):
@@ -35,7 +35,7 @@ def describe_text(path: Path) -> list[Features]:
 
 
 def describe_parquet(path: Path) -> list[Features]:
-    """Nothing for a table without vectors."""
+    """The features in a Parquet table, or nothing if it has no vectors."""
     with pq.ParquetFile(path) as file:
         fields = list(file.schema_arrow)
         numbered = _numbered([field.name for field in fields if _is_number(field.type)])
@@ -78,7 +78,7 @@ def _numbered(columns: list[str]) -> list[str]:
 
 
 def _list_column(columns: list[str]) -> str | None:
-    usual = named(columns, VECTOR_NAMES)
+    usual = find_key(columns, VECTOR_NAMES)
     if len(columns) > 1 and not usual:
         raise InputError(f"It has several columns of vectors: {listing(columns)}. Name the right one `embedding`.")
     return usual or next(iter(columns), None)
@@ -96,10 +96,10 @@ def _stacked(lists: pa.Array) -> np.ndarray:
 def _rows(path: Path, table: pa.Table, matrix: np.ndarray) -> list[Features]:
     columns = table.column_names
     index = next((name for name in INDEXES if name in columns and not _counts_rows(table[name])), None)
-    if not (ids := named(columns, ID_NAMES) or index):
+    if not (ids := find_key(columns, ID_NAMES) or index):
         raise InputError("It has vectors, but no column of ids. Add one named slide_id.")
     patients = None
-    if (column := named(columns, PATIENT_COLUMNS)) and column != ids:
+    if (column := find_key(columns, PATIENT_COLUMNS)) and column != ids:
         patients = _patients(path, table, ids, column)
     return rows_of(path, matrix, ids, table[ids].to_pylist(), patients)
 
@@ -109,7 +109,7 @@ def _counts_rows(column: pa.ChunkedArray) -> bool:
 
 
 def _patients(path: Path, table: pa.Table, ids: str, column: str) -> list[str | None]:
-    """As a slide table would give them, so that `NA` does not make strangers one patient."""
+    """Each row's patient, read as from a slide table, so that `NA` does not make strangers one patient."""
     slides, patients = ([None if v is None else str(v).strip() for v in table[c].to_pylist()] for c in (ids, column))
     frame = pl.DataFrame({ids: slides, column: patients}, dict.fromkeys((ids, column), pl.String))
     listed = slide_patients(Table(path.name, frame, range(1, len(frame) + 1)), ids, column)

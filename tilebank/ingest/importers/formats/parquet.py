@@ -12,14 +12,17 @@ from tilebank.ingest.importers.formats.features import Features
 
 
 def describe(path: Path) -> list[Features]:
+    """The features in an exported file, or nothing for any other Parquet file."""
     schema = pq.read_schema(path)
     if b"tilebank" not in (schema.metadata or {}):
         return []
-    own, model = json.loads(schema.metadata[b"tilebank"]), schema.names[-1]
+    own = json.loads(schema.metadata[b"tilebank"])
+    model = schema.names[-1]
     kind: Any = own["layout"] if own["layout"] in ("slide", "patient") else "tiles"
     corners = partial(_corners, path) if own["layout"] == "tiles" else None
     vectors = partial(_vectors, path, model)
-    return [Features(path, path.stem, "parquet", vectors, kind, model, corners=corners, unit="um").told(own)]
+    features = Features(path, path.stem, "parquet", vectors, kind, model, corners=corners, unit="um")
+    return [features.with_export_fields(own)]
 
 
 def _corners(path: Path) -> np.ndarray:

@@ -14,12 +14,13 @@ import numpy as np
 
 from tilebank.errors import InputError
 from tilebank.ingest.importers.formats import matrices
-from tilebank.ingest.importers.formats.features import Features, plain, refusing_objects, require_credible_size
+from tilebank.ingest.importers.formats.features import Features, refusing_objects, require_credible_size, squeezed
 
 _BARE_TENSOR = b"\x80\x02ctorch._utils\n"  # how its pickle starts, within the file's first kilobyte
 
 
 def describe(path: Path) -> list[Features]:
+    """The features in a `.pt` or `.npz` file, or nothing for a file of coordinates."""
     if path.name.endswith(".coordinates.npz"):
         return []
     found = Features(path, path.stem, "clam", partial(_read, path))
@@ -44,7 +45,8 @@ def describe(path: Path) -> list[Features]:
     if not positions.is_file():
         return [found]
     geometry = json.loads(positions.with_suffix(".meta.json").read_bytes())
-    slide, tiling = geometry["slide"], geometry["tiling"]
+    slide = geometry["slide"]
+    tiling = geometry["tiling"]
     overlap = f"-overlap{tiling['overlap']:g}" if tiling.get("overlap") else ""
     return [
         replace(
@@ -69,7 +71,7 @@ def _corners(path: Path, positions: Path) -> np.ndarray:
 
 
 def _matrix_rows(path: Path) -> list[Features]:
-    """Nothing unless the file has vectors and ids. One slide's tiles are not loaded here."""
+    """The rows of a matrix of slides, if the file has vectors and ids. One slide's tiles are not loaded here."""
     if path.suffix.lower() == ".npz":
         with _npz(path) as arrays:
             return _rows_with_ids(path, arrays)
@@ -84,8 +86,11 @@ def _matrix_rows(path: Path) -> list[Features]:
 
 
 def _rows_with_ids(path: Path, parts: Any) -> list[Features]:
-    key, id_key = matrices.named(parts, matrices.VECTOR_NAMES), matrices.named(parts, matrices.ID_NAMES)
-    if not (key and id_key) or "coords" in parts or not matrices.lists_slides(path, ids := parts[id_key]):
+    key, id_key = matrices.find_key(parts, matrices.VECTOR_NAMES), matrices.find_key(parts, matrices.ID_NAMES)
+    if not (key and id_key) or "coords" in parts:
+        return []
+    ids = parts[id_key]
+    if not matrices.lists_slides(path, ids):
         return []
     return matrices.rows_of(path, _as_array(path, parts[key]), id_key, ids)
 
@@ -95,8 +100,8 @@ def _read(path: Path) -> np.ndarray:
         with _npz(path) as arrays:
             if "features" not in arrays:
                 raise InputError("It has no `features` array, nor `embeddings` with `ids`. Save it under those names.")
-            return plain(arrays["features"])
-    return plain(_as_array(path, _load(path)))
+            return squeezed(arrays["features"])
+    return squeezed(_as_array(path, _load(path)))
 
 
 @contextmanager
