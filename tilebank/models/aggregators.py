@@ -49,12 +49,13 @@ class Layer(nn.Module):
         return mixed.transpose(1, 2).flatten(2).to(tokens.dtype)
 
     def first_token(self, tokens: Tensor, mask: Tensor | None) -> Tensor:
-        """`forward(...)[:, 0]`, for a thirtieth of the work.
+        """Compute only the first token's output, `forward(...)[:, 0]`, for a thirtieth of the work.
 
         With one query, the key matrix can be applied to the query and the value matrix to the pooled tokens, so
         neither is applied to every token. The key bias shifts all scores alike, and the softmax cancels it.
         """
-        normed, first = self.norm(tokens), tokens[:, 0]
+        normed = self.norm(tokens)
+        first = tokens[:, 0]
         query = self.query(self.norm(first)).unflatten(1, (HEADS, -1))
         key, value = (linear.weight.unflatten(0, (HEADS, -1)) for linear in (self.key, self.value))
         probes = torch.einsum("bhk,hkw->bwh", query * query.shape[-1] ** -0.5, key)
@@ -71,7 +72,9 @@ class Transformer(nn.Module):
         self.width = shape.width
         self.embed = nn.Sequential(nn.Linear(dim, shape.width), nn.GELU())
         self.token = nn.Parameter(torch.randn(shape.width))
-        self.first, self.last, self.norm = Layer(shape.width), Layer(shape.width), nn.LayerNorm(shape.width)
+        self.first = Layer(shape.width)
+        self.last = Layer(shape.width)
+        self.norm = nn.LayerNorm(shape.width)
 
     def forward(self, tiles: Tensor, mask: Tensor | None) -> Tensor:
         tokens = torch.cat([self.token.expand(len(tiles), 1, -1), tiles], 1)
@@ -104,7 +107,8 @@ class Mean(nn.Module):
 
     def __init__(self, shape: Architecture, dim: int) -> None:
         super().__init__()
-        self.width, self.embed = dim, nn.Identity()
+        self.width = dim
+        self.embed = nn.Identity()
 
     def forward(self, tiles: Tensor, mask: Tensor | None) -> Tensor:
         return tiles.mean(1) if mask is None else (tiles * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)

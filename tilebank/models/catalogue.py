@@ -42,11 +42,13 @@ def resolve(spec: Spec) -> EncoderRecord:
     Its `name` is the column that its vectors are stored under.
     """
     if isinstance(spec, EncoderRecord):
-        name, record = spec.name, spec
+        name = spec.name
+        record = spec
     else:
         name, equals, source = str(spec).partition("=")
         if not equals or Path(spec).is_file():
-            name, source = "", str(spec)
+            name = ""
+            source = str(spec)
         record = _find(source)
     name = model_name(name or record.name)
     if name in RESERVED:
@@ -90,6 +92,7 @@ def fetch(specs: Iterable[Spec]) -> dict[str, Path | None]:
 
 
 def _find(source: str) -> EncoderRecord:
+    """The record that a source names: a TOML file, a hub repository, a plug-in or an entry of the catalogue."""
     if source.lower().endswith(".toml"):
         return _from_toml(Path(source).expanduser())
     name, _, after = source.partition("@")
@@ -106,12 +109,13 @@ def _find(source: str) -> EncoderRecord:
     else:
         close = difflib.get_close_matches(model_name(name), [*builtin(), *plugins])
         hint = f" Did you mean {listing(close)}?" if close else ""
-        hint = " Give each encoder its own --model." if "+" in name else hint
+        if "+" in name:
+            hint = " Give each encoder its own --model."
         raise EncoderError(
             f"There is no encoder {name!r}.{hint} `tilebank encoders` lists them; timm:NAME, hf:REPO and FILE.toml"
             " name others."
         )
-    return _with_weights(record, after and str(Path(after).expanduser().absolute()))
+    return _with_weights(record, str(Path(after).expanduser().absolute()) if after else None)
 
 
 def _with_weights(record: EncoderRecord, source: str | None) -> EncoderRecord:
@@ -119,6 +123,7 @@ def _with_weights(record: EncoderRecord, source: str | None) -> EncoderRecord:
 
 
 def _reading(record: EncoderRecord, models: str) -> EncoderRecord:
+    """A slide encoder's record, set to read these stored models and named after them."""
     if not isinstance(record, SlideEncoder):
         raise EncoderError(f"Only a slide encoder takes `:MODEL`, and {record.name} encodes tiles.")
     reads = [model_name(model) for model in split_names(models)]
@@ -153,6 +158,7 @@ def _from_toml(path: Path) -> EncoderRecord:
 
 
 def _record(fields: dict[str, Any], bases: Mapping[str, EncoderRecord]) -> EncoderRecord:
+    """Build a record from its fields, filling in those of its `base` and its named `statistics`."""
     name = fields["name"]
     for key, known in (("base", bases), ("statistics", STATISTICS)):
         if key in fields and str(fields[key]) not in known:
@@ -177,7 +183,8 @@ def _from_hub(spec: str, revision: str | None) -> EncoderRecord:
         name = Path(source).name
     else:
         source = f"hf:{name if kind == 'hf' else _timm_repository(name)}"
-    record = EncoderRecord(name=name, origin=spec + f"@{revision}" * bool(revision), weights=source, revision=revision)
+    origin = f"{spec}@{revision}" if revision else spec
+    record = EncoderRecord(name=name, origin=origin, weights=source, revision=revision)
 
     def read(file: str) -> dict[str, Any]:
         return weights.read_json(weights.fetch(dataclasses.replace(record, files=[file])))
@@ -213,7 +220,8 @@ def _timm_fields(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _transformers_fields(config: dict[str, Any], read: Callable[[str], dict[str, Any]]) -> dict[str, Any]:
-    processor, code = read("preprocessor_config.json"), config.get("auto_map", {})
+    processor = read("preprocessor_config.json")
+    code = config.get("auto_map", {})
     if "--" in str(code):
         raise EncoderError("That model runs code from another repository, which cannot be pinned. Give a TOML record.")
     size = processor["crop_size" if processor.get("do_center_crop") else "size"]

@@ -16,6 +16,7 @@ def choose_device(name: str | torch.device | None = None, *, mps: bool = True) -
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
+    """Whether a device computes bfloat16 in hardware."""
     if device.type == "cpu":
         return torch.cpu._is_avx512_bf16_supported()
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

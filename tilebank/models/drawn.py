@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 # Pink with purple nuclei, brown with blue ones, and pale: the colours of the ground and of the spots.
 STAINS = (((226, 150, 196), (88, 48, 138)), ((168, 122, 84), (84, 104, 170)), ((236, 228, 234), (206, 150, 190)))
-SPOTS, BAG_TILES = 60, 12
+SPOTS = 60
+BAG_TILES = 12
 
 
 def drawn_tiles(edge: int) -> NDArray[np.uint8]:

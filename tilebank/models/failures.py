@@ -21,23 +21,25 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a request failed, and whether to try it again."""
+
     cause: str  # in the server's own words, where it gave any
     status: int | None = None
-    passing: bool = False  # a later try may succeed
+    is_transient: bool = False  # a later try may succeed
     wait_s: float = 0  # that the server asks for
     has_reason: bool = False
     gated: bool = False  # the hub says so
 
 
-class Busy(Exception):
+class ServerBusy(Exception):
     """A server's answer that it cannot serve now."""
 
     def __init__(self, response: Any) -> None:
         self.response = response
 
 
-def patiently(request: Callable[[], Result]) -> Result:
-    """What `request` returns. It is tried again after a 408, 429 or 5xx, or a dropped connection."""
+def with_retries(request: Callable[[], Result]) -> Result:
+    """Call `request`, and call it again after a 408, 429 or 5xx, or a dropped connection."""
     waited = 0.0
     for least in WAITS_S:
         try:
@@ -45,7 +47,7 @@ def patiently(request: Callable[[], Result]) -> Result:
         except Exception as error:
             failure = diagnose(error)
             wait = max(least, failure.wait_s)
-            if not failure.passing or waited + wait > MAX_WAITED_S:
+            if not failure.is_transient or waited + wait > MAX_WAITED_S:
                 raise
         log.info(f"A request for weights failed ({failure.cause}). Trying again in {wait:.0f} s.")
         time.sleep(wait)
@@ -54,13 +56,13 @@ def patiently(request: Callable[[], Result]) -> Result:
 
 
 @contextmanager
-def hub_does_not_wait() -> Iterator[None]:
-    """Raise `Busy` ahead of huggingface_hub's own retries, which wait for as long as a server asks."""
+def without_hub_retries() -> Iterator[None]:
+    """Raise `ServerBusy` ahead of huggingface_hub's own retries, which wait for as long as a server asks."""
     from huggingface_hub import get_session
 
     def stop_if_busy(response: Any) -> None:
-        if _is_passing(response.status_code):
-            raise Busy(response)
+        if _is_transient(response.status_code):
+            raise ServerBusy(response)
 
     hooks = get_session().event_hooks["response"]
     hooks.append(stop_if_busy)
@@ -75,8 +77,9 @@ def with_reason(refusal: Any, timeout_s: float) -> Exception:
     from huggingface_hub import errors, get_session
     from huggingface_hub.utils import hf_raise_for_status
 
-    failure, request = diagnose(refusal), refusal.response.request
-    if not (failure.has_reason or failure.passing or failure.gated):
+    failure = diagnose(refusal)
+    request = refusal.response.request
+    if not (failure.has_reason or failure.is_transient or failure.gated):
         try:
             with get_session().stream("GET", request.url, headers=request.headers, timeout=timeout_s) as response:
                 if response.status_code == failure.status:
@@ -87,7 +90,7 @@ def with_reason(refusal: Any, timeout_s: float) -> Exception:
 
 
 def diagnose(error: BaseException) -> Failure:
-    """What lies behind an error. HTTP clients wrap a server's answer, or a socket's error, in their own."""
+    """The failure behind an error. HTTP clients wrap a server's answer, or a socket's error, in their own."""
     chain = [error]
     while (inner := chain[-1].__cause__) and inner not in chain:
         chain.append(inner)
@@ -99,11 +102,11 @@ def diagnose(error: BaseException) -> Failure:
     for link in chain:
         inner = getattr(link, "reason", link)  # where urllib keeps a socket's error
         if DROPPED & {kind.__name__ for each in (link, inner) for kind in type(each).__mro__}:
-            return Failure(f"the connection was dropped: {_printable(str(link))}".removesuffix(": "), passing=True)
+            return Failure(f"the connection was dropped: {_printable(str(link))}".removesuffix(": "), is_transient=True)
     return Failure(_printable(str(error).partition("\n")[0]) or type(error).__name__)
 
 
-def _is_passing(status: int) -> bool:
+def _is_transient(status: int) -> bool:
     return status in (408, 429) or status >= 500
 
 
@@ -112,7 +115,7 @@ def _answer(status: int, headers: Any, message: str) -> Failure:
     return Failure(
         f"HTTP {status}: {reason}" if reason else f"HTTP {status}",
         status,
-        passing=_is_passing(status),
+        is_transient=_is_transient(status),
         wait_s=_asked_wait(headers),
         has_reason=bool(reason),
         gated=headers.get("X-Error-Code") == "GatedRepo",
@@ -120,7 +123,7 @@ def _answer(status: int, headers: Any, message: str) -> Failure:
 
 
 def _asked_wait(headers: Mapping[str, str]) -> float:
-    """Seconds, from Retry-After (a number or a date) or from the hub's RateLimit once none remain."""
+    """The seconds that a server asks to wait, from Retry-After or from the hub's RateLimit once none remain."""
     after = headers.get("Retry-After", "").strip()
     if after.isdecimal():
         return float(after)
@@ -131,7 +134,7 @@ def _asked_wait(headers: Mapping[str, str]) -> float:
 
 
 def _printable(text: str) -> str:
-    """One short line, without the user's token, which a server or a client may echo."""
+    """A text as one short line, without the user's token, which a server or a client may echo."""
     from huggingface_hub import get_token
 
     with suppress(Exception):  # getting a token may be what failed

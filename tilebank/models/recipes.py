@@ -18,7 +18,7 @@ Facts = tuple[str, list[tuple[str, int]]]
 
 
 def facts(record: EncoderRecord, measure: Callable[[], Facts]) -> Facts:
-    """`measure()`, or what it gave before for the same record and the same files."""
+    """The hash of a record's weights and its outputs, from `measure()` or the cache of what it gave for these files."""
     if record.build or not record.weights:
         return measure()
     files = [(str(path), path.stat()) for path in weights.parts(weights.fetch(record))]
@@ -35,6 +35,7 @@ def facts(record: EncoderRecord, measure: Callable[[], Facts]) -> Facts:
 
 
 def recipe(record: EncoderRecord, digest: str, pooling: str, dim: int, **more: Any) -> dict[str, Any]:
+    """Everything that identifies one output's vectors. `digest` is the hash of the weights."""
     config = {key: value for key, value in weights.config(record).items() if key != "transformers_version"}
     return declared(record) | {
         "weights": digest,
@@ -56,6 +57,7 @@ def declared(record: EncoderRecord) -> dict[str, Any]:
 
 
 def require_dim(record: EncoderRecord, dim: int) -> None:
+    """Refuse an encoder whose vectors have another width than its record declares."""
     if record.dim not in (None, dim):
         raise EncoderError(f"{record.name} declares dim = {record.dim} but gives {dim} numbers. Correct its record.")
 

@@ -18,7 +18,7 @@ import xxhash
 
 from tilebank.errors import EncoderError
 from tilebank.models.encoder import EncoderRecord
-from tilebank.models.failures import Failure, diagnose, hub_does_not_wait, patiently, with_reason
+from tilebank.models.failures import Failure, diagnose, with_reason, with_retries, without_hub_retries
 from tilebank.output.files import replacing
 from tilebank.output.progress import log
 
@@ -82,6 +82,7 @@ def check(records: Iterable[EncoderRecord]) -> None:
 
 
 def _require_consent(record: EncoderRecord) -> None:
+    """Refuse a model that runs its own code, unless TILEBANK_TRUST_CODE names it."""
     if not record.remote_code:
         return
     code = record.weights
@@ -121,7 +122,7 @@ def fetch(record: EncoderRecord) -> Path:
     log.info(f"Fetching {file} for {record.origin}")
     download = _download_from_hub if record.weights.startswith("hf:") else _download_from_url
     with _explained(record):
-        return patiently(lambda: download(record, file))
+        return with_retries(lambda: download(record, file))
 
 
 def _download_from_url(record: EncoderRecord, file: str) -> Path:
@@ -135,17 +136,23 @@ def _download_from_url(record: EncoderRecord, file: str) -> Path:
 
 
 def _download_path(record: EncoderRecord) -> Path:
-    """Without a checksum, only the address tells a download from an earlier one under the same encoder name."""
+    """Where a download from a URL is kept.
+
+    Without a checksum, only the address tells a download from an earlier one under the same encoder name.
+    """
     name = Path(urlsplit(record.weights).path).name
-    name = name if record.files == EncoderRecord.files and name.endswith(WEIGHT_SUFFIXES) else record.files[0]
-    return folder(record) / ("" if record.sha256 else xxhash.xxh3_64_hexdigest(record.weights.encode())) / name
+    if record.files != EncoderRecord.files or not name.endswith(WEIGHT_SUFFIXES):
+        name = record.files[0]
+    if record.sha256:
+        return folder(record) / name
+    return folder(record) / xxhash.xxh3_64_hexdigest(record.weights.encode()) / name
 
 
 def _download_from_hub(record: EncoderRecord, file: str) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     repository = record.weights[3:]
-    with hub_does_not_wait():
+    with without_hub_retries():
         if record.remote_code or file.endswith(".index.json"):
             patterns = ["*.json", "*.py", "model-*.safetensors", file]
             return Path(snapshot_download(repository, revision=record.revision, allow_patterns=patterns)) / file
@@ -156,8 +163,11 @@ def _download_from_hub(record: EncoderRecord, file: str) -> Path:
 
 def _url(record: EncoderRecord) -> str:
     kind, _, identifier = record.weights.partition(":")
-    drive = f"https://drive.usercontent.google.com/download?id={identifier}&export=download&confirm=t"
-    return drive if kind == "gdrive" else record.weights + record.files[0] * record.weights.endswith("/")
+    if kind == "gdrive":
+        return f"https://drive.usercontent.google.com/download?id={identifier}&export=download&confirm=t"
+    if record.weights.endswith("/"):
+        return record.weights + record.files[0]
+    return record.weights
 
 
 def _remote_file(record: EncoderRecord) -> str:
@@ -169,7 +179,7 @@ def _remote_file(record: EncoderRecord) -> str:
         )
     ask = _ask_hub if record.weights.startswith("hf:") else _ask_url
     with _explained(record):
-        return patiently(lambda: ask(record))
+        return with_retries(lambda: ask(record))
 
 
 def _ask_url(record: EncoderRecord) -> str:
@@ -224,7 +234,7 @@ def _address(record: EncoderRecord) -> str:
 
 def _advice(record: EncoderRecord, failure: Failure) -> str:
     on_hub = record.weights.startswith("hf:")
-    if failure.passing:
+    if failure.is_transient:
         when = f"in {failure.wait_s:.0f} s, as it asks" if failure.wait_s >= 1 else "later"
         return f"the server cannot hand them over now, so try again {when}"
     if failure.gated:
@@ -239,6 +249,7 @@ def _advice(record: EncoderRecord, failure: Failure) -> str:
 
 
 def _verify(record: EncoderRecord, path: Path) -> None:
+    """Refuse a file whose SHA-256 is not the record's."""
     if record.sha256:
         with path.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != record.sha256:
@@ -259,7 +270,8 @@ def read(record: EncoderRecord) -> dict[str, Any]:
     import torch
     from safetensors.torch import load_file
 
-    path, state = fetch(record), {}
+    path = fetch(record)
+    state = {}
     _verify(record, path)
     try:
         for part in parts(path):

@@ -25,7 +25,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Callable[[slice], Tensor] | No
     values, totals = [], []
     for rows in (slice(start, start + step) for start in range(0, q.shape[-2], step)):
         scores = q[..., rows, :] * q.shape[-1] ** -0.5 @ k.mT
-        scores = scores.add_(bias(rows)) if bias else scores
+        if bias:
+            scores.add_(bias(rows))
         largest = scores.amax(-1, keepdim=True)
         total = scores.sub_(largest).exp_().sum(-1, keepdim=True)
         values.append(scores @ v / total)
@@ -33,7 +34,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Callable[[slice], Tensor] | No
     return torch.cat(values, -2), torch.cat(totals, -2)
 
 
-def _every(x: Tensor, segment: int, ratio: int) -> Tensor:
+def _dilate(x: Tensor, segment: int, ratio: int) -> Tensor:
     """Every `ratio`-th token of each segment: (n, heads, width) to (segments, ratio, heads / ratio, m, width).
 
     Each group of heads starts at its own offset. The zeros that pad a segment are attended to, as they are upstream.
@@ -43,8 +44,8 @@ def _every(x: Tensor, segment: int, ratio: int) -> Tensor:
     return torch.stack([x[:, offset::ratio, offset] for offset in range(ratio)], 1).transpose(2, 3)
 
 
-def _spread(x: Tensor, segment: int, tokens: int, gap: float) -> Tensor:
-    """The inverse of `_every`, with `gap` where a head skipped a token."""
+def _undilate(x: Tensor, segment: int, tokens: int, gap: float) -> Tensor:
+    """The inverse of `_dilate`, with `gap` where a head skipped a token."""
     segments, ratio, heads, length, width = x.shape
     dense = x.new_full((segments, length * ratio, ratio, heads, width), gap)
     for offset in range(ratio):
@@ -53,7 +54,10 @@ def _spread(x: Tensor, segment: int, tokens: int, gap: float) -> Tensor:
 
 
 class DilatedLayer(nn.Module):
-    HEADS, BRANCHES = 16, ((1024, 1), (5792, 2), (32768, 4), (185363, 8), (1048576, 16))  # segment, dilation
+    """A layer of LongNet: attention within segments of several lengths, each at its own dilation."""
+
+    HEADS = 16
+    BRANCHES = ((1024, 1), (5792, 2), (32768, 4), (185363, 8), (1048576, 16))  # segment, dilation
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -68,10 +72,10 @@ class DilatedLayer(nn.Module):
         values, totals = [], []
         for longest, ratio in self.BRANCHES:
             segment = min(longest, len(x))
-            q, k, v = (_every(part, segment, ratio) for part in qkv)
+            q, k, v = (_dilate(part, segment, ratio) for part in qkv)
             value, total = map(torch.stack, zip(*map(attend, q, k, v), strict=True))
-            values.append(_spread(value, segment, len(x), 0))
-            totals.append(_spread(total, segment, len(x), -torch.inf))
+            values.append(_undilate(value, segment, len(x), 0))
+            totals.append(_undilate(total, segment, len(x), -torch.inf))
         mixed = torch.stack(values).mul_(torch.stack(totals).softmax(0)).sum(0)
         x = x + self.out_proj(self.inner_attn_ln(mixed.flatten(1)))
         return x + self.fc2(self.ffn_layernorm(functional.gelu(self.fc1(self.final_layer_norm(x)))))
@@ -82,9 +86,11 @@ class LongNet(nn.Module):
 
     def __init__(self, tile_dim: int = 1536, width: int = 768, depth: int = 12) -> None:
         super().__init__()
-        self.proj, self.cls_token = nn.Linear(tile_dim, width), nn.Parameter(torch.zeros(1, 1, width))
+        self.proj = nn.Linear(tile_dim, width)
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, width))
         self.layers = nn.Sequential(*(DilatedLayer(width) for _ in range(depth)))
-        self.layer_norm, self.norm = nn.LayerNorm(width), nn.LayerNorm(width, eps=1e-6)
+        self.layer_norm = nn.LayerNorm(width)
+        self.norm = nn.LayerNorm(width, eps=1e-6)
 
     def forward(self, vectors: Tensor, positions: Tensor) -> Encoding:
         quarter = self.proj.out_features // 4
@@ -95,6 +101,8 @@ class LongNet(nn.Module):
 
 
 class GatedScore(nn.Module):
+    """A gated attention score for each tile."""
+
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.a, self.b, self.c = nn.Linear(width, hidden), nn.Linear(width, hidden), nn.Linear(hidden, 1)
@@ -104,6 +112,8 @@ class GatedScore(nn.Module):
 
 
 class Madeleine(nn.Module):
+    """MADELEINE's slide encoder: gated attention pooling with several heads."""
+
     def __init__(self, width: int = 512, heads: int = 4) -> None:
         super().__init__()
         self.pre_attn = nn.Sequential()
@@ -120,9 +130,12 @@ class Madeleine(nn.Module):
 
 
 class Chief(nn.Module):
+    """CHIEF's slide encoder: the tile vectors, weighted by gated attention."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.hidden, self.score = nn.Linear(768, 512), GatedScore(512, 256)
+        self.hidden = nn.Linear(768, 512)
+        self.score = GatedScore(512, 256)
 
     def forward(self, vectors: Tensor, positions: Tensor) -> Encoding:
         tiles = self.hidden(vectors).relu()
@@ -153,8 +166,10 @@ class Perceiver(nn.Module):
 
     def __init__(self, tile_dim: int = 2560, width: int = 1280, latents: int = 512, depth: int = 6, rounds: int = 8):
         super().__init__()
-        self.rounds, self.latents = rounds, nn.Parameter(torch.zeros(1 + latents, width))
-        self.cls_norm, self.img_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.rounds = rounds
+        self.latents = nn.Parameter(torch.zeros(1 + latents, width))
+        self.cls_norm = nn.LayerNorm(width)
+        self.img_norm = nn.LayerNorm(width)
         self.cross: Any = nn.ModuleList()  # the first round has its own, and the others share one
         for _ in range(2):
             shapes = {"to_q": (width, width), "to_kv": (tile_dim, 2 * width), "to_out": (width, width)}
@@ -179,9 +194,12 @@ class Perceiver(nn.Module):
 
 
 class QueryPool(nn.Module):
+    """Pools tokens by attention from learned queries."""
+
     def __init__(self, width: int, queries: int, heads: int) -> None:
         super().__init__()
-        self.query, self.attn = nn.Parameter(torch.zeros(queries, width)), nn.MultiheadAttention(width, heads)
+        self.query = nn.Parameter(torch.zeros(queries, width))
+        self.attn = nn.MultiheadAttention(width, heads)
         self.ln_q, self.ln_k = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -199,9 +217,11 @@ class Titan(nn.Module):
         from timm.models.vision_transformer import Block
 
         super().__init__()
-        self.cascade, heads = attentional_pool == "cascade", config.get("attn_pooler_heads", 8)
+        self.cascade = attentional_pool == "cascade"
+        heads = config.get("attn_pooler_heads", 8)
         self.patch_embed = nn.Sequential(nn.Linear(768, embed_dim), nn.GELU())
-        self.cls_token, self.norm = nn.Parameter(torch.zeros(1, 1, embed_dim)), nn.LayerNorm(embed_dim, eps=1e-6)
+        self.cls_token = nn.Parameter(torch.zeros(1, 1, embed_dim))
+        self.norm = nn.LayerNorm(embed_dim, eps=1e-6)
         options = {"qkv_bias": True, "norm_layer": lambda width, **_: nn.LayerNorm(width, eps=1e-6)}
         self.blocks: Any = nn.ModuleList(Block(embed_dim, len(self.SLOPES), **options) for _ in range(depth))
         self.attn_pool = QueryPool(embed_dim, config.get("attn_pooler_queries", 128), heads)

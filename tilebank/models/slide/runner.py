@@ -72,7 +72,9 @@ def _tile_encoder(output: str) -> Encoder:
 
 
 def _difference(name: str, dim: int, recipe: Mapping[str, Any], expected: str) -> str | None:
-    encoder, builtin = _tile_encoder(expected), catalogue.builtin()
+    """What sets a stored model apart from the expected output of the catalogue, or None if nothing does."""
+    encoder = _tile_encoder(expected)
+    builtin = catalogue.builtin()
     if dim != encoder.dim:
         return "width"
     if "architecture" not in recipe:  # imported vectors, of which only the name says more
@@ -88,8 +90,12 @@ def _difference(name: str, dim: int, recipe: Mapping[str, Any], expected: str) -
 
 
 def _difference_in_name(name: str, expected: str) -> str | None:
-    """Other tools call both CTransPaths `ctranspath`, and CONCH at any size `conch`, so only the network counts."""
-    named, wanted = catalogue.builtin().get(name.removesuffix("_mean")), _tile_encoder(expected)
+    """How an imported model differs from the expected one, going by its name.
+
+    Other tools call both CTransPaths `ctranspath`, and CONCH at any size `conch`, so only the network counts.
+    """
+    named = catalogue.builtin().get(name.removesuffix("_mean"))
+    wanted = _tile_encoder(expected)
     if named is None:
         return None
     if (named.architecture, named.loader, named.arguments) != (wanted.architecture, wanted.loader, wanted.arguments):
@@ -103,7 +109,7 @@ def _identity(encoder: SlideEncoder, name: str, recipe: Mapping[str, Any]) -> di
 
 
 class SlideRunner:
-    """`outputs` holds the slide vector and then, if there are any, the encoded tiles or latents."""
+    """Runs one slide encoder. `outputs` holds the slide vector, and then any encoded tiles or latents."""
 
     def __init__(self, encoder: SlideEncoder, models: Mapping[str, Input], device: str | None = None) -> None:
         require_inputs(encoder, models)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Bar:
+    """The cosine that a fast path must reach, and on how many tiles."""
+
     cosine: float
     tiles: int
     by_mean: bool  # or else each tile must reach it
@@ -20,7 +22,7 @@ GIVEN_HALF = Bar(0.995, 16, by_mean=True)  # who asks for bfloat16 accepts its u
 
 
 class Agreement:
-    """The tiles that one path has been compared on.
+    """The cosines between a fast path's vectors and the plain network's, on the tiles compared so far.
 
     `width` is that of the first output, where a mean token follows it. Each is judged alone.
     With `skip_overflows`, vectors that are not finite do not count, since they are redone in float32.
@@ -43,7 +45,7 @@ class Agreement:
 
     @property
     def cosine(self) -> float:
-        """Of the output that agrees least."""
+        """The cosine of the output that agrees least."""
         if not len(self.cosines):
             return 1.0
         return float((self.cosines.mean(0) if self.bar.by_mean else self.cosines).min())

@@ -21,7 +21,8 @@ from tilebank.output.progress import log
 
 MAX_REDONE_BATCHES = 3  # then the precision is given up
 # How long a job must be to repay compiling: a whole network takes up to a minute, and lean blocks seconds.
-LONG_JOB_S, LONG_LEAN_JOB_S = 300, 60
+LONG_JOB_S = 300
+LONG_LEAN_JOB_S = 60
 
 
 class Placed:
@@ -30,7 +31,8 @@ class Placed:
     def __init__(self, exact: TileNetwork, device: torch.device, precision: str, lean: bool = True) -> None:
         # bfloat16 is too coarse for the residual stream, so it runs under autocast on float32 weights.
         dtype = torch.float16 if precision == "float16" else torch.float32
-        self.device, self.autocast = device, precision == "bfloat16"
+        self.device = device
+        self.autocast = precision == "bfloat16"
         self.network: Any = exact
         self.compiled: Any = None
         self.lean: list[LeanBlocks] = []
@@ -39,10 +41,12 @@ class Placed:
             return
         copies: dict[int, Any] = {id(exact.encoder): exact.encoder}
         replaced: set[Tensor] = set()
-        for vit in plain_vits(exact) if lean and not self.autocast else ():
+        vits = plain_vits(exact) if lean and not self.autocast else []
+        for vit in vits:
             class_only = vit is exact.body and vit.global_pool == "token" and not exact.mean_token
             self.lean.append(LeanBlocks(vit.blocks, device, dtype, class_only))
-            copies[id(vit.blocks)], replaced = self.lean[-1], replaced | set(vit.blocks.parameters())
+            copies[id(vit.blocks)] = self.lean[-1]
+            replaced |= set(vit.blocks.parameters())
             if type(vit.patch_embed).__name__ == "PatchEmbed":
                 copies[id(vit.patch_embed.proj)] = PatchProduct(vit.patch_embed.proj, device, dtype)
         for tensor in {*exact.body.parameters(), *exact.body.buffers()} - replaced:
@@ -80,11 +84,13 @@ class Placed:
 
 
 def _is_foreign(network: TileNetwork) -> bool:
-    """Whether it runs other people's code, which may rely on how its tensors are laid out."""
+    """Whether a network runs other people's code, which may rely on how its tensors are laid out."""
     return bool(network.encoder.build or network.encoder.remote_code)
 
 
 class EncoderEngine:
+    """Runs one tile encoder on one device, by the fastest path that agrees with the plain float32 network."""
+
     def __init__(
         self,
         exact: TileNetwork,
@@ -93,9 +99,14 @@ class EncoderEngine:
         batch_size: int | None,
         compile: bool | None,
     ) -> None:
-        self.exact, self.device, self.name, self.compile = exact, device, exact.encoder.name, compile
+        self.exact = exact
+        self.device = device
+        self.name = exact.encoder.name
+        self.compile = compile
         precision = precision or exact.encoder.precision
-        halves = [] if device.type == "cpu" else ["float16", *["bfloat16"] * has_fast_bfloat16(device)]
+        halves = []
+        if device.type != "cpu":
+            halves = ["float16", "bfloat16"] if has_fast_bfloat16(device) else ["float16"]
         self.precisions = [precision] if precision else [*halves, "float32"]  # the first is in use
         # On a CPU, small batches stay in its cache.
         usual = {"cpu": min(4 * torch.get_num_threads(), 64), "mps": 32, "cuda": 256}[device.type]
@@ -123,15 +134,16 @@ class EncoderEngine:
             self._tune_for_long_job()
         while True:
             try:
-                self._settle(tiles)
+                self._verify_path(tiles)
                 return torch.cat([self._run(part) for part in tiles.split(self.batch_size)])
             except (RuntimeError, MemoryError, AssertionError, ValueError) as error:
                 self._back_off(error, len(tiles))
 
     def redo(self, tiles: Tensor) -> Tensor:
-        """The same in float32, for tiles whose vectors were not finite."""
+        """Encode tiles again in float32, after their vectors were not finite."""
         vectors = self._in_float32(tiles)
-        self.redone_batches += bool(vectors.isfinite().all(1).any())
+        if vectors.isfinite().all(1).any():
+            self.redone_batches += 1
         if self.redone_batches >= MAX_REDONE_BATCHES and len(self.precisions) > 1:
             self.redone_batches = 0
             self._step_down("overflows")
@@ -167,14 +179,15 @@ class EncoderEngine:
         bar = GIVEN_HALF if self.precision_is_given and not self._has_plainer_form else CHOSEN_HALF
         return Agreement(bar, self._first_width, skip_overflows=self.precision_is_given)
 
-    def _settle(self, tiles: Tensor) -> None:
+    def _verify_path(self, tiles: Tensor) -> None:
         """Fall back until the path in use agrees with the plain network on some of these tiles, or is that network."""
         sample = plain = tiles[:0]
         while self.lean or self.precisions[0] != "float32":
             agreement = self.agreement = self.agreement or self._new_agreement()
             if agreement.is_complete:
                 return
-            if len(rows := agreement.rows(len(tiles))) > len(sample):
+            rows = agreement.rows(len(tiles))
+            if len(rows) > len(sample):
                 sample = tiles[rows]
                 plain = self._in_float32(sample)  # first, so that tiles which no path can take are not blamed on this
             try:
@@ -205,20 +218,24 @@ class EncoderEngine:
         self._take_path(self.precisions[1:])
 
     def _take_path(self, precisions: list[str], lean: bool = True) -> None:
-        self.precisions, self.lean = precisions, lean and not _is_foreign(self.exact)
-        self.agreement, self.sound_code = None, set()
+        self.precisions = precisions
+        self.lean = lean and not _is_foreign(self.exact)
+        self.agreement = None
+        self.sound_code = set()
         self.release()
 
     def _tune_for_long_job(self) -> None:
         self.long_job = True
-        self.compile = self.device.type != "mps" if self.compile is None else self.compile
+        if self.compile is None:
+            self.compile = self.device.type != "mps"
         if self.device.type == "cpu" and not self.precision_is_given and has_fast_bfloat16(self.device):
             self._take_path(["bfloat16", "float32"])
         if self.compile:
             log.info(f"Compiling {self.name} for speed, which takes up to a minute.")
 
     def _run(self, tiles: Tensor) -> Tensor:
-        warm, self.tiles = self.tiles >= self.batch_size, self.tiles + len(tiles)
+        warm = self.tiles >= self.batch_size
+        self.tiles += len(tiles)
         if self.compile and (vectors := self._run_compiled(tiles)) is not None:
             return vectors
         if self.seconds_per_tile or not warm or 4 * len(tiles) < self.batch_size:
@@ -253,6 +270,7 @@ class EncoderEngine:
         return None
 
     def _back_off(self, error: BaseException, tiles: int) -> None:
+        """Halve the batch size after running out of memory. Any other error becomes an EncoderError."""
         if not is_out_of_memory(error):
             raise EncoderError(
                 f"{self.name} cannot encode these tiles: {error!r}. Check --tile-px and its record."

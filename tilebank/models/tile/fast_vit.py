@@ -12,6 +12,7 @@ PLAIN_PARTS = {"norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.act", 
 
 
 def plain_vits(network: nn.Module) -> list[Any]:
+    """The timm ViTs in a network whose blocks `LeanBlocks` can replace."""
     from timm.layers import GluMlp, Mlp
     from timm.models.vision_transformer import Attention, Block, VisionTransformer
 
@@ -40,15 +41,18 @@ def _swiglu(x: Tensor) -> Tensor:
 
 
 class LeanBlocks(nn.Module):
-    """Layer scales are folded into the weights, and each branch's last product adds straight into the residual stream.
+    """A ViT's blocks for fast inference. Layer scales are folded into the weights.
 
-    That leaves out the branch's bias, so the sum of those so far is added wherever the stream is read.
+    Each branch's last product adds straight into the residual stream. That leaves out the branch's bias, so the sum
+    of those so far is added wherever the stream is read.
     With `class_only`, the last block computes the class token alone.
     """
 
     def __init__(self, blocks: Any, device: torch.device, dtype: torch.dtype, class_only: bool) -> None:
         super().__init__()
-        self.class_only, self.heads, self.eps = class_only, blocks[0].attn.num_heads, blocks[0].norm1.eps
+        self.class_only = class_only
+        self.heads = blocks[0].attn.num_heads
+        self.eps = blocks[0].norm1.eps
         self.gated = isinstance(blocks[0].mlp.act, nn.SiLU)
         self.norm: Callable[..., Tensor] = _norm
         self.swiglu: Callable[..., Tensor] = _swiglu
@@ -61,11 +65,9 @@ class LeanBlocks(nn.Module):
                 (block.norm2, block.mlp.fc1, block.mlp.fc2, block.ls2),
             ):
                 gamma = getattr(scale, "gamma", torch.ones(1))
-                weight, bias, out = (
-                    first.weight.to(device),
-                    first.bias,
-                    last.weight.to(device) * gamma.to(device)[:, None],
-                )
+                weight = first.weight.to(device)
+                bias = first.bias
+                out = last.weight.to(device) * gamma.to(device)[:, None]
                 if last is block.mlp.fc2 and (gap := -last.in_features % ALIGNMENT):
                     weight = functional.pad(weight.unflatten(0, (-1, last.in_features)), (0, 0, 0, gap)).flatten(0, 1)
                     bias = functional.pad(bias.view(-1, last.in_features), (0, gap)).flatten()
@@ -76,7 +78,7 @@ class LeanBlocks(nn.Module):
         self.offset = offset.to(device, dtype)
 
     def compile_kernels(self) -> None:
-        """Takes seconds, and serves any batch size."""
+        """Compile the norm and the activation. That takes seconds, and serves any batch size."""
 
         def compiled(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
             fast = torch.compile(kernel, dynamic=False, options={"coordinate_descent_tuning": True})

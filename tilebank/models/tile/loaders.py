@@ -23,6 +23,7 @@ def load(encoder: Encoder) -> tuple[TileNetwork, str]:
 
 
 def load_module(record: EncoderRecord, loaders: Mapping[str, Callable[..., nn.Module]]) -> tuple[nn.Module, str]:
+    """A record's float32 module, built by its loader or its `build`, and the hash of its weights."""
     state = weights.read(record) if record.weights else {}
     if record.build:
         module = fill(record, record.build(), state) if record.weights else record.build()
@@ -35,6 +36,7 @@ def load_module(record: EncoderRecord, loaders: Mapping[str, Callable[..., nn.Mo
 
 
 def fill(record: EncoderRecord, module: nn.Module, state: State) -> nn.Module:
+    """Load tensors into a module. Missing, extra and misshapen ones are refused."""
     own = module.state_dict()
     misshapen = [key for key in own if key in state and own[key].shape != state[key].shape]
     missing = [key for key in own if key not in state and not key.endswith("num_batches_tracked")]
@@ -75,7 +77,7 @@ def _timm(record: Encoder, state: State) -> nn.Module:
 
 
 def _timm_converted(record: Encoder, state: State) -> nn.Module:
-    """Through timm's conversion of other layouts: DINOv2's, BEiT-3's, OpenCLIP's and its own older ones."""
+    """Load through timm's conversion of other layouts: DINOv2's, BEiT-3's, OpenCLIP's and its own older ones."""
     size = record.input_px or 224
     module = create_timm(record, pretrained_cfg_overlay={"input_size": (3, size, size)})
     if convert := getattr(sys.modules[type(module).__module__], "checkpoint_filter_fn", None):
@@ -87,14 +89,17 @@ def _timm_converted(record: Encoder, state: State) -> nn.Module:
 
 
 def _fill_but_classifier(record: EncoderRecord, module: Any, state: State) -> nn.Module:
-    own, heads = module.state_dict(), module.pretrained_cfg.get("classifier") or ()
-    paths, kept = [heads] if isinstance(heads, str) else heads, {key.split(".")[0] for key in own}
+    own = module.state_dict()
+    heads = module.pretrained_cfg.get("classifier") or ()
+    paths = [heads] if isinstance(heads, str) else heads
+    kept = {key.split(".")[0] for key in own}
     prefixes = tuple(f"{path if path.split('.')[0] in kept else path.split('.')[0]}." for path in paths)
     return fill(record, module, {key: state[key] for key in state if key in own or not key.startswith(prefixes)})
 
 
 def _attention_pooled(record: Encoder, state: State) -> nn.Module:
-    if second_version := "pool.to_kv.weight" in state:
+    second_version = "pool.to_kv.weight" in state
+    if second_version:
         state["pool.k_proj_weight"], state["pool.v_proj_weight"] = state.pop("pool.to_kv.weight").chunk(2)
     grid = isqrt(state["trunk.pos_embed"].shape[1] - 1) if "trunk.pos_embed" in state else 1
     trunk = create_timm(record, img_size=16 * grid, dynamic_img_size=True)

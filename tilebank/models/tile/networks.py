@@ -12,14 +12,16 @@ from tilebank.models.encoder import MEAN_TOKEN, Encoder
 
 
 class TileNetwork(nn.Module):
-    """uint8 NHWC tiles in; out come each tile's vector and, with `mean_token`, its mean patch token, side by side."""
+    """Turns uint8 NHWC tiles into vectors. With `mean_token`, each is followed by its tile's mean patch token."""
 
     scale: Tensor
     shift: Tensor
 
     def __init__(self, encoder: Encoder, body: Any) -> None:
         super().__init__()
-        self.encoder, self.body, self.mean_token = encoder, body, False
+        self.encoder = encoder
+        self.body = body
+        self.mean_token = False
         self.dtype = torch.float32  # of the body
         given = encoder.prefix_tokens
         self.prefix = getattr(body, "num_prefix_tokens", None) if given is None else given
@@ -29,7 +31,8 @@ class TileNetwork(nn.Module):
 
     def prepare(self, tiles: Tensor) -> Tensor:
         """Resize the short side, crop the centre and normalise."""
-        images, encoder = tiles.permute(0, 3, 1, 2), self.encoder
+        images = tiles.permute(0, 3, 1, 2)
+        encoder = self.encoder
         short = min(images.shape[2:])
         crop = encoder.input_px or short
         resize = encoder.resize_px or crop
@@ -118,13 +121,15 @@ class AttentionPooled(nn.Module):
 
     def __init__(self, trunk: Any, dim: int, second_version: bool) -> None:
         super().__init__()
-        width, self.second_version = trunk.num_features, second_version
-        self.trunk, self.query = trunk, nn.Parameter(torch.zeros(1, dim))
+        width = trunk.num_features
+        self.second_version = second_version
+        self.trunk = trunk
+        self.query = nn.Parameter(torch.zeros(1, dim))
         self.ln_q, self.ln_k, self.ln_contrast = nn.LayerNorm(dim), nn.LayerNorm(width), nn.LayerNorm(dim)
         self.pool = nn.MultiheadAttention(dim, 8, bias=not second_version, kdim=width, vdim=width, batch_first=True)
 
     def positions(self, edge: int) -> Tensor:
-        """Resampled as each version does it upstream; timm's own way gives other vectors."""
+        """The position embeddings, resampled as each version does upstream; timm's way gives other vectors."""
         stored = self.trunk.pos_embed
         grid = stored[:, 1:].float().unflatten(1, self.trunk.patch_embed.grid_size).permute(0, 3, 1, 2)
         grid = functional.interpolate(grid, 14 if self.second_version else edge, mode="bilinear")
@@ -133,11 +138,13 @@ class AttentionPooled(nn.Module):
         return torch.cat([stored[:, :1], grid.flatten(2).mT.to(stored.dtype)], 1)
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        trunk, patches = self.trunk, self.trunk.patch_embed(images)
+        trunk = self.trunk
+        patches = self.trunk.patch_embed(images)
         positions = self.positions(patches.shape[1])
         tokens = torch.cat([trunk.cls_token.expand(len(images), -1, -1), patches.flatten(1, 2)], 1) + positions
         tokens = trunk.norm(trunk.blocks(tokens))
-        query, keys = self.ln_q(self.query).expand(len(images), -1, -1), self.ln_k(tokens)
+        query = self.ln_q(self.query).expand(len(images), -1, -1)
+        keys = self.ln_k(tokens)
         return self.ln_contrast(self.pool(query, keys, keys, need_weights=False)[0][:, 0]), tokens
 
 

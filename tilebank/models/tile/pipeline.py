@@ -29,8 +29,11 @@ class PipelineOutput:
 
 
 class Pipeline:
+    """Runs engines on one device. Those whose weights do not fit together take turns in groups."""
+
     def __init__(self, device: torch.device) -> None:
-        self.device, self.cuda = device, device.type == "cuda"
+        self.device = device
+        self.cuda = device.type == "cuda"
         self.copies = torch.cuda.Stream(device) if self.cuda else None
         self.weight_budget = WEIGHT_SHARE * free_memory(device) if self.cuda else float("inf")
         self.device_name = torch.cuda.get_device_name(device) if self.cuda else device.type
@@ -39,12 +42,14 @@ class Pipeline:
     def run(
         self, batches: Iterable[np.ndarray], engines: Sequence[EncoderEngine], expected_tiles: int
     ) -> dict[EncoderEngine, PipelineOutput]:
+        """Encode all batches with each engine."""
         self.engines.update(engines)
         results = {engine: PipelineOutput() for engine in engines}
         groups = self._groups(engines)
         staged = self._stage(batches, max(engine.batch_size for engine in engines), self.cuda and len(groups) == 1)
+        windows = [staged] if len(groups) == 1 else _windows(staged)
         with torch.cuda.device(self.device) if self.cuda else nullcontext():
-            for window in [staged] if len(groups) == 1 else _windows(staged):
+            for window in windows:
                 for group in groups:
                     self._make_room(group)
                     self._stream(window, {engine: results[engine] for engine in group}, expected_tiles)
@@ -71,7 +76,8 @@ class Pipeline:
 
     def _stage(self, batches: Iterable[np.ndarray], size: int, pinned: bool) -> Iterator[Tensor]:
         """Copies of the tiles, in batches of `size`. torch keeps pinned memory for reuse."""
-        buffer, filled = torch.empty(0), 0
+        buffer = torch.empty(0)
+        filled = 0
         for batch in batches:
             while len(batch):
                 if filled and buffer.shape[1:] != batch.shape[1:]:
@@ -81,7 +87,8 @@ class Pipeline:
                     buffer = torch.empty((size, *batch.shape[1:]), dtype=torch.uint8, pin_memory=pinned)
                 taken = min(size - filled, len(batch))
                 buffer.numpy()[filled : filled + taken] = batch[:taken]
-                batch, filled = batch[taken:], (filled + taken) % size
+                batch = batch[taken:]
+                filled = (filled + taken) % size
                 if not filled:
                     yield buffer
         if filled:
@@ -92,9 +99,9 @@ class Pipeline:
     ) -> None:
         pending: deque[tuple[Any, ...]] = deque()
         for tiles in staged:
-            there = self._upload(tiles)
+            on_device = self._upload(tiles)
             launched = [
-                (engine, engine(there, expected_tiles).to("cpu", non_blocking=self.cuda), engine.precisions[0])
+                (engine, engine(on_device, expected_tiles).to("cpu", non_blocking=self.cuda), engine.precisions[0])
                 for engine in results
             ]
             pending.append((tiles, launched, torch.cuda.current_stream().record_event() if self.cuda else None))
@@ -107,10 +114,10 @@ class Pipeline:
         if self.copies is None:
             return tiles.to(self.device)
         with torch.cuda.stream(self.copies):
-            there = tiles.to(self.device, non_blocking=True)
+            on_device = tiles.to(self.device, non_blocking=True)
         torch.cuda.current_stream().wait_stream(self.copies)
-        there.record_stream(torch.cuda.current_stream())
-        return there
+        on_device.record_stream(torch.cuda.current_stream())
+        return on_device
 
 
 def _collect(
@@ -119,6 +126,7 @@ def _collect(
     launched: list[tuple[EncoderEngine, Tensor, str]],
     done: Any,
 ) -> None:
+    """Wait for a batch's vectors and add them to `results`. Those that are not finite are redone in float32."""
     if done:
         done.synchronize()
     for engine, tensor, precision in launched:

@@ -37,9 +37,10 @@ class Encoded:
 
 
 class Runner:
-    """`outputs` says what the encoders give, and `encode` computes it. Options left at None are chosen by measuring.
+    """Runs tile encoders over batches of tiles.
 
-    Set `expected_tiles` to the size of the job, if it is known, and a long job is compiled from its start.
+    `outputs` says what the encoders give, and `encode` computes it. Options left at None are chosen by measuring. Set
+    `expected_tiles` to the size of the job, if it is known, and a long job is compiled from its start.
     """
 
     def __init__(
@@ -53,9 +54,12 @@ class Runner:
         compile: bool | None = None,
     ) -> None:
         weights.check(encoders)
-        self.encoders, self.expected_tiles = encoders, 0
+        self.encoders = encoders
+        self.expected_tiles = 0
         self.outputs: dict[str, Output] = {}
-        self._mean_token, self._device, self._options = mean_token, device, (precision, batch_size, compile)
+        self._mean_token = mean_token
+        self._device = device
+        self._options = (precision, batch_size, compile)
         self._columns: dict[str, tuple[Encoder, slice]] = {}
         self._networks: dict[str, tuple[TileNetwork, str]] = {}
         self._engines: dict[str, EncoderEngine] = {}
@@ -74,13 +78,15 @@ class Runner:
         stream = _checked(batches, colours if any(_is_mean_rgb(e) for e, _ in wanted.values()) else None)
         if engines:
             results = self._pipeline.run(stream, list(engines.values()), self.expected_tiles)
-        for _ in stream:
+        for _ in stream:  # without an engine, nothing has read it yet
             pass
         encoded = {}
         for name, (encoder, columns) in wanted.items():
-            parts, provenance = colours, {"device": "cpu", "precision": "float32"}
+            parts = colours
+            provenance = {"device": "cpu", "precision": "float32"}
             if engine := engines.get(encoder.name):
-                parts, precisions = results[engine].parts, dict(results[engine].precisions.most_common())
+                parts = results[engine].parts
+                precisions = dict(results[engine].precisions.most_common())
                 provenance = {"device": self._pipeline.device_name, "precision": "+".join(precisions)}
             empty = np.empty((0, self.outputs[name].dim), np.float16)
             vectors = np.concatenate([empty, *(part[:, columns] for part in parts)])
@@ -133,13 +139,15 @@ class Runner:
         if encoder.build and not encoder.architecture:
             named = replace(encoder, architecture=type(self._network(encoder)[0].body).__qualname__)
         start = 0
-        for suffix, (pooling, dim) in zip(("", "_mean")[: 1 + self._mean_token], outputs, strict=False):
+        suffixes = ["", "_mean"] if self._mean_token else [""]
+        for suffix, (pooling, dim) in zip(suffixes, outputs, strict=False):
             name = encoder.name + suffix
             if name in self.outputs:
                 raise EncoderError(f"Two outputs would be stored as {name}. Rename one with NAME=ENCODER.")
             recipe = recipes.recipe(named, digest, pooling, dim)
             self.outputs[name] = Output(name, dim, recipe, encoder.licence, encoder.origin)
-            self._columns[name], start = (encoder, slice(start, start + dim)), start + dim
+            self._columns[name] = (encoder, slice(start, start + dim))
+            start += dim
 
     def _measure(self, encoder: Encoder) -> recipes.Facts:
         if _is_mean_rgb(encoder):
