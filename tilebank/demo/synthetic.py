@@ -10,7 +10,9 @@ import tifffile
 
 from tilebank.ingest.readers.scan import Pixels
 
-GLASS, EOSIN, HAEMATOXYLIN = (243, 242, 244), (226, 150, 190), (92, 56, 140)
+GLASS = (243, 242, 244)
+EOSIN = (226, 150, 190)
+HAEMATOXYLIN = (92, 56, 140)
 
 
 def draw_tissue(

@@ -17,7 +17,8 @@ from tilebank.store.snapshot import Snapshot
 @contextmanager
 def reopened(snapshot: Snapshot, slide: Slide, file: str | os.PathLike[str] | None = None) -> Iterator[Any]:
     """The reader of `file`, or of the stored path; None if that path leads nowhere or to another scan."""
-    path, reader = file or slide.path, None
+    path = file or slide.path
+    reader = None
     with ExitStack() as stack:
         try:
             if path and (file or Path(path).exists()):
@@ -37,7 +38,8 @@ def _given_mpp(slide: Slide) -> float | None:
 
 
 def _require_fit(snapshot: Snapshot, slide: Slide, reader: readers.OpenedSlide) -> None:
-    header, given = SlideHeader.of(reader), _given_mpp(slide)
+    header = SlideHeader.of(reader)
+    given = _given_mpp(slide)
     header.require_size(slide.width, slide.height)
     if not given:
         header.require_mpp(slide.mpp, tolerance=0.01)

@@ -46,11 +46,13 @@ def preview(bank: Bank, options: PreviewOptions) -> Path:
 
     The first `pictures` slides show their preview, and the others their numbers alone.
     """
-    snapshot, out = bank.snapshot, Path(options.out)
+    snapshot = bank.snapshot
+    out = Path(options.out)
     cohort, keys = _selected(snapshot, options.cohort)
     if out.suffix.lower() not in (".html", ".htm"):
         raise UsageError(f"{out} is no name for a web page. End it in .html.")
-    previews, outcomes = snapshot.find(Attachment, **keys, name="preview"), snapshot.find(Outcome, **keys)
+    previews = snapshot.find(Attachment, **keys, name="preview")
+    outcomes = snapshot.find(Outcome, **keys)
     tilings = sorted({record.key[2] for record in (*previews, *outcomes)})
     if not tilings:
         raise InputError(
@@ -58,7 +60,8 @@ def preview(bank: Bank, options: PreviewOptions) -> Path:
         )
     first = first_twins(snapshot)
     distinct = [name for name in tilings if first.get(name, name) == name or first[name] not in tilings]
-    if (tiling := options.tiling or (distinct[0] if len(distinct) == 1 else "")) not in tilings:
+    tiling = options.tiling or (distinct[0] if len(distinct) == 1 else "")
+    if tiling not in tilings:
         raise InputError(f"Cohort {cohort} has previews under {listing(tilings, 20)}. Choose one with --tiling.")
     problems = {outcome.slide_id: _problem_card(outcome) for outcome in outcomes if outcome.tiling == tiling}
     stored = _stored_cards(snapshot, keys, tiling, {p.slide_id: p for p in previews if p.tiling == tiling})
@@ -86,7 +89,8 @@ def preview(bank: Bank, options: PreviewOptions) -> Path:
 def _selected(snapshot: Snapshot, cohort: Cohorts) -> tuple[str, dict[str, Any]]:
     """The cohort's name, and the keys of its records. Where it is named, slides that were not stored are among them."""
     selected = select(snapshot, cohort)
-    if len(names := selected.catalog.cohorts) != 1:
+    names = selected.catalog.cohorts
+    if len(names) != 1:
         raise UsageError(f"A preview is of one cohort. Choose one of {listing(names)}.")
     if isinstance(cohort, str):
         return names[0], {"cohort": names[0]}
@@ -109,9 +113,11 @@ def _stored_cards(
         quality.slide_id: quality for quality in snapshot.find(TileColumns, **keys, tiling=tiling, name="quality")
     }
     slides = snapshot.find(Slide, cohort=keys["cohort"], slide_id=grids)
-    rows, texts = [], []
+    rows = []
+    texts = []
     for slide in slides:
-        grid, counts = grids[slide.slide_id], slide.details.get(f"tiles {tiling}", {})
+        grid = grids[slide.slide_id]
+        counts = slide.details.get(f"tiles {tiling}", {})
         sharpness, ink = _quality(snapshot, qualities.get(slide.slide_id))
         ink = (ink * grid.rows + counts.get("ink", 0)) / (grid.rows + counts.get("ink", 0))
         rows.append((np.log(grid.rows), np.log(sharpness + 1e-6), ink, np.log(slide.mpp or np.nan)))
@@ -126,8 +132,11 @@ def _stored_cards(
     spread = np.ma.maximum(1.48 * np.ma.median(abs(offsets), axis=0), [least for least, _, _ in MEASURES.values()])
     cards = []
     for slide, lines, scores in zip(slides, texts, (offsets / spread).filled(0).tolist(), strict=True):
-        pairs = zip(MEASURES.values(), scores, strict=True)
-        oddness = {word: abs(score) for words, score in pairs if (word := words[2] if score > 0 else words[1])}
+        oddness = {}
+        for (_, if_low, if_high), score in zip(MEASURES.values(), scores, strict=True):
+            word = if_high if score > 0 else if_low
+            if word:
+                oddness[word] = abs(score)
         flags = ", ".join(word for word, score in oddness.items() if score > UNUSUAL)
         cards.append(_SlideCard(slide.slide_id, max(oddness.values()), flags, lines, previews.get(slide.slide_id)))
     return cards

@@ -51,15 +51,18 @@ class Tiling(Options):
 
         For example `256um-224px`, `256um-224px-stamp` or `128um-224px-overlap0.5`.
         """
-        parts = (
-            f"{self.tile_um!r}".removesuffix(".0") + f"um-{self.tile_px}px",
-            {"tissue": "", "stamp": "stamp", "none": "all"}[self.background],
-            self.overlap and f"overlap{self.overlap!r}",
-            self.max_tiles and f"max{self.max_tiles}",
-            self.seed and f"seed{self.seed}",
-            self.colour == "srgb" and "srgb",
-        )
-        return "-".join(part for part in parts if part)
+        parts = [f"{self.tile_um!r}".removesuffix(".0") + f"um-{self.tile_px}px"]
+        if self.background != "tissue":
+            parts.append({"stamp": "stamp", "none": "all"}[self.background])
+        if self.overlap:
+            parts.append(f"overlap{self.overlap!r}")
+        if self.max_tiles:
+            parts.append(f"max{self.max_tiles}")
+        if self.seed:
+            parts.append(f"seed{self.seed}")
+        if self.colour == "srgb":
+            parts.append("srgb")
+        return "-".join(parts)
 
     @property
     def mpp(self) -> float:

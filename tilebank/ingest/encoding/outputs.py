@@ -29,7 +29,8 @@ def embeddings(runner: Runner, encoded: Mapping[str, Encoded], rows: slice = sli
     """
     items = []
     for name, item in encoded.items():
-        output, reference = runner.outputs[name], reference_of(name, runner.reference(name))
+        output = runner.outputs[name]
+        reference = reference_of(name, runner.reference(name))
         items.append(
             Embedding(name, item.vectors[rows], output.recipe, output.licence, item.provenance, reference=reference)
         )

@@ -34,6 +34,7 @@ def encode_again(runner: Runner, model: str, tiles: Pixels) -> NDArray[np.float3
 
 def cosines(first: NDArray, second: NDArray) -> NDArray[np.float64]:
     """The cosine of each row of `first` with each row of `second`. Pairs of the same tile lie on the diagonal."""
-    first, second = first.astype(np.float64), second.astype(np.float64)
+    first = first.astype(np.float64)
+    second = second.astype(np.float64)
     lengths = np.outer(np.linalg.norm(first, axis=1), np.linalg.norm(second, axis=1))
     return first @ second.T / np.maximum(lengths, np.finfo(np.float64).tiny)

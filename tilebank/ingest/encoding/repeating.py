@@ -19,7 +19,9 @@ from tilebank.store.records import Grid, Reference, Slide, TilingRule, Vectors
 from tilebank.store.references import difference, reference_of, require_repeated
 from tilebank.store.snapshot import Snapshot
 
-TILES, SLIDES, MAX_SLIDES_OPENED = 4, 3, 20
+TILES = 4
+SLIDES = 3
+MAX_SLIDES_OPENED = 20
 # How far a stored vector may lie from the plain network's, by the coarsest precision that computed any of its slide's.
 MAX_DIFFERENCE = {"bfloat16": 0.1, "float16": 0.04, "float32": 0.01}
 
@@ -29,7 +31,8 @@ def require_repeatable(
 ) -> None:
     """Check each stored model by its drawn tiles or, if it has none, by its own. `files` may be slides that moved."""
     for model in sorted(snapshot.models.keys() & set(models)):
-        given, held = reference_of(model, runner.reference(model)), snapshot.get(Reference, model)
+        given = reference_of(model, runner.reference(model))
+        held = snapshot.get(Reference, model)
         if given and held:
             require_repeated(held, given)
         elif given:
@@ -90,7 +93,8 @@ def _candidates(
 ) -> Iterator[tuple[Vectors, Slide, Tiling, SlideFile]]:
     """The model's vectors that an ingest cut from a slide file, with a file that may be that one."""
     tilings = {rule.tiling: tiling for rule in snapshot.find(TilingRule) if (tiling := Tiling.from_rule(rule.rule))}
-    slides, named = {slide.key: slide for slide in snapshot.find(Slide)}, {file.slide_id: file for file in files}
+    slides = {slide.key: slide for slide in snapshot.find(Slide)}
+    named = {file.slide_id: file for file in files}
     for vectors in snapshot.find(Vectors, model=model, tiling=tilings.keys()):
         slide = slides[vectors.key[:2]]
         if slide.slide_id in named:

@@ -35,7 +35,8 @@ class TileChoice:
     @classmethod
     def of(cls, **given: Any) -> "TileChoice":
         """Build the choice from the fields of `Tiling` that were given. `tile_um` may also be `native`."""
-        if native := given.get("tile_um") == NATIVE:
+        native = given.get("tile_um") == NATIVE
+        if native:
             del given["tile_um"]
         return cls(Tiling(**given), frozenset(given), native)
 
@@ -57,7 +58,7 @@ class TileChoice:
         def usual(encoder: Encoder) -> Tiling:
             return next(iter(chosen[encoder.name]), self._tiling(encoder, [encoder]))
 
-        # Those with a tile of their own come first, since the others follow their inputs.
+        # Slide encoders with a tile of their own come first, since the others follow their inputs.
         for reader in sorted(slide_encoders, key=lambda reader: not reader.tile_um):
             inputs = [e for e in encoders if {e.name, f"{e.name}_mean"} & set(reader.reads)]
             if inputs or self.given or self.native:

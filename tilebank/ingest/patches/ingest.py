@@ -35,7 +35,8 @@ from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.entries import Entry
 
 CHUNK = 2048  # patches in a pseudo-slide, where patients are unknown
-READ_TOGETHER, READ_THREADS = 32, min(8, cpus())
+READ_TOGETHER = 32
+READ_THREADS = min(8, cpus())
 STREAM_SECONDS = 30  # of encoding, after which the pseudo-slides so far are handed to the writer
 
 
@@ -70,7 +71,8 @@ def ingest_patches(bank: Bank, options: PatchOptions) -> pl.DataFrame:
                 "apart. If the patients are known, give them with --pattern or --tile-table."
             )
         patches = {patch.name: patch for patch in found}
-        failed, encoded = dict.fromkeys(absent, "not found"), 0
+        failed = dict.fromkeys(absent, "not found")
+        encoded = 0
         with Writer[_PseudoSlideJob](bank, f"ingest patches into {cohort}") as writer:
             for target in targets:
                 tiling = patch_tiling(target.tiling.tile_px)
@@ -109,7 +111,8 @@ def read_ahead(patches: Sequence[Patch], edge: int, fail: Callable[[Patch, str],
     """Batches of pixels, decoded by threads while the encoder works. An unreadable patch is reported and left out."""
 
     def read(first: int) -> np.ndarray:
-        tiles, done = np.empty((READ_TOGETHER, edge, edge, 3), np.uint8), 0
+        tiles = np.empty((READ_TOGETHER, edge, edge, 3), np.uint8)
+        done = 0
         for patch in patches[first : first + READ_TOGETHER]:
             try:
                 tiles[done] = patch.pixels(edge)
@@ -133,7 +136,8 @@ def _plan(
     """Yield the pseudo-slides that need work. Stored patches stay in theirs, and new ones form new ones."""
     slides = {slide.slide_id: slide for slide in snapshot.find(Slide, cohort=cohort)}
     stored = Stored(snapshot, cohort)
-    held, damaged = stored.vectors(tiling=tiling), stored.damaged(TileColumns, name="labels")
+    held = stored.vectors(tiling=tiling)
+    damaged = stored.damaged(TileColumns, name="labels")
     row_of = {name: row for row, name in enumerate(frame["patch"])}
     new = np.ones(len(frame), bool)
     # Another size of the same patches has the same pseudo-slides.
@@ -149,7 +153,9 @@ def _plan(
         rows = [row_of[name] for name in old["patch"] if name in row_of]
         if not rows:
             continue
-        slide, part, new[rows] = slides[columns.slide_id], frame[rows], False
+        slide = slides[columns.slide_id]
+        part = frame[rows]
+        new[rows] = False
         _require_unchanged(slide, part, fingerprint([patches[name] for name in part["patch"]]))
         labels = old.with_columns(part.drop("patient_id"))
         missing = tuple(model for model in models if model not in held[slide.slide_id, tiling])
@@ -192,7 +198,8 @@ def _encode(
     """Encode many pseudo-slides as one stream, so that small ones fill batches. Returns the patches encoded."""
     waiting = deque(sorted(jobs, key=lambda job: job.missing))
     runner.expected_tiles = total = sum(len(job.labels) for job in jobs if job.missing)
-    quota, done = 256.0, 0
+    quota = 256.0
+    done = 0
     with progress(unit="patch", total=total) as bar:
 
         def counted(batches: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -201,7 +208,10 @@ def _encode(
                 yield tiles
 
         while waiting:
-            began, missing, taken, size = time.monotonic(), waiting[0].missing, [], 0
+            began = time.monotonic()
+            missing = waiting[0].missing
+            taken = []
+            size = 0
             while waiting and size < quota and waiting[0].missing == missing:
                 taken.append(waiting.popleft())
                 size += len(taken[-1].labels)
@@ -211,13 +221,15 @@ def _encode(
             first = 0
             for job in taken:
                 names = [name for name in job.labels["patch"] if name not in failed]
-                rows, first = slice(first, first + len(names)), first + len(names)
+                rows = slice(first, first + len(names))
+                first = first + len(names)
                 if slide := _storable(job, [patches[name] for name in names]):
                     labels = job.labels.filter(pl.col("patch").is_in(names)).to_dict()
                     items = embeddings(runner, encoded, rows)
                     writer.add(slide, [Entry(slide, tiling, items, row_names=names, sides={"labels": labels})], job)
             _note_refused(writer.committed(), failed)
-            done += first if missing else 0
+            if missing:
+                done += first
             quota = size * min(8, STREAM_SECONDS / (time.monotonic() - began))
     return done
 

@@ -51,7 +51,10 @@ def describe(patches: list[Patch], tile_table: Any, pattern: str | None) -> tupl
 def column_names(names: list[str], prefix: str) -> dict[str, str]:
     """SQL names for a table's labels. One that would shadow a fixed column gets a prefix: `x` becomes `patch_x`."""
     taken = RESERVED | {prefix}
-    renamed = {name: f"{prefix}_" * (identifier(name) in taken) + identifier(name) for name in names}
+    renamed = {}
+    for name in names:
+        column = identifier(name)
+        renamed[name] = f"{prefix}_{column}" if column in taken else column
     if len(set(renamed.values())) < len(renamed):
         raise InputError(f"Two of the columns {listing(names, 12)} differ only in case or punctuation. Rename one.")
     return renamed
@@ -92,11 +95,15 @@ def _matches(names: pl.Series, pattern: str) -> pl.DataFrame:
 
 
 def _listed(table: Table, names: list[str]) -> tuple[pl.DataFrame, list[str]]:
-    path, patient, split = table.require(*PATH_COLUMNS), table.find(*PATIENT_COLUMNS), table.find("split", "partition")
+    path = table.require(*PATH_COLUMNS)
+    patient = table.find(*PATIENT_COLUMNS)
+    split = table.find("split", "partition")
     by_file = defaultdict(list)
     for name in names:
         by_file[name.rpartition("/")[2]].append(name)
-    known, matched, absent = set(names), [], []
+    known = set(names)
+    matched = []
+    absent = []
     for row, entry in zip(table.rows, table.frame[path], strict=True):
         entry = tidy_path(entry or "")
         # Tables often start their paths a folder above or below the patches' own.
@@ -105,11 +112,13 @@ def _listed(table: Table, names: list[str]) -> tuple[pl.DataFrame, list[str]]:
         if len(fits) > 1:
             raise InputError(f"{table.name}, row {row}: {entry} could be {listing(fits, 2)}. Give its folders too.")
         matched.append(fits[0] if fits else None)
-        absent += [] if fits else [entry or f"row {row} of {table.name}"]
+        if not fits:
+            absent.append(entry or f"row {row} of {table.name}")
     labels = column_names([name for name in table.frame.columns if name not in (path, patient, split)], "patch")
     columns = {"patch": pl.Series(matched, dtype=pl.String)} | {labels[name]: table.values(name) for name in labels}
     columns |= {to: table.text(name) for name, to in ((patient, "patient_id"), (split, "split")) if name}
     frame = pl.DataFrame(columns).drop_nulls("patch").unique(maintain_order=True)
-    if len(twice := frame.filter(pl.col("patch").is_duplicated())["patch"].unique(maintain_order=True)):
+    twice = frame.filter(pl.col("patch").is_duplicated())["patch"].unique(maintain_order=True)
+    if len(twice):
         raise InputError(f"{table.name} has rows that disagree for {count(len(twice), 'path')}: {listing(twice, 3)}.")
     return frame, absent

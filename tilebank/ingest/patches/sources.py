@@ -29,7 +29,8 @@ from tilebank.walk import walk
 IMAGES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 TARS = (".tar", ".tar.gz", ".tgz")
 ARRAYS = (".h5", ".hdf5", ".h5.gz")
-MAX_PIXELS, MAX_BYTES = 8192 * 8192, 1 << 28  # of one patch
+MAX_PIXELS = 8192 * 8192  # of one patch
+MAX_BYTES = 1 << 28  # of one patch
 FINGERPRINT_SAMPLES = 16
 UNREADABLE = (OSError, ValueError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile, tarfile.TarError)
 
@@ -195,7 +196,8 @@ def array_patches(path: Path, prefix: str, stack: ExitStack) -> list[Patch]:
             f"{path} has {len(images):,} patches, but another number of labels or barcodes. Copy it again."
         )
     section = None if barcodes is None else re.sub(r"\.(h5|hdf5)(\.gz)?$", "", path.name)
-    size, fetch = int(np.prod(images.shape[1:])), images.__getitem__
+    size = int(np.prod(images.shape[1:]))
+    fetch = images.__getitem__
     return [
         Patch(prefix + name, size, fetch, row, label, section)
         for row, (name, label) in enumerate(zip(names, labels, strict=True))

@@ -14,7 +14,9 @@ JPEG_REDUCTION = 8
 START_OF_IMAGE = b"\xff\xd8"
 # Adobe's marker for "these channels are RGB". Aperio leaves it out, and decoders then assume YCbCr.
 RGB_MARKER = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x00"
-START_OF_CODESTREAM, CODING_STYLE, END_OF_CODESTREAM = b"\xff\x4f\xff\x51", b"\xff\x52", b"\xff\xd9"
+START_OF_CODESTREAM = b"\xff\x4f\xff\x51"
+CODING_STYLE = b"\xff\x52"
+END_OF_CODESTREAM = b"\xff\xd9"
 
 
 def jpeg_header(rgb: bool, tables: bytes | None = None) -> bytes:

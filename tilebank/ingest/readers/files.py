@@ -25,7 +25,8 @@ FOREIGN = (".isyntax", ".i2syntax", ".vsi", ".kfb", ".sdpc", ".zvi", ".nd2", ".l
 DICOM = (".dcm", ".dicom")
 PREVIEW = re.compile("label|macro|overview|thumb|preview", re.IGNORECASE)
 SERIES_TAGS = ["SeriesInstanceUID", "TotalPixelMatrixColumns", "ImageType"]
-SAMPLES, SAMPLE_BYTES = 16, 16_384
+SAMPLES = 16
+SAMPLE_BYTES = 16_384
 
 log = logging.getLogger("tilebank")  # tilebank.output.progress would make each reader process slower to start
 
@@ -200,8 +201,12 @@ def _slides_in(folder: Listing, inspect: Inspector) -> list[SlideFile]:
     for member in [member for member in found if not member.unread] or found:
         series[member.series].append(member.path)
     for uid, members in series.items():
-        alone = len(series) == 1 and not slides
-        name = slide_id(members[0].name) if len(members) == 1 else folder.path.name if alone else uid
+        if len(members) == 1:
+            name = slide_id(members[0].name)
+        elif len(series) == 1 and not slides:  # it is alone in its folder
+            name = folder.path.name
+        else:
+            name = uid
         slides.append(SlideFile(name, members[0], tuple(members), doubt))
     return slides
 

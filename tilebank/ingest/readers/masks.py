@@ -17,13 +17,20 @@ TIFF_SUFFIXES = (".tiff", ".tif", ".btf", ".tf8")
 SUFFIXES = (*TIFF_SUFFIXES, ".png", ".bmp", ".jpg", ".jpeg")
 HINT = re.compile(r"mask|tissue|annot|label|seg|truth|binary|class|(?<![a-z])(gt|roi)s?(?![a-z])", re.IGNORECASE)
 SEPARATOR = re.compile(r"[._\- (]")
-BUSIEST, SPREAD, ROWS = 3, 64, 128
-# A class number is at most this bright. A mask in more colours than this is not expected.
-BLACK, MAX_COLOURS = 16, 32
+
+BUSIEST = 3  # blocks sampled from a compressed file
+SPREAD = 64  # blocks sampled from an uncompressed one
+ROWS = 128  # sampled from each block
+
+BLACK = 16  # a class number is at most this bright
+MAX_COLOURS = 32  # a mask in more colours is not expected
+
 # Of the pixels that are not background, the share that equal their neighbour.
 FLAT = 0.75
+
 # How far JPEG moves black and white, and the share of the rarer of the two that it may move further.
-RINGING, STRAY = 32, 0.1
+RINGING = 32
+STRAY = 0.1
 
 
 def suspects(slide_ids: Mapping[Path, str], roots: Mapping[Path, Path]) -> list[Path]:
@@ -62,13 +69,17 @@ def _shows_classes(rows: NDArray | None) -> bool:
     """Whether (rows, columns, channels) are flat areas on black or pure white, which no camera gives."""
     if rows is None:
         return False
-    rows, white = rows[..., : 3 if rows.shape[2] > 2 else 1], 255 if rows.dtype.itemsize == 1 else 65_535
+    white = 255 if rows.dtype.itemsize == 1 else 65_535
+    channels = 3 if rows.shape[2] > 2 else 1  # without alpha
+    rows = rows[..., :channels]
     grey = bool((rows == rows[..., :1]).all())
     if grey and rows.dtype == np.uint8:
-        dark, bright = np.count_nonzero(rows <= RINGING), np.count_nonzero(rows >= white - RINGING)
+        dark = np.count_nonzero(rows <= RINGING)
+        bright = np.count_nonzero(rows >= white - RINGING)
         if rows.size - dark - bright < STRAY * min(dark, bright) and rows.min() == 0 and rows.max() == white:
             return True
-    black, blank = (rows <= BLACK).all(axis=2), (rows == white).all(axis=2)
+    black = (rows <= BLACK).all(axis=2)
+    blank = (rows == white).all(axis=2)
     if not black.any() and not blank.any():
         return False
     codes = rows[..., 0] if grey else rows @ np.array([1 << 32, 1 << 16, 1])

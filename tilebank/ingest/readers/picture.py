@@ -15,7 +15,9 @@ MICRONS_PER_INCH = 25_400
 
 def read_picture(path: Path) -> Scan:
     with open_picture(path) as header:
-        size, info, jpeg = header.size, header.info, header.format == "JPEG"
+        size = header.size
+        info = header.info
+        jpeg = header.format == "JPEG"
         if header.mode.startswith(("I", "F")):
             raise UnsupportedSlideError(f"has samples of type {header.mode}, not 8-bit colour")
     check_block(*size)
@@ -28,7 +30,8 @@ def read_picture(path: Path) -> Scan:
         return image
 
     def decode(column: int, row: int, reduction: int) -> Pixels:
-        image, edge = whole(reduction), BLOCK // reduction
+        image = whole(reduction)
+        edge = BLOCK // reduction
         x, y = column * edge, row * edge
         block = image.crop((x, y, min(x + edge, image.width), min(y + edge, image.height)))
         return (
@@ -45,7 +48,8 @@ def read_picture(path: Path) -> Scan:
 
 def open_picture(path: Path) -> Image.Image:
     """Open an image without Pillow's size limit, which is for photographs. `check_block` takes its place."""
-    limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+    limit = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = None
     try:
         return Image.open(path, formats=("JPEG", "PNG", "WEBP", "BMP", "JPEG2000"))
     finally:

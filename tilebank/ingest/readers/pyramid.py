@@ -20,15 +20,31 @@ from tilebank.ingest.readers.sampler import Sampler
 from tilebank.ingest.readers.scan import Level, Pixels, Placement
 
 Point = tuple[float, float]
+
 # In pixels of the level under test: a patch's edge, how far it is searched for, and how far rounding may move it.
-MIN_PATCH, MAX_PATCH, SEARCH, ROUNDING = 16, 112, 4, 1
-PATCHES, SCATTERED, MAX_STEPS = 4, 24, 8
+MIN_PATCH = 16
+MAX_PATCH = 112
+SEARCH = 4
+ROUNDING = 1
+
+PATCHES = 4
+SCATTERED = 24
+MAX_STEPS = 8
+
 # The standard deviation of grey below which a patch shows nothing, and how far two levels' mean colours may differ.
-FEATURELESS, BRIGHTNESS_DRIFT, HUE_DRIFT = 3, 32, 20
+FEATURELESS = 3
+BRIGHTNESS_DRIFT = 32
+HUE_DRIFT = 20
+
 # Correlations: enough for one patch to confirm a consistent header, the least for a lone patch, and a tie.
-CLEAR_MATCH, MIN_MATCH, TIE = 0.8, 0.5, 0.02
+CLEAR_MATCH = 0.8
+MIN_MATCH = 0.5
+TIE = 0.02
+
 # An overview's edge, how many parts of it are searched along each side, and the range of grey that makes a landmark.
-OVERVIEW_PX, OVERVIEW_PARTS, LANDMARK = 1024, 4, 40
+OVERVIEW_PX = 1024
+OVERVIEW_PARTS = 4
+LANDMARK = 40
 MAX_OVERVIEW_PIXELS = 64_000_000  # that may be decoded for it
 
 
@@ -42,7 +58,8 @@ class LevelPatch(NamedTuple):
 
 def verified(levels: Sequence[Level]) -> tuple[Level, ...]:
     """Level 0, and the levels whose place is confirmed. One that lies as its size says is returned as it came."""
-    kept, landmarks = [levels[0]], cache(lambda: _landmarks(levels[-1], levels[0].size))
+    kept = [levels[0]]
+    landmarks = cache(lambda: _landmarks(levels[-1], levels[0].size))
     for level in levels[1:]:
         if placed := _place(level, kept[-1], levels[0].size, landmarks):
             kept.append(placed)
@@ -67,7 +84,8 @@ def _place(level: Level, finer: Level, base: tuple[int, int], landmarks: Callabl
     if consistent and whole and _match(level, [first]) >= CLEAR_MATCH:
         return level
     patches = [first, *islice(found, PATCHES - 1)]
-    scores, options = [_match(level, patches)], [level]
+    scores = [_match(level, patches)]
+    options = [level]
     if consistent and scores[0] > 0:
         return level
     for placement in _proposals(level, finer, stated, base):
@@ -125,7 +143,8 @@ def _patches(finer: Level, step: float, base: tuple[int, int], places: Iterator[
     window = round(min(finer.block) * finer.downsample[0] / step)
     window = min(max(window, MIN_PATCH + 2 * SEARCH), MAX_PATCH + 2 * SEARCH, *room)
     edge = window - 2 * SEARCH
-    sampler, seen = Sampler("", [finer], (1, 1), step), set()
+    sampler = Sampler("", [finer], (1, 1), step)
+    seen = set()
     for centre in places:
         x, y = (
             (min(max(round(at / step - window / 2), 0), most - window) + SEARCH) * step
@@ -173,12 +192,17 @@ def _landmarks(coarsest: Level, base: tuple[int, int]) -> list[Point]:
 def _busy_places(level: Level) -> list[Point]:
     """The centres of blocks that compress badly, the far ones first: a wrong step shows most there."""
     sizes = np.asarray(level.block_bytes)
-    if len(sizes) < 2 or (least := sizes.min()) == (most := sizes.max()):
+    if len(sizes) < 2:
+        return []
+    least = sizes.min()
+    most = sizes.max()
+    if least == most:
         return []
     busy = np.flatnonzero(sizes >= (int(least) + int(most)) / 2)
     rows, columns = np.divmod(busy, math.ceil(level.size[0] / level.block[0]))
     picks = [int(measure.argmax()) for measure in (rows + columns, sizes[busy], -rows - columns, columns, rows)]
-    (width, height), (step, origin) = level.block, level.placement
+    (width, height) = level.block
+    (step, origin) = level.placement
     return [
         (origin[0] + (int(columns[at]) + 0.5) * width * step[0], origin[1] + (int(rows[at]) + 0.5) * height * step[1])
         for at in picks
@@ -192,7 +216,8 @@ def _scattered_places(base: tuple[int, int]) -> list[Point]:
 
 def _match(level: Level, patches: list[LevelPatch]) -> float:
     """The mean correlation with the patches, or 0 if one of them is not where it should be."""
-    sampler, scores = Sampler("", [level], (1, 1), patches[0].step), []
+    sampler = Sampler("", [level], (1, 1), patches[0].step)
+    scores = []
     # A level of every nth pixel correlates weakly, but several patches do not all peak in their places by chance.
     least = MIN_MATCH / len(patches)
     for (x, y), step, pixels in patches:

@@ -33,5 +33,6 @@ class Bicubic:
         left, top, right, bottom = box
         self.options.crop_box = simd.CropBox(left, top, right - left, bottom - top)
         source = self.image(*pixels.shape[1::-1], pixels=cv2.cvtColor(pixels, cv2.COLOR_RGB2RGBA).tobytes())
-        self.resizer.resize(source, target := self.target(width, height), self.options)
+        target = self.target(width, height)
+        self.resizer.resize(source, target, self.options)
         cv2.cvtColor(np.frombuffer(target.get_buffer(), np.uint8).reshape(height, width, 4), cv2.COLOR_RGBA2RGB, out)

@@ -52,14 +52,16 @@ class Sampler:
         def headroom(level: Level) -> float:
             return min(mpp * SLACK / (pixel * step) for pixel, step in zip(slide_mpp, level.downsample, strict=True))
 
-        self.name, self.mpp = name, mpp
+        self.name = name
+        self.mpp = mpp
         self.shared = Blocks() if shared is None else shared
         *finer, level = [levels[0], *(level for level in levels[1:] if headroom(level) >= 1)]
         # Compression leaves its marks at the scale of a level's pixels. Halving a finer level hides them, cheaply.
         if finer and finer[-1].max_reduction > 1 and headroom(level) < 2 <= headroom(finer[-1]) < 2.1 * headroom(level):
             level = finer[-1]
         self.level = level
-        self.reduction, most = 1, min(headroom(level), *level.size)
+        self.reduction = 1
+        most = min(headroom(level), *level.size)
         while self.reduction * 2 <= most and not any(edge % (self.reduction * 2) for edge in level.block):
             self.reduction *= 2
         self.pitch = [pixel * step * self.reduction for pixel, step in zip(slide_mpp, level.downsample, strict=True)]
@@ -78,7 +80,8 @@ class Sampler:
     def read(self, x: float, y: float, out: Pixels) -> Pixels:
         """Fill `out` with the pixels whose top left corner is at (x, y) µm, by antialiased bicubic resampling."""
         height, width, _ = out.shape
-        across, down = self._span(0, x, width), self._span(1, y, height)
+        across = self._span(0, x, width)
+        down = self._span(1, y, height)
         if (across.length, down.length) == (width, height) == (across.end - across.start, down.end - down.start):
             return self._gather(across, down, out)
         source = self._gather(across, down, np.empty((down.length, across.length, 3), np.uint8))
@@ -97,7 +100,9 @@ class Sampler:
     def _span(self, axis: int, start_um: float, pixels: int) -> Span:
         if span := self.spans.get((axis, start_um, pixels)):
             return span
-        scale, size, block = self.mpp / self.pitch[axis], self.size[axis], self.block[axis]
+        scale = self.mpp / self.pitch[axis]
+        size = self.size[axis]
+        block = self.block[axis]
         # On a binary grid of 1/1024 px, so that sums are exact and a whole pixel is recognised as one.
         start = round((start_um / self.pitch[axis] + self.shift[axis]) * 1024) / 1024
         end = start + max(1, round(pixels * scale * 1024)) / 1024
@@ -139,7 +144,8 @@ class Sampler:
         return block
 
     def _decode(self, column: int, row: int) -> Pixels:
-        (width, height), rest = self.block, self.reduction // self.by_codec
+        (width, height) = self.block
+        rest = self.reduction // self.by_codec
         try:
             block = self.level.decode(column, row, self.by_codec)
             if block is None:

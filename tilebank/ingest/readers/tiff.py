@@ -96,7 +96,8 @@ def _pyramid(tiff: Any) -> list[list[Any]]:
 
 
 def _level(tiff: Any, pages: list[Any], base: tuple[int, int]) -> Level:
-    key, descriptor = pages[0].keyframe, tiff.filehandle.fileno()
+    key = pages[0].keyframe
+    descriptor = tiff.filehandle.fileno()
     _check(key)
     if any(np.add(page.dataoffsets, page.databytecounts).max() > tiff.filehandle.size for page in pages):
         raise ValueError("its pixels run past the end of the file")
@@ -122,7 +123,8 @@ def _level(tiff: Any, pages: list[Any], base: tuple[int, int]) -> Level:
         return _rgb(channels[0] if len(channels) == 1 else np.concatenate(channels, axis=-1), key)
 
     def read_uncompressed(strip: int) -> Pixels:
-        rows, row_bytes = min(STRIP_BLOCK, size[1] - strip * STRIP_BLOCK), width * key.samplesperpixel
+        rows = min(STRIP_BLOCK, size[1] - strip * STRIP_BLOCK)
+        row_bytes = width * key.samplesperpixel
         data = os.pread(descriptor, rows * row_bytes, key.dataoffsets[0] + strip * STRIP_BLOCK * row_bytes)
         return _rgb(np.frombuffer(data, np.uint8).reshape(rows, width, -1), key)
 
@@ -153,7 +155,8 @@ def _level(tiff: Any, pages: list[Any], base: tuple[int, int]) -> Level:
 
 def _stated(page: Any, base: Any) -> Placement | None:
     """The step that a level's resolution tags give."""
-    own, full = _tagged_spacing(page), _tagged_spacing(base)
+    own = _tagged_spacing(page)
+    full = _tagged_spacing(base)
     if not own or not full or not all(full) or page.resolutionunit != base.resolutionunit:
         return None
     return Placement((own[0] / full[0], own[1] / full[1]))
@@ -175,10 +178,12 @@ def _stripped(
     strip = lru_cache(maxsize=1)(decode_strip)
 
     def decode(column: int, row: int, reduction: int) -> Pixels:
-        top, bottom = row * STRIP_BLOCK, min((row + 1) * STRIP_BLOCK, size[1])
+        top = row * STRIP_BLOCK
+        bottom = min((row + 1) * STRIP_BLOCK, size[1])
         block = np.full((bottom - top, size[0], 3), WHITE, np.uint8)
         for index in range(top // rows, (bottom - 1) // rows + 1):
-            start, stop = max(top, index * rows), min(bottom, (index + 1) * rows)
+            start = max(top, index * rows)
+            stop = min(bottom, (index + 1) * rows)
             if (pixels := strip(index)) is not None:
                 block[start - top : stop - top] = pixels[start - index * rows : stop - index * rows]
         return block

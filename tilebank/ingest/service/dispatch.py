@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from tilebank.ingest.service.extraction import Extractor
+from tilebank.ingest.service.jobs import SlidePass
 from tilebank.ingest.service.meter import ProgressMeter
-from tilebank.ingest.service.planning import SlidePass
 from tilebank.ingest.service.results import FAILED, SlideResult, record
 from tilebank.ingest.tiles.prefetch import ReaderPool
 from tilebank.models.encoder import Encoder
@@ -38,7 +38,8 @@ class WorkerSetup:
         return Cluster(self._start, workers=self.workers, gpus=gpus, most=most, ray=self.ray)
 
     def _start(self) -> Any:
-        runner, readers = Runner(self.encoders, **self.options), ReaderPool(self.readers, self.timeout)
+        runner = Runner(self.encoders, **self.options)
+        readers = ReaderPool(self.readers, self.timeout)
         return partial(self._work, Extractor(self.bank, runner, readers, lambda positions, tiles: None))
 
     def _work(self, extractor: Extractor, work: tuple[Sequence[SlidePass], int]) -> Iterator[Any]:
@@ -59,12 +60,16 @@ def dispatch(
     tiles = sum(max(job.most_tiles for job in jobs) for jobs in passes) // 3 // cluster.size
     here = Extractor(setup.bank, runner, readers, meter.advance)
     left = {jobs[0].slide.slide_id: {job.target.tiling.name: job for job in jobs} for jobs in passes}
-    for item in here(passes, tiles) if cluster.in_process else _run_on_cluster(setup, cluster, passes, tiles):
+    items = here(passes, tiles) if cluster.in_process else _run_on_cluster(setup, cluster, passes, tiles)
+    for item in items:
         if not isinstance(item, SlideResult):
             meter.seconds.update(item)
         elif job := left[item.slide.slide_id].pop(item.tiling, None):
             done = not left[item.slide.slide_id]
-            meter.advance(*((0, 0) if cluster.in_process else (job.positions, item.tiles or 0)), slides=int(done))
+            if cluster.in_process:  # the extractor has counted its tiles already
+                meter.advance(0, 0, slides=int(done))
+            else:
+                meter.advance(job.positions, item.tiles or 0, slides=int(done))
             if item.cause:
                 meter.warn(str(item))
             yield item
@@ -74,7 +79,8 @@ def _run_on_cluster(setup: WorkerSetup, cluster: Cluster, passes: list[SlidePass
     """Run the passes in other processes. A chunk whose worker is lost is tried again slide by slide."""
     chunks = list(_chunks(passes, cluster.size))
     while chunks:
-        work, chunks = [(chunk, tiles) for chunk in chunks], []
+        work = [(chunk, tiles) for chunk in chunks]
+        chunks = []
         for (chunk, _), item in cluster.run(work):
             if not isinstance(item, WorkerLost):
                 yield item
@@ -94,7 +100,8 @@ def _chunks(passes: list[SlidePass], workers: int) -> Iterator[list[SlidePass]]:
 
     Several slides at a time let a worker read ahead. Ever fewer, and ever smaller ones, let all finish together.
     """
-    passes, first = sorted(passes, key=lambda jobs: -sum(job.positions for job in jobs)), 0
+    passes = sorted(passes, key=lambda jobs: -sum(job.positions for job in jobs))
+    first = 0
     while first < len(passes):
         size = max(1, min(MAX_CHUNK_SLIDES, (len(passes) - first) // (3 * workers)))
         yield passes[first : first + size]

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tilebank.errors import count
+from tilebank.ingest.service.jobs import SlideJob
 from tilebank.ingest.service.meter import duration
-from tilebank.ingest.service.planning import SlideJob
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.encoder import Encoder, EncoderRecord
 from tilebank.models.tile.runner import Runner
@@ -34,7 +34,8 @@ def describe_tiles(records: Sequence[EncoderRecord], chosen: Mapping[str, Sequen
 
 
 def _tile(sizes: Tiling | EncoderRecord) -> str:
-    tile_um, tile_px = sizes.tile_um, sizes.tile_px
+    tile_um = sizes.tile_um
+    tile_px = sizes.tile_px
     if not tile_um:
         return f"{tile_px} px" if tile_px else "none stated"
     return f"{tile_um:g} µm in {tile_px} px ({tile_um / tile_px:.2f} mpp)" if tile_px else f"{tile_um:g} µm"
@@ -70,9 +71,11 @@ def estimate(jobs: Sequence[SlideJob], runner: Runner, absent: Sequence[Encoder]
 def _seconds_per_tile(runner: Runner, name: str, edge: int) -> float:
     tile = np.random.default_rng(0).integers(0, 256, (1, edge, edge, 3), np.uint8)
     runner.encode([tile], [name])  # loads it
-    tiles, seconds = 1, 0.0
+    tiles = 1
+    seconds = 0.0
     while seconds < TRIAL_SECONDS and tiles < 1024:
-        tiles, began = tiles * 4, time.perf_counter()
+        tiles = tiles * 4
+        began = time.perf_counter()
         runner.encode([tile] * tiles, [name])
         seconds = time.perf_counter() - began
     return seconds / tiles

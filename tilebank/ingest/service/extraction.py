@@ -11,8 +11,8 @@ import numpy as np
 
 from tilebank.errors import MissingDataError, SlideError
 from tilebank.ingest.encoding.outputs import embeddings
+from tilebank.ingest.service.jobs import SlideJob, SlidePass
 from tilebank.ingest.service.misread import LEVELS_CHECKED
-from tilebank.ingest.service.planning import SlideJob, SlidePass
 from tilebank.ingest.service.results import DONE, FORGOTTEN, NO_TISSUE, STORED, SlideResult, record
 from tilebank.ingest.tiles.cutting import TileBatch
 from tilebank.ingest.tiles.prefetch import ReaderPool, ReadItem, ReadRequest, SlideOverview, TilingPart
@@ -73,7 +73,10 @@ class Extractor:
     """
 
     def __init__(self, bank: Bank, runner: Runner, readers: ReaderPool, advance: Callable[[float, int], None]) -> None:
-        self.bank, self.runner, self.readers, self.advance = bank, runner, readers, advance
+        self.bank = bank
+        self.runner = runner
+        self.readers = readers
+        self.advance = advance
         self._seconds: dict[str, float] = defaultdict(float)
 
     def __call__(self, passes: Sequence[SlidePass], expected_tiles: int) -> Iterator[SlideResult | dict[str, float]]:
@@ -85,7 +88,8 @@ class Extractor:
         with Writer[list[_FinishedJob]](self.bank, "ingest", publishes=False) as writer:
             for items, (jobs, _) in zip(self.readers.read(request for _, request in theirs), ours, strict=True):
                 finished = self._extract(jobs, items)
-                began, entries = time.monotonic(), [item.entry for item in finished if item.entry]
+                began = time.monotonic()
+                entries = [item.entry for item in finished if item.entry]
                 replaces = any(job.mode == "replace" for job in jobs)
                 writer.add(jobs[0].slide, entries, finished, "replace" if replaces else "keep")
                 self._seconds["writing"] += time.monotonic() - began
@@ -100,9 +104,11 @@ class Extractor:
     ) -> Iterator[tuple[list[SlideJob], ReadRequest]]:
         """Yield each slide's jobs with their request. Jobs that need no reading go into `settled`."""
         for planned in passes:
-            jobs, parts = [], []
+            jobs = []
+            parts = []
             for job in planned:
-                if isinstance(part := self._part(job), SlideResult):
+                part = self._part(job)
+                if isinstance(part, SlideResult):
                     settled.append(part.under(job.target.tiling.name))
                 else:
                     jobs.append(job)
@@ -112,9 +118,12 @@ class Extractor:
 
     def _part(self, job: SlideJob) -> TilingPart | SlideResult:
         """What to read for a job, or why nothing is."""
-        snapshot, name, tiling = self.bank.snapshot, job.slide.slide_id, job.target.tiling
+        snapshot = self.bank.snapshot
+        name = job.slide.slide_id
+        tiling = job.target.tiling
         stored = Stored(snapshot, job.slide.cohort).vectors(slide_id=name, tiling=tiling.name, model=job.target.models)
-        if job.mode == "add" and len(held := stored[name, tiling.name]) == len(job.target.models):
+        held = stored[name, tiling.name]
+        if job.mode == "add" and len(held) == len(job.target.models):
             return SlideResult(
                 job.slide, DONE, held[job.target.models[0]].rows
             )  # a rival, or a lost worker, was quicker
@@ -128,7 +137,9 @@ class Extractor:
 
     def _extract(self, jobs: Sequence[SlideJob], items: Iterator[ReadItem]) -> list[_FinishedJob]:
         """Encode one slide's tiles for all of its jobs."""
-        gathered, file, stamp = [_GatheredTiles(job) for job in jobs], jobs[0].file, jobs[0].slide.details["stamp"]
+        gathered = [_GatheredTiles(job) for job in jobs]
+        file = jobs[0].file
+        stamp = jobs[0].slide.details["stamp"]
         left = float(sum(job.positions for job in jobs))
 
         def batches() -> Iterator[tuple[_GatheredTiles, np.ndarray]]:
@@ -173,7 +184,8 @@ class Extractor:
                     yield tiles
                     continue
                 part.waiting.append(tiles)
-                if (waiting := waiting + tiles.nbytes) > MAX_WAITING_BYTES:
+                waiting += tiles.nbytes
+                if waiting > MAX_WAITING_BYTES:
                     return
             ended = True
 
@@ -183,11 +195,13 @@ class Extractor:
             for part in others:
                 part.encoded.append(self.runner.encode(part.waiting, part.job.target.models))
                 part.waiting = []
-            self._seconds["encoding"] += (time.monotonic() - began) if ended else 0  # else `batches` counts it
+            if ended:  # otherwise `batches` counts it
+                self._seconds["encoding"] += time.monotonic() - began
 
     def _finish(self, part: _GatheredTiles) -> _FinishedJob:
         """Build a job's result and entry from its gathered tiles."""
-        job, tiling = part.job, part.job.target.tiling
+        job = part.job
+        tiling = part.job.target.tiling
         by_verdict = {verdict: np.concatenate(chunks) for verdict, chunks in part.by_verdict.items()}
         if part.overview and not len(by_verdict["kept"]):
             return _FinishedJob.of(job, _no_tissue_result(job, part.overview, by_verdict))
@@ -209,7 +223,8 @@ class Extractor:
 
     def _results(self, slides: list[Written[list[_FinishedJob]]]) -> list[SlideResult]:
         """The result of each job of these slides, after recording why any was not stored."""
-        results, gone = [], []
+        results = []
+        gone = []
         for written in slides:
             for item in written.tag:
                 if written.is_forgotten:

@@ -20,30 +20,36 @@ class Inbox:
     """
 
     def __init__(self, find: Callable[[], list[SlideFile]], source: Any, table: SlideTable, settle: float) -> None:
-        self.find, self.table, self.settle = find, table, settle
+        self.find = find
+        self.table = table
+        self.settle = settle
         self.table_changed = False
         self._source = Path(source) if isinstance(source, str | os.PathLike) else None
         self._seen: dict[Path, tuple[list[int], float]] = {}
         self._taken: dict[Path, list[int]] = {}
-        self._table_stamp, self._complaint = self._stamps([]).get(self._source or Path()), ""
+        self._table_stamp = self._stamps([]).get(self._source or Path())
+        self._complaint = ""
 
     def __iter__(self) -> Iterator[list[SlideFile]]:
         """Yield, for ever, the slides that are new or changed since the last look, which may be none."""
         while True:
             began = monotonic()
             try:
-                files, self._complaint = self.look(), ""
+                files = self.look()
+                self._complaint = ""
             except InputError as error:  # a mount may be away, or the table half edited
                 if self._complaint != str(error):
                     log.warning(f"{error} Waiting for that.")
-                files, self._complaint = [], str(error)
+                files = []
+                self._complaint = str(error)
             pause = max(min(self.settle / 4, 2), 0.05, 10 * (monotonic() - began))
             yield files
             sleep(min(pause, 60))
 
     def look(self) -> list[SlideFile]:
         """The slides that have arrived since the last look. Reads the slide table again if it has changed."""
-        files, now = self.find(), monotonic()
+        files = self.find()
+        now = monotonic()
         stamps = self._stamps(files)
         since = {path: seen[1] for path, seen in self._seen.items() if stamps.get(path) == seen[0]}
         self._seen = {path: (stamps[path], since.get(path, now)) for path in stamps}
@@ -51,8 +57,10 @@ class Inbox:
         if self._source and stamps.get(self._source, self._table_stamp) != self._table_stamp:
             if self._source not in still:  # it may name the patients of slides that have just come
                 return []
-            self.table, self._table_stamp = read_slide_table(self._source), stamps[self._source]
-            self.table_changed, self._taken = True, {}
+            self.table = read_slide_table(self._source)
+            self._table_stamp = stamps[self._source]
+            self.table_changed = True
+            self._taken = {}
             log.info(f"Read {self._source} again.")
         ready = [file for file in files if file.path in still]
         names = {file.slide_id for file in ready if self._taken.get(file.path) != stamps[file.path]}
@@ -64,7 +72,9 @@ class Inbox:
 
     def _stamps(self, files: list[SlideFile]) -> dict[Path, list[int]]:
         stamps = {}
-        for file in [*files, SlideFile("", self._source, (self._source,))] if self._source else files:
+        if self._source:  # the slide table is watched as the slides are
+            files = [*files, SlideFile("", self._source, (self._source,))]
+        for file in files:
             with suppress(SlideError):  # gone since it was listed
                 stamps[file.path] = file.stamp()
         return stamps

@@ -14,7 +14,8 @@ from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.service.dispatch import WorkerSetup
 from tilebank.ingest.service.estimate import describe_tiles, estimate
 from tilebank.ingest.service.inbox import Inbox
-from tilebank.ingest.service.planning import IngestPlan, IngestPlanner
+from tilebank.ingest.service.jobs import IngestPlan
+from tilebank.ingest.service.planning import IngestPlanner
 from tilebank.ingest.service.results import (
     FAILED,
     TO_DO,
@@ -49,13 +50,16 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
 
     Returns a row for each slide, with its state. If any failed, the others are stored and IngestError is raised.
     """
-    tile_choice, paths, shard = TileChoice.of(**options.of_tiling), as_paths(options.paths), Shard.parse(options.shard)
+    tile_choice = TileChoice.of(**options.of_tiling)
+    paths = as_paths(options.paths)
+    shard = Shard.parse(options.shard)
     cohort = cohort_name(options.cohort)
     check_cohort_name(cohort)
     encoders, slide_encoders = resolve_all(options.models)
     if not encoders and not slide_encoders:
         raise InputError("Name at least one model. `tilebank encoders` lists them.")
-    table, watch = read_slide_table(options.slide_table), options.watch and not options.dry_run
+    table = read_slide_table(options.slide_table)
+    watch = options.watch and not options.dry_run
 
     def in_shard(files: list[SlideFile]) -> list[SlideFile]:
         return [file for file in files if file.slide_id in shard]
@@ -73,7 +77,8 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
             encoder for encoder in encoders if options.dry_run and encoder.weights and not weights.locate(encoder)
         ]
         runner = Runner([encoder for encoder in encoders if encoder not in absent], **options.of_runner)
-        require_recipes(snapshot := bank.refresh(), runner.outputs)
+        snapshot = bank.refresh()
+        require_recipes(snapshot, runner.outputs)
         chosen = tile_choice.choose(encoders, slide_encoders)
         targets = tile_choice.targets(runner, encoders, slide_encoders)
         tile_choice.require_choice(snapshot, targets)

@@ -28,15 +28,19 @@ class ProgressMeter:
     """
 
     def __init__(self, slides: int, positions: int) -> None:
-        self.slides, self.positions = slides, positions
-        self.slides_done, self.positions_done, self.tiles = 0, 0.0, 0
+        self.slides = slides
+        self.positions = positions
+        self.slides_done = 0
+        self.positions_done = 0.0
+        self.tiles = 0
         self.seconds: Counter[str] = Counter()
         self._warned = ""
         self._began = self._logged = time.monotonic()
         self._bar = progress(unit="", total=max(positions, 1), bar_format="{percentage:3.0f}%|{bar}| {desc}")
 
     def advance(self, positions: float, tiles: int, slides: int = 0) -> None:
-        self.positions_done, self.tiles = self.positions_done + positions, self.tiles + tiles
+        self.positions_done = self.positions_done + positions
+        self.tiles = self.tiles + tiles
         self.slides_done += slides
         now = time.monotonic()
         left = (now - self._began) * max(self.positions / max(self.positions_done, 1) - 1, 0)
@@ -63,10 +67,13 @@ class ProgressMeter:
         text = f"Encoded {count(self.tiles, 'tile')} in {took}, at {self._rate}."
         for limit, seconds in self.seconds.most_common(1):
             share = f"{seconds / self.seconds.total():.0%} of the time"
-            text += f" {limit.capitalize()} was the limit ({share})." + f" {ADVICE[limit]}" * (seconds > 60)
+            text += f" {limit.capitalize()} was the limit ({share})."
+            if seconds > 60:
+                text += f" {ADVICE[limit]}"
         return text
 
     @property
     def _rate(self) -> str:
         rate = self.tiles / max(time.monotonic() - self._began, 1e-3)
-        return f"{rate:,.{int(rate < 10)}f} tiles/s"
+        decimals = 1 if rate < 10 else 0
+        return f"{rate:,.{decimals}f} tiles/s"

@@ -10,60 +10,20 @@ from pathlib import Path
 from tilebank.errors import SlideError, count, listing
 from tilebank.ingest.encoding.tile_choice import TilingTarget
 from tilebank.ingest.readers import SlideFile
+from tilebank.ingest.service.jobs import IngestPlan, SlideJob
 from tilebank.ingest.service.misread import CAUSE, LEVELS_CHECKED, find_misread
 from tilebank.ingest.service.results import DONE, FAILED, FORGOTTEN, NO_TISSUE, SlideResult
 from tilebank.ingest.tables.slide_table import SlideTable
 from tilebank.ingest.tiles.prefetch import Header, ReaderPool
 from tilebank.ingest.writer import Stored
 from tilebank.output.progress import log, progress
-from tilebank.store.records import Attachment, Event, Grid, Outcome, Slide, TileColumns, Vectors
+from tilebank.store.records import Attachment, Event, Grid, Outcome, Slide, TileColumns
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.batch import merge_slide
 from tilebank.store.write.draft import Draft
 
 SAME_SCALE = 0.01
-
-
-@dataclass(frozen=True)
-class SlideJob:
-    """A slide's work under one tiling."""
-
-    slide: Slide
-    file: SlideFile
-    header: Header
-    target: TilingTarget  # with the models that it lacks
-    grid: Grid | None = None  # to reuse: the tiling's own, or its guide's
-    mode: str = "add"  # or "repair" or "replace", which go ahead though the vectors are there
-
-    @property
-    def positions(self) -> int:
-        return self.grid.rows if self.grid else self.header.positions
-
-    @property
-    def most_tiles(self) -> int:
-        return min(self.positions, self.target.tiling.max_tiles or self.positions)
-
-
-SlidePass = tuple[SlideJob, ...]  # the jobs of one slide, which is read once for them all
-
-
-@dataclass
-class IngestPlan:
-    """The jobs of an ingest, and what it corrects in the store without reading tiles."""
-
-    jobs: list[SlideJob] = field(default_factory=list)
-    results: list[SlideResult] = field(default_factory=list)  # of slides that need no reading
-    patients: dict[str, str] = field(default_factory=dict)  # that the table gives to stored slides
-    found: list[Slide] = field(default_factory=list)  # stored slides whose file was unknown, or has moved
-    checked: list[Slide] = field(default_factory=list)  # stored slides whose pyramid turned out to be sound
-    misread: list[Vectors] = field(default_factory=list)  # to drop
-
-    @property
-    def passes(self) -> list[SlidePass]:
-        slides = defaultdict(list)
-        for job in self.jobs:
-            slides[job.slide.slide_id].append(job)
-        return [tuple(jobs) for jobs in slides.values()]
+_MEASURES = ("width", "height", "mpp")
 
 
 @dataclass
@@ -118,7 +78,8 @@ class IngestPlanner:
             plan.results += [
                 result.under(target.tiling.name) for result in self._plan_target(target, slides, held, scales, plan)
             ]
-        if overridden := {job.slide.slide_id: 0 for job in plan.jobs if _differ(job.header.mpp, job.header.stated_mpp)}:
+        overridden = {job.slide.slide_id: 0 for job in plan.jobs if _differ(job.header.mpp, job.header.stated_mpp)}
+        if overridden:
             log.warning(
                 f"The given mpp overrides the header of {count(len(overridden), 'slide')}: {listing(overridden)}."
             )
@@ -170,9 +131,9 @@ class IngestPlanner:
         for (file, slide, anew), header in zip(progress(pending, unit="header"), headers, strict=True):
             if isinstance(header, SlideError):
                 yield SlideResult.of(slide, header)
-            elif result := self._add_job(
-                target, file, slide, header, _StoredSlide() if anew else held[slide.slide_id], anew, plan
-            ):
+                continue
+            stored = _StoredSlide() if anew else held[slide.slide_id]
+            if result := self._add_job(target, file, slide, header, stored, anew, plan):
                 yield result
 
     def _without_misread(
@@ -218,7 +179,8 @@ class IngestPlanner:
 
     def _held(self, snapshot: Snapshot, target: TilingTarget, slide_ids: Collection[str]) -> dict[str, _StoredSlide]:
         held = {slide_id: _StoredSlide() for slide_id in slide_ids}
-        stored, keys = Stored(snapshot, self.cohort), {"slide_id": slide_ids, "tiling": target.tiling.name}
+        stored = Stored(snapshot, self.cohort)
+        keys = {"slide_id": slide_ids, "tiling": target.tiling.name}
         for slide in snapshot.find(Slide, cohort=self.cohort, slide_id=slide_ids):
             held[slide.slide_id].slide = slide
         for outcome in snapshot.find(Outcome, cohort=self.cohort, **keys):
@@ -243,9 +205,11 @@ class IngestPlanner:
         self, snapshot: Snapshot, files: Sequence[SlideFile], held: dict[str, _StoredSlide], plan: IngestPlan
     ) -> Iterator[tuple[SlideFile, Slide]]:
         """Each file with its record and fingerprint. A file that is untouched since it was stored is not opened."""
-        cohort, unknown = Stored(snapshot, self.cohort), []
+        cohort = Stored(snapshot, self.cohort)
+        unknown = []
         for file in files:
-            name, listed = file.slide_id, self.table.listed_patient(file.slide_id)
+            name = file.slide_id
+            listed = self.table.listed_patient(file.slide_id)
             slide = Slide(self.cohort, name, self.table.patient(name), not listed, str(file.path))
             if (stored := held[name].slide) and not listed:
                 slide = replace(slide, patient_id=stored.patient_id, patient_guessed=stored.patient_guessed)
@@ -284,7 +248,8 @@ class IngestPlanner:
         for file, slide in sorted(slides, key=lambda pair: pair[0].path):
             named[slide.slide_id].setdefault(slide.fingerprint, (file, slide))
         for name, rivals in named.items():
-            paths, stored = listing(file.path for file, _ in rivals.values()), held[name].slide
+            paths = listing(file.path for file, _ in rivals.values())
+            stored = held[name].slide
             for file, slide in rivals.values():
                 if len(rivals) == 1 or (stored and stored.fingerprint == slide.fingerprint):
                     yield file, slide
@@ -324,7 +289,8 @@ class IngestPlanner:
         self, target: TilingTarget, slide: Slide, held: _StoredSlide, mpp: float | None, plan: IngestPlan
     ) -> SlideResult | bool:
         """A result, if the slide need not be opened. Otherwise, whether it takes the place of a stored one."""
-        stored, outcome = held.slide, held.outcome
+        stored = held.slide
+        outcome = held.outcome
         if stored:
             if not slide.patient_guessed and (stored.patient_guessed or stored.patient_id != slide.patient_id):
                 if not (stored.patient_guessed or self.overrule):
@@ -338,7 +304,7 @@ class IngestPlanner:
                 other = f"from {source}, and {slide.path} has other content"
                 how = other if other_file else f"at {stored.mpp:g} mpp, not {mpp:g}"
                 cause = f"{slide.slide_id} is already stored, {how}. Add --replace to store it anew, or rename it."
-                return self.replace or SlideResult(slide, FAILED, cause=cause)
+                return True if self.replace else SlideResult(slide, FAILED, cause=cause)
             if held.models.issuperset(target.models) and stored.fingerprint and not held.damaged:
                 if stored.path != slide.path and not Path(stored.path or "").is_file():
                     plan.found.append(slide)
@@ -347,7 +313,8 @@ class IngestPlanner:
         bare = outcome and outcome.state == NO_TISSUE and LEVELS_CHECKED in outcome.details
         if outcome and bare and outcome.fingerprint == slide.fingerprint:
             same_scale = not _differ(mpp, outcome.details.get("mpp"))
-            return same_scale and SlideResult(slide, NO_TISSUE, 0, outcome.cause, outcome.details)
+            if same_scale:
+                return SlideResult(slide, NO_TISSUE, 0, outcome.cause, outcome.details)
         return False
 
     def _add_job(
@@ -374,15 +341,13 @@ class IngestPlanner:
             models = (missing or target.models[:1]) if held.grid else target.models
             plan.jobs.append(SlideJob(slide, file, header, replace(target, models=models), held.grid, "repair"))
         elif missing:
-            grid, mode = held.grid or held.guide_grid, "replace" if anew else "add"
+            grid = held.grid or held.guide_grid
+            mode = "replace" if anew else "add"
             plan.jobs.append(SlideJob(slide, file, header, replace(target, models=missing), grid, mode))
         else:
             plan.found.append(slide)
             return SlideResult(slide, DONE, held.tiles)
         return None
-
-
-_MEASURES = ("width", "height", "mpp")
 
 
 def _with_positions(grids: list[Grid]) -> list[Grid]:

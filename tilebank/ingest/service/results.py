@@ -15,8 +15,13 @@ from tilebank.store.records import Event, Outcome, Slide, Vectors
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.draft import Draft
 
-STORED, DONE, NO_TISSUE, FAILED, UNSUPPORTED = "stored", "already stored", "no tissue", "failed", "unsupported"
-FORGOTTEN, TO_DO = "forgotten", "to do"
+STORED = "stored"
+DONE = "already stored"
+NO_TISSUE = "no tissue"
+FAILED = "failed"
+UNSUPPORTED = "unsupported"
+FORGOTTEN = "forgotten"
+TO_DO = "to do"
 STATE_PRIORITY = (FORGOTTEN, FAILED, UNSUPPORTED, STORED, TO_DO, DONE, NO_TISSUE)
 COLUMNS = {"slide_id": pl.String, "patient_id": pl.String, "state": pl.String, "tiles": pl.Int64, "cause": pl.String}
 
@@ -52,7 +57,8 @@ class SlideResult:
 
     def outcome(self) -> Outcome:
         """The record by which the store remembers this result."""
-        slide, details = self.slide, {"stamp": self.slide.details.get("stamp")} | self.details
+        slide = self.slide
+        details = {"stamp": self.slide.details.get("stamp")} | self.details
         return Outcome(
             slide.cohort,
             slide.slide_id,

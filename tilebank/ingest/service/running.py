@@ -11,8 +11,9 @@ from tilebank.ingest.encoding.repeating import require_repeatable
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.service.dispatch import WorkerSetup, dispatch
 from tilebank.ingest.service.inbox import Inbox
+from tilebank.ingest.service.jobs import IngestPlan
 from tilebank.ingest.service.meter import ProgressMeter
-from tilebank.ingest.service.planning import IngestPlan, IngestPlanner
+from tilebank.ingest.service.planning import IngestPlanner
 from tilebank.ingest.service.results import DONE, FAILED, NO_TISSUE, STORED, SlideResult, by_file, record, tally
 from tilebank.ingest.service.slide_encoders import encode_slides
 from tilebank.ingest.writer import Stored
@@ -67,7 +68,8 @@ class IngestLoop:
 
     def encode_stored(self, slide_ids: Sequence[str]) -> list[SlideResult]:
         """Run the slide encoders, which open no slide."""
-        cohort, device = self.planner.cohort, self.setup.options.get("device")
+        cohort = self.planner.cohort
+        device = self.setup.options.get("device")
         if not slide_ids and cohort not in self.bank.snapshot.origins and not self.setup.encoders:
             raise InputError(f"The store has no cohort {cohort!r}. Ingest its slides with a tile encoder first.")
         before = self.bank.refresh()
@@ -83,19 +85,20 @@ class IngestLoop:
         old = {vectors.file for vectors in before.find(Vectors, **keys)}
         new = {vectors.slide_id for vectors in self.bank.snapshot.find(Vectors, **keys) if vectors.file not in old}
         causes |= dict.fromkeys(set(slide_ids) - slides.keys(), "It is not stored. Name a tile encoder as well.")
-        return [
-            SlideResult(
-                slides.get(name) or Slide(cohort, name, self.planner.table.patient(name)),
-                FAILED if name in causes else STORED if name in new else DONE,
-                cause=causes.get(name, ""),
-            )
-            for name in slide_ids
-        ]
+        results = []
+        for name in slide_ids:
+            slide = slides.get(name) or Slide(cohort, name, self.planner.table.patient(name))
+            if name in causes:
+                results.append(SlideResult(slide, FAILED, cause=causes[name]))
+            else:
+                results.append(SlideResult(slide, STORED if name in new else DONE))
+        return results
 
     def watch(self, inbox: Inbox) -> list[SlideResult]:
         """Process the slides that arrive, until interrupted. Returns the latest state of each slide that it saw."""
         seen: dict[str | None, SlideResult] = {}
-        self.watching, published = True, -1
+        self.watching = True
+        published = -1
         try:
             for files in inbox:
                 # An edit that is made while it watches is meant as a correction.
@@ -117,17 +120,16 @@ class IngestLoop:
 
     def all_settled(self, slide_ids: Sequence[str]) -> bool:
         """Whether every shard has been through its slides."""
-        snapshot, cohort = self.bank.refresh(), self.planner.cohort
+        snapshot = self.bank.refresh()
+        cohort = self.planner.cohort
         wanted: list[tuple[str, str | None]] = [
             (m, target.tiling.name) for target in self.planner.targets for m in target.models
         ]
         done = set(slide_ids)
         for model, tiling in [*wanted, *self.slide_tilings.items()]:
             here = {"cohort": cohort} | ({"tiling": tiling} if tiling else {})
-            stored, left_out = (
-                snapshot.table(Vectors).filter(model=model, **here),
-                snapshot.table(Outcome).filter(**here),
-            )
+            stored = snapshot.table(Vectors).filter(model=model, **here)
+            left_out = snapshot.table(Outcome).filter(**here)
             done &= {*stored["slide_id"], *left_out["slide_id"]}
         return all(
             Stored(snapshot, cohort).is_forgotten(slide_id=name, patient_id=self.planner.table.patient(name))
@@ -151,7 +153,8 @@ class IngestLoop:
         return [replace(result, slide=held.get(result.slide.key, result.slide)) for result in results]
 
     def _publish_if_due(self) -> bool:
-        if due := self.watching and time.monotonic() >= self.publish_at:
+        due = self.watching and time.monotonic() >= self.publish_at
+        if due:
             publish(self.bank)
             self.publish_at = time.monotonic() + PUBLISH_EVERY_S
         return due

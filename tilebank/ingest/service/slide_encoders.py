@@ -53,7 +53,8 @@ def encode_slides(
             raise EncoderError(f"Cohort {cohort} has no slides for {encoder.name} to encode. Ingest them first.")
         if slides:
             failures |= _encode(bank, SlideRunner(encoder, _inputs(snapshot), device), slides, keys, tiling)
-    keys |= {"tiling": tiling} if tiling else {}
+    if tiling:
+        keys["tiling"] = tiling
     bank.commit(partial(_note_failures, [encoder.name for encoder in encoders], keys, failures), "encode slides")
     return {slide_id: cause for (slide_id, _), cause in failures.items()}
 
@@ -86,7 +87,9 @@ def _encode(
     bank: Bank, runner: SlideRunner, slides: list[Slide], keys: dict[str, Any], tiling: str | None
 ) -> dict[Place, str]:
     """Run one slide encoder on the slides that lack its vectors. Returns the failures."""
-    snapshot, encoder, names = bank.snapshot, runner.encoder, [output.name for output in runner.outputs]
+    snapshot = bank.snapshot
+    encoder = runner.encoder
+    names = [output.name for output in runner.outputs]
     for output in runner.outputs:
         if held := snapshot.models.get(output.name):
             require_same(held, Model(output.name, output.dim, "float16", output.recipe))
@@ -131,11 +134,13 @@ def _encode(
 
 def _require_repeatable(snapshot: Snapshot, runner: SlideRunner) -> None:
     """Check a stored slide encoder by its drawn bag or, if it has none, by the smallest slide that it has encoded."""
-    name, reads = runner.outputs[0].name, runner.encoder.reads
+    name = runner.outputs[0].name
+    reads = runner.encoder.reads
     if name not in snapshot.models or not (given := reference_of(name, runner.references[0])):
         return
     if held := snapshot.get(Reference, name):
-        return require_repeated(held, given)
+        require_repeated(held, given)
+        return
     stored: dict[tuple[str, ...], dict[str, Vectors]] = defaultdict(dict)
     for record in snapshot.find(Vectors, model=[*reads, name]):
         stored[record.key[:3]][record.model] = record
@@ -144,7 +149,8 @@ def _require_repeatable(snapshot: Snapshot, runner: SlideRunner) -> None:
         inputs = [models[model] for model in reads]
         with suppress(SlideError, MissingDataError):
             grid = cast(Grid, snapshot.get(Grid, *inputs[0].key[:3], inputs[0].grid))
-            stored_vector, again = snapshot.read(models[name]), _run(snapshot, runner, grid, inputs)[0].vectors
+            stored_vector = snapshot.read(models[name])
+            again = _run(snapshot, runner, grid, inputs)[0].vectors
             if not repeats(stored_vector, again, models[name]):
                 raise not_repeated(name, grid.slide_id, stored_vector, again)
 
@@ -168,7 +174,8 @@ def _source(inputs: Sequence[Vectors]) -> str:
 def _entries(
     snapshot: Snapshot, runner: SlideRunner, slide: Slide, rule: TilingRule, grid: Grid, inputs: list[Vectors]
 ) -> Iterator[Entry]:
-    encoder, placed = runner.encoder, grid.layout == "tiles"
+    encoder = runner.encoder
+    placed = grid.layout == "tiles"
     if any(record.grid != grid.grid for record in inputs):
         raise SlideError(f"Its {' and '.join(encoder.reads)} tiles lie at different places. Ingest them together.")
     if encoder.loader in POSITIONAL and not (placed and grid.tile_um):

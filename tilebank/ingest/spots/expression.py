@@ -52,9 +52,12 @@ def read_spots(source: Any, slide_id: str, shared: bool = False) -> pl.DataFrame
             return pl.DataFrame({"spot": _index(file, "obs"), "x": x, "y": y})
     table = read_table(source)
     across, down = (table.require(*names) for names in CENTRE_COLUMNS)
-    name, patient = table.find(*NAME_COLUMNS), table.find(*PATIENT_COLUMNS)
-    slide, selected = table.find(*SLIDE_COLUMNS), table.find("selected", "in_tissue")
-    column, row = table.find("x"), table.find("y")
+    name = table.find(*NAME_COLUMNS)
+    patient = table.find(*PATIENT_COLUMNS)
+    slide = table.find(*SLIDE_COLUMNS)
+    selected = table.find("selected", "in_tissue")
+    column = table.find("x")
+    row = table.find("y")
     if not name and column and row and column != across:  # the first arrays' spots are named by place: 10x14
         names = table.frame[column] + "x" + table.frame[row]
     else:
@@ -88,7 +91,10 @@ def read_counts(source: Any, spots: Collection[str]) -> Counts:
         from scipy import sparse
 
         with _anndata(source) as file:
-            name, rows, genes, stored = source.name, _index(file, "obs"), _index(file, "var"), _member(file, "X")
+            name = source.name
+            rows = _index(file, "obs")
+            genes = _index(file, "var")
+            stored = _member(file, "X")
             if hasattr(stored, "shape"):
                 values = _array(file, "X")[()]
             else:
@@ -103,7 +109,9 @@ def read_counts(source: Any, spots: Collection[str]) -> Counts:
         table = read_table(source)
         first = table.find(*NAME_COLUMNS) or table.frame.columns[0]
         numbers = table.frame.drop(first)
-        name, rows, genes = table.name, table.frame[first].to_list(), numbers.columns
+        name = table.name
+        rows = table.frame[first].to_list()
+        genes = numbers.columns
         values = numbers.cast(pl.Float32, strict=False).to_numpy(writable=True)
         for column in np.flatnonzero(np.isnan(values).any(0)):
             values[:, column] = table.numbers(genes[column]).to_numpy()
@@ -183,7 +191,8 @@ def _array(file: Any, path: str) -> Any:
 
 def _index(file: Any, group: str) -> list[str]:
     path = f"{group}/{np.asarray(_member(file, group).attrs['_index']).astype(str)}"
-    if hasattr(index := _member(file, path), "shape"):
+    index = _member(file, path)
+    if hasattr(index, "shape"):
         return texts(_array(file, path))
     if "values" in index:
         return texts(_array(file, f"{path}/values"))

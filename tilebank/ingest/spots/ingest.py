@@ -52,7 +52,8 @@ def ingest_spots(bank: Bank, options: SpotOptions) -> pl.DataFrame:
     tiles.require_choice(bank.snapshot, targets, lambda tiling: patch_tiling(tiling.tile_px).tiling)
     require_repeatable(bank.snapshot, runner, runner.outputs)
     encoder = _SectionEncoder(bank, runner, cohort, patients, wanted, options.mpp)
-    rows, failures = [], []
+    rows = []
+    failures = []
     with Writer[dict[str, Any]](bank, f"ingest spots into {cohort}") as writer:
         for section in progress(sections, unit="section"):
             try:
@@ -87,14 +88,17 @@ class _SectionEncoder:
 
     def encode(self, section: Section, target: TilingTarget, stack: ExitStack) -> tuple[Entry, dict[str, Any]] | None:
         """The section's entry and its row of the result, or None if its patient is forgotten."""
-        (file, table, matrix), tiling = section, target.tiling
+        (file, table, matrix) = section
+        tiling = target.tiling
         facts: dict[str, Any] = {"path": str(file.path), "fingerprint": file.fingerprint()}
-        if ready := file.path.name.lower().endswith(ARRAYS):
+        ready = file.path.name.lower().endswith(ARRAYS)  # ready patches, not an image to cut
+        if ready:
             try:
                 patches = {patch.name: patch for patch in array_patches(file.path, "", stack)}
             except UNREADABLE as error:
                 raise SlideError(f"{file.path} cannot be read ({error}). Copy it again.") from error
-            frame, matrix = pl.DataFrame({"spot": list(patches)}), table if matrix is None else matrix
+            frame = pl.DataFrame({"spot": list(patches)})
+            matrix = table if matrix is None else matrix
         else:
             image = stack.enter_context(open_slide(file, self.patients.mpp(file.slide_id) or self.mpp))
             facts |= {"mpp": image.mpp, "width": image.width, "height": image.height}
@@ -109,7 +113,8 @@ class _SectionEncoder:
         frame, items = _with_counts(frame, matrix, self.genes, slide.slide_id)
         place: dict[str, Any] = {"sides": {"labels": frame.drop("x", "y", "patient_id", strict=False).to_dict()}}
         if ready:
-            rule, place["row_names"] = patch_tiling(tiling.tile_px), frame["spot"].to_list()
+            rule = patch_tiling(tiling.tile_px)
+            place["row_names"] = frame["spot"].to_list()
             tiles = read_ahead([patches[name] for name in frame["spot"]], tiling.tile_px, _unreadable)
         else:
             xy = frame.select("x", "y").to_numpy() * image.mpp_xy - tiling.tile_um / 2
@@ -131,8 +136,10 @@ class _SectionEncoder:
 
     def _missing(self, entry: Entry, target: TilingTarget) -> list[str]:
         """The models that the store lacks for these spots."""
-        snapshot, grid = self.bank.snapshot, grid_id(normalised(entry))
-        slide_id, tiling = entry.slide.slide_id, entry.tiling.tiling
+        snapshot = self.bank.snapshot
+        grid = grid_id(normalised(entry))
+        slide_id = entry.slide.slide_id
+        tiling = entry.tiling.tiling
         held = snapshot.find(Vectors, cohort=self.cohort, slide_id=slide_id, tiling=tiling)
         if any(vectors.grid != grid for vectors in held):
             raise ConflictError(
@@ -147,7 +154,8 @@ def _spot_tiling(tiling: Tiling) -> str:
 
 
 def _require_inside(spots: pl.DataFrame, width: int, height: int) -> None:
-    if len(off := spots.filter(~(pl.col("x").is_between(0, width) & pl.col("y").is_between(0, height)))):
+    off = spots.filter(~(pl.col("x").is_between(0, width) & pl.col("y").is_between(0, height)))
+    if len(off):
         raise InputError(
             f"The spots {listing(off['spot'], 3)} lie outside the image's {width} x {height} px. "
             "Give centres in pixels of this image."

@@ -84,13 +84,12 @@ def _require_own_rows(sections: list[Section]) -> None:
     def key(source: Any) -> Any:
         return source if isinstance(source, Path) else id(source)
 
-    placing, counting = (
-        Counter(key(s.spots) for s in sections),
-        Counter(key(s.counts) for s in sections if s.counts is not None),
-    )
+    placing = Counter(key(s.spots) for s in sections)
+    counting = Counter(key(s.counts) for s in sections if s.counts is not None)
     owners: dict[tuple[Any, str], str] = {}
     for section, table, matrix in sections:
-        if (shared := placing[key(table)] > 1) or counting[key(matrix)] > 1:
+        shared = placing[key(table)] > 1
+        if shared or counting[key(matrix)] > 1:
             for spot in read_spots(table, section.slide_id, shared)["spot"]:
                 first = owners.setdefault((key(matrix), spot), section.slide_id)
                 if matrix is not None and first != section.slide_id:

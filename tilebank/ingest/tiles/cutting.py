@@ -81,21 +81,24 @@ def plan_tiles(slide: OpenedSlide, tiling: Tiling, *, earlier: Pixels | None = N
             return "kept"
         return next(judge_tiles(read(xy[[at]]), tiling, tiling.background))[0]
 
-    glass, thumbnail = np.zeros(len(xy), bool), None
+    glass = np.zeros(len(xy), bool)
+    thumbnail = None
     if tiling.background == "tissue":
         thumbnail = survey(slide, tiling, earlier)
         glass = find_glass(slide, thumbnail, tiling, (columns, rows), lambda at: verdict(at) == "few_edges")
     if tiling.max_tiles is None:
-        return TilePlan(xy[~glass], True, {"glass": xy[glass]}, thumbnail)
+        return TilePlan(xy[~glass], screen=True, dropped={"glass": xy[glass]}, thumbnail=thumbnail)
     # Tiles are judged in seeded order until enough are kept, so that a small cap reads little of the slide.
     verdicts = np.where(glass, "glass", "over_cap").astype(object)
     queue = np.random.default_rng(tiling.seed).permutation(len(xy))
-    queue, wanted = queue[~glass[queue]], tiling.max_tiles
+    queue = queue[~glass[queue]]
+    wanted = tiling.max_tiles
     while wanted and len(queue):
-        turn, queue = np.sort(queue[:wanted]), queue[wanted:]
+        turn = np.sort(queue[:wanted])
+        queue = queue[wanted:]
         verdicts[turn] = [verdict(at) for at in turn]
         wanted -= int(np.count_nonzero(verdicts[turn] == "kept"))
-    return TilePlan(xy[verdicts == "kept"], False, _dropped(xy, verdicts), thumbnail)
+    return TilePlan(xy[verdicts == "kept"], screen=False, dropped=_dropped(xy, verdicts), thumbnail=thumbnail)
 
 
 def was_misread(slide: OpenedSlide, tiling: Tiling) -> bool:
@@ -134,7 +137,10 @@ def cut_together(
     batches = []
     for number, (tiling, plan) in enumerate(plans):
         size = max(1, batch_bytes // (3 * tiling.tile_px**2))
-        for run in np.split(plan.xy, np.flatnonzero(np.diff(plan.xy[:, 1])) + 1) if in_step else [plan.xy]:
+        runs = [plan.xy]
+        if in_step:  # one run for each row of tiles
+            runs = np.split(plan.xy, np.flatnonzero(np.diff(plan.xy[:, 1])) + 1)
+        for run in runs:
             batches += [(number, run[first : first + size]) for first in range(0, len(run), size)]
     if in_step:
         batches.sort(key=lambda batch: batch[1][0, 1])
@@ -145,7 +151,8 @@ def cut_together(
 
 def _cutter(slide: OpenedSlide, tiling: Tiling, plan: TilePlan) -> Callable[[Positions], TileBatch]:
     """A function that reads and judges the tiles at some of a plan's positions."""
-    read, background = _tile_reader(slide, tiling), tiling.background if plan.screen and not plan.guide else "none"
+    read = _tile_reader(slide, tiling)
+    background = tiling.background if plan.screen and not plan.guide else "none"
 
     def cut(corners: Positions) -> TileBatch:
         tiles = read(corners)
@@ -178,8 +185,10 @@ def _tile_reader(slide: OpenedSlide, tiling: Tiling) -> Callable[[Positions], Pi
     """A function that reads the tiles at some corners, in the tiling's colours."""
     sampler = slide.sampler(tiling.mpp, pyramid=tiling.background != "stamp")
     profile = slide.scan.icc_profile() if tiling.colour == "srgb" else None
+    to_srgb = None
     try:
-        to_srgb = profile and ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "RGB", "RGB")
+        if profile:
+            to_srgb = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), "RGB", "RGB")
     except ImageCms.PyCMSError as error:
         raise SlideError(f"{slide.path.name} has a broken ICC profile ({error}). Use --colour raw.") from error
 

@@ -15,10 +15,17 @@ from tilebank.ingest.readers.masks import is_mask
 from tilebank.ingest.readers.scan import Pixels
 from tilebank.ingest.tiling import Tiling
 
-THUMBNAIL_MPP, THUMBNAIL_EDGE = 16.5, 6000
+THUMBNAIL_MPP = 16.5
+THUMBNAIL_EDGE = 6000
+
 # The most by which a channel varies over a tile of glass, in the thumbnail.
 MAX_GLASS_SPREAD = 8
-PROBES, PINK_MARGIN = 3, 2
+
+# A group of at most this many tiles is not worth probing, and is read in full.
+PROBES = 3
+
+# By how much red less green must exceed its group's mean for the pinkest tile to be probed too.
+PINK_MARGIN = 2
 
 
 def survey_edge(slide: OpenedSlide, tiling: Tiling) -> int:

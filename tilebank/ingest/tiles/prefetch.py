@@ -37,10 +37,12 @@ from tilebank.ingest.tiling import Tiling
 from tilebank.parallel.pool import WAKE_SECONDS, Pool, Process, WorkerLost, WorkerTask, cpus
 
 MAX_READERS = 16
-BATCH_BYTES, BATCHES_AHEAD = 5 << 20, 6
+BATCH_BYTES = 5 << 20
+BATCHES_AHEAD = 6
 # A slide is shared between readers only in bands of this many tiles, since the blocks on their edges decode twice.
 BAND = 512
-MIN_THUMBNAIL_PX, THUMBNAIL_PX = 320, 640
+MIN_THUMBNAIL_PX = 320
+THUMBNAIL_PX = 640
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM"), "1")
 
 
@@ -102,7 +104,8 @@ class ReaderPool:
     """
 
     def __init__(self, most: int | None, timeout: float) -> None:
-        self.most, self.timeout = most or min(cpus(), MAX_READERS), timeout
+        self.most = most or min(cpus(), MAX_READERS)
+        self.timeout = timeout
         self._pool = Pool()
         # A watcher asks about the same files each time: their stamps, until when the answer holds, and the answer.
         self._members: dict[Path, tuple[list[int] | None, float, DicomMember | None]] = {}
@@ -141,7 +144,8 @@ class ReaderPool:
     def read(self, requests: Iterable[ReadRequest]) -> Iterator[Iterator[ReadItem]]:
         """Yield a stream for each request: its parts' overviews, then their batches. Requests are taken as needed."""
         waiting: deque[tuple[ReadRequest, Future[Submitted]]] = deque()
-        requests, positions = iter(requests), 0
+        requests = iter(requests)
+        positions = 0
         # Bands must reach the readers in the order in which they are consumed, so one thread submits them all.
         feeder = ThreadPoolExecutor(1)
         try:
@@ -181,8 +185,14 @@ class ReaderPool:
             with suppress(SlideError):
                 stamps[path] = SlideFile.of(path).stamp()
         now = time.monotonic()
-        known = {path for path in paths if (m := self._members.get(path)) and m[0] == stamps.get(path) and now < m[1]}
-        new = [path for path in paths if path not in known]
+
+        def is_known(path: Path) -> bool:
+            if path not in self._members:
+                return False
+            stamp, expires, _ = self._members[path]
+            return stamp == stamps.get(path) and now < expires
+
+        new = [path for path in paths if not is_known(path)]
         for path, found in zip(
             new, self._call_each([(path, partial(dicom_member, path)) for path in new]), strict=True
         ):
@@ -221,7 +231,8 @@ class ReaderPool:
             yield from overviews
             streams = deque(map(iter, tasks))
             while streams:
-                if (item := next(stream := streams.popleft(), None)) is not None:
+                stream = streams.popleft()
+                if (item := next(stream, None)) is not None:
                     streams.append(stream)
                     yield item
 
@@ -260,10 +271,12 @@ def _blamed_on(path: Path) -> Iterator[None]:
 def _header(tiling: Tiling, file: SlideFile, mpp: float | None, stored_mpp: float | None) -> Header:
     if stored_mpp and not mpp:
         with suppress(SlideError):  # the header's own scale, which may differ by axis, if that is what was stored
-            if math.isclose((header := _header(tiling, file, None, None)).mpp, stored_mpp, rel_tol=1e-3):
+            header = _header(tiling, file, None, None)
+            if math.isclose(header.mpp, stored_mpp, rel_tol=1e-3):
                 return header
-    with open_slide(file, given := mpp or stored_mpp) as slide:
-        stated = slide.scan.mpp and sum(slide.scan.mpp) / 2
+    given = mpp or stored_mpp
+    with open_slide(file, given) as slide:
+        stated = sum(slide.scan.mpp) / 2 if slide.scan.mpp else None
         stated = stated if stated and CREDIBLE_MPP[0] <= stated <= CREDIBLE_MPP[1] else None
         positions = math.prod(grid_shape(slide, tiling))
         return Header(slide.width, slide.height, slide.mpp, given, stated, slide.reader, positions)
@@ -286,7 +299,8 @@ def _survey(slide: OpenedSlide, parts: Sequence[TilingPart]) -> dict[int, SlideO
     for tiling in dict.fromkeys(part.guide or part.tiling for part in parts if part.xy is None):
         plans[tiling] = plan_tiles(slide, tiling, earlier=pixels)
         pixels = plans[tiling].thumbnail
-    if not (wanted := {number: part for number, part in enumerate(parts) if _needs_overview(part)}):
+    wanted = {number: part for number, part in enumerate(parts) if _needs_overview(part)}
+    if not wanted:
         return {}
     if pixels is None or max(pixels.shape) < MIN_THUMBNAIL_PX:
         edge = math.ceil(max(slide.size_um) / min(part.tiling.tile_um for part in parts) * 16)

@@ -38,7 +38,8 @@ def draw_preview(
     kept = cover(by_verdict["kept"])
     around = np.pad(kept, 2)
     picture[kept & ~(around[4:, 2:-2] & around[:-4, 2:-2] & around[2:-2, 4:] & around[2:-2, :-4])] = KEPT
-    image, file = Image.fromarray(picture), io.BytesIO()
+    image = Image.fromarray(picture)
+    file = io.BytesIO()
     if longest:
         image.thumbnail((longest, longest))
     image.save(file, "JPEG", quality=75)

@@ -17,26 +17,52 @@ from tilebank.ingest.tiling import Tiling
 QUALITY = ("tissue_share", "sharpness", "ink_share")
 
 # The rule of STAMP 1: Canny's thresholds, and the least share of edge pixels.
-CANNY_LOW, CANNY_HIGH, MIN_EDGES = 40, 100, 0.02
-STRIPS, QUICK_STRIPS = 8, 3
+CANNY_LOW = 40
+CANNY_HIGH = 100
+MIN_EDGES = 0.02
+
+STRIPS = 8
+QUICK_STRIPS = 3
+
 # Shares are counted on cells about as wide as a small nucleus.
 CELL_UM = 4.6
-# The range of grey among neighbouring cells: glass stays below the first, and ink's grain below the second.
-TEXTURE, INK_GRAIN = 12, 28
-STAINED = 170
+
+TEXTURE = 12  # the range of grey among neighbouring cells that glass stays below
+INK_GRAIN = 28  # the range that ink's grain stays below
+STAINED = 170  # a cell of a darker grey counts as tissue
+
 # Tissue too pale or blurred for the edge test: cells with this tint and this range of grey, over this share of a tile.
-FAINT_TINT, FAINT_TEXTURE, MIN_FAINT = 8, 4, 0.5
+FAINT_TINT = 8
+FAINT_TEXTURE = 4
+MIN_FAINT = 0.5
+
 # Ink on bare glass: a tile with no more tissue than this away from the ink.
 STRAY_TISSUE = 0.03
+
 # Sparse tissue is darker than its SURROUNDINGS by a depth, in grey levels, and has more red or blue than green.
-NUCLEUS_DEPTH, NUCLEUS_TINT, CYTOPLASM_DEPTH, DARK_INK = 30, 15, 12, 130
-# A nucleus's depths add up to the first. Cytoplasm covers the second, in cells, and without it a tile needs the third.
-NUCLEUS_MASS, MIN_CYTOPLASM, BARE_NUCLEI = 60, 8, 3
+NUCLEUS_DEPTH = 30
+NUCLEUS_TINT = 15
+CYTOPLASM_DEPTH = 12
+DARK_INK = 130
+NUCLEUS_MASS = 60  # the least sum of a nucleus's depths
+MIN_CYTOPLASM = 8  # the least area of its cytoplasm, in cells
+BARE_NUCLEI = 3  # how many nuclei a tile needs if they have no cytoplasm
+
 # Fat: membranes over this share of most parts of a tile, with a tint of this share of their depth.
-MEMBRANE_DEPTH, ABOVE_NOISE, MIN_MEMBRANE, MEMBRANE_TINT = 4, 3, 0.03, 0.1
+MEMBRANE_DEPTH = 4
+ABOVE_NOISE = 3
+MIN_MEMBRANE = 0.03
+MEMBRANE_TINT = 0.1
+
 PART_CELLS = 14
-DULL, VIVID = 1, 2
-NEIGHBOURS, SURROUNDINGS = np.ones((3, 3), np.uint8), np.ones((5, 5), np.uint8)
+
+# Classes of colour: see `_pen_colours`.
+DULL = 1
+VIVID = 2
+
+NEIGHBOURS = np.ones((3, 3), np.uint8)
+SURROUNDINGS = np.ones((5, 5), np.uint8)
+
 # Tiles that are measured in one go: enough to share the cost of each call, and few enough to stay in the cache.
 GROUP = 8
 
@@ -75,7 +101,8 @@ def have_edges(greys: NDArray) -> list[bool]:
 
     A strong edge counts whatever it is linked to, and depends only on the pixels within two rows.
     """
-    needed, rows = math.ceil(MIN_EDGES * greys[0].size), greys.shape[1] // STRIPS
+    needed = math.ceil(MIN_EDGES * greys[0].size)
+    rows = greys.shape[1] // STRIPS
 
     def passes(grey: NDArray, found: int) -> bool:
         for strip in range(QUICK_STRIPS, STRIPS):
@@ -103,14 +130,17 @@ def _straight_edges(greys: NDArray) -> list[int]:
 
 def _shares(tiles: Pixels, tiling: Tiling) -> Iterator[tuple[float, float, bool]]:
     """Yield each tile's share of tissue, its share in pen colours, and whether that is ink on bare glass."""
-    half, edge = tiling.tile_px // 2, _cells_across(tiling)
+    half = tiling.tile_px // 2
+    edge = _cells_across(tiling)
     cells = np.stack([cv2.resize(cv2.resize(tile, (half, half)), (edge, edge)) for tile in tiles])
-    grey, pen = _as_channels(_grey(cells)), _as_channels(_pen(cells))
+    grey = _as_channels(_grey(cells))
+    pen = _as_channels(_pen(cells))
     texture = cv2.morphologyEx(grey, cv2.MORPH_GRADIENT, NEIGHBOURS)
     tissue = (texture >= TEXTURE) | (grey < STAINED)
     # A stroke is wider than a blue nucleus or a red cell.
     core = cv2.erode(pen, NEIGHBOURS)
-    inside, ink = cv2.erode(core, NEIGHBOURS) > 0, cv2.dilate(core, NEIGHBOURS)
+    inside = cv2.erode(core, NEIGHBOURS) > 0
+    ink = cv2.dilate(core, NEIGHBOURS)
     beside = tissue & (cv2.dilate(ink, NEIGHBOURS, iterations=3) == 0)
     masks = (tissue, beside, pen > 0, inside, inside & (texture > INK_GRAIN), ink > 0, ink == VIVID)
     area = edge**2
@@ -137,7 +167,8 @@ def _grey(tiles: Pixels) -> NDArray:
 
 def _faint_share(cells: Pixels) -> float:
     """The share of a tile that is stained and has some structure."""
-    grey, (red, green, blue) = cv2.cvtColor(cells, cv2.COLOR_RGB2GRAY), cv2.split(cells)
+    grey = cv2.cvtColor(cells, cv2.COLOR_RGB2GRAY)
+    (red, green, blue) = cv2.split(cells)
     tint = np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
     textured = cv2.morphologyEx(grey, cv2.MORPH_GRADIENT, NEIGHBOURS) >= FAINT_TEXTURE
     # Heavy DAB or melanin leaves no contrast at all.
@@ -152,7 +183,8 @@ def _is_sparse_tissue(cells: Pixels) -> bool:
     deepest = depth.max()
     if deepest < MEMBRANE_DEPTH:
         return False
-    redder, bluer = red - green, blue - green
+    redder = red - green
+    bluer = blue - green
     if deepest >= NUCLEUS_DEPTH and _has_cells(cells, depth, redder, bluer):
         return True
     thin = depth >= max(MEMBRANE_DEPTH, ABOVE_NOISE * _median(depth))
@@ -178,7 +210,9 @@ def _has_cells(cells: Pixels, depth: NDArray, redder: NDArray, bluer: NDArray) -
     ink = (grey < DARK_INK) & ((_pen(cells) == VIVID) | (depth < NUCLEUS_DEPTH))  # or too wide for a nucleus
     bodies = spots | (grey < _median(grey) - CYTOPLASM_DEPTH)
     count, body, boxes, _ = cv2.connectedComponentsWithStats(bodies.view(np.uint8))
-    corners, sizes, areas = boxes[:, :2], boxes[:, 2:4], boxes[:, 4]
+    corners = boxes[:, :2]
+    sizes = boxes[:, 2:4]
+    areas = boxes[:, 4]
     within = ((corners > 0) & (corners + sizes < len(cells))).all(axis=1)
     cores = spots & (2 * depth >= cv2.dilate(depth, SURROUNDINGS))
     nuclear, inked = (np.bincount(body[mask], minlength=count) for mask in (cores, ink))

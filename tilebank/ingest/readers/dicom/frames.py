@@ -14,7 +14,8 @@ from pydicom.encaps import parse_basic_offsets, parse_fragments
 from tilebank.ingest.readers import codecs
 from tilebank.ingest.readers.scan import Pixels, UnsupportedSlideError, check_block
 
-PIXEL_DATA, ITEM_HEADER = b"\xe0\x7f\x10\x00", 8
+PIXEL_DATA = b"\xe0\x7f\x10\x00"
+ITEM_HEADER = 8
 RAW = (uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian)
 JPEG = (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
 JPEG_XL = ("1.2.840.10008.1.2.4.110", "1.2.840.10008.1.2.4.111", "1.2.840.10008.1.2.4.112")
@@ -23,7 +24,8 @@ COLOURS = ("RGB", "YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT", "XYB", "MONO
 
 def required(header: Any, keyword: str) -> int:
     """A positive whole number from the header. Raises if there is none."""
-    if not isinstance(value := header.get(keyword), int) or value < 1:
+    value = header.get(keyword)
+    if not isinstance(value, int) or value < 1:
         raise ValueError(f"its header has no valid {keyword}")
     return int(value)
 
@@ -35,7 +37,9 @@ class Frames:
     """
 
     def __init__(self, header: Any, file: BinaryIO) -> None:
-        self.header, self.file, self._start = header, file, file.tell()
+        self.header = header
+        self.file = file
+        self._start = file.tell()
         self.block = (required(header, "Columns"), required(header, "Rows"))
         self.syntax = header.file_meta.get("TransferSyntaxUID")
         self.samples = header.get("SamplesPerPixel") or 3
@@ -61,7 +65,8 @@ class Frames:
         self.file.seek(self._start)
         if self.file.read(8 if self.syntax == uid.ImplicitVRLittleEndian else 12)[:4] != PIXEL_DATA:
             raise ValueError("it holds no pixels")
-        stated, end = int(self.header.get("NumberOfFrames") or 0), os.fstat(self.file.fileno()).st_size
+        stated = int(self.header.get("NumberOfFrames") or 0)
+        end = os.fstat(self.file.fileno()).st_size
         if self.syntax in RAW:
             offsets = np.arange(self.file.tell(), end + 1, self.block[0] * self.block[1] * self.samples)
             offsets = offsets[: stated + 1] if stated else offsets
@@ -102,7 +107,8 @@ class Frames:
         return self._rgb(codecs.decode_jpeg2000(data, ycbcr, 1), converted=True)
 
     def _unpack(self, data: bytes) -> Pixels:
-        (width, height), values = self.block, np.frombuffer(data, np.uint8)
+        (width, height) = self.block
+        values = np.frombuffer(data, np.uint8)
         if self.header.get("PlanarConfiguration"):
             return np.ascontiguousarray(values.reshape(-1, height, width).transpose(1, 2, 0))
         return values.reshape(height, width, -1)

@@ -40,7 +40,8 @@ def matrix_size(header: Any) -> tuple[int, int]:
 
 def grid_of(frames: Frames) -> tuple[int, int]:
     """How many frames cover the image, across and down."""
-    (width, height), block = matrix_size(frames.header), frames.block
+    (width, height) = matrix_size(frames.header)
+    block = frames.block
     return math.ceil(width / block[0]), math.ceil(height / block[1])
 
 
@@ -67,10 +68,12 @@ def chosen_path(header: Any) -> int:
 
 def planes_of(parts: list[Frames]) -> list[Level]:
     """The planes of the chosen optical path, from the glass upwards. The files' frames count as one run."""
-    header, block = parts[0].header, parts[0].block
+    header = parts[0].header
+    block = parts[0].block
     for part in parts:
         part.check()
-    size, (across, down) = matrix_size(header), grid_of(parts[0])
+    size = matrix_size(header)
+    (across, down) = grid_of(parts[0])
     frame_bytes = np.concatenate([np.diff(part.offsets) for part in parts])
     starts = [0, *accumulate(len(part.offsets) - 1 for part in parts)]
     ahead = max(
@@ -110,7 +113,8 @@ def _positions(parts: list[Frames], starts: list[int]) -> Iterator[tuple[Any, Co
     """Each frame's optical path, top left corner, height and index."""
     naming = ("OpticalPathIdentificationSequence", "OpticalPathIdentifier")
     for part, start in zip(parts, starts, strict=False):
-        groups, count = part.header.PerFrameFunctionalGroupsSequence, len(part.offsets) - 1
+        groups = part.header.PerFrameFunctionalGroupsSequence
+        count = len(part.offsets) - 1
         shared = first(part.header, "SharedFunctionalGroupsSequence", *naming)
         shared = shared or first(part.header, "OpticalPathSequence", "OpticalPathIdentifier")
         if len(groups) < count:
@@ -147,7 +151,8 @@ def _sparse_level(
     most: int,
 ) -> Level:
     """Frames may be missing, overlap, or lie off the grid of blocks."""
-    (width, height), recent = block, lru_cache(maxsize=16)(frame)
+    (width, height) = block
+    recent = lru_cache(maxsize=16)(frame)
     pieces: dict[Corner, list[tuple[int, int, int]]] = defaultdict(list)
     for (x, y), index in frames.items():
         for column, row in product({x // width, -(-x // width)}, {y // height, -(-y // height)}):
@@ -165,7 +170,8 @@ def _sparse_level(
             pixels[max(y, 0) : height + min(y, 0), max(x, 0) : width + min(x, 0)] = part
         return pixels
 
-    across, down = math.ceil(size[0] / width), math.ceil(size[1] / height)
+    across = math.ceil(size[0] / width)
+    down = math.ceil(size[1] / height)
     check_grid(across, down)
     block_bytes = [0] * (across * down)
     for (column, row), within in pieces.items():

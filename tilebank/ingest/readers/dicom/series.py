@@ -92,8 +92,10 @@ def _is_for_openslide(volumes: list[Frames]) -> bool:
     """
     plain = True
     for frames in volumes:
-        header, full = frames.header, frames.header.get("DimensionOrganizationType") == "TILED_FULL"
-        count, positions = int(header.get("NumberOfFrames") or 1), math.prod(grid_of(frames))
+        header = frames.header
+        full = frames.header.get("DimensionOrganizationType") == "TILED_FULL"
+        count = int(header.get("NumberOfFrames") or 1)
+        positions = math.prod(grid_of(frames))
         paths = len(optical_paths(header))
         if "VOLUME" not in (header.get("ImageType") or ()) or (header.get("TotalPixelMatrixFocalPlanes") or 1) > 1:
             return False
@@ -127,12 +129,15 @@ def _levels(volumes: list[Frames]) -> tuple[tuple[Level, ...], int, int]:
         run = "sparse" if is_sparse(header) else header.get("ConcatenationUID") or frames
         resolutions[matrix_size(header), _mpp(header)][run].append(frames)
     levels: list[Level] = []
-    base, chosen, depth = volumes[0].header, 0, 0
+    base = volumes[0].header
+    chosen = 0
+    depth = 0
     for runs in resolutions.values():
         ordered = sorted((sorted(parts, key=_place_in_run) for parts in runs.values()), key=lambda run: _height(run[0]))
         planes = [plane for parts in ordered for plane in planes_of(parts)]
         if not levels:
-            chosen, depth = _sharpest(planes), len(planes)
+            chosen = _sharpest(planes)
+            depth = len(planes)
         level = planes[chosen if len(planes) == depth else _sharpest(planes)]
         step = downsample(matrix_size(base), level.size)
         levels.append(replace(level, downsample=step, stated=_stated(ordered[0][0].header, base)))
@@ -160,7 +165,8 @@ def _sharpest(planes: list[Level]) -> int:
 
 def _stated(header: Any, base: Any) -> Placement | None:
     """Where a level lies by its pixel spacing and by its origin on the glass."""
-    own, full = _mpp(header), _mpp(base)
+    own = _mpp(header)
+    full = _mpp(base)
     if not own or not full or not all(full):
         return None
     step = (own[0] / full[0], own[1] / full[1])
