@@ -29,7 +29,7 @@ from tilebank.ingest.service.results import (
 from tilebank.ingest.service.running import IngestLoop
 from tilebank.ingest.service.slide_encoders import check_inputs
 from tilebank.ingest.tables.slide_table import read_slide_table
-from tilebank.ingest.tile_choice.prefetch import ReaderPool
+from tilebank.ingest.tiles.prefetch import ReaderPool
 from tilebank.models import weights
 from tilebank.models.catalogue import resolve_all
 from tilebank.models.tile.runner import Runner, check_device
