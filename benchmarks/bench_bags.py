@@ -95,7 +95,7 @@ def by_index(bags) -> None:
 
 
 def floor(bags) -> Callable[[], None]:
-    flats = [piece.vectors[0].flat for [piece] in bags.pieces]
+    flats = [piece.vectors[0].ref for [piece] in bags.pieces]
     arrays = [np.asarray(np.memmap(f.uri, f.dtype, "r", f.offset, (f.rows, f.dim))) for f in flats]
     outs = np.ones((16, SIZE, flats[0].dim), flats[0].dtype)
 
@@ -155,7 +155,7 @@ def cost_of_checks(work: str, make: Callable, earlier: int, timed: int, most: fl
 def files_of(bags) -> list[Path | str]:
     if isinstance(bags, Hdf5Bags):
         return [path for paths in bags.files for path in paths]
-    return [page.flat.uri for [piece] in bags.pieces for page in (piece.xy, *piece.vectors)]
+    return [page.ref.uri for [piece] in bags.pieces for page in (piece.xy, *piece.vectors)]
 
 
 def evict(paths: Iterable[Path | str]) -> None:

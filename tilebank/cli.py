@@ -33,7 +33,10 @@ SPILLING = {"similar", "sql"}  # their libraries write tiles to temporary files
 
 
 class _WithoutPandas:
-    """Arrow imports pandas wherever it is installed, which takes longer than most queries."""
+    """An import hook that hides pandas.
+
+    Arrow imports pandas wherever it is installed, which takes longer than most queries.
+    """
 
     @staticmethod
     def find_spec(name: str, *_: object) -> None:
@@ -42,6 +45,8 @@ class _WithoutPandas:
 
 
 class Commands(click.Group):
+    """The subcommands, which are imported when asked for, and whose errors are printed as one sentence."""
+
     def main(self, args: Any = None, *more: Any, **options: Any) -> Any:
         if args is None:  # the process's own command line
             _use_utf8()
@@ -91,7 +96,7 @@ def _is_ours_alone() -> bool:
 
 
 def _explain(error: BaseException) -> str | None:
-    """None for a bug, which keeps its traceback."""
+    """The sentence to print for an error, or None for a bug, which keeps its traceback."""
     if isinstance(error, TilebankError):
         return str(error)
     if ulimits.is_out_of_memory(error):
@@ -104,7 +109,8 @@ def _explain(error: BaseException) -> str | None:
     if not isinstance(error, OSError) or error.errno == errno.EPIPE:  # click ends quietly when `| head` closes the pipe
         return None
     # Libraries bury the system's own words in theirs.
-    cause, path = os.strerror(error.errno) if error.errno else str(error), error.filename2 or error.filename
+    cause = os.strerror(error.errno) if error.errno else str(error)
+    path = error.filename2 or error.filename
     return f"{f'{path}: ' if path else ''}{cause}. Check the path, its permissions and the free space."
 
 

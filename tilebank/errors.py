@@ -70,5 +70,5 @@ def listing(items: Iterable[object], most: int = 5) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    """`1 slide`, `1,200 slides`."""
+    """A number with its noun, for a message: `1 slide`, `1,200 slides`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -22,7 +22,8 @@ RESERVED = frozenset({"cohort", "patient_id", "slide_id", "tiling", "x", "y", "p
 NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
 LONGEST_FILE_NAME = 200  # bytes, which leaves room for an extension
-TCGA_PATIENT, _TCGA_SLIDE = r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}", r"-\d\d[A-Z]?-\d\d-[0-9A-Z]{3}"
+TCGA_PATIENT = r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}"
+_TCGA_SLIDE = r"-\d\d[A-Z]?-\d\d-[0-9A-Z]{3}"
 BEFORE_UUID = rf"^({TCGA_PATIENT}{_TCGA_SLIDE})[^0-9A-Za-z]"  # its group is the barcode of a longer slide id
 _BARCODE = re.compile(rf"({TCGA_PATIENT})(?![0-9A-Za-z])")
 UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
@@ -63,7 +64,7 @@ def cohort_name(cohort: str | Selected) -> str:
 
 
 def identifier(name: str) -> str:
-    """Lower case, with `_` for anything but letters and digits: `MSIStatus` is `msistatus`."""
+    """A name in lower case, with `_` for anything but letters and digits: `MSIStatus` is `msistatus`."""
     if not any(character.isalnum() for character in name):
         raise InputError(f"{name!r} cannot be a name. Use one with a letter or a digit.")
     return re.sub(r"[\W_]", "_", name.strip().lower())
@@ -75,22 +76,25 @@ def model_name(name: str) -> str:
 
 
 def split_names(names: str | Iterable[str]) -> tuple[str, ...]:
-    """`"a+b"` and `["a", "b"]` both give `("a", "b")`."""
+    """Split names at `+`: `"a+b"` and `["a", "b"]` both give `("a", "b")`."""
     return tuple(part for name in as_list(names) for part in name.split("+"))
 
 
 def as_list(texts: Names) -> list[str]:
-    """One text or several."""
+    """One text or several, as a list."""
     return [texts] if isinstance(texts, str) else list(texts)
 
 
 def as_paths(paths: Paths) -> list[Path]:
-    """One path or several."""
+    """One path or several, as a list."""
     return [Path(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def file_name(name: str, taken: set[str]) -> str:
-    """The id, with %XX for what a file system or a spreadsheet would misread. It differs from others in any case."""
+    """A safe file name for an id, which differs from those in `taken` in any letter case.
+
+    It has %XX for what a file system or a spreadsheet would misread.
+    """
     safe = re.sub(r'[\x00-\x1f/\\:*?"<>|%]|^[.=@+\'-]', lambda match: f"%{ord(match[0]):02X}", name)
     folded = unicodedata.normalize("NFC", safe).casefold()
     if len(safe.encode()) > LONGEST_FILE_NAME or folded in taken:
@@ -101,7 +105,7 @@ def file_name(name: str, taken: set[str]) -> str:
 
 
 def tcga_patient(slide_id: str) -> str | None:
-    """`TCGA-DC-5869` for `TCGA-DC-5869-01Z-00-DX1.<uuid>`."""
+    """The patient in a TCGA slide id: `TCGA-DC-5869` for `TCGA-DC-5869-01Z-00-DX1.<uuid>`."""
     return match[1] if (match := _BARCODE.match(slide_id)) else None
 
 
@@ -117,5 +121,8 @@ def person(any_id: str) -> str | None:
 
 
 def without_uuid(slide_id: str) -> str:
-    """`TCGA-DC-5869-01Z-00-DX1` for `TCGA-DC-5869-01Z-00-DX1.<uuid>`. Other ids stay as they are."""
+    """A TCGA slide id without its UUID:
+
+    `TCGA-DC-5869-01Z-00-DX1` for `TCGA-DC-5869-01Z-00-DX1.<uuid>`. Other ids stay as they are.
+    """
     return match[1] if (match := re.match(BEFORE_UUID, slide_id)) else slide_id

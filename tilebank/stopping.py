@@ -23,13 +23,14 @@ _watches: list["Watch"] = []
 
 
 def clean_up() -> None:
+    """Call every registered clean-up, and ignore their errors."""
     for call in clean_ups.copy():
         with suppress(Exception):
             call()
 
 
 def exit_status(number: int) -> int:
-    """As a shell gives it for a signal. Ctrl-C gives 1, as in every click program."""
+    """The exit status after a signal, as a shell gives it. Ctrl-C gives 1, as in every click program."""
     return 1 if number == signal.SIGINT else 128 + number
 
 
@@ -51,6 +52,7 @@ class Watch:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def heed(self, number: int) -> None:
+        """Handle this signal too."""
         self.graces.setdefault(number, GRACE_SECONDS)
         self._handlers.setdefault(number, signal.signal(number, self._handle))
 
@@ -63,7 +65,8 @@ class Watch:
 
     def _handle(self, number: int, _: object) -> None:
         # A scheduler may signal twice, which must not cut the clean-up short. A person may insist.
-        self.received, now = self.received or number, time.monotonic()
+        self.received = self.received or number
+        now = time.monotonic()
         if self.interrupt and (not self._insisting_from or (number == signal.SIGINT and now > self._insisting_from)):
             self._insisting_from = now + 0.5
             raise KeyboardInterrupt
@@ -76,7 +79,8 @@ class Watch:
             if not waiting.poll(1000 * left if deadline < float("inf") else None):
                 continue
             if not (numbers := os.read(self._reader, 1)):
-                return os.close(self._reader)
+                os.close(self._reader)
+                return
             if (number := numbers[0]) in self.graces:
                 self.received = self.received or number
                 deadline = min(deadline, time.monotonic() + self.graces[number])
@@ -86,9 +90,9 @@ class Watch:
 
 @contextmanager
 def stoppable() -> Iterator[None]:
-    """SIGTERM and SIGHUP raise KeyboardInterrupt, as Ctrl-C does. Unless the block handles that, the process exits.
+    """Make SIGTERM and SIGHUP raise KeyboardInterrupt within the block, as Ctrl-C does.
 
-    A signal that is ignored, as under nohup, stays so.
+    Unless the block handles that, the process exits. A signal that is ignored, as under nohup, stays so.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -111,7 +115,10 @@ def stoppable() -> Iterator[None]:
 
 @contextmanager
 def winding_down(seconds: float) -> Iterator[None]:
-    """For a command that catches the KeyboardInterrupt, saves its work within `seconds`, and says so itself."""
+    """Give a command `seconds` to end after a signal.
+
+    It is for one that catches the KeyboardInterrupt, saves its work, and says so itself.
+    """
     if not _watches:
         yield
         return
@@ -127,7 +134,7 @@ def winding_down(seconds: float) -> Iterator[None]:
 
 @contextmanager
 def handlers_kept() -> Iterator[None]:
-    """Around a library call that would put its own in their place."""
+    """Restore our signal handlers after a library call that puts its own in their place."""
     handlers: dict[int, Any] = {number: signal.getsignal(number) for watch in _watches for number in watch.graces}
     try:
         yield
@@ -137,7 +144,7 @@ def handlers_kept() -> Iterator[None]:
 
 
 def end_with_parent() -> None:
-    """However the parent ends."""
+    """Make this process end when its parent does, however that ends."""
     import ctypes
 
     if sys.platform == "linux":  # works even while native code holds the interpreter
@@ -153,7 +160,10 @@ def _follow(parent: int) -> None:
 
 
 def _after_fork() -> None:
-    """A loader's worker must neither wake its parent's thread nor delete its parent's files."""
+    """Drop the clean-ups and watches in a forked child.
+
+    A loader's worker must neither wake its parent's thread nor delete its parent's files.
+    """
     clean_ups.clear()
     while _watches:
         _watches[-1].close()

@@ -26,23 +26,31 @@ _next_sweep: dict[Path, float] = {}
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A hidden path near `path`, which takes its place once the block has written it. A link is not followed."""
+    """Write a file atomically: yield a hidden path, which replaces `path` when the block ends.
+
+    A link at `path` is not followed.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with scratch_in(path.parent) as scratch:
-        yield (part := scratch / "partial")
+        part = scratch / "partial"
+        yield part
         with part.open("rb") as file:
             os.fsync(file.fileno())
         part.replace(path)
 
 
 def write_file(path: Path, content: bytes) -> None:
+    """Write a file whole or not at all."""
     with replacing(path) as part:
         part.write_bytes(content)
 
 
 @contextmanager
 def scratch_in(folder: Path, mode: int = 0o777) -> Iterator[Path]:
-    """A new hidden folder, which goes when the block ends or the command is stopped, or after a kill with the next."""
+    """Make a hidden folder, which is deleted when the block ends or the command is stopped.
+
+    After a kill, the next call for the same `folder` deletes it.
+    """
     _sweep(folder)
     scratch = _hidden_in(folder.absolute())
     remove = partial(_remove, scratch)
@@ -91,7 +99,7 @@ def _sweep(folder: Path) -> None:
         with suppress(OSError):
             # Some file systems keep each machine's locks apart.
             owner = _last_owner(folder / name)
-            if owner == _machine() or (owner is not None and _untouched(folder / name) > ABANDONED_SECONDS):
+            if owner == _machine() or (owner is not None and _seconds_untouched(folder / name) > ABANDONED_SECONDS):
                 _remove(folder / name)
     if len(names) > 100:
         _next_sweep[folder] = began + 100 * (time.monotonic() - began)
@@ -109,12 +117,15 @@ def _last_owner(scratch: Path) -> bytes | None:
         return b""
 
 
-def _untouched(scratch: Path) -> float:
+def _seconds_untouched(scratch: Path) -> float:
     return time.time() - max(path.lstat().st_mtime for path in [scratch, *scratch.glob("*")])
 
 
 def _remove(scratch: Path) -> None:
-    """It is moved away first, so that a writer that is still at work fails, and cannot finish with files missing."""
+    """Delete a scratch folder.
+
+    It is moved away first, so that a writer that is still at work fails, and cannot finish with files missing.
+    """
     with suppress(OSError):
         moved = scratch.rename(_hidden_in(scratch.parent))
         shutil.rmtree(moved, ignore_errors=True)

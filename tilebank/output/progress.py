@@ -16,14 +16,16 @@ def progress(items: Iterable[Any] | None = None, *, unit: str, total: int | None
 
 
 def size(nbytes: float) -> str:
-    """`1.50 GB`."""
+    """A number of bytes as text, such as `1.50 GB`."""
     return f"{nbytes:.0f} B" if abs(nbytes) < 1000 else re.sub(r"(\w)$", r" \1B", tqdm.format_sizeof(nbytes))
 
 
 def text_table(rows: Sequence[Mapping[str, Any]]) -> str:
     """Rows under a header, in aligned columns."""
+    if not rows:
+        return ""
     columns = []
-    for name in rows[0] if rows else ():
+    for name in rows[0]:
         numbers = isinstance(rows[0][name], int)
         cells = [name, *(f"{row[name]:,}" if numbers else str(row[name]) for row in rows)]
         width = max(map(len, cells))

@@ -8,8 +8,10 @@ FORMULA = r"'*\s*(?:[=@]|[+-].*[(|!])"
 
 
 def escape_formulas(frame: pl.DataFrame) -> pl.DataFrame:
+    """Put an apostrophe before each text that a spreadsheet would run."""
     return frame.with_columns(selectors.string().str.replace(f"^({FORMULA})", "'$1"))
 
 
 def unescape_formulas(frame: pl.DataFrame) -> pl.DataFrame:
+    """Undo `escape_formulas`."""
     return frame.with_columns(selectors.string().str.replace(f"^'({FORMULA})", "$1"))

@@ -40,15 +40,16 @@ class Cluster:
         elif workers != 1 and most > 1:
             devices = _local_gpus() if gpus else []
             members = _processes(min(most, workers or len(devices) or (cpus() // cores if cores else 1)), devices)
-        self.size, self._pool = len(members) or 1, Pool(members)
+        self.size = len(members) or 1
+        self._pool = Pool(members)
         self.in_process = not members
         if members:
             import cloudpickle  # `make` may hold a lambda, or a class from a notebook
 
-            self._recipe = cloudpickle.dumps(make)
+            self._pickled_make = cloudpickle.dumps(make)
 
     def run(self, jobs: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
-        """(job, result) as they finish; where the function is a generator, a pair for each item.
+        """Run the jobs, and yield (job, result) as they finish. A generator gives a pair for each item.
 
         A job whose worker is lost starts again, so it must be safe to repeat. After three losses its result is the
         WorkerLost. Any other error is raised here.
@@ -60,7 +61,8 @@ class Cluster:
             return
         outbox: Queue[tuple[WorkerTask, str, Any]] = Queue()
         left = {
-            self._pool.submit(partial(_work, self._recipe, job), retries=RETRIES, outbox=outbox): job for job in jobs
+            self._pool.submit(partial(_work, self._pickled_make, job), retries=RETRIES, outbox=outbox): job
+            for job in jobs
         }
         try:
             while left:
@@ -81,18 +83,22 @@ class Cluster:
         self._pool.close()
 
 
-def _work(recipe: bytes, job: Any) -> Any:
-    return _made(recipe)(job)
+def _work(pickled_make: bytes, job: Any) -> Any:
+    return _job_function(pickled_make)(job)
 
 
 @cache
-def _made(recipe: bytes) -> Any:
-    return pickle.loads(recipe)()
+def _job_function(pickled_make: bytes) -> Any:
+    """The function that `make()` returns, made once in each worker."""
+    return pickle.loads(pickled_make)()
 
 
 def _processes(count: int, gpus: list[str]) -> list[Process]:
+    """Local workers that share the cores and GPUs, or none if this process will do."""
+    if count <= 1:
+        return []
     devices = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus] or [{}]
-    return [Process(share_of(max(1, cpus() // count)) | devices[n % len(devices)]) for n in range(count * (count > 1))]
+    return [Process(share_of(max(1, cpus() // count)) | devices[n % len(devices)]) for n in range(count)]
 
 
 def _local_gpus() -> list[str]:

@@ -38,11 +38,13 @@ class WorkerLost(TilebankError):
 
 
 class Worker(Protocol):
+    """A place where calls run, one at a time: a child process or a Ray actor."""
+
     def ready(self) -> bool:
         """Whether it can take a call. May wait a moment."""
 
     def messages(self, call: Call) -> Generator[Message, None, None]:
-        """Raises WorkerLost, after which the next call gets a fresh worker."""
+        """Run a call and yield its messages. After a WorkerLost, the next call gets a fresh worker."""
 
     def stop(self) -> None: ...
 
@@ -54,7 +56,7 @@ def cpus() -> int:
 
 
 def answer(call: Call) -> Iterator[Message]:
-    """The worker's side of a call."""
+    """Run a call in the worker, and yield its items and its end or error as messages."""
     try:
         result = call()
         yield from (("item", item) for item in (result if isinstance(result, Generator) else [result]))
@@ -66,7 +68,7 @@ def answer(call: Call) -> Iterator[Message]:
 
 
 def serve(descriptor: int, log_level: int) -> None:
-    """A child's whole life. It ends with its parent, however that ends."""
+    """Answer the parent's calls, as the main loop of a child. The child ends with its parent, however that ends."""
     end_with_parent()
     # A scheduler signals every process. The parent must act first, or it would blame the job for a crash.
     heeded = [number for number in TERMINATING if signal.getsignal(number) != signal.SIG_IGN]
@@ -91,7 +93,8 @@ class Process:
         return True
 
     def messages(self, call: Call) -> Generator[Message, None, None]:
-        request, kind = pickle.dumps(call), "item"
+        request = pickle.dumps(call)
+        kind = "item"
         child = self._child if self._child and self._child.poll() is None else self._start()
         try:
             self._socket.settimeout(self.timeout and self.timeout + START_SECONDS)
@@ -150,6 +153,7 @@ class Process:
 
 
 def take(queue: "Queue[Any]") -> Any:
+    """Wait for a queue's next item, in a way that Ctrl-C can interrupt."""
     while True:
         with suppress(Empty):
             return queue.get(timeout=WAKE_SECONDS)
@@ -171,11 +175,12 @@ class WorkerTask:
             raise message[2]
 
     def result(self) -> Any:
+        """Wait for the one value of a call that is no generator."""
         [value] = self
         return value
 
     def cancel(self) -> None:
-        """Frees whoever waits on either end."""
+        """Cancel the call, and free whoever waits on either end."""
         if not self.cancelled.is_set():
             self.cancelled.set()
             with suppress(Empty):
@@ -202,7 +207,10 @@ class Pool:
         self._threads[-1].start()
 
     def submit(self, call: Call, *, ahead: int = 0, retries: int = 0, outbox: "Queue[Any] | None" = None) -> WorkerTask:
-        """The worker waits once `ahead` items (3 or more) lie unread. A call whose worker is lost is retried."""
+        """Queue a call for the next free worker.
+
+        The worker waits once `ahead` items (3 or more) lie unread. A call whose worker is lost is retried.
+        """
         task = WorkerTask(call, retries, outbox or Queue(ahead))
         self._open.add(task)
         self._tasks.put(task)
@@ -236,7 +244,8 @@ class Pool:
             if isinstance(error, WorkerLost) and task.retries and not task.cancelled.is_set():
                 _log.warning(f"A worker {error}. Its job goes to the next free one.")
                 task.retries -= 1
-                return self._tasks.put(task)
+                self._tasks.put(task)
+                return
             if not task.cancelled.is_set():
                 task.outbox.put((task, "error", error))
         self._open.discard(task)

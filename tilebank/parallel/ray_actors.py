@@ -20,8 +20,10 @@ except ImportError:
     raise InputError("--ray needs Ray. Install it on every node with: pip install 'tilebank[ray]'") from None
 
 
-class _Servant:
-    def settle(self, cores: int) -> None:
+class _Actor:
+    """The object that lives on a Ray node and answers calls there."""
+
+    def limit_cores(self, cores: int) -> None:
         os.environ.update(share_of(max(cores, 1)))
 
     def answer(self, request: bytes) -> Iterator[bytes]:
@@ -29,8 +31,11 @@ class _Servant:
             yield pickle.dumps(message)
 
 
-class Actor:
-    """It takes a job only once it has a place, so no job waits for a node that has gone."""
+class RayWorker:
+    """A worker that runs calls in a Ray actor.
+
+    It takes a job only once it has a place, so no job waits for a node that has gone.
+    """
 
     def __init__(self, cores: int, gpus: float) -> None:
         self._options = {"num_cpus": cores, "num_gpus": gpus}
@@ -39,8 +44,8 @@ class Actor:
 
     def ready(self) -> bool:
         if self._handle is None:
-            self._handle = ray.remote(_Servant).options(**self._options).remote()
-            self._started = self._handle.settle.remote(self._options["num_cpus"])
+            self._handle = ray.remote(_Actor).options(**self._options).remote()
+            self._started = self._handle.limit_cores.remote(self._options["num_cpus"])
         return bool(ray.wait([self._started], timeout=0.5)[0])
 
     def messages(self, call: Call) -> Generator[Message, None, None]:
@@ -60,6 +65,7 @@ class Actor:
 
 
 def connect(address: str) -> None:
+    """Join the Ray cluster at an address, unless this process has joined one already."""
     if not ray.is_initialized():
         try:
             if place := re.fullmatch(r"(?:ray://)?\[?(.+?)]?:(\d+)", address):  # Ray itself would retry for minutes
@@ -73,21 +79,21 @@ def connect(address: str) -> None:
             ) from None
 
 
-def actors(address: str, workers: int | None, use_gpus: bool, cores: int | None, most: int) -> list[Actor]:
-    """Each asks for a share of the cores that fits on every node."""
+def actors(address: str, workers: int | None, use_gpus: bool, cores: int | None, most: int) -> list[RayWorker]:
+    """The workers for a Ray cluster. Each asks for a share of the cores that fits on every node."""
     connect(address)
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     kind = "GPU" if use_gpus and any(node.get("GPU") for node in nodes) else "CPU"
     sizes = [(int(node.get("GPU", 0)), int(node.get("CPU", 0))) for node in nodes if node.get(kind)]
-    seats = [(gpus if kind == "GPU" else max(1, cpus // (cores or cpus or 1)), cpus) for gpus, cpus in sizes]
-    if not seats:
+    capacities = [(gpus if kind == "GPU" else max(1, cpus // (cores or cpus or 1)), cpus) for gpus, cpus in sizes]
+    if not capacities:
         raise InputError(
             f"The Ray cluster at {address} has no node with a CPU or GPU to give. Start its workers first."
         )
-    places = sum(number for number, _ in seats)
-    workers = min(most, workers or places)
-    crowd = -(-workers // places)
-    share = min(cpus // (number * crowd) for number, cpus in seats)
-    log.info(f"Using {count(workers, 'worker')} on {count(len(seats), 'Ray node')}.")
+    slots = sum(number for number, _ in capacities)
+    workers = min(most, workers or slots)
+    workers_per_slot = -(-workers // slots)
+    share = min(cpus // (number * workers_per_slot) for number, cpus in capacities)
+    log.info(f"Using {count(workers, 'worker')} on {count(len(capacities), 'Ray node')}.")
     # Ray counts a GPU in steps of 0.0001, and would round three thirds up.
-    return [Actor(share, 10_000 // crowd / 10_000 if kind == "GPU" else 0) for _ in range(workers)]
+    return [RayWorker(share, 10_000 // workers_per_slot / 10_000 if kind == "GPU" else 0) for _ in range(workers)]

@@ -11,7 +11,10 @@ from tilebank.errors import UsageError
 
 @dataclass(frozen=True)
 class Shard:
-    """A slide's shard depends on its id alone, so it stays the same as folders grow."""
+    """One of `count` parts of the slides.
+
+    A slide's shard depends on its id alone, so it stays the same as folders grow.
+    """
 
     index: int = 0
     count: int = 1

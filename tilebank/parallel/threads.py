@@ -35,5 +35,5 @@ def run_in_threads(jobs: Sequence[Callable[[], object]]) -> None:
 
 @cache
 def _pool(pid: int) -> ThreadPoolExecutor:
-    """A forked process has none of its parent's threads."""
+    """The thread pool of this process. A forked process has none of its parent's threads."""
     return ThreadPoolExecutor(MAX_THREADS)

@@ -21,19 +21,20 @@ _M_ARENA_MAX = -8
 
 
 def limits() -> dict[str, int]:
-    """Those that are set, in bytes."""
+    """The memory ulimits that are set, in bytes by flag."""
     found = {flag: resource.getrlimit(kind)[0] for flag, (kind, _) in LIMITS.items()}
     return {flag: limit for flag, limit in found.items() if limit != resource.RLIM_INFINITY}
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Each library has its own words for it."""
+    """Whether an error comes from a lack of memory. Each library has its own words for it."""
     if isinstance(error, TilebankError):
         return False
     return isinstance(error, MemoryError) or bool(limits() and NO_MEMORY.search(str(error)))
 
 
 def out_of_memory() -> str:
+    """The message for a lack of memory, which names any ulimit."""
     named = " and ".join(f"{limit / 1e9:.1f} GB (ulimit {flag})" for flag, limit in limits().items())
     if not named:
         return "There is not enough memory. Select less, or give the job more."
@@ -58,10 +59,11 @@ def prepare() -> None:
 
 
 def _go_on_in_a_child() -> None:
-    """Native code aborts when it gets no memory, so the parent stays to say why."""
+    """Fork, and return only in the child. Native code aborts when it gets no memory, so the parent stays to say why."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a launcher may leave it ignored, and the status would be lost
     if not (child := os.fork()):
-        return end_with_parent()
+        end_with_parent()
+        return
     for number in signal.SIGINT, *TERMINATING:
         signal.signal(number, lambda received, _: os.kill(child, received))
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])

@@ -20,6 +20,7 @@ from tilebank.query.bags.bags import Bags
 from tilebank.query.bags.matrices import Matrix, TileMatrix, pool
 from tilebank.query.engine.sql_text import words
 from tilebank.query.labels.catalog import IDS, KEYS, PATIENT, SLIDE, Catalog
+from tilebank.query.listed_ids import as_frame, key_columns
 from tilebank.query.normal_tissue import HOW_TO_ASK, REASON
 from tilebank.query.sql.run import sql
 from tilebank.store.bank import Bank
@@ -31,6 +32,8 @@ Strata = Names | pl.DataFrame | None  # labels, or the ids of slides with column
 
 
 class Fold(NamedTuple):
+    """The training and the test patients of one fold."""
+
     train: "Cohort"
     test: "Cohort"
 
@@ -43,7 +46,7 @@ def select(snapshot: Snapshot, cohort: "Cohorts | None" = None, where: str | Non
     if isinstance(cohort, Cohort):
         chosen = cohort.at(snapshot)
     elif hasattr(cohort, "columns"):
-        listed = _frame(cohort)
+        listed = as_frame(cohort)
         names = set(listed["cohort"].drop_nulls()) if "cohort" in listed.columns else None
         chosen = _whole(snapshot, names or None).keep(listed)
     else:
@@ -68,7 +71,10 @@ def _whole(snapshot: Snapshot, names: set[str] | None) -> "Cohort":
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cohort:
-    """Immutable: each method returns another. No vector is read until a bag or a matrix is."""
+    """A selection of patients and their slides, at one version of a store.
+
+    It is immutable: each method returns another. No vector is read until a bag or a matrix is.
+    """
 
     catalog: Catalog
     ids: pl.DataFrame  # cohort, patient_id and slide_id of each selected slide, sorted
@@ -130,8 +136,8 @@ class Cohort:
 
     def keep(self, rows: Any) -> "Cohort":
         """The patients or slides that a frame lists, such as a SQL result, or the patients in a list of ids."""
-        listed = _frame(rows)
-        key = self._key(listed)
+        listed = as_frame(rows)
+        key = key_columns(listed, self.ids)
         listed = listed.select(key).cast(pl.String).drop_nulls()
         if len(absent := listed.unique().join(self.snapshot.table(Slide), on=key, how="anti")):
             log.warning(
@@ -205,7 +211,7 @@ class Cohort:
         """
         if not isinstance(parts, Mapping):
             name = self.catalog.label(parts) if isinstance(parts, str) else "split"
-            rows = self.labels(name, text=True) if isinstance(parts, str) else _frame(parts)
+            rows = self.labels(name, text=True) if isinstance(parts, str) else as_frame(parts)
             if name not in rows.columns:
                 raise QueryError(f"A split needs a `split` column. This one has: {listing(rows.columns, 20)}.")
             parts = {
@@ -251,8 +257,9 @@ class Cohort:
         labels = values[self.catalog.label(label)] if label else None
         if label and labels is not None and labels.dtype == pl.String and classes is None:
             classes = self._classes(labels.name)
-        bags = [list(bag) for _, bag in groupby(pieces, lambda piece: piece[: 2 if per == "patient" else 3])]
-        listed, classes = (None if each is None else list(each) for each in (labels, classes))
+        bags = [list(bag) for _, bag in groupby(pieces, lambda slide: slide[: 2 if per == "patient" else 3])]
+        listed = None if labels is None else list(labels)
+        classes = None if classes is None else list(classes)
         return Bags(bags, choice.models, choice.tiling, per, size, seed, listed, classes)
 
     @plain_errors
@@ -301,6 +308,7 @@ class Cohort:
         return replace(self, catalog=whole.catalog, ids=ids)
 
     def require_of(self, snapshot: Snapshot) -> None:
+        """Refuse a snapshot of another store."""
         if snapshot.folder.root != self.snapshot.folder.root:
             raise QueryError(
                 f"This Cohort was selected from {self.snapshot.folder.root}, which is another store. "
@@ -317,10 +325,14 @@ class Cohort:
         return self.catalog.cohorts
 
     def _classes(self, label: str) -> list[str]:
-        """Cohorts with a value in common use one vocabulary, so a test cohort that lacks a class keeps its number."""
+        """The sorted values of a text label, here and in the cohorts that have a value in common with this one.
+
+        So a test cohort that lacks a class keeps the numbers of the others.
+        """
         own = set(select(self.snapshot, self.catalog.cohorts).labels(label)[label].drop_nulls())
         others = {column.cohort for column in self.catalog.columns if column.name == label} - {*self.catalog.cohorts}
-        vocabularies, classes = [], set(own)
+        vocabularies = []
+        classes = set(own)
         for name in others & self.snapshot.origins.keys():
             with suppress(QueryError):  # a label that cannot be derived there is no fault of this cohort
                 vocabularies.append(set(select(self.snapshot, [name]).labels(label, text=True)[label].drop_nulls()))
@@ -353,18 +365,6 @@ class Cohort:
         names = [self.catalog.label(name) for name in ([stratify] if isinstance(stratify, str) else stratify or ())]
         return splits.strata(self.labels(*names), names)
 
-    def _key(self, listed: pl.DataFrame) -> list[str]:
-        """The columns by which a user's frame names patients or slides."""
-        key = [name for name in IDS if name in listed.columns]
-        if key in ([], ["cohort"]):
-            raise QueryError(f"The frame needs a patient_id or slide_id column. It has: {listing(listed.columns, 20)}.")
-        if len(listed) and (numbers := [name for name in key if listed.schema[name] != pl.String]):
-            raise QueryError(f"{numbers[0]} must be text, so that 007 stays 007. Read that column as strings.")
-        matches = self.ids.join(listed.select(key).cast(pl.String), on=key, how="semi")
-        if len(twice := matches.filter(pl.col("cohort").n_unique().over(key) > 1)):
-            raise QueryError(f"{twice[key[-1]][0]} is an id in several cohorts. Add a cohort column.")
-        return key
-
     def _require_none_erased(self) -> None:
         if self.bank and (latest := self.bank.erased_since(self.snapshot)):
             left = pl.DataFrame(latest.history(Slide).select(SLIDE))
@@ -395,12 +395,3 @@ class Cohort:
                 f"labels: {listing((n for level in (*KEYS, 'tile') for n in self.catalog.names(level)), 20)}",
             ]
         )
-
-
-def _frame(rows: Any) -> pl.DataFrame:
-    if not hasattr(rows, "columns"):
-        name = getattr(rows, "name", None)
-        return pl.DataFrame(
-            {name if name in IDS else "patient_id": [rows] if isinstance(rows, str) else list(rows)}, strict=False
-        )
-    return pl.DataFrame(rows).with_columns(pl.col(pl.Categorical).cast(pl.String))

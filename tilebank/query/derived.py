@@ -20,7 +20,8 @@ def derive_label(bank: Bank, name: str, expression: str | None, *, cohort: Names
 
     It is a slide label if it uses one, and else a patient label. Each cohort of `a+b` is evaluated on its own.
     """
-    name, cohort = identifier(name), cohort_names(cohort)
+    name = identifier(name)
+    cohort = cohort_names(cohort)
 
     def change(snapshot: Snapshot) -> list[Event]:
         cohorts = select(snapshot, cohort).catalog.cohorts
@@ -39,7 +40,8 @@ def derive_label(bank: Bank, name: str, expression: str | None, *, cohort: Names
 
 def _report_else(selected: Cohort, name: str, expression: str) -> None:
     """Say how many ids lack every input of a label, and yet get a value."""
-    used, level = words(expression), selected.level(name)
+    used = words(expression)
+    level = selected.level(name)
     inputs = [each for level in KEYS for each in selected.catalog.names(level) if each in used]
     if inputs and not used & MINDS_MISSING:
         rows = selected.labels(name, *inputs).unique(KEYS[level])

@@ -16,7 +16,7 @@ from tilebank.output.progress import log, progress
 from tilebank.output.spreadsheets import escape_formulas
 from tilebank.query.bags import pairing
 from tilebank.query.cohort import Cohort, select, version_to_read
-from tilebank.query.export_formats import FORMATS, Item
+from tilebank.query.export_formats import FORMATS, ExportedSlide
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
 from tilebank.query.options import ExportOptions
 from tilebank.store import tilings
@@ -31,7 +31,9 @@ def export(bank: Bank, options: ExportOptions) -> pl.DataFrame:
     `patients` draws a subsample. Only the `labels` named are written, and
     a patient's label leaves out normal tissue. `mpp` and `tile_um` serve slides that were stored without.
     """
-    folder, format, labels = Path(options.folder), options.format, as_list(options.labels or ())
+    folder = Path(options.folder)
+    format = options.format
+    labels = as_list(options.labels or ())
     if folder.exists():
         remove_unlocked(folder)
         _require_empty(folder)
@@ -41,8 +43,8 @@ def export(bank: Bank, options: ExportOptions) -> pl.DataFrame:
     snapshot = chosen.snapshot
     choice = pairing.choose(snapshot, chosen.ids, options.model, options.tiling)
     pieces, read_labels = pairing.pair(chosen.catalog, choice, None, None, options.shared_tiles, any_scale=True)
-    slides = _named(
-        pl.DataFrame([piece[:3] for piece in pieces], dict.fromkeys(IDS, str), orient="row")
+    slides = _with_names(
+        pl.DataFrame([slide_tiles[:3] for slide_tiles in pieces], dict.fromkeys(IDS, str), orient="row")
         .join(choice.files.unique(SLIDE).select(*SLIDE, "layout", "tile_um"), on=SLIDE, maintain_order="left")
         .join(snapshot.table(Slide).select(*SLIDE, "mpp", "width", "height"), on=SLIDE, maintain_order="left")
         .with_columns(
@@ -57,25 +59,27 @@ def export(bank: Bank, options: ExportOptions) -> pl.DataFrame:
 
     with _whole_or_nothing(folder) as staging:
         files = []
-        for piece, slide in zip(progress(pieces, unit="slide"), slides.iter_rows(named=True), strict=True):
-            vectors = np.empty((piece.tiles, dim), dtype)
-            piece.read_into(vectors, None)
-            tiles = read_labels(piece, levels["tile"])
+        for slide_tiles, slide in zip(progress(pieces, unit="slide"), slides.iter_rows(named=True), strict=True):
+            vectors = np.empty((slide_tiles.tiles, dim), dtype)
+            slide_tiles.read_into(vectors, None)
+            tiles = read_labels(slide_tiles, levels["tile"])
             own = {"tiling": choice.tiling, "rule": rule, "tile_um": slide["tile_um"]}
             own |= {"mpp": slide["mpp"], "name": slide["name"] if slide["name"] != slide["file_name"] else None}
             tiles = tiles.select(*(pl.lit(slide[name]).alias(name) for name in IDS), pl.all())
             size = (slide["width"], slide["height"])
-            item = Item(slide["file_name"], "_".join(choice.models), vectors, tiles, slide["layout"], own, size)
+            item = ExportedSlide(
+                slide["file_name"], "_".join(choice.models), vectors, tiles, slide["layout"], own, size
+            )
             files.append(FORMATS[format].write(staging, item))
         _write_tables(staging, format, chosen, slides, levels)
     log.info(f"Exported {count(len(files), 'slide')} of {count(slides.n_unique(PATIENT), 'patient')} to {folder}.")
     written = [name for names in levels.values() for name in names]
     log.info(f"Labels: {listing(written, 1000)}." if written else "It holds no label. Name each with --label COLUMN.")
-    return slides.select(*IDS, tiles=pl.Series([piece.tiles for piece in pieces]), file=pl.Series(files))
+    return slides.select(*IDS, tiles=pl.Series([slide_tiles.tiles for slide_tiles in pieces]), file=pl.Series(files))
 
 
 def _labels_named(chosen: Cohort, labels: list[str], format: str) -> dict[str, list[str]]:
-    """By level."""
+    """The labels to write, by level: patient, slide and tile."""
     wanted = {chosen.catalog.label(name) for name in labels}
     levels = {
         level: [name for name in chosen.catalog.names(level) if name in wanted]
@@ -96,7 +100,10 @@ def _require_empty(folder: Path, but: str = "") -> None:
 
 @contextmanager
 def _whole_or_nothing(folder: Path) -> Iterator[Path]:
-    """A place to write in. Another tool takes whatever files it finds, so none appears until all are whole."""
+    """Yield a staging folder, whose files move into `folder` when the block ends.
+
+    Another tool takes whatever files it finds, so none appears until all are whole.
+    """
     new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -118,8 +125,11 @@ def _whole_or_nothing(folder: Path) -> Iterator[Path]:
                 folder.rmdir()
 
 
-def _named(slides: pl.DataFrame) -> pl.DataFrame:
-    """Other tools know no cohorts, so where two share an id, every id of that kind gets its cohort in front."""
+def _with_names(slides: pl.DataFrame) -> pl.DataFrame:
+    """Add the `patient`, `name` and `file_name` under which each slide is written.
+
+    Other tools know no cohorts, so where two share an id, every id of that kind gets its cohort in front.
+    """
 
     def distinct(column: str) -> pl.Expr:
         if slides.n_unique(column) == slides.n_unique(["cohort", column]):
@@ -136,6 +146,7 @@ def _named(slides: pl.DataFrame) -> pl.DataFrame:
 
 
 def _require_geometry(slides: pl.DataFrame, format: str) -> None:
+    """Refuse slides that lack the coordinates or the scale that a format needs."""
     if slides.is_empty():
         raise QueryError("The models share no tile in the selected slides. Export one model at a time.")
     if format in ("stamp", "trident") and len(unplaced := slides.filter(layout="unplaced")):
@@ -154,7 +165,8 @@ def _require_geometry(slides: pl.DataFrame, format: str) -> None:
 def _write_tables(
     folder: Path, format: str, chosen: Cohort, slides: pl.DataFrame, levels: dict[str, list[str]]
 ) -> None:
-    spec, names = FORMATS[format], levels["patient"] + levels["slide"]
+    spec = FORMATS[format]
+    names = levels["patient"] + levels["slide"]
     rows = slides.select(*IDS, "mpp", pl.col("patient").alias(" patient"), pl.col("file_name").alias(" file"))
     rows = rows.join(chosen.labels(*names, text=format != "parquet"), on=IDS, maintain_order="left")
     patients = rows.unique(PATIENT, keep="first", maintain_order=True)

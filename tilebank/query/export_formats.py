@@ -18,7 +18,9 @@ Files = Iterator[tuple[str, BytesIO]]
 
 
 @dataclass(frozen=True)
-class Item:
+class ExportedSlide:
+    """One slide's vectors, and all that a format may write about them."""
+
     file_name: str
     model: str
     vectors: np.ndarray
@@ -46,15 +48,17 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Format:
-    files: Callable[[Item], Files]
+class ExportFormat:
+    """How one tool wants a slide's files, and what it calls the id columns of its tables."""
+
+    files: Callable[[ExportedSlide], Files]
     needs: tuple[str, ...]  # of a slide's tiles
     patient_column: str
     slide_column: str
     slide_suffix: str = ""
 
-    def write(self, folder: Path, item: Item) -> str:
-        """Returns the path of the vectors' file in the folder."""
+    def write(self, folder: Path, item: ExportedSlide) -> str:
+        """Write a slide's files, and return the path of the vectors' file in the folder."""
         names = []
         for name, content in self.files(item):
             (folder / name).parent.mkdir(exist_ok=True)
@@ -64,8 +68,9 @@ class Format:
         return names[0]
 
 
-def _h5(item: Item, root: dict[str, Any], **arrays: tuple[np.ndarray, dict[str, Any]]) -> BytesIO:
-    with h5py.File(content := BytesIO(), "w") as file:
+def _h5(item: ExportedSlide, root: dict[str, Any], **arrays: tuple[np.ndarray, dict[str, Any]]) -> BytesIO:
+    content = BytesIO()
+    with h5py.File(content, "w") as file:
         file.attrs.update(root | {"tilebank": json.dumps(item.own)})
         for key, (values, attributes) in arrays.items():
             known = {name: value for name, value in attributes.items() if value is not None}
@@ -73,23 +78,25 @@ def _h5(item: Item, root: dict[str, Any], **arrays: tuple[np.ndarray, dict[str, 
     return content
 
 
-def _stamp(item: Item) -> Files:
+def _stamp(item: ExportedSlide) -> Files:
     name = f"features/{item.file_name}.h5"
     if item.layout == "tiles":
         root = {"extractor": item.model, "feat_type": "tile", "unit": "um", "tile_size_um": float(item.own["tile_um"])}
-        root |= {"tile_size_px": item.tile_px} if item.tile_px else {}
+        if item.tile_px:
+            root["tile_size_px"] = item.tile_px
         yield name, _h5(item, root, feats=(item.vectors, {}), coords=(item.xy.astype(np.float32), {}))
     else:
         yield name, _h5(item, {"encoder": item.model, "feat_type": item.layout}, feats=(item.vectors[0], {}))
 
 
-def _trident(item: Item) -> Files:
+def _trident(item: ExportedSlide) -> Files:
     about = {"encoder": item.model, "name": item.file_name}
     if item.layout != "tiles":
         yield f"slide_features_{item.model}/{item.file_name}.h5", _h5(item, {}, features=(item.vectors[0], about))
         return
     # TRIDENT cuts patch_size x level0_magnification / target_magnification pixels, so these are not rounded.
-    tile_px, magnification = item.tile_px or item.edge_px, 10 / item.own["mpp"]
+    tile_px = item.tile_px or item.edge_px
+    magnification = 10 / item.own["mpp"]
     geometry = {
         "patch_size": tile_px,
         "patch_size_level0": item.edge_px,
@@ -105,30 +112,32 @@ def _trident(item: Item) -> Files:
     yield f"patches/{item.file_name}_patches.h5", _h5(item, {}, coords=coords)
 
 
-def _clam(item: Item) -> Files:
+def _clam(item: ExportedSlide) -> Files:
     import torch
 
     vectors = torch.from_numpy(item.vectors).float()  # its models need float32
-    torch.save(vectors, content := BytesIO())
+    content = BytesIO()
+    torch.save(vectors, content)
     yield f"pt_files/{item.file_name}.pt", content
     if item.layout == "tiles":
         coords = (item.pixels, {"patch_size": item.edge_px, "patch_level": 0})
         yield f"h5_files/{item.file_name}.h5", _h5(item, {}, features=(vectors.numpy(), {}), coords=coords)
 
 
-def _parquet(item: Item) -> Files:
+def _parquet(item: ExportedSlide) -> Files:
     vectors = pa.FixedSizeListArray.from_arrays(pa.array(item.vectors.ravel()), item.vectors.shape[1])
     table = item.tiles.to_arrow().append_column(item.model, vectors)
     table = table.replace_schema_metadata({"tilebank": json.dumps(item.own | {"layout": item.layout})})
     # Vectors barely compress, and trying takes most of the time.
     plain = item.tiles.columns
-    pq.write_table(table, content := BytesIO(), compression="none", use_dictionary=plain, write_statistics=plain)
+    content = BytesIO()
+    pq.write_table(table, content, compression="none", use_dictionary=plain, write_statistics=plain)
     yield f"tiles/{item.file_name}.parquet", content
 
 
 FORMATS = {
-    "stamp": Format(_stamp, ("tile_um",), "PATIENT", "FILENAME", ".h5"),
-    "trident": Format(_trident, ("tile_um", "mpp"), "case_id", "slide_id"),
-    "clam": Format(_clam, ("tile_um", "mpp"), "case_id", "slide_id"),
-    "parquet": Format(_parquet, (), "patient_id", "slide_id"),
+    "stamp": ExportFormat(_stamp, ("tile_um",), "PATIENT", "FILENAME", ".h5"),
+    "trident": ExportFormat(_trident, ("tile_um", "mpp"), "case_id", "slide_id"),
+    "clam": ExportFormat(_clam, ("tile_um", "mpp"), "case_id", "slide_id"),
+    "parquet": ExportFormat(_parquet, (), "patient_id", "slide_id"),
 }

@@ -36,7 +36,7 @@ class SelectionStep(NamedTuple):
 
 
 def normal_slides(catalog: Catalog) -> pl.DataFrame:
-    """Their ids. A cohort's own slide label `sample_kind` overrules a barcode."""
+    """The ids of the slides of normal tissue. A cohort's own slide label `sample_kind` overrules a barcode."""
     if catalog not in _known:
         kinds = sample_kinds(catalog)
         if _has_own_kinds(catalog):
@@ -59,7 +59,8 @@ def _inherits(catalog: Catalog, labels: Iterable[str]) -> bool:
     normal = normal_slides(catalog)
     if normal.is_empty():
         return False
-    snapshot, asked = catalog.snapshot, set(labels)
+    snapshot = catalog.snapshot
+    asked = set(labels)
     patients = {r.key: r.values for r in snapshot.find(PatientLabels, patient_id=set(normal["patient_id"]))}
     slides = {r.key: r.values for r in snapshot.find(SlideLabels, slide_id=set(normal["slide_id"]))}
     inherited: set[tuple[str, ...]] = {
@@ -72,7 +73,7 @@ def _inherits(catalog: Catalog, labels: Iterable[str]) -> bool:
 
 
 def unasked(catalog: Catalog, ids: pl.DataFrame, selections: Iterable[SelectionStep]) -> pl.DataFrame:
-    """Those of these slides that are normal tissue, and that none of the selections asked for."""
+    """The slides among `ids` that are normal tissue, and that none of the selections asked for."""
     normal = normal_slides(catalog)
     if normal.is_empty():
         return normal
@@ -115,7 +116,10 @@ def _tells_normal(catalog: Catalog, label: str) -> bool:
 
 
 def _asked(catalog: Catalog, selection: SelectionStep) -> pl.DataFrame:
-    """All of a list, and of a condition that names the kind or picks only normal slides. Else those named by id."""
+    """The slides that a selection asks for, even if they are normal tissue.
+
+    That is all of a list, and of a condition that names the kind or picks only normal slides. Else those named by id.
+    """
     slides, condition, params = selection
     if condition is None or (used := words(condition)) & _kind_columns(catalog):
         return slides

@@ -50,22 +50,25 @@ def strata(slides: pl.DataFrame, columns: Sequence[str]) -> NDArray[np.int64]:
     )
 
 
-def nested_order(classes: NDArray[np.int64], tickets: NDArray[np.uint64]) -> NDArray[np.int64]:
+def nested_order(classes: NDArray[np.int64], hashes: NDArray[np.uint64]) -> NDArray[np.int64]:
     """An order of patients in which every prefix keeps the class ratio (Webster's apportionment)."""
-    by_class, sizes = np.lexsort((tickets, classes)), np.bincount(classes)
+    by_class = np.lexsort((hashes, classes))
+    sizes = np.bincount(classes)
     rank = np.empty(len(classes))
     rank[by_class] = np.arange(len(classes)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return np.lexsort((tickets, (rank + 0.5) / sizes[classes]))
+    return np.lexsort((hashes, (rank + 0.5) / sizes[classes]))
 
 
 def assign_folds(
-    k: int, classes: NDArray[np.int64], groups: NDArray[np.int64], tickets: NDArray[np.uint64]
+    k: int, classes: NDArray[np.int64], groups: NDArray[np.int64], hashes: NDArray[np.uint64]
 ) -> NDArray[np.int64]:
     """Each patient's fold. Groups go, largest first, to the fold that has least of their classes."""
-    members = np.split(np.lexsort((tickets, groups)), np.cumsum(np.bincount(groups))[:-1])
+    members = np.split(np.lexsort((hashes, groups)), np.cumsum(np.bincount(groups))[:-1])
     totals = np.bincount(classes)
-    held, sizes, folds = np.zeros((k, len(totals))), np.zeros(k), np.empty(len(classes), np.int64)
-    for group in sorted(members, key=lambda group: (-len(group), classes[group[0]], tickets[group[0]])):
+    held = np.zeros((k, len(totals)))
+    sizes = np.zeros(k)
+    folds = np.empty(len(classes), np.int64)
+    for group in sorted(members, key=lambda group: (-len(group), classes[group[0]], hashes[group[0]])):
         own = classes[group]
         fold = np.lexsort((sizes, (held[:, own] / totals[own]).sum(axis=1)))[0]
         np.add.at(held[fold], own, 1)
@@ -111,10 +114,12 @@ def copies(snapshot: Snapshot, slides: pl.DataFrame) -> pl.DataFrame:
 def _repeats(snapshot: Snapshot) -> tuple[pl.DataFrame, pl.DataFrame]:
     """The slides whose vectors, and those whose files, occur more than once in the store."""
     if snapshot not in _known_repeats:
-        slides, repeated = snapshot.table(Slide), pl.col("link").is_duplicated()
+        slides = snapshot.table(Slide)
+        repeated = pl.col("link").is_duplicated()
         stored = snapshot.table(Vectors).select(*SLIDE, "model", link="content")
         stored = stored.join(slides.select(IDS), on=SLIDE).with_columns(everyone=_patients("cohort", "model"))
-        sharing, everyone = _patients("cohort", "link"), pl.col("everyone")
+        sharing = _patients("cohort", "link")
+        everyone = pl.col("everyone")
         vectors = stored.filter(repeated).with_columns(common=(sharing > MAX_COPIES) & (sharing > everyone / 10))
         widespread = _patients("cohort", "model", "common") > PLACEHOLDER_SHARE * everyone
         _known_repeats[snapshot] = (

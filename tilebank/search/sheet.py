@@ -17,7 +17,10 @@ from tilebank.output.progress import log
 from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
 
-EDGE, GAP, CAPTION, COLUMNS = 224, 8, 64, 6
+EDGE_PX = 224
+GAP_PX = 8
+CAPTION_PX = 64
+COLUMNS = 6
 MAX_TILES = 120
 
 
@@ -31,8 +34,10 @@ def read_tiles(snapshot: Snapshot, tiles: Sequence[Mapping[str, Any]]) -> list[I
     for key, own in placed.items():
         if slide := snapshot.get(Slide, *key):
             with suppress(SlideError), reopened(snapshot, slide) as reader:
-                for number, tile in own if reader else ():
-                    pictures[number] = Image.fromarray(reader.tile(tile["x"], tile["y"], tile["tile_um"], EDGE))
+                if not reader:
+                    continue
+                for number, tile in own:
+                    pictures[number] = Image.fromarray(reader.tile(tile["x"], tile["y"], tile["tile_um"], EDGE_PX))
     if lost := {tile["slide_id"] for tile, picture in zip(tiles, pictures, strict=True) if picture is None}:
         log.warning(
             f"No picture for {count(len(lost), 'slide')} whose file cannot be reached: {listing(sorted(lost))}."
@@ -41,27 +46,32 @@ def read_tiles(snapshot: Snapshot, tiles: Sequence[Mapping[str, Any]]) -> list[I
 
 
 def draw_sheet(pictures: Sequence[Image.Image | None], captions: Sequence[tuple[str, str]], path: Path) -> None:
-    """A caption is a short first line and a name, which may wrap."""
+    """Draw pictures in a contact sheet. A caption is a short first line and a name, which may wrap."""
     columns, rows = min(COLUMNS, len(pictures)), -(-len(pictures) // COLUMNS)
-    sheet = Image.new("RGB", (GAP + columns * (EDGE + GAP), GAP + rows * (EDGE + CAPTION)), "white")
-    pen, font = ImageDraw.Draw(sheet), _font()
+    sheet = Image.new("RGB", (GAP_PX + columns * (EDGE_PX + GAP_PX), GAP_PX + rows * (EDGE_PX + CAPTION_PX)), "white")
+    pen = ImageDraw.Draw(sheet)
+    font = _font()
     for number, (picture, (title, name)) in enumerate(zip(pictures, captions, strict=True)):
-        left, top = GAP + number % COLUMNS * (EDGE + GAP), GAP + number // COLUMNS * (EDGE + CAPTION)
-        pen.rectangle((left - 1, top - 1, left + EDGE, top + EDGE), "#eeeeee", "#bbbbbb")
+        left, top = GAP_PX + number % COLUMNS * (EDGE_PX + GAP_PX), GAP_PX + number // COLUMNS * (EDGE_PX + CAPTION_PX)
+        pen.rectangle((left - 1, top - 1, left + EDGE_PX, top + EDGE_PX), "#eeeeee", "#bbbbbb")
         if picture:
-            sheet.paste(picture.resize((EDGE, EDGE)), (left, top))
+            sheet.paste(picture.resize((EDGE_PX, EDGE_PX)), (left, top))
         else:
-            pen.text((left + EDGE / 2, top + EDGE / 2), "no picture", "#666666", font, "mm")
-        pen.text((left, top + EDGE + 4), title, "black", font)
+            pen.text((left + EDGE_PX / 2, top + EDGE_PX / 2), "no picture", "#666666", font, "mm")
+        pen.text((left, top + EDGE_PX + 4), title, "black", font)
         pen.text(
-            (left, top + EDGE + 21), "\n".join(textwrap.wrap(name, 29, max_lines=2, placeholder="…")), "#555555", font
+            (left, top + EDGE_PX + 21),
+            "\n".join(textwrap.wrap(name, 29, max_lines=2, placeholder="…")),
+            "#555555",
+            font,
         )
-    sheet.save(content := io.BytesIO(), "png" if path.suffix.lower() == ".png" else "jpeg")
+    content = io.BytesIO()
+    sheet.save(content, "png" if path.suffix.lower() == ".png" else "jpeg")
     write_file(path, content.getvalue())
 
 
 def _font() -> ImageFont.FreeTypeFont:
-    """Pillow's own font lacks µ and accents."""
+    """The captions' font, which is matplotlib's. Pillow's own font lacks µ and accents."""
     import matplotlib
 
     return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), 12)

@@ -48,7 +48,8 @@ def similar(bank: Bank, options: SimilarOptions) -> pl.DataFrame:
     snapshot = bank.snapshot
     stored = snapshot.model(options.model)
     tiles = neighbours.searcher(snapshot, stored.model)
-    grids, source = _selected(tiles, options.cohort, options.where), None
+    grids = _selected(tiles, options.cohort, options.where)
+    source = None
     if options.slide is not None:
         source = _source(tiles, grids, options.slide, options.slide_cohort, tiling)
         tiling = source["tiling"]
@@ -108,6 +109,7 @@ def _selected(tiles: Searcher, cohort: "Cohorts | None", where: str | None) -> p
 
 
 def _one_tiling(grids: pl.DataFrame, tiling: str | None, what: str) -> pl.DataFrame:
+    """The grids of the tiling that was named, or of the only one."""
     names = sorted(set(grids["tiling"]))
     if tiling not in names and (tiling or len(names) > 1):
         raise QueryError(
@@ -139,6 +141,7 @@ def _source(
 
 
 def _slide_query(tiles: Searcher, grid: dict[str, Any], at: Any) -> tuple[np.ndarray, Any, Any]:
+    """The query vector and its x and y: the slide's mean without a place, or its tile `at` a point."""
     if at is None:
         return tiles.vectors(grid["number"]).mean(axis=0), None, None
     if grid["layout"] != "tiles":
@@ -158,6 +161,7 @@ def _slide_query(tiles: Searcher, grid: dict[str, Any], at: Any) -> tuple[np.nda
 
 
 def _picture(image: Any) -> Any:
+    """A file, an array or an image as a square RGB picture."""
     from PIL import Image, ImageOps
 
     try:
@@ -172,6 +176,7 @@ def _picture(image: Any) -> Any:
 def _encode(
     picture: Any, model: Model, held: Reference | None, typed: str, encoder: Any, tiling: TilingRule | None
 ) -> np.ndarray:
+    """A picture's vector, from the encoder that made the stored model."""
     from tilebank.models.catalogue import resolve_all
     from tilebank.models.encoder import MEAN_TOKEN
     from tilebank.models.tile.runner import Runner
@@ -196,6 +201,7 @@ def _encode(
 
 
 def _draw(tiles: Searcher, found: pl.DataFrame, tile: dict[str, Any] | None, image: Any, path: Path) -> None:
+    """Draw the query and the tiles that were found in a contact sheet."""
     from tilebank.search.sheet import MAX_TILES, draw_sheet, read_tiles
 
     def caption(title: str, tile: dict[str, Any]) -> tuple[str, str]:

@@ -42,47 +42,59 @@ class Bags(BagReader, Sequence[Bag]):
     def __getitem__(self, index: int | slice) -> Bag | list[Bag]:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        bag, fill = self._blank(range(len(self))[index])
+        bag, fill = self._allocate(range(len(self))[index])
         fill()
         return bag
 
     def __iter__(self) -> Iterator[Bag]:
-        """A bag that was read ahead is used only if indexing would give it: not erased since, and of this epoch."""
-        epoch, done = self.epoch, 0
+        """Yield the bags in order, reading ahead.
+
+        A bag that was read ahead is used only if indexing would give it: not erased since, and of this epoch.
+        """
+        epoch = self.epoch
+        done = 0
         with suppress(MissingDataError):  # the bag at fault raises it again, in its turn
             for bag in self._read_ahead():
                 if self.epoch != epoch:
                     break
-                for piece in self.pieces[done]:
-                    require_present(piece.vectors[0].flat, self._kept)
+                for slide in self.pieces[done]:
+                    require_present(slide.vectors[0].ref, self._kept)
                 yield bag
                 done += 1
         yield from map(self.__getitem__, range(done, len(self)))
 
     def _read_ahead(self) -> Iterator[Bag]:
-        """Threads copy a group of bags while the next is drawn. Tiny bags gain nothing, and large ones are split."""
+        """Yield the bags while threads copy a group at a time, or yield none where that gains nothing.
+
+        Tiny bags gain nothing, and large ones are split among threads anyway.
+        """
         largest = min(self.size or self.sizes.max(), self.sizes.max()) * self.dim * self.dtype.itemsize
-        step, blanks = GROUP_BYTES // largest, map(self._blank, range(len(self)))
-        following = list(islice(blanks, step)) if 2 <= step <= 32 else []
+        step = GROUP_BYTES // largest
+        unfilled = map(self._allocate, range(len(self)))
+        following = list(islice(unfilled, step)) if 2 <= step <= 32 else []
         while following:
-            (bags, fills), following = zip(*following, strict=True), []
-            run_in_threads([partial(following.extend, islice(blanks, step)), *fills])
+            bags, fills = zip(*following, strict=True)
+            following = []
+            run_in_threads([partial(following.extend, islice(unfilled, step)), *fills])
             yield from bags
 
-    def _blank(self, index: int) -> tuple[Bag, Callable[[], None]]:
-        """A bag, and what fills in its vectors."""
+    def _allocate(self, index: int) -> tuple[Bag, Callable[[], None]]:
+        """A bag whose vectors are not read yet, and the function that fills them in."""
         if "torch" in sys.modules and "tilebank.query.bags.loader" not in sys.modules:
             from tilebank.query.bags import loader  # noqa: F401 (teaches torch's default collation to pad bags)
         rows, unchecked_before = self.draw(index, self.epoch)
         tiles = self.sizes[index] if rows is None else len(rows)
-        vectors, xy, slide_ids = np.empty((tiles, self.dim), self.dtype), np.empty((tiles, 2)), np.empty(tiles, object)
+        vectors = np.empty((tiles, self.dim), self.dtype)
+        xy = np.empty((tiles, 2))
+        slide_ids = np.empty(tiles, object)
 
-        def place(piece: SlideTiles, part: slice, own: Array | None) -> None:
-            piece.xy.read_into(xy[part], own, self._kept, unchecked_before)
-            slide_ids[part].fill(piece.slide_id)
+        def place(slide: SlideTiles, part: slice, own: Array | None) -> None:
+            slide.xy.read_into(xy[part], own, self._kept, unchecked_before)
+            slide_ids[part].fill(slide.slide_id)
 
         self._read(index, rows, place)
-        first, label = self.pieces[index][0], self.labels[index] if self.labels else None
+        first = self.pieces[index][0]
+        label = self.labels[index] if self.labels else None
         bag = Bag(vectors, xy, slide_ids, first.cohort, first.patient_id, label, self.targets[index])
         return bag, partial(self.fill, index, rows, vectors, unchecked_before)
 

@@ -15,18 +15,22 @@ _DONE = 255
 
 
 class CheckSchedule:
-    """Each bag has a turn among the passes. It comes with the epoch of that number, or after so many reads.
+    """Spreads the checks of the bags' files over `PASSES` passes.
+
+    Each bag has a turn among the passes. It comes with the epoch of that number, or after so many reads.
 
     Epochs serve ranks, each of which sees a bag only now and then. Reads serve those who set no epoch. They are counted
     in `marks` and by the bag's files, so new workers and new bags of the same slides go on counting.
     """
 
     def __init__(self, pieces: list[list[SlideTiles]]) -> None:
-        self._pieces, self._done, self._ranks = pieces, set[int](), 1
+        self._pieces = pieces
+        self._done = set[int]()
+        self._ranks = 1
         self._began = time.time_ns() - CLOCK_LAG
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker has neither its parent's marks nor its group of ranks."""
+        """The state to pickle. A spawned worker has neither its parent's marks nor its group of ranks."""
         spawned = {"_marks": marks, "_ranks": max(self._ranks, _world_size())} if get_spawning_popen() else {}
         return vars(self) | {"_marks": None, "_done": set()} | spawned
 
@@ -35,7 +39,7 @@ class CheckSchedule:
         if index in self._done:
             return 0
         pieces = self._pieces[index]
-        files = [page.flat for piece in pieces for page in piece.vectors]
+        files = [array.ref for slide in pieces for array in slide.vectors]
         key = key_of([(file.uri, file.checksum) for file in files])
         if (reads := marks[key]) == _DONE:
             self._done.add(index)

@@ -13,7 +13,10 @@ _alive: "weakref.WeakValueDictionary[int, Epoch]" = weakref.WeakValueDictionary(
 
 
 class Epoch:
-    """The number goes into shared memory only when a process is started. Any copy but a worker's is on its own."""
+    """An epoch number that workers can follow.
+
+    The number goes into shared memory only when a process is started. Any copy but a worker's is on its own.
+    """
 
     def __init__(self, number: int = 0, shared: Any = None, owner: int | None = None) -> None:
         self._number, self._shared, self._owner = number, shared, owner
@@ -33,6 +36,7 @@ class Epoch:
             self._shared = None
 
     def share(self) -> None:
+        """Move the number into shared memory, before a worker is started."""
         if self._owner != os.getpid() and not _in_worker():
             # A RawValue that is made while a process is being pickled comes too late to register its reducer.
             self._shared, self._owner = BufferWrapper(8), os.getpid()
@@ -42,6 +46,7 @@ class Epoch:
         return self._shared.create_memoryview().cast("q")
 
     def for_copy(self) -> "Epoch":
+        """The epoch for a copy of its reader: this one for a spawned worker, and else a separate one."""
         return self if get_spawning_popen() else Epoch(self.get())
 
     def __reduce__(self) -> tuple[Any, ...]:

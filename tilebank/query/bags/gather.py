@@ -13,21 +13,22 @@ from tilebank.store.io.flat_arrays import TRIES, ArrayRef, damaged
 
 Array = NDArray[Any]
 
-JOB_BYTES = 1 << 21  # of a large piece, which one thread fills while they are in the processor's cache
+JOB_BYTES = 1 << 21  # of a large slide, which one thread fills while they are in the processor's cache
 
 
 class ArrayRows(NamedTuple):
     """Some rows of a file's array, or for None all of them."""
 
-    flat: ArrayRef
+    ref: ArrayRef
     rows: Array | None = None
 
     @staticmethod
     def compact(rows: Array, total: int) -> Array | None:
+        """Row numbers in the smallest type that holds them, or None if they are all rows in order."""
         return None if np.array_equal(rows, np.arange(total)) else rows.astype(np.min_scalar_type(total))
 
     def only(self, rows: Array) -> "ArrayRows":
-        return ArrayRows(self.flat, self.compact(rows if self.rows is None else self.rows[rows], self.flat.rows))
+        return ArrayRows(self.ref, self.compact(rows if self.rows is None else self.rows[rows], self.ref.rows))
 
     def in_file(self, rows: Array | None) -> Array | None:
         """The file's numbers of these rows."""
@@ -39,7 +40,7 @@ class ArrayRows(NamedTuple):
         """Copy these `rows`, or all. The file is checked, unless it last changed before `unchecked_before`, in ns."""
         rows = self.in_file(rows)
         for _ in range(TRIES):
-            source = source_of(self.flat, rows, kept, unchecked_before)
+            source = source_of(self.ref, rows, kept, unchecked_before)
             try:
                 source.copy(rows, slice(None), out)
                 if source.holds():
@@ -47,7 +48,7 @@ class ArrayRows(NamedTuple):
             finally:
                 source.close()
             unchecked_before = 0
-        raise damaged(self.flat.uri, self.flat.slide)
+        raise damaged(self.ref.uri, self.ref.slide)
 
 
 class SlideTiles(NamedTuple):
@@ -62,28 +63,29 @@ class SlideTiles(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        return self.xy.flat.rows if self.xy.rows is None else len(self.xy.rows)
+        return self.xy.ref.rows if self.xy.rows is None else len(self.xy.rows)
 
     def only(self, rows: Array) -> "SlideTiles":
-        return self._replace(xy=self.xy.only(rows), vectors=[page.only(rows) for page in self.vectors])
+        return self._replace(xy=self.xy.only(rows), vectors=[array.only(rows) for array in self.vectors])
 
     def read_into(self, out: Array, rows: Array | None, kept: Kept | None = None, unchecked_before: int = 0) -> None:
-        """Concatenate the models' vectors, as `Page.read_into` reads them. Threads share a large piece."""
+        """Concatenate the models' vectors, as `ArrayRows.read_into` reads them. Threads share a large slide."""
         if len(self.vectors) == 1 and out.nbytes <= JOB_BYTES:
-            return self.vectors[0].read_into(out, rows, kept, unchecked_before)
-        own_rows = [page.in_file(rows) for page in self.vectors]
+            self.vectors[0].read_into(out, rows, kept, unchecked_before)
+            return
+        own_rows = [array.in_file(rows) for array in self.vectors]
         for _ in range(TRIES):
             sources: list[Source] = []
             try:
-                for page, own in zip(self.vectors, own_rows, strict=True):
-                    sources.append(source_of(page.flat, own, kept, unchecked_before))
+                for array, own in zip(self.vectors, own_rows, strict=True):
+                    sources.append(source_of(array.ref, own, kept, unchecked_before))
                 _concatenate(sources, own_rows, out)
-                failed = [page.flat for page, source in zip(self.vectors, sources, strict=True) if not source.holds()]
+                failed = [array.ref for array, source in zip(self.vectors, sources, strict=True) if not source.holds()]
             finally:
                 for source in sources:
                     source.close()
             if not failed:
-                return None
+                return
             unchecked_before = 0
         raise damaged(failed[0].uri, failed[0].slide)
 

@@ -26,17 +26,22 @@ _reading: "dict[int, GuardedMap]" = {}  # by thread
 
 
 class GuardedMap:
-    """`np.asarray` gives its bytes. Read them only within `guard`, and trust them only if it is not `cut` after."""
+    """A read-only map of a file.
+
+    `np.asarray` gives its bytes. Read them only within `guard`, and trust them only if it is not `cut` after.
+    """
 
     def __init__(self, file: Any, size: int) -> None:
         self.address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), 0)
         if self.address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
         weakref.finalize(self, libc.munmap, self.address, size).atexit = False
-        self.size, self.cut = size, False
+        self.size = size
+        self.cut = False
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (self.address, True)}
 
     def guard(self, read: Callable[..., object], *arguments: Any) -> None:
+        """Call `read`, so that a SIGBUS within it marks this map `cut` instead of ending the process."""
         _sigaction(_SIGBUS, None, _current)
         if _current[0] != _ours[0]:  # as at first, or after torch or faulthandler has put in a handler of its own
             _install()
@@ -48,14 +53,17 @@ class GuardedMap:
             _reading.pop(thread, None)
 
     def blank(self) -> bool:
-        self.cut, flags = True, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        """Put zeros in place of the map and mark it `cut`. Returns whether that worked."""
+        self.cut = True
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
         return bool(libc.mmap(self.address, self.size, mmap.PROT_READ, flags, -1, 0) == self.address)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)
 def _on_bus_error(number: int) -> None:
-    """Runs in the thread at fault, which is within a plain copy or hash, so that Python may run.
+    """Handle a SIGBUS by blanking the map that this thread is reading.
 
+    It runs in the thread at fault, which is within a plain copy or hash, so that Python may run.
     Any other SIGBUS goes to the handler that this one displaced. Should that hand it back, the process ends as usual.
     """
     if (faulty := _reading.pop(get_ident(), None)) is None or not faulty.blank():
@@ -64,13 +72,16 @@ def _on_bus_error(number: int) -> None:
 
 
 def _install() -> None:
-    _sigaction(_SIGBUS, _ours, other := _Action())
+    other = _Action()
+    _sigaction(_SIGBUS, _ours, other)
     if other[0] != _ours[0]:
         _displaced[:] = [other]
 
 
 # Python's own handlers run only after the copy, which would fault for ever.
-_SIGBUS, _sigaction = int(signal.SIGBUS), ctypes.PyDLL(None).sigaction  # PyDLL keeps the GIL
+_SIGBUS = int(signal.SIGBUS)
+_sigaction = ctypes.PyDLL(None).sigaction  # PyDLL keeps the GIL
 _Action = ctypes.c_size_t * 32  # room for a `struct sigaction`, which starts with its handler; zeros are the defaults
-_ours, _current = _Action(ctypes.cast(_on_bus_error, ctypes.c_void_p).value or 0), _Action()
+_ours = _Action(ctypes.cast(_on_bus_error, ctypes.c_void_p).value or 0)
+_current = _Action()
 _displaced: list[Any] = []

@@ -24,6 +24,8 @@ AHEAD = 2  # batches
 
 
 class Batch(NamedTuple):
+    """Several bags, padded to the same number of tiles."""
+
     vectors: torch.Tensor  # (bags, tiles, dim), padded with zeros
     mask: torch.Tensor  # (bags, tiles), true for real tiles
     labels: torch.Tensor | None  # numbers as they are; text as its place in `bags.classes`
@@ -34,7 +36,9 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Loader:
-    """Each pass draws a new sample and a new order. Threads read the batches, unless `num_workers` asks for processes.
+    """Iterates over bags in padded, masked torch batches. Each pass draws a new sample and a new order.
+
+    Threads read the batches, unless `num_workers` asks for processes.
 
     `rank` and `world_size` default to those of `torch.distributed`.
     """
@@ -52,7 +56,7 @@ class Loader:
     _spare: deque[Array] = field(default_factory=lambda: deque(maxlen=AHEAD + 2), init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        rank, ranks = self._place()
+        rank, ranks = self._rank_and_world_size()
         if self.batch_size < 1 or not 0 <= rank < ranks:
             raise QueryError(
                 f"batch_size must be at least 1, and rank below world_size. Got {self.batch_size}, {rank} and {ranks}."
@@ -61,7 +65,7 @@ class Loader:
             _require_labels([bag[0].patient_id for bag in self.bags.pieces], self.bags.labels)
 
     def __len__(self) -> int:
-        ranks = self._place()[1]
+        ranks = self._rank_and_world_size()[1]
         step = ranks * self.batch_size
         return len(self.bags) // step if self.drop_last else -(-len(self.bags) // step)
 
@@ -77,19 +81,24 @@ class Loader:
                 raise batch
             yield batch
 
-    def _place(self) -> tuple[int, int]:
+    def _rank_and_world_size(self) -> tuple[int, int]:
         group = torch.distributed.is_available() and torch.distributed.is_initialized()
         rank, ranks = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if group else (0, 1)
         return rank if self.rank is None else self.rank, ranks if self.world_size is None else self.world_size
 
     def _batches(self, epoch: int) -> list[Array]:
         """This rank's batches. Every rank has as many, since one that stops early hangs the others."""
-        (rank, ranks), size, bags = self._place(), self.batch_size, len(self.bags)
+        rank, ranks = self._rank_and_world_size()
+        size = self.batch_size
+        bags = len(self.bags)
         order = self.bags.random("order", epoch).permutation(bags) if self.shuffle else np.arange(bags)
         own = order[rank::ranks]
         batches = [own[start : start + size] for start in range(0, len(own), size)][: len(self)]
         if len(batches) < len(self):
-            batches[-1:] = np.array_split(batches[-1], 2) if batches and size > 1 else [*batches[-1:], order[:1]]
+            if batches and size > 1:
+                batches[-1:] = np.array_split(batches[-1], 2)
+            else:
+                batches.append(order[:1])
         return batches
 
 
@@ -107,14 +116,15 @@ class _Pass:
 
     def __getitem__(self, number: int) -> Batch | TilebankError:
         try:
-            return self._filled(self._blank(self.batches[number], pin_memory=False))
+            return self._filled(self._allocate(self.batches[number], pin_memory=False))
         except TilebankError as error:  # returned, so that it arrives without a worker's traceback
             return error
 
     def in_threads(self, pin_memory: bool) -> Iterator[Batch]:
-        ahead, pinned = ThreadPoolExecutor(1), pin_memory and torch.cuda.is_available()
+        ahead = ThreadPoolExecutor(1)
+        pinned = pin_memory and torch.cuda.is_available()
         # Memory is pinned in the caller's thread, which has chosen its GPU.
-        started = (ahead.submit(self._filled, self._blank(indices, pinned)) for indices in self.batches)
+        started = (ahead.submit(self._filled, self._allocate(indices, pinned)) for indices in self.batches)
         try:
             waiting = deque(islice(started, AHEAD))
             while waiting:
@@ -124,7 +134,7 @@ class _Pass:
         finally:
             ahead.shutdown(cancel_futures=True)
 
-    def _blank(self, indices: Array, pin_memory: bool) -> Batch:
+    def _allocate(self, indices: Array, pin_memory: bool) -> Batch:
         bags = self.bags
         sizes = np.minimum(bags.sizes[indices], bags.size or bags.sizes.max())
         vectors = torch.from_numpy(self._recycled((len(indices), int(sizes.max()), bags.dim)))
@@ -171,6 +181,7 @@ def _mask(sizes: Array) -> torch.Tensor:
 
 
 def _require_labels(patients: list[str], labels: list[Any]) -> list[Any]:
+    """Return the labels, or refuse them if one is missing."""
     if missing := [patient for patient, label in zip(patients, labels, strict=True) if label is None]:
         raise QueryError(
             f"The label is missing for {count(len(missing), 'bag')} ({listing(missing)}). "

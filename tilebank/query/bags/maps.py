@@ -23,7 +23,9 @@ LARGE_SLIDE = 1000  # tiles
 SMALL_FILE = 1 << 16  # bytes, up to which reading it all is quicker than mapping it once
 WORTH_SKIPPING = 1 << 12  # bytes between two rows, from which a disk is asked for each on its own
 KEPT_SECONDS = 60  # then the file is opened again: its pages may have left memory, and the S3 cache notes the use
-_MADV_POPULATE_READ, _SYS_PROCESS_MADVISE, _IOV_MAX = 22, 440, 1024
+_MADV_POPULATE_READ = 22
+_SYS_PROCESS_MADVISE = 440
+_IOV_MAX = 1024
 
 _alive: "weakref.WeakValueDictionary[tuple[ArrayRef, int], GuardedMap]" = weakref.WeakValueDictionary()
 
@@ -51,12 +53,12 @@ class Source:
         pass
 
 
-class _Warm(Source):
+class _KeptMap(Source):
     """A map that is all in place, and is kept between reads."""
 
-    def __init__(self, fresh: "_Fresh") -> None:
-        self.array, self.dim, self.map, self.sound = fresh.array, fresh.dim, fresh.map, fresh.sound
-        self.uri, self.path, self.stamp = fresh.reading.flat.uri, fresh.reading.file.name, fresh.reading.stamp
+    def __init__(self, new_map: "_NewMap") -> None:
+        self.array, self.dim, self.map, self.checked = new_map.array, new_map.dim, new_map.map, new_map.checked
+        self.uri, self.path, self.stamp = new_map.reading.flat.uri, new_map.reading.file.name, new_map.reading.stamp
         self.until = time.monotonic() + KEPT_SECONDS
 
     def copy(self, rows: NDArray[Any] | None, part: slice, out: NDArray[Any]) -> None:
@@ -75,22 +77,22 @@ class _Warm(Source):
 class _Positions(Source):
     """A checked copy of a large slide's (x, y): small beside its vectors, and it spares each bag a look at a file."""
 
-    sound, until = True, math.inf
+    checked, until = True, math.inf
 
 
-Kept = dict[
-    str, _Warm | _Positions | None
-]  # maps live while one of these holds them; None marks a file that was read once
+# The sources that a reader keeps, by URI. A map lives while one of these holds it.
+# None marks a file that was read once.
+Kept = dict[str, _KeptMap | _Positions | None]
 
 
-class _Opened(Source):
+class _OpenFile(Source):
     reading: Reading
 
     def close(self) -> None:
         self.reading.file.close()
 
 
-class _Streamed(_Opened):
+class _Streamed(_OpenFile):
     """All rows of a file by plain reads. For a single pass that is quicker than a map, by about what the hash costs."""
 
     def __init__(self, reading: Reading, kept: Kept | None) -> None:
@@ -100,9 +102,10 @@ class _Streamed(_Opened):
         self._hashing = threading.Lock()
 
     def copy(self, rows: NDArray[Any] | None, part: slice, out: NDArray[Any]) -> None:
-        reading, flat = self.reading, self.reading.flat
-        direct = out.flags.c_contiguous and out.dtype == flat.dtype
-        block, start = out if direct else self._scratch(len(out)), flat.offset + (part.start or 0) * flat.width
+        reading, ref = self.reading, self.reading.flat
+        direct = out.flags.c_contiguous and out.dtype == ref.dtype
+        block = out if direct else self._scratch(len(out))
+        start = ref.offset + (part.start or 0) * ref.width
         reading.fill(bytes_of(block), start)
         if not direct:
             out[:] = block
@@ -136,16 +139,18 @@ class _Streamed(_Opened):
         return self.reading.holds()
 
 
-class _Fresh(_Opened):
+class _NewMap(_OpenFile):
     """The map of a file that was just opened. If it must be checked, the hash follows the copies."""
 
-    def __init__(self, reading: Reading, sound: bool, kept: Kept | None) -> None:
-        flat, key = reading.flat, (reading.flat, reading.stamp[INODE])
+    def __init__(self, reading: Reading, checked: bool, kept: Kept | None) -> None:
+        ref = reading.flat
+        key = (reading.flat, reading.stamp[INODE])
         if (found := _alive.get(key)) is None or found.cut:
-            found = _alive[key] = GuardedMap(reading.file, flat.size)
-        self.reading, self.sound, self.kept, self.map, self.bytes = reading, sound, kept, found, np.asarray(found)
-        self.array = self.bytes[flat.offset : flat.offset + flat.nbytes].view(flat.dtype).reshape(flat.rows, flat.dim)
-        self.dim, self._hashing = flat.dim, threading.Lock()
+            found = _alive[key] = GuardedMap(reading.file, ref.size)
+        self.reading, self.checked, self.kept, self.map, self.bytes = reading, checked, kept, found, np.asarray(found)
+        self.array = self.bytes[ref.offset : ref.offset + ref.nbytes].view(ref.dtype).reshape(ref.rows, ref.dim)
+        self.dim = ref.dim
+        self._hashing = threading.Lock()
 
     def load(self) -> None:
         """Bring in the whole file with one call."""
@@ -164,73 +169,76 @@ class _Fresh(_Opened):
     def holds(self) -> bool:
         if self.reading.digest is not None:
             self.map.guard(self.reading.hash, self.bytes[self.reading.hashed :])
-        flat, positions = self.reading.flat, None
-        if self.kept is not None and self.sound and flat.dtype == "float64" and flat.rows >= LARGE_SLIDE:
-            self.map.guard(np.copyto, positions := np.empty_like(self.array), self.array)
+        ref = self.reading.flat
+        positions = None
+        if self.kept is not None and self.checked and ref.dtype == "float64" and ref.rows >= LARGE_SLIDE:
+            positions = np.empty_like(self.array)
+            self.map.guard(np.copyto, positions, self.array)
         if not self.reading.holds() or self.map.cut:
             return False
         if self.kept is not None:
-            self.kept[flat.uri] = _Warm(self) if positions is None else _Positions(positions)
+            self.kept[ref.uri] = _KeptMap(self) if positions is None else _Positions(positions)
         return True
 
 
-def source_of(flat: ArrayRef, rows: NDArray[Any] | None, kept: Kept | None, unchecked_before: int) -> Source:
+def source_of(ref: ArrayRef, rows: NDArray[Any] | None, kept: Kept | None, unchecked_before: int) -> Source:
     """Where to copy these `rows` of a file from, or all. The caller closes it.
 
     The file is checked, unless only some rows are read and it last changed before `unchecked_before`, a time in ns.
     """
-    warm = kept.get(flat.uri) if kept else None
-    if warm and time.monotonic() < warm.until and (warm.sound or (unchecked_before and rows is not None)):
-        return warm
-    if flat.size <= SMALL_FILE and (kept is None or rows is None):
-        return Source(flat.read())
-    reading = Reading(flat)
+    held = kept.get(ref.uri) if kept else None
+    if held and time.monotonic() < held.until and (held.checked or (unchecked_before and rows is not None)):
+        return held
+    if ref.size <= SMALL_FILE and (kept is None or rows is None):
+        return Source(ref.read())
+    reading = Reading(ref)
     try:
-        present = _in_memory(reading.file, flat, range(flat.rows) if rows is None else rows)
+        present = _in_memory(reading.file, ref, range(ref.rows) if rows is None else rows)
         if rows is None and present is False:  # the system reads further ahead for a plain read than for a map
             reading.file.close()
-            return Source(flat.read())
+            return Source(ref.read())
         keep = kept is not None and present is not False and len(_alive) <= MAX_MAPS
-        if rows is None and not (keep and flat.uri in (kept or ())):  # a single pass over whole bags keeps nothing
+        if rows is None and not (keep and ref.uri in (kept or ())):  # a single pass over whole bags keeps nothing
             return _Streamed(reading, kept if keep else None)
-        waits = rows is not None and reading.digest is not None and _may_wait(reading, unchecked_before)
+        waits = rows is not None and reading.digest is not None and _check_may_wait(reading, unchecked_before)
         if waits:
             reading.digest = None
-        fresh = _Fresh(reading, not waits, kept if keep else None)
+        new_map = _NewMap(reading, not waits, kept if keep else None)
         if keep or (present and reading.digest is not None):
-            fresh.load()
+            new_map.load()
         elif reading.digest is not None:
             reading.hash_rest()
         elif rows is not None and not present and sys.platform == "linux":
-            _prefetch(reading.file, flat, fresh.array, rows)
+            _prefetch(reading.file, ref, new_map.array, rows)
     except BaseException:
         reading.file.close()
         raise
-    return fresh
+    return new_map
 
 
-def _may_wait(reading: Reading, unchecked_before: int) -> bool:
+def _check_may_wait(reading: Reading, unchecked_before: int) -> bool:
     """Whether a file shows no sign of being rewritten. A copy that first takes up its full size ends in zeros."""
-    flat = reading.flat
+    ref = reading.flat
     return (
-        flat.size > SMALL_FILE
+        ref.size > SMALL_FILE
         and reading.stamp[CHANGED] < unchecked_before
-        and not was_hashed(flat.uri)
-        and os.pread(reading.file.fileno(), 4, flat.size - 4) == b"LANC"
+        and not was_hashed(ref.uri)
+        and os.pread(reading.file.fileno(), 4, ref.size - 4) == b"LANC"
     )
 
 
-def require_present(flat: ArrayRef, kept: Kept | None) -> None:
-    warm = kept.get(flat.uri) if kept else None
-    if not (isinstance(warm, _Warm) and time.monotonic() < warm.until and os.access(warm.path, os.F_OK)):
-        flat.open().close()
+def require_present(ref: ArrayRef, kept: Kept | None) -> None:
+    """Raise MissingDataError if an array's file is gone."""
+    held = kept.get(ref.uri) if kept else None
+    if not (isinstance(held, _KeptMap) and time.monotonic() < held.until and os.access(held.path, os.F_OK)):
+        ref.open().close()
 
 
-def _in_memory(file: Any, flat: ArrayRef, rows: NDArray[Any] | range) -> bool | None:
-    """Judged by a few of the rows. None where the file system cannot tell."""
+def _in_memory(file: Any, ref: ArrayRef, rows: NDArray[Any] | range) -> bool | None:
+    """Whether rows are in the page cache, judged by a few of them. None where the file system cannot tell."""
     try:
         for row in rows[:: -(len(rows) // 4 + 1)]:
-            os.preadv(file.fileno(), [bytearray(1)], flat.offset + int(row) * flat.width, os.RWF_NOWAIT)
+            os.preadv(file.fileno(), [bytearray(1)], ref.offset + int(row) * ref.width, os.RWF_NOWAIT)
     except BlockingIOError:
         return False
     except (OSError, AttributeError):
@@ -238,19 +246,19 @@ def _in_memory(file: Any, flat: ArrayRef, rows: NDArray[Any] | range) -> bool | 
     return True
 
 
-def _prefetch(file: Any, flat: ArrayRef, array: NDArray[Any], rows: NDArray[Any]) -> None:
+def _prefetch(file: Any, ref: ArrayRef, array: NDArray[Any], rows: NDArray[Any]) -> None:
     """Ask for the rows all at once, so that they come side by side and without the others."""
-    places = np.sort(rows).astype(np.int64) * flat.width + flat.offset
-    gaps = np.flatnonzero(np.diff(places) > flat.width + WORTH_SKIPPING)
+    places = np.sort(rows).astype(np.int64) * ref.width + ref.offset
+    gaps = np.flatnonzero(np.diff(places) > ref.width + WORTH_SKIPPING)
     starts = places[np.r_[0, gaps + 1]] // mmap.PAGESIZE * mmap.PAGESIZE
-    lengths = places[np.r_[gaps, -1]] + flat.width - starts
-    if not _advise_all(np.stack([starts + array.ctypes.data - flat.offset, lengths], axis=1)):
+    lengths = places[np.r_[gaps, -1]] + ref.width - starts
+    if not _advise_all(np.stack([starts + array.ctypes.data - ref.offset, lengths], axis=1)):
         for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
             os.posix_fadvise(file.fileno(), start, length, os.POSIX_FADV_WILLNEED)
 
 
 def _advise_all(ranges: NDArray[np.int64]) -> bool:
-    """One system call for many ranges of memory, if this kernel has it and lets us."""
+    """Ask for many ranges of memory with one system call. Returns whether this kernel has it and lets us."""
     try:
         process = os.pidfd_open(os.getpid())
     except (OSError, AttributeError):

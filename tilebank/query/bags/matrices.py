@@ -18,7 +18,7 @@ from tilebank.query.labels.catalog import IDS, SLIDE
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """Row `i` of `frame` describes row `i` of `vectors`."""
+    """Vectors with their ids and labels. Row `i` of `frame` describes row `i` of `vectors`."""
 
     vectors: Array
     frame: pl.DataFrame
@@ -43,23 +43,24 @@ class TileMatrix:
 
     @cached_property
     def vectors(self) -> Array:
-        """One that would fill half the memory is mapped from a temporary file."""
+        """The tiles' vectors. A matrix that would fill half the memory is mapped from a temporary file."""
         return self._read(self.pieces)
 
     @cached_property
     def frame(self) -> pl.DataFrame:
+        """The tiles' ids, positions and labels."""
         return self._describe(self.pieces)
 
     def batches(self, rows: int = 65536) -> Iterator[Matrix]:
         """The same rows, at most `rows` at a time."""
         if rows < 1:
             raise QueryError(f"A batch needs at least one row. Got {rows}.")
-        ends = np.cumsum([piece.tiles for piece in self.pieces])
+        ends = np.cumsum([slide.tiles for slide in self.pieces])
         for start in range(0, len(self), rows):
             first, last = ends.searchsorted([start, min(start + rows, len(self)) - 1], "right")
             pieces = [
-                piece.only(np.arange(max(start - end, -piece.tiles), min(start + rows - end, 0)) + piece.tiles)
-                for piece, end in zip(self.pieces[first : last + 1], ends[first : last + 1], strict=True)
+                slide.only(np.arange(max(start - end, -slide.tiles), min(start + rows - end, 0)) + slide.tiles)
+                for slide, end in zip(self.pieces[first : last + 1], ends[first : last + 1], strict=True)
             ]
             yield Matrix(self._read(pieces), self._describe(pieces), self.models, self.tiling)
 
@@ -69,20 +70,20 @@ class TileMatrix:
         if shape[0] * bag.dim * bag.dtype.itemsize < available_memory() / 2:
             return bag.read(0)
         with tempfile.TemporaryFile() as file:
-            for piece in progress(pieces, unit="slide"):  # written, not mapped: a full disk is then an error
-                file.write(Bags([[piece]], self.models, self.tiling, "slide", None, 0, None, None).read(0).data)
+            for slide in progress(pieces, unit="slide"):  # written, not mapped: a full disk is then an error
+                file.write(Bags([[slide]], self.models, self.tiling, "slide", None, 0, None, None).read(0).data)
             file.flush()
             return np.memmap(file, bag.dtype, shape=shape)
 
     def _describe(self, pieces: list[SlideTiles]) -> pl.DataFrame:
-        ids = pl.DataFrame([(piece.cohort, piece.slide_id) for piece in pieces], SLIDE, orient="row")
+        ids = pl.DataFrame([(slide.cohort, slide.slide_id) for slide in pieces], SLIDE, orient="row")
         slides = ids.join(self.slides, on=SLIDE, maintain_order="left")
-        repeated = slides[np.repeat(np.arange(len(pieces)), [piece.tiles for piece in pieces])]
-        tiles = pl.concat([self.read_labels(piece, self.tile_labels) for piece in pieces])
+        repeated = slides[np.repeat(np.arange(len(pieces)), [slide.tiles for slide in pieces])]
+        tiles = pl.concat([self.read_labels(slide, self.tile_labels) for slide in pieces])
         return repeated.select(IDS).hstack(tiles).hstack(repeated.drop(IDS).get_columns())
 
     def __len__(self) -> int:
-        return sum(piece.tiles for piece in self.pieces)
+        return sum(slide.tiles for slide in self.pieces)
 
     def __repr__(self) -> str:
         slides = count(len(self.pieces), "slide")
@@ -94,9 +95,9 @@ def pool(bags: Bags, frame: pl.DataFrame) -> Matrix:
     means = np.empty((len(bags), bags.dim), np.float32)
     for index, size in enumerate(progress(bags.sizes, unit="bag")):
         total = np.zeros(bags.dim)
-        for piece in bags.pieces[index]:
-            block = np.empty((piece.tiles, bags.dim), bags.dtype)
-            piece.read_into(block, None)
+        for slide in bags.pieces[index]:
+            block = np.empty((slide.tiles, bags.dim), bags.dtype)
+            slide.read_into(block, None)
             total += block.sum(axis=0, dtype=np.float64)
         means[index] = total / size
     return Matrix(means, frame, bags.models, bags.tiling)

@@ -41,33 +41,37 @@ class ModelChoice:
 
 
 def choose(snapshot: Snapshot, slides: pl.DataFrame, models: str | Iterable[str], tiling: str | None) -> ModelChoice:
+    """Find the files of these models for the slides, under `tiling` or else the only tiling that fits."""
     names = tuple(snapshot.model(name).model for name in split_names(models))
-    if not names or not len(slides):
-        raise QueryError("The selection has no slides. Check its conditions." if names else "Name at least one model.")
+    if not names:
+        raise QueryError("Name at least one model.")
+    if not len(slides):
+        raise QueryError("The selection has no slides. Check its conditions.")
     grids = snapshot.table(Grid).select(*Grid.KEY, "layout", "tile_um", xy=pl.struct(LOCATION))
-    vectors, own_vectors = snapshot.table(Vectors).drop("data"), grids.filter(layout="patient")
+    vectors = snapshot.table(Vectors).drop("data")
+    own_vectors = grids.filter(layout="patient")
     files = vectors.filter(pl.col("model").is_in(names)).join(slides, on=SLIDE).join(grids, on=Grid.KEY)
     # A patient's own vector is stored as if it were a slide: it stands for their slides, and needs no tiles.
     stand_ins = slides.join(own_vectors, on=SLIDE, how="semi")
     if len(stand_ins):
         stand_ins = stand_ins.join(vectors.join(own_vectors, on=Grid.KEY, how="anti"), on=SLIDE, how="anti")
-    options = {name: _under(name, names, files, stand_ins, slides) for name in sorted(set(files["tiling"]))}
+    options = {name: _choice_under(name, names, files, stand_ins, slides) for name in sorted(set(files["tiling"]))}
     held = files.group_by("model").agg(pl.col("tiling").unique().sort()).sort("model").rows()
     described = "; ".join(f"{model} has {listing(stored)}" for model, stored in held)
     if not options:
-        return _under(tiling or "", names, files, stand_ins, slides)
+        return _choice_under(tiling or "", names, files, stand_ins, slides)
     if tiling is not None:
         own = tilings.by_model(tiling)
         if tiling not in options and own and all(own.get(model) in stored for model, stored in held):
             _require_twins(snapshot, own)
-            return _under(tiling, names, files, stand_ins, slides)
+            return _choice_under(tiling, names, files, stand_ins, slides)
         if tiling not in options:
             raise QueryError(f"These slides have no {'+'.join(names)} vectors of the tiling {tiling!r}: {described}.")
         return options[tiling]
     shared = [name for name in options if all(name in stored for _, stored in held)]
     if not any(options[name].lacking.is_empty() for name in shared):
         joint = _joint_names(snapshot, dict(held))
-        options |= {name: _under(name, names, files, stand_ins, slides) for name in joint}
+        options |= {name: _choice_under(name, names, files, stand_ins, slides) for name in joint}
         shared += [name for name in joint if not shared or options[name].lacking.is_empty()]
     fitting = [name for name in shared if options[name].lacking.is_empty()] or shared
     if not fitting:
@@ -97,9 +101,10 @@ def _require_twins(snapshot: Snapshot, own: dict[str, str]) -> None:
         raise QueryError(f"{listing(sorted({*own.values()}))} differ in more than pixels, so they are never mixed.")
 
 
-def _under(
+def _choice_under(
     tiling: str, models: tuple[str, ...], files: pl.DataFrame, stand_ins: pl.DataFrame, slides: pl.DataFrame
 ) -> ModelChoice:
+    """The choice that one tiling gives, with the slides that are complete under it and those that are not."""
     own = tilings.by_model(tiling) if tiling not in files["tiling"] else {}
     files = files.filter(
         pl.col("tiling") == pl.col("model").replace_strict(own, default=tiling, return_dtype=pl.String)
@@ -116,7 +121,7 @@ def _under(
 
 
 def describe_lacking(lacking: pl.DataFrame) -> str:
-    """`conch is missing for 2 slides (tcga/a, tcga/b)`."""
+    """Name the slides that lack models: `conch is missing for 2 slides (tcga/a, tcga/b)`."""
     names = lacking.group_by("model").agg(pl.format("{}/{}", "cohort", "slide_id").unique().sort()).sort("model")
     return "; ".join(
         f"{model} is missing for {count(len(ids), 'slide')} ({listing(ids, 10)})" for model, ids in names.rows()
@@ -143,39 +148,41 @@ def pair(
         )
     if not any_scale:
         require_one_scale(snapshot, choice.files, choice.models, choice.tiling)
-    labels, pieces, dropped = TileLabels(catalog), [], 0
+    labels = TileLabels(catalog)
+    pieces = []
+    dropped = 0
     tiling = tilings.names_in(choice.tiling)[0]  # twins share their tile labels
     rows = choice.files.sort(*IDS, "model").iter_rows(named=True)
     for ids, group in groupby(rows, lambda row: (row["cohort"], row["patient_id"], row["slide_id"])):
         files = {row["model"]: row for row in group}
         grids = {row["grid"]: row for row in files.values()}
         # The first grid gives the order and the labels, however the models were named.
-        order = (
-            sorted(grids, key=lambda grid: not labels.has((ids[0], ids[2], tiling, grid)))
-            if len(grids) > 1
-            else list(grids)
-        )
-        kept = _match(snapshot, [grids[grid] for grid in order], shared_tiles) if len(grids) > 1 else {order[0]: None}
-        pages = [
+        order = list(grids)
+        if len(grids) > 1:
+            order.sort(key=lambda grid: not labels.has((ids[0], ids[2], tiling, grid)))
+            kept = _shared_rows(snapshot, [grids[grid] for grid in order], shared_tiles)
+        else:
+            kept = {order[0]: None}
+        vectors = [
             ArrayRows(snapshot.locate(row, row["model"]), kept[row["grid"]])
             for row in map(files.__getitem__, choice.models)
         ]
-        pieces.append(
-            SlideTiles(*ids, order[0], ArrayRows(snapshot.locate(grids[order[0]]["xy"]), kept[order[0]]), pages)
-        )
+        xy = ArrayRows(snapshot.locate(grids[order[0]]["xy"]), kept[order[0]])
+        pieces.append(SlideTiles(*ids, order[0], xy, vectors))
         dropped += max(row["rows"] for row in grids.values()) - pieces[-1].tiles
     if dropped:
         log.info(f"Left out at least {count(dropped, 'tile')} that not every model has.")
 
-    def read(piece: SlideTiles, names: list[str]) -> pl.DataFrame:
-        frame = labels.read((piece.cohort, piece.slide_id, tiling, piece.grid), piece.xy.flat, ["x", "y", *names])
-        return frame if piece.xy.rows is None else frame[piece.xy.rows]
+    def read(slide: SlideTiles, names: list[str]) -> pl.DataFrame:
+        frame = labels.read((slide.cohort, slide.slide_id, tiling, slide.grid), slide.xy.ref, ["x", "y", *names])
+        return frame if slide.xy.rows is None else frame[slide.xy.rows]
 
     if where is not None:
-        pieces = list(_meeting(where, pieces, read, sorted(words(where) & set(catalog.names("tile")))))
-    pieces = [piece for piece in pieces if piece.tiles]
+        pieces = list(_filter_tiles(where, pieces, read, sorted(words(where) & set(catalog.names("tile")))))
+    pieces = [slide for slide in pieces if slide.tiles]
     if per is not None:
-        key, filled = KEYS[per], pl.DataFrame([piece[:3] for piece in pieces], dict.fromkeys(IDS, str), orient="row")
+        key = KEYS[per]
+        filled = pl.DataFrame([slide[:3] for slide in pieces], dict.fromkeys(IDS, str), orient="row")
         if len(empty := choice.complete.select(key).unique().join(filled, on=key, how="anti").sort(key)):
             raise QueryError(
                 f"No tile is left for {count(len(empty), per)} ({listing(empty[key[1]], 10)}). "
@@ -185,7 +192,7 @@ def pair(
     return pieces, read
 
 
-def _match(snapshot: Snapshot, grids: list[dict[str, Any]], shared_tiles: bool) -> dict[str, NDArray[Any] | None]:
+def _shared_rows(snapshot: Snapshot, grids: list[dict[str, Any]], shared_tiles: bool) -> dict[str, NDArray[Any] | None]:
     """For each of one slide's grids, its rows at the positions that all of them have."""
     from scipy.spatial import KDTree
 
@@ -221,19 +228,20 @@ def _match(snapshot: Snapshot, grids: list[dict[str, Any]], shared_tiles: bool) 
     return {grid["grid"]: ArrayRows.compact(own, len(xy)) for grid, own, xy in zip(grids, rows, places, strict=True)}
 
 
-def _meeting(condition: str, pieces: list[SlideTiles], read: LabelReader, names: list[str]) -> Iterable[SlideTiles]:
-    """The pieces, cut to the tiles that meet a condition."""
+def _filter_tiles(
+    condition: str, pieces: list[SlideTiles], read: LabelReader, names: list[str]
+) -> Iterable[SlideTiles]:
+    """Each slide's tiles that meet a SQL condition."""
     if "over" in words(condition) or "select" in words(condition):
         raise QueryError("A condition on tiles sees one tile at a time. Leave out the window or subquery.")
-    ends = np.cumsum([piece.tiles for piece in pieces]) // CONDITION_ROWS
+    ends = np.cumsum([slide.tiles for slide in pieces]) // CONDITION_ROWS
     for _, group in groupby(zip(ends, pieces, strict=True), lambda item: item[0]):
-        chunk = [piece for _, piece in group]
-        sizes = [piece.tiles for piece in chunk]
-        ids = pl.DataFrame([piece[:3] for piece in chunk], IDS, orient="row")[np.repeat(np.arange(len(chunk)), sizes)]
-        tiles = pl.concat([read(piece, names) for piece in chunk]).hstack(ids).with_row_index("#")
+        chunk = [slide for _, slide in group]
+        sizes = [slide.tiles for slide in chunk]
+        ids = pl.DataFrame([slide[:3] for slide in chunk], IDS, orient="row")[np.repeat(np.arange(len(chunk)), sizes)]
+        tiles = pl.concat([read(slide, names) for slide in chunk]).hstack(ids).with_row_index("#")
         passed = np.zeros(len(tiles), bool)
-        passed[SqlEngine({"tiles": tiles}).frame(f'select "#" from tiles where (\n{condition}\n)')["#"].to_numpy()] = (
-            True
-        )
-        for piece, mask in zip(chunk, np.split(passed, np.cumsum(sizes)[:-1]), strict=True):
-            yield piece.only(np.flatnonzero(mask))
+        found = SqlEngine({"tiles": tiles}).frame(f'select "#" from tiles where (\n{condition}\n)')
+        passed[found["#"].to_numpy()] = True
+        for slide, mask in zip(chunk, np.split(passed, np.cumsum(sizes)[:-1]), strict=True):
+            yield slide.only(np.flatnonzero(mask))

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bag:
-    """`vectors`, `xy` (top-left corners in µm, NaN if unplaced) and `slide_ids` have a row per tile."""
+    """The tiles of one patient or slide.
+
+    `vectors`, `xy` (top-left corners in µm, NaN if unplaced) and `slide_ids` have a row per tile.
+    """
 
     vectors: Array
     xy: Array
@@ -55,9 +58,9 @@ class BagReader:
 
     def __post_init__(self) -> None:
         self.seed = operator.index(self.seed)
-        files = [page.flat for page in self.pieces[0][0].vectors]
+        files = [array.ref for array in self.pieces[0][0].vectors]
         self.dim, self.dtype = sum(file.dim for file in files), np.result_type(*(file.dtype for file in files))
-        self.sizes = np.array([sum(piece.tiles for piece in bag) for bag in self.pieces])  # of the whole bags
+        self.sizes = np.array([sum(slide.tiles for slide in bag) for bag in self.pieces])  # of the whole bags
         self.targets = self.labels or [None] * len(self)
         if self.classes is not None:
             numbers = {name: number for number, name in enumerate(self.classes)}
@@ -66,9 +69,11 @@ class BagReader:
                     f"classes lacks {listing(sorted(unknown))}. List every value, or select fewer patients."
                 )
             self.targets = [numbers.get(label) for label in self.targets]
-        self._epoch, self._epoch_used, self._rota = Epoch(), False, CheckSchedule(self.pieces)
+        self._epoch = Epoch()
+        self._epoch_used = False
+        self._checks = CheckSchedule(self.pieces)
         # Sampling is quickest from maps that are kept. They count as memory, so a large cohort keeps none.
-        sizes = [page.flat.size for bag in self.pieces for piece in bag for page in (piece.xy, *piece.vectors)]
+        sizes = [array.ref.size for bag in self.pieces for slide in bag for array in (slide.xy, *slide.vectors)]
         self._kept: Kept | None = {} if len(sizes) <= MAX_MAPS and sum(sizes) <= available_memory() / 3 else None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,10 +101,12 @@ class BagReader:
 
     def start_pass(self) -> int:
         """The epoch for a loader's next pass: the one that was set, and then each later one."""
-        self.epoch, self._epoch_used = self.epoch + self._epoch_used, True
+        self.epoch += 1 if self._epoch_used else 0
+        self._epoch_used = True
         return self.epoch
 
     def random(self, *context: Any) -> np.random.Generator:
+        """A random generator that depends only on the seed and `context`."""
         return np.random.default_rng(xxhash.xxh3_64_intdigest(json.dumps([self.seed, *context]).encode()))
 
     def sample(self, index: int, epoch: int) -> Array | None:
@@ -126,24 +133,27 @@ class BagReader:
     def draw(self, index: int, epoch: int) -> tuple[Array | None, int]:
         """A bag's `sample`, and the `unchecked_before` to read it with."""
         rows = self.sample(index, epoch)
-        return rows, 0 if rows is None else self._rota.visit(index, epoch)
+        return rows, 0 if rows is None else self._checks.visit(index, epoch)
 
     def fill(self, index: int, rows: Array | None, vectors: Array, unchecked_before: int = 0) -> None:
         """Read into the first rows of `vectors`."""
         kept = self._kept
-        self._read(index, rows, lambda piece, part, own: piece.read_into(vectors[part], own, kept, unchecked_before))
+        self._read(index, rows, lambda slide, part, own: slide.read_into(vectors[part], own, kept, unchecked_before))
 
     def _read(self, index: int, rows: Array | None, read: Callable[[SlideTiles, slice, Array | None], None]) -> None:
         """Call `read` with each slide that has some of a bag's `rows`, their place among those, and its own rows."""
-        pieces, start, first = self.pieces[index], 0, 0
+        pieces = self.pieces[index]
+        start = 0
+        first = 0
         try:
             if len(pieces) == 1:
-                return read(pieces[0], slice(pieces[0].tiles if rows is None else len(rows)), rows)
-            for piece in pieces:
-                end = start + piece.tiles
+                read(pieces[0], slice(pieces[0].tiles if rows is None else len(rows)), rows)
+                return
+            for slide in pieces:
+                end = start + slide.tiles
                 last = end if rows is None else int(rows.searchsorted(end))
                 if last > first:
-                    read(piece, slice(first, last), None if rows is None else rows[first:last] - start)
+                    read(slide, slice(first, last), None if rows is None else rows[first:last] - start)
                 start, first = end, last
         except MissingDataError:
             (self._kept or {}).clear()  # or the maps would keep an erased file's blocks on the disk

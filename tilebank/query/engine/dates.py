@@ -44,8 +44,8 @@ _RANKED = [
 _CAST_AS_DATE = re.compile(rf"CAST\({_COLUMN} AS (?:Date|Timestamp)")
 
 
-class Session(Protocol):
-    """What is used here of an `Engine`, which passes each of its queries through `with_dates`."""
+class DateEngine(Protocol):
+    """What is used here of a `SqlEngine`, which passes each of its queries through `with_dates`."""
 
     tables: Mapping[str, Any]
     columns: dict[str, list[str]]
@@ -57,7 +57,7 @@ class Session(Protocol):
 
 
 @dataclass(frozen=True)
-class _Label:
+class _DateLabel:
     """A label that holds dates. Each cohort's are read on their own."""
 
     table: str
@@ -90,14 +90,15 @@ class _Label:
         return moments if self.has_times else moments.dt.date()
 
 
-def with_dates(engine: Session, query: str, params: Any) -> tuple[str, Any]:
+def with_dates(engine: DateEngine, query: str, params: Any) -> tuple[str, Any]:
     """Give the engine's labels the form that this query needs, and return the query and parameters to run."""
     literals = _literals(query, params)
     asked = _taken_for_dates(engine, query, params, literals)
     labels = {label.name: label for label in _date_labels(engine.tables, asked)}
     if not labels:
         return query, params
-    dated, needs_type = edited(query, _arithmetic(query, labels)), False
+    dated = edited(query, _arithmetic(query, labels))
+    needs_type = False
     if not (plan := engine.analyze(dated, params)):
         _register(engine, list(labels.values()), as_dates=True)
         plan, needs_type = engine.analyze(dated, params), True
@@ -118,7 +119,7 @@ def _rankings(plan: str) -> list[tuple[str, str]]:
     return [(found["name"], found["text"]) for form in _RANKED for found in form.finditer(plan)]
 
 
-def _taken_for_dates(engine: Session, query: str, params: Any, literals: set[str]) -> set[str]:
+def _taken_for_dates(engine: DateEngine, query: str, params: Any, literals: set[str]) -> set[str]:
     """The columns that a query holds against a date or casts to one, whatever they contain."""
     dates = {text for text in literals if (written := parse(text)) and not written.short_year}
     if not dates and not re.search(r"(?i)\b(date|timestamp)\b", query):
@@ -127,13 +128,13 @@ def _taken_for_dates(engine: Session, query: str, params: Any, literals: set[str
     return {name for name, text in _rankings(plan) if text in dates} | set(_CAST_AS_DATE.findall(plan))
 
 
-def _require_date_bounds(plan: str, labels: Mapping[str, _Label]) -> None:
+def _require_date_bounds(plan: str, labels: Mapping[str, _DateLabel]) -> None:
     for name, text in _rankings(plan):
         if name in labels and not _BOUND.fullmatch(text) and not parse(text):
             raise QueryError(f"{name} holds dates, and {text!r} cannot be compared with them. Write it as YYYY-MM-DD.")
 
 
-def _date_labels(tables: Mapping[str, Any], asked: Collection[str]) -> Iterator[_Label]:
+def _date_labels(tables: Mapping[str, Any], asked: Collection[str]) -> Iterator[_DateLabel]:
     """The labels that are mostly dates, and those in `asked`."""
     for table in (table for table in TABLES if isinstance(tables.get(table), pl.DataFrame)):
         frame = tables[table]
@@ -145,20 +146,23 @@ def _date_labels(tables: Mapping[str, Any], asked: Collection[str]) -> Iterator[
                 values = dict(by_cohort.agg(pl.col(column.name).unique(maintain_order=True)).rows())
                 read = {cohort: read_dates(texts) for cohort, texts in values.items()}
                 if column.name in asked or any(read.values()):
-                    yield _Label(table, column.name, {at: read[at] or dates_among(values[at]) for at in read})
+                    yield _DateLabel(table, column.name, {at: read[at] or dates_among(values[at]) for at in read})
 
 
-def _register(engine: Session, labels: list[_Label], as_dates: bool) -> None:
+def _register(engine: DateEngine, labels: list[_DateLabel], as_dates: bool) -> None:
     """Replace the engine's tables with its first ones, in which these labels are ISO text or dates."""
     named = dict(engine.columns)
     for table in (table for table in TABLES if table in engine.tables):
-        frame, own = engine.tables[table], [label for label in labels if label.table == table]
+        frame = engine.tables[table]
+        own = [label for label in labels if label.table == table]
         engine.context.deregister_table(table)
-        engine.register(table, frame.with_columns(e.as_dates(frame) if as_dates else e.as_iso(frame) for e in own))
+        engine.register(
+            table, frame.with_columns(label.as_dates(frame) if as_dates else label.as_iso(frame) for label in own)
+        )
     engine.columns = named
 
 
-def _arithmetic(query: str, labels: Mapping[str, _Label]) -> Iterator[Edit]:
+def _arithmetic(query: str, labels: Mapping[str, _DateLabel]) -> Iterator[Edit]:
     """Cast the dates that stand beside a plus or a minus. A difference is then a number of days."""
     found = tokens(query)
     texts = [token[0].lower().strip('"') for token in found] + [""] * 3
@@ -176,7 +180,7 @@ def _arithmetic(query: str, labels: Mapping[str, _Label]) -> Iterator[Edit]:
             yield (end, end), " as timestamp) " if keeps_time else " as date) "
 
 
-def _uses(plan: str, labels: Mapping[str, _Label]) -> dict[str, set[str]]:
+def _uses(plan: str, labels: Mapping[str, _DateLabel]) -> dict[str, set[str]]:
     """How a printed plan uses each label, under its own name or another."""
     uses: dict[str, set[str]] = defaultdict(set)
     meanings = {name: {name} for name in labels}
@@ -192,7 +196,8 @@ def _uses(plan: str, labels: Mapping[str, _Label]) -> dict[str, set[str]]:
             elif token["closing"]:
                 del around[-1:]
             elif token["name"] in meanings and not line.endswith(" AS ", 0, token.start()):
-                names, item = set(meanings[token["name"]]), _whole_item(line, token, around)
+                names = set(meanings[token["name"]])
+                item = _whole_item(line, token, around)
                 if item and item["alias"]:
                     meanings.setdefault(item["alias"], set()).update(names)
                 if item and not merges_rows and line.startswith("Projection"):
@@ -214,7 +219,8 @@ def _whole_item(line: str, token: re.Match[str], around: list[str]) -> re.Match[
 
 def _use(line: str, token: re.Match[str], around: list[str], stored: set[str]) -> list[str]:
     """The use that the place of a column in a plan's line shows, if any."""
-    inner, end = around[-1] if around else "", token.end()
+    inner = around[-1] if around else ""
+    end = token.end()
     if inner == "count" or line.startswith((" IS NULL", " IS NOT NULL"), end):
         return []
     is_joined = line.endswith("|| ", 0, token.start())
@@ -226,7 +232,7 @@ def _use(line: str, token: re.Match[str], around: list[str], stored: set[str]) -
     return [CAST if inner == "try_cast" and line.startswith((" AS Date", " AS Timestamp"), end) else AS_DATE]
 
 
-def _needs_iso(label: _Label, uses: set[str], literals: set[str], needs_type: bool) -> bool:
+def _needs_iso(label: _DateLabel, uses: set[str], literals: set[str], needs_type: bool) -> bool:
     """Whether the query needs a label's dates in ISO form. It is refused where it might then be wrong."""
     if not uses & {AS_DATE, CAST}:
         return EQUAL in uses and AS_TEXT not in uses and label.is_certain
@@ -252,6 +258,7 @@ def _needs_iso(label: _Label, uses: set[str], literals: set[str], needs_type: bo
 
 
 def _literals(query: str, params: Any) -> set[str]:
+    """Every text that a query holds, in quotes or as a parameter."""
     values = params.values() if isinstance(params, Mapping) else params or ()
     given = {value for value in map(_plain, values) if isinstance(value, str)}
     return given | {token[0][1:-1] for token in tokens(query) if token[0].startswith("'")}
@@ -262,7 +269,7 @@ def _plain(value: Any) -> Any:
     return value.as_py() if str(getattr(value, "type", "")) == "string" else value
 
 
-def _iso_literal(text: str, labels: list[_Label]) -> str:
+def _iso_literal(text: str, labels: list[_DateLabel]) -> str:
     """A text of the query as ISO, if it is a date."""
     read = {dates.iso[text] for label in labels for dates in label.cohorts.values() if text in dates.iso}
     if len(read) == 1:
@@ -274,6 +281,7 @@ def _iso_literal(text: str, labels: list[_Label]) -> str:
 
 
 def _with_literals(query: str, iso: Mapping[str, str]) -> str:
+    """The query, with its quoted dates in ISO form."""
     found = tokens(query)
     texts = [token[0] for token in found] + [""]
     edits = []
@@ -285,6 +293,8 @@ def _with_literals(query: str, iso: Mapping[str, str]) -> str:
 
 
 def _with_parameters(params: Any, iso: Mapping[str, str]) -> Any:
+    """The parameters, with their dates in ISO form."""
+
     def read(value: Any) -> Any:
         return iso.get(text, text) if isinstance(text := _plain(value), str) else value
 

@@ -35,7 +35,9 @@ def batches(run: Callable[[], Batches], memory: int, planning_seconds: float, to
         messages = process.messages(partial(_serve, run, planning_seconds))
         started: Queue[Exception | None] = Queue()
         try:
-            threading.Thread(target=_keep, args=[messages, started, memory, done, overgrown], daemon=True).start()
+            threading.Thread(
+                target=_start_and_watch, args=[messages, started, memory, done, overgrown], daemon=True
+            ).start()
             if failure := take(started):
                 raise failure
             for kind, value in messages:
@@ -57,7 +59,7 @@ def batches(run: Callable[[], Batches], memory: int, planning_seconds: float, to
 
 @contextmanager
 def planning() -> Iterator[None]:
-    """In an isolated process, a step that ends the process if it takes too much of the processor's time."""
+    """Limit the processor time of a planning step. Past it, an isolated process ends; others have no limit."""
     if not _planning_seconds:
         yield
         return
@@ -69,10 +71,13 @@ def planning() -> Iterator[None]:
 
 
 def is_isolated() -> bool:
+    """Whether this is a process that was started for one query."""
     return bool(_planning_seconds)
 
 
-class _Relay(logging.Handler):
+class _LogRelay(logging.Handler):
+    """Holds log lines until they can be sent to the parent."""
+
     def __init__(self) -> None:
         super().__init__()
         self.waiting: list[tuple[int, str]] = []
@@ -82,12 +87,12 @@ class _Relay(logging.Handler):
 
 
 def _serve(run: Callable[[], Batches], planning_seconds: float) -> Generator[Any, None, None]:
-    """The process's id, then log lines and batches."""
+    """Run the query in the isolated process. Yields the process's id, then log lines and batches."""
     global _planning_seconds
     _planning_seconds = planning_seconds
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file would hold patients' data
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # what Rust says of a crash is no use to the user
-    relay = _Relay()
+    relay = _LogRelay()
     log.handlers[:] = [relay]
     yield os.getpid()
     try:
@@ -102,7 +107,7 @@ def _serve(run: Callable[[], Batches], planning_seconds: float) -> Generator[Any
         raise QueryError(str(error)) from None
 
 
-def _keep(
+def _start_and_watch(
     messages: Iterator[Message],
     started: "Queue[Exception | None]",
     memory: int,
@@ -114,7 +119,8 @@ def _keep(
         _, pid = next(messages)
         ceiling = _resident(pid) + memory * 5 // 4 + HEADROOM
     except Exception as error:
-        return started.put(error)
+        started.put(error)
+        return
     started.put(None)
     while not done.wait(WATCH_SECONDS):
         if _resident(pid) > ceiling:

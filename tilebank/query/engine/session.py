@@ -47,6 +47,8 @@ class MemoryLimitError(QueryError):
 
 
 class TextComparedError(QueryError):
+    """A query compares text with a number."""
+
     def __init__(self, expression: str, detail: str = "") -> None:
         super().__init__(
             f"{expression} is text{detail}, and the query compares it with a number. Compare like with like "
@@ -56,10 +58,11 @@ class TextComparedError(QueryError):
 
 
 class SqlEngine:
-    """Runs on one core unless told otherwise, so rows keep their order."""
+    """A read-only SQL session over tables. Runs on one core unless told otherwise, so rows keep their order."""
 
     def __init__(self, tables: Mapping[str, Any], memory_gb: float | None = None) -> None:
-        self.memory, self.tables = memory_limit(memory_gb), tables
+        self.memory = memory_limit(memory_gb)
+        self.tables = tables
         runtime = RuntimeEnvBuilder().with_fair_spill_pool(int(self.memory * COUNTED)).with_disk_manager_os()
         self.context = SessionContext(SessionConfig(SETTINGS).with_target_partitions(1), runtime)
         self.columns: dict[str, list[str]] = {}  # of each table, for messages
@@ -82,7 +85,7 @@ class SqlEngine:
         self.context.sql(f"set datafusion.{option} = {value}")
 
     def watched(self, function: Callable[P, T]) -> Callable[P, T]:
-        """`function` for DataFusion to call, so that its errors reach the user as they are."""
+        """Wrap a function that DataFusion will call, so that its errors reach the user as they are."""
 
         failures = self.failures  # not the engine: Python could not free a cycle that passes through DataFusion
 
@@ -96,6 +99,7 @@ class SqlEngine:
         return call
 
     def parse(self, query: str, params: Any = None) -> DataFrame:
+        """The query as DataFusion's frame, after the rewritings that it needs. `plan` also checks it."""
         if re.search(r"[<=>]\s*(any|some|all)\b", code(query)):
             with suppress(QueryError), self.explained(), isolation.planning():
                 renamed = self._parse(rename_compared(query), params)
@@ -123,6 +127,7 @@ class SqlEngine:
                 raise qualified if qualified and "Ambiguous reference" in str(error) else error from None
 
     def _round_counter(self) -> str:
+        """Register a function that stops a recursive query after too many rounds, and return its name."""
         rounds = count(1)
 
         def another_round(rows: pa.Array) -> pa.Array:
@@ -163,7 +168,7 @@ class SqlEngine:
         return self.parse(query, params)
 
     def batches(self, plan: DataFrame, renamed: list[str] | None = None) -> Batches:
-        """At least one batch, so that an empty result has its columns."""
+        """Run a plan. It yields at least one batch, so that an empty result has its columns."""
         with self.explained():
             names: list[str] = []
             for name in renamed or plan.schema().names:  # a join can give one name twice
@@ -192,6 +197,7 @@ class SqlEngine:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
+        """Turn DataFusion's errors within the block into errors that users can act on."""
         try:
             yield
         except (TilebankError, KeyboardInterrupt, GeneratorExit, SystemExit):
@@ -223,7 +229,7 @@ class SqlEngine:
                 if close
                 else f"There are: {listing((c for c in known if c != '#'), 40)}."
             )
-            quotes = " Text goes in single quotes." * ("(in" not in hint or '"' in found[1])
+            quotes = " Text goes in single quotes." if "(in" not in hint or '"' in found[1] else ""
             return f"There is no column {found[1]} here. {hint}{quotes}"
         if found := re.search(r"Ambiguous reference to unqualified field (\S+)", message):
             tables = [t for t, columns in self.columns.items() if found[1] in columns and self.context.table_exist(t)]
@@ -251,6 +257,7 @@ class SqlEngine:
 
 
 def memory_limit(memory_gb: float | None) -> int:
+    """A query's memory limit in bytes: as given, or else a quarter of what is available."""
     if memory_gb is not None and not 0 < memory_gb < 1e6:
         raise QueryError(f"The memory limit must be a positive number of GB. Got {memory_gb}.")
     return round(memory_gb * 1e9) if memory_gb else available_memory() // 4
@@ -271,10 +278,13 @@ def isolated(run: Callable[[], Batches], query: str, memory: int) -> Batches:
 
 
 def collect(batches: Batches, memory: int) -> pa.Table:
-    kept, held = [], 0
+    """Gather batches into a table. One that passes the memory limit is refused."""
+    kept = []
+    held = 0
     for batch in batches:
         kept.append(batch)
-        if (held := held + batch.nbytes + BATCH_OVERHEAD * batch.num_columns) > memory:
+        held += batch.nbytes + BATCH_OVERHEAD * batch.num_columns
+        if held > memory:
             batches.close()
             raise QueryError(
                 f"The result passes the memory limit of {size(memory)}. "
@@ -290,9 +300,13 @@ def _run(tables: Mapping[str, Any], columns: dict[str, list[str]], memory: int, 
 
 
 def _require_sure_keys(plan: str, query: str) -> None:
-    """After an outer join with USING, DataFusion may take a shared column from the side that has no match."""
+    """Refuse a query that uses an outer join's USING column without naming its table.
+
+    DataFusion may take such a column from the side that has no match.
+    """
     for join in re.finditer("(Left|Right|Full) Join: Using (.*)", plan):
-        (kind, pairs), rest = join.groups(), re.sub("Join: Using.*", "", plan[: join.start()])
+        kind, pairs = join.groups()
+        rest = re.sub("Join: Using.*", "", plan[: join.start()])
         for left, right in re.findall(r"(\w+\.\w+) = (\w+\.\w+)", pairs):
             for key in {"Left": [right], "Right": [left], "Full": [left, right]}[kind]:
                 table, name = key.split(".")

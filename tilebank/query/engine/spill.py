@@ -23,11 +23,12 @@ def spill_folder() -> Iterator[str]:
 
 
 def _prefix() -> str:
-    """With the host's name, since a lock on a shared disk may not be seen by other nodes."""
+    """The start of a spill folder's name. It names the host, since other nodes may not see a lock on a shared disk."""
     return f"{PREFIX}{os.uname().nodename}-{os.getuid()}-"
 
 
 def _sweep() -> None:
+    """Delete the spill folders that this user's killed queries left."""
     for folder in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
         with suppress(OSError):
             if any(folder.iterdir()) or folder.stat().st_mtime < time.time() - 60:  # a new one is not locked yet

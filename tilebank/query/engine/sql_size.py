@@ -39,14 +39,16 @@ _SERIES = {"range", "generate_series"}
 _GATHERING = {"unnest", "string_agg", "array_agg"}  # with many rows, these make batches of any size
 
 
-class Size(NamedTuple):
+class QuerySize(NamedTuple):
+    """What `measure` finds out about a query."""
+
     written: float  # terms, not counting what CTEs repeat
     largest: float  # the bytes of the largest value that the query spells out with `repeat` or the like
     ordinary: bool  # DataFusion surely plans it at once, and builds nothing large that its limit does not count
 
 
 @dataclass
-class _Part:
+class _Scope:
     """What stands between two brackets, or in a CASE."""
 
     function: str = ""
@@ -76,6 +78,7 @@ class _Part:
     arguments: list[list[str]] = field(default_factory=lambda: [[]])
 
     def end_chain(self) -> None:
+        """Close the present chain of operators, as at a comma or a keyword."""
         self.depth = max(self.depth, self.logical + self.longest_run + self.inner_depth)
         self.logical = self.run = self.longest_run = self.stacked = self.inner_depth = self.tests = 0
         self.copies = max(self.copies, self.operands if self.concatenates else 1)
@@ -83,7 +86,8 @@ class _Part:
         self.most_mentions = max(self.most_mentions, self.mentions if self.clause == "select" else 1)
         self.all_mentions, self.mentions = self.all_mentions + self.mentions, 0
 
-    def take(self, inner: "_Part") -> None:
+    def take(self, inner: "_Scope") -> None:
+        """Add the measures of a part, or of a CTE, that stands in this one."""
         self.terms += inner.terms
         self.selects += inner.selects
         self.mentions += 1 if inner.selects else inner.all_mentions - inner.function.isidentifier()
@@ -97,10 +101,12 @@ class _Part:
         return float(text) if re.fullmatch(r"-?\d+(\.\d*)?(e[-+]?\d+)?", text) else None
 
 
-class _Reader:
+class _Measurer:
+    """Takes a query's tokens one by one, and keeps its measures."""
+
     def __init__(self) -> None:
-        self.open = [_Part()]
-        self.ctes: dict[str, _Part] = {}
+        self.open = [_Scope()]
+        self.ctes: dict[str, _Scope] = {}
         self.written, self.largest, self.repeats, self.series = 0.0, 0.0, 1.0, 0.0
         self.nested = self.longest_run = self.stacked = self.joins = 0
 
@@ -109,23 +115,25 @@ class _Reader:
         part.terms += 1
         self.written += 1
         if token in (")", "]") or (token == "end" and part.function == "case"):
-            return self.close()
+            self.close()
+            return
         if token == ",":
             part.arguments.append([])
         elif len(part.arguments[-1]) < 4:
             part.arguments[-1].append(token)
         if token == "[" and re.match(r'[\w")\]]', before) and before not in {"array", *_SEPARATORS}:
             self.operator(token)
-            self.open.append(_Part())
+            self.open.append(_Scope())
         elif token in ("(", "[", "case"):
             self.open.append(
-                _Part(before if token == "(" else token, part.name if before in ("as", "materialized") else "")
+                _Scope(before if token == "(" else token, part.name if before in ("as", "materialized") else "")
             )
         elif token in _SEPARATORS or token in _SET_OPERATIONS:
             if token != "," or not _concatenates(part.function):
                 part.end_chain()
             part.selects += token == "select"
-            part.clause = token if token in ("select", "from", "where", "by", "having") else part.clause
+            if token in ("select", "from", "where", "by", "having"):
+                part.clause = token
             part.joins += token == "," and part.clause == "from"
             part.sets += token in _SET_OPERATIONS
             part.joins += token in _SET_OPERATIONS and token != "union"
@@ -150,7 +158,8 @@ class _Reader:
         part = self.open[-1]
         part.run += token != "."
         if token in ("between", "in"):
-            part.terms *= 2 if part.tests else 1  # DataFusion writes out the test before it for each bound
+            if part.tests:  # DataFusion writes out the test before it for each bound
+                part.terms *= 2
             part.tests += 1
         part.longest_run = max(part.longest_run, part.run)
         part.stacked = 0 if token in _ARITHMETIC else part.stacked + 1
@@ -176,12 +185,17 @@ class _Reader:
         outer.operands += 1 if inner.selects else inner.copies - inner.function.isidentifier()
         outer.concatenates |= inner.copies > 1 and not inner.selects
 
-    def measure_call(self, call: _Part) -> None:
+    def measure_call(self, call: _Scope) -> None:
         if call.function == "cube":
             call.terms *= 2.0 ** min(len(call.arguments), 64)
         elif _REPEATING.fullmatch(call.function):
             times = call.number(1)
-            self.repeats *= inf if times is None else 1 + times / 100 if "pad" in call.function else max(times, 1)
+            if times is None:
+                self.repeats *= inf
+            elif "pad" in call.function:
+                self.repeats *= 1 + times / 100
+            else:
+                self.repeats *= max(times, 1)
             self.largest = max(self.largest, (times or 0) * (8 if "_" in call.function else 1))
         elif call.function in ("replace", "regexp_replace") and len(call.arguments) > 2:
             text = "".join(call.arguments[2])
@@ -218,46 +232,50 @@ class _Reader:
 
 
 @lru_cache(4)  # a query is parsed several times
-def measure(sql: str) -> Size:
+def measure(sql: str) -> QuerySize:
     """The size of a query. One that is past the limits is refused."""
     if len(sql) > MAX_CHARACTERS:
         raise _too_large(f"has over {MAX_CHARACTERS:,} characters", "Pass long values as parameters")
-    reader, before, seen, longest = _Reader(), "", set(), 0
+    measurer = _Measurer()
+    before = ""
+    seen = set()
+    longest = 0
     blanked = re.sub(rf"(?s){QUOTED}|{COMMENT}", _blank, sql).lower()
     for found in _TOKEN.finditer(blanked):
         token = found[0]
         if found["list"]:
-            reader.written += len(token) / 300
-            reader.open[-1].terms += len(token) / 1000
-            longest = max(longest, len(token) // 50 if reader.open[-1].function not in ("in", "") else 0)
+            measurer.written += len(token) / 300
+            measurer.open[-1].terms += len(token) / 1000
+            longest = max(longest, len(token) // 50 if measurer.open[-1].function not in ("in", "") else 0)
             continue
-        reader.read(token, before)
-        reader.require_limits()
-        seen.add(before := token)
+        measurer.read(token, before)
+        measurer.require_limits()
+        seen.add(token)
+        before = token
         longest = max(longest, len(token))
-    whole = reader.open[0]
+    whole = measurer.open[0]
     whole.end_chain()
-    many_rows = "tiles" in seen or reader.series > 1000
+    many_rows = "tiles" in seen or measurer.series > 1000
     ordinary = (
-        max(whole.terms, reader.written) <= 6000
-        and all(cte.terms <= 6000 and cte.depth + cte.sets <= 300 for cte in reader.ctes.values())
+        max(whole.terms, measurer.written) <= 6000
+        and all(cte.terms <= 6000 and cte.depth + cte.sets <= 300 for cte in measurer.ctes.values())
         and whole.selects <= 100
-        and reader.joins <= 30
+        and measurer.joins <= 30
         and whole.depth + whole.sets <= 300
-        and reader.longest_run <= 100
-        and max(reader.nested, reader.stacked) <= 8
-        and whole.growth * whole.copies * reader.repeats <= 256
+        and measurer.longest_run <= 100
+        and max(measurer.nested, measurer.stacked) <= 8
+        and whole.growth * whole.copies * measurer.repeats <= 256
         and whole.spread <= 2000
-        and max(longest, reader.series) <= 2000
+        and max(longest, measurer.series) <= 2000
         and "recursive" not in seen
         and not (many_rows and seen & _GATHERING)
         and not _ODD_QUOTING.search(blanked)
     )
-    return Size(reader.written, reader.largest, ordinary)
+    return QuerySize(measurer.written, measurer.largest, ordinary)
 
 
 def _blank(found: re.Match[str]) -> str:
-    """A string becomes as many quotes as it has characters, and a comment a space."""
+    """Blank out a string, as one quote for each of its characters, or a comment, as a space."""
     text = found[0]
     if text.startswith("/*") and ("/*" in text[2:] or text[2:3] in ("!", "+")):
         return "`"  # DataFusion nests comments, and reads hints in them

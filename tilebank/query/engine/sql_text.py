@@ -23,7 +23,7 @@ def code(sql: str) -> str:
 
 
 def words(sql: str) -> set[str]:
-    """Everything that could be an identifier."""
+    """Every word of a query, in lower case, that could be an identifier."""
     return set(re.findall(r"\w+", code(sql)))
 
 
@@ -33,6 +33,7 @@ def tokens(sql: str) -> list[re.Match[str]]:
 
 
 def edited(sql: str, edits: Iterable[Edit]) -> str:
+    """The query with these edits made."""
     pieces, done = [], 0
     for (start, end), text in sorted(edits):
         pieces += [sql[done:start], text]
@@ -74,9 +75,12 @@ def count_rounds(sql: str, function: str) -> str:
     texts = [token[0].lower().strip('"') for token in found]
     edits: list[Edit] = []
     for start in (place for place in range(1, len(texts)) if texts[place - 1 : place + 1] == ["as", "("]):
-        end, place, union = closing(texts, start), start + 1, None
+        end = closing(texts, start)
+        place = start + 1
+        union = None
         while place < end:
-            union = place if texts[place] == "union" else union
+            if texts[place] == "union":
+                union = place
             place = closing(texts, place) + 1
         name = start - 2
         if texts[name] == ")":  # a list of its columns
@@ -116,7 +120,8 @@ def elements_as_float(sql: str, models: Collection[str], analyze: Callable[[str]
     for start, end, _ in places:
         number = numbers.setdefault(_spelling(sql[start:end]), len(numbers))
         probes += [((start, start), f" case when '#{number}' is null then null else "), ((end, end), " end ")]
-    types, plan = defaultdict(set), analyze(edited(sql, probes))
+    types = defaultdict(set)
+    plan = analyze(edited(sql, probes))
     for shown, dtype in re.findall(r'"#(\d+)"\) IS NULL THEN CAST\(NULL AS (.*?)\) ELSE', plan):
         types[int(shown)].add(dtype)
     edits: list[Edit] = []
@@ -147,7 +152,8 @@ def _taken_values(sql: str, models: Collection[str]) -> Iterator[tuple[int, int,
         last = closing(texts, place + 1) if is_call else place
         if names.isdisjoint(texts[place : last + 1]):
             continue
-        first, is_value = qualified_start(texts, place), False
+        first = qualified_start(texts, place)
+        is_value = False
         while last < len(found) and texts[last + 1] == "[" and not is_value:
             opening, last = last + 1, closing(texts, last + 1)
             signs = "".join(text for text in texts[opening:last] if len(text) == 1)
@@ -179,7 +185,8 @@ class _Select:
 def qualify_using(sql: str) -> str:
     """Take the columns of a USING list from the first table. DataFusion takes either side's, or refuses them."""
     selects = [_Select(0)]
-    open_selects, depth = selects[:], 0
+    open_selects = selects[:]
+    depth = 0
     for token in tokens(sql):
         text = token[0].lower()
         depth += (text == "(") - (text == ")")
@@ -192,17 +199,19 @@ def qualify_using(sql: str) -> str:
         select.tokens.append(token)
         if text == "from" and depth == select.depth and select.tokens[-2:][0][0].lower() != "distinct":
             select.start = select.start or len(select.tokens)
-    return edited(sql, [edit for select in selects for edit in _edits(select)])
+    return edited(sql, [edit for select in selects for edit in _using_edits(select)])
 
 
-def _edits(select: _Select) -> list[Edit]:
+def _using_edits(select: _Select) -> list[Edit]:
+    """The edits that give one SELECT's shared columns the name of its first table."""
     texts = [token[0].lower() for token in select.tokens] + [""]
     joins = [place for place, text in enumerate(texts) if text in _JOIN_WORDS and place > (select.start or len(texts))]
     if not joins or re.search(r"\b(right|full)( outer)? join", " ".join(texts)):  # there, the first may be NULL
         return []
     lists = [range(place, texts.index(")", place)) for place, text in enumerate(texts) if text == "using"]
     shared = {texts[place] for places in lists for place in places[2::2]}
-    shared |= {"cohort", "patient_id", "slide_id"} if "natural" in texts else set()
+    if "natural" in texts:
+        shared |= {"cohort", "patient_id", "slide_id"}
     first = select.tokens[joins[0] - 1][0]
     edits = [
         (token.span(), f"{first}.{token[0]}")

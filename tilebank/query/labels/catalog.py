@@ -16,7 +16,8 @@ from tilebank.query.labels.sample_kinds import SAMPLE_KIND, built_in_columns, wi
 from tilebank.store.records import Column, PatientLabels, Slide, SlideLabels, Vectors
 from tilebank.store.snapshot import Snapshot
 
-PATIENT, SLIDE = ["cohort", "patient_id"], ["cohort", "slide_id"]
+PATIENT = ["cohort", "patient_id"]
+SLIDE = ["cohort", "slide_id"]
 IDS = ["cohort", "patient_id", "slide_id"]
 KEYS = {"patient": PATIENT, "slide": SLIDE}
 RANKS = {"rank", "dense_rank", "percent_rank", "cume_dist", "ntile", "row_number"}
@@ -30,7 +31,8 @@ class Catalog:
     def __init__(
         self, snapshot: Snapshot, cohorts: Collection[str] | None = None, columns: list[Column] | None = None
     ) -> None:
-        self.snapshot, self.cohorts = snapshot, sorted(snapshot.origins if cohorts is None else cohorts)
+        self.snapshot = snapshot
+        self.cohorts = sorted(snapshot.origins if cohorts is None else cohorts)
         self.own = pl.col("cohort").is_in(self.cohorts)
         labels = snapshot.labels() if columns is None else columns
         self.columns = [*labels, *built_in_columns(snapshot, labels)]
@@ -73,18 +75,22 @@ class Catalog:
         return self.snapshot.table(Slide).filter(self.own).select(*IDS, "path", "mpp", "width", "height").sort(IDS)
 
     def patients(self, names: Collection[str] | None = None) -> pl.DataFrame:
+        """The SQL table `patients`, with the labels among `names`, or all."""
         return self.with_labels(self.all_slides.select(PATIENT).unique(maintain_order=True), "patient", names)
 
     def slides(self, names: Collection[str] | None = None) -> pl.DataFrame:
+        """The SQL table `slides`, with the labels among `names`, or all."""
         return self.with_labels(self.all_slides, "slide", names)
 
     def features(self) -> pl.DataFrame:
+        """The SQL table `features`: a row for each slide, tiling and model."""
         dims = {name: model.dim for name, model in self.snapshot.models.items()}
         dim = pl.col("model").replace_strict(dims, return_dtype=pl.Int64)
         vectors = self.snapshot.table(Vectors).join(self.all_slides.select(IDS), on=SLIDE)
         return vectors.select(*IDS, "tiling", "model", tiles="rows", dim=dim).sort(*IDS, "tiling", "model")
 
     def models(self) -> pl.DataFrame:
+        """The SQL table `models`."""
         models = sorted(self.snapshot.models.items())
         rows = [(name, m.dim, m.dtype, json.dumps(m.recipe), m.licence) for name, m in models]
         return pl.DataFrame(rows, {"model": str, "dim": int, "dtype": str, "recipe": str, "licence": str}, orient="row")
@@ -142,7 +148,8 @@ class Catalog:
         """Both levels' labels of one cohort, as text, after evaluating what `names` need."""
         own = {column.name: column for column in self.columns if column.cohort == cohort}
         order = _in_order(own, names)
-        slides, frames = self.all_slides.filter(cohort=cohort), {}
+        slides = self.all_slides.filter(cohort=cohort)
+        frames = {}
         for level, ids in (("patient", slides.select(PATIENT).unique()), ("slide", slides)):
             stored = self._stored(level, [name for name in order if self.levels[name] == level]).filter(cohort=cohort)
             frames[level] = ids.join(stored, on=KEYS[level], how="full", coalesce=True).sort(KEYS[level])
@@ -165,7 +172,7 @@ def _decoded(records: pl.DataFrame, key: list[str], names: list[str]) -> pl.Data
 
 
 def typed(frame: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
-    """Text columns become integers or floats where every value is one."""
+    """Cast these text columns to integers or floats, where every value is one."""
     schema = frame.schema
     names = [name for name in names if schema[name] == pl.String]
     numbers = frame.select((_is_number(pl.col(name)).all() & (pl.col(name).count() > 0)) for name in names)
@@ -175,7 +182,7 @@ def typed(frame: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
 
 
 def _is_number(text: pl.Expr) -> pl.Expr:
-    """An integer too long to be held exactly is a code."""
+    """Whether each text is a number. An integer too long to be held exactly is a code, and so is none."""
     return text.str.contains(NUMBER) & ~text.str.contains(r"^[+-]?[0-9]{19,}$")
 
 
@@ -199,7 +206,8 @@ def _evaluate(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Serie
     query = f'select (\n{column.expression}\n) as value, "#" from {column.level}s'
     if "/" in code(query):  # or a ratio would be cut short in just those cohorts whose values are all whole
         rows = rows.cast({pl.Int64: pl.Float64})
-    numbered, used = rows.with_row_index("#"), words(query)
+    numbered = rows.with_row_index("#")
+    used = words(query)
     if used & RANKS and "over" in used and not used & MINDS_MISSING:  # or missing values would rank highest
         numbered = numbered.drop_nulls(sorted(used & set(rows.columns) & set(labels)))
     engine = SqlEngine({f"{column.level}s": numbered})
@@ -207,7 +215,8 @@ def _evaluate(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Serie
     try:
         result = engine.frame(query).sort("#")
     except QueryError as error:
-        hint = " To use an aggregate, write it as avg(x) over ()." * bool(re.search("GROUP BY|aggregate", str(error)))
+        is_aggregate = re.search("GROUP BY|aggregate", str(error))
+        hint = " To use an aggregate, write it as avg(x) over ()." if is_aggregate else ""
         raise QueryError(
             f"The label {column.name} of cohort {column.cohort} cannot be derived. {error}{hint} "
             "Correct or drop it with `tilebank derive`."

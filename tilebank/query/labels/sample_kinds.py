@@ -26,7 +26,7 @@ _WORDS = {
 }
 
 
-class Labels(Protocol):
+class LabelSource(Protocol):
     """What is read here of a `Catalog`, which in turn serves this column."""
 
     cohorts: list[str]
@@ -45,7 +45,7 @@ class BuiltIn(Column):
 
 
 def built_in_columns(snapshot: Snapshot, labels: list[Column]) -> list[Column]:
-    """One for each cohort, except where a label or a model has taken the name."""
+    """A `sample_kind` column for each cohort, except where a label or a model has taken the name."""
     namesakes = [column for column in labels if column.name == SAMPLE_KIND]
     if SAMPLE_KIND in snapshot.models or any(column.level != "slide" for column in namesakes):
         return []
@@ -54,13 +54,13 @@ def built_in_columns(snapshot: Snapshot, labels: list[Column]) -> list[Column]:
 
 
 def kind_in_words(text: str) -> str | None:
-    """`normal` for `Solid Tissue Normal`. None for a text that names no kind, or two."""
+    """The kind that a text names: `normal` for `Solid Tissue Normal`. None if it names no kind, or two."""
     plain = _BESIDE_A_TUMOR.sub(NORMAL, re.sub(r"[\W_]+", " ", text.lower()))
     kinds = [kind for kind, words in _WORDS.items() if words.search(plain)]
     return kinds[0] if len(kinds) == 1 else None
 
 
-def stated_kinds(catalog: Labels, label: str) -> pl.Series:
+def stated_kinds(catalog: LabelSource, label: str) -> pl.Series:
     """The kind that a label of patients or slides names, for each of `catalog.all_slides`."""
     values = catalog.text(catalog.levels[label], [label])
     key = [name for name in values.columns if name != label]
@@ -69,7 +69,7 @@ def stated_kinds(catalog: Labels, label: str) -> pl.Series:
     return texts.replace_strict(kinds, default=None, return_dtype=pl.String).cast(pl.String)
 
 
-def stating_labels(catalog: Labels) -> list[str]:
+def stating_labels(catalog: LabelSource) -> list[str]:
     """The labels of these cohorts that `sample_kind` is read from. One that is derived from it is none of them."""
     own = [column for column in catalog.columns if column.cohort in catalog.cohorts and column.level != "tile"]
     if not (found := {column.name for column in own}.intersection(STATING_LABELS)):
@@ -78,7 +78,7 @@ def stating_labels(catalog: Labels) -> list[str]:
     return [name for name in STATING_LABELS if name in found - circular]
 
 
-def sample_kinds(catalog: Labels) -> pl.Series:
+def sample_kinds(catalog: LabelSource) -> pl.Series:
     """The kind of each of `catalog.all_slides`: its barcode's, or else the first that a label states."""
     codes = catalog.all_slides["slide_id"].str.extract(SAMPLE_CODE)
     kinds = codes.replace_strict(_BY_CODE, default=None, return_dtype=pl.String).cast(pl.String)
@@ -87,7 +87,7 @@ def sample_kinds(catalog: Labels) -> pl.Series:
     return kinds.alias(SAMPLE_KIND)
 
 
-def with_sample_kinds(catalog: Labels, labels: pl.DataFrame) -> pl.DataFrame:
+def with_sample_kinds(catalog: LabelSource, labels: pl.DataFrame) -> pl.DataFrame:
     """Stored slide labels, with `sample_kind` filled in for the cohorts that have no label of that name."""
     cohorts = [column.cohort for column in catalog.columns if isinstance(column, BuiltIn)]
     if not cohorts:

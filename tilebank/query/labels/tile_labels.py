@@ -17,6 +17,8 @@ GridKey = tuple[str, str, str, str]
 
 
 class TileLabels:
+    """Reads the positions and tile labels of a catalog's grids."""
+
     def __init__(self, catalog: Catalog) -> None:
         self.snapshot = catalog.snapshot
         columns = [column for column in catalog.columns if column.level == "tile"]
@@ -29,29 +31,30 @@ class TileLabels:
         }
 
     @cached_property
-    def _sides(self) -> dict[GridKey, list[TileColumns]]:
-        """Each grid's own, after those of the same grid under a twin tiling, which they overrule."""
+    def _records(self) -> dict[GridKey, list[TileColumns]]:
+        """Each grid's records of tile labels. Those of a twin tiling come first, so that its own overrule them."""
         first = tilings.first_twins(self.snapshot)
         twins = {name: [other for other in first if first[other] == first[name]] for name in first}
-        sides: dict[GridKey, list[TileColumns]] = defaultdict(list)
-        for side in self.snapshot.find(TileColumns):
-            for tiling in twins.get(side.tiling, [side.tiling]):
-                held = sides[side.cohort, side.slide_id, tiling, side.grid]
-                held.insert(len(held) if tiling == side.tiling else 0, side)
-        return sides
+        records: dict[GridKey, list[TileColumns]] = defaultdict(list)
+        for record in self.snapshot.find(TileColumns):
+            for tiling in twins.get(record.tiling, [record.tiling]):
+                held = records[record.cohort, record.slide_id, tiling, record.grid]
+                held.insert(len(held) if tiling == record.tiling else 0, record)
+        return records
 
     def has(self, grid: GridKey) -> bool:
-        return grid in self._sides
+        return grid in self._records
 
     def arrays(self, grid: GridKey, xy: ArrayRef, names: Sequence[str]) -> dict[str, pa.Array]:
         """Some of `x`, `y` and the tile labels. One that the grid lacks is null."""
         found = {}
         if not {"x", "y"}.isdisjoint(names):
             found = {name: pa.array(axis, mask=np.isnan(axis)) for name, axis in zip("xy", xy.read().T, strict=True)}
-        for side in self._sides.get(grid, ()) if set(names) - found.keys() else ():
-            if wanted := set(names).intersection(side.columns):
-                table = self.snapshot.read_side(side)
-                found |= {name: table[side.columns.index(name)].combine_chunks() for name in wanted}
+        if set(names) - found.keys():
+            for record in self._records.get(grid, ()):
+                if wanted := set(names).intersection(record.columns):
+                    table = self.snapshot.read_side(record)
+                    found |= {name: table[record.columns.index(name)].combine_chunks() for name in wanted}
         return {n: found[n].cast(self.types[n]) if n in found else pa.nulls(xy.rows, self.types[n]) for n in names}
 
     def read(self, grid: GridKey, xy: ArrayRef, names: Sequence[str]) -> pl.DataFrame:

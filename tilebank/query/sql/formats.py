@@ -23,7 +23,7 @@ TABLE_ROWS = 1000
 
 
 def writer(format: str | None, output: Any, store: str) -> Callable[[Batches], int] | None:
-    """What writes batches to `output` and counts the rows, or None if the result is to be returned."""
+    """The function that writes batches to `output` and counts the rows, or None if the result is to be returned."""
     if output is None:
         if format not in (None, "polars", "arrow", "batches"):
             raise QueryError(f"Without output=, format must be polars, arrow or batches. Got {format!r}.")
@@ -41,7 +41,10 @@ def writer(format: str | None, output: Any, store: str) -> Callable[[Batches], i
 
 
 def _to_file(write: Callable[[IO[bytes], Batches], int], path: Path, batches: Batches) -> int:
-    """A query that fails halfway leaves what was there. A pipe or a device is written directly."""
+    """Write batches to a path.
+
+    A query that fails halfway leaves what was there. A pipe or a device is written directly.
+    """
     direct = path.exists() and not path.is_file()
     with nullcontext(path) if direct else replacing(path.resolve()) as part, part.open("wb") as file:
         return write(file, batches)
@@ -91,14 +94,18 @@ def _json(file: IO[bytes], batches: Batches) -> int:
 def _parquet(file: IO[bytes], batches: Batches) -> int:
     from pyarrow.parquet import ParquetWriter
 
-    first, rows, waiting, held = next(batches), 0, [], 0
+    first = next(batches)
+    rows = 0
+    waiting = []
+    held = 0
     schema = pa.schema(field.with_nullable(True) for field in first.schema)
     plain = [field.name for field in schema if not pa.types.is_nested(field.type)]  # on vectors, these are slow
     with ParquetWriter(file, schema, use_dictionary=plain, write_statistics=plain) as parquet:
         for batch in chain([first], batches, [None]):
             if batch is not None:
                 waiting.append(pa.table(batch).cast(schema))
-                rows, held = rows + len(batch), held + batch.nbytes
+                rows = rows + len(batch)
+                held = held + batch.nbytes
             if waiting and (batch is None or held > 1 << 25):
                 parquet.write_table(pa.concat_tables(waiting))
                 waiting, held = [], 0
@@ -119,12 +126,15 @@ def _table(file: IO[bytes], batches: Batches) -> int:
 
 
 def _cell(value: Any) -> str:
+    """A value as a table for people shows it."""
     if isinstance(value, list):
         shown = ", ".join(
             f"{item:.4g}" if isinstance(item, float) else _cell(item) for item in value[: 3 if len(value) > 6 else 6]
         )
         return f"[{shown}, ... {len(value):,} values]" if len(value) > 6 else f"[{shown}]"
-    text = "NULL" if value is None else f"{value:.10g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "NULL"
+    text = f"{value:.10g}" if isinstance(value, float) else str(value)
     return text if text.isprintable() else json.dumps(text)
 
 

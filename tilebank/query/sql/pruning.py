@@ -26,7 +26,7 @@ _ORDER_DEPENDENT = r"fetch=|WindowAggr|DistinctOn|_value\(|_agg\(|approx_"
 
 
 @dataclass
-class _Scan:
+class _PrunedScan:
     rows: pl.DataFrame  # the candidates that are left
     names: dict[str, str] = field(default_factory=dict)  # a plan's column, and the candidates' that it carries
 
@@ -46,14 +46,15 @@ def prune(plan: LogicalPlan, table: str, candidates: pl.DataFrame, engine: SqlEn
     return candidates[pl.concat([numbered["#"].clear(), *(scan.rows["#"] for scan in found)]).unique().sort()]
 
 
-def _walk(plan: LogicalPlan, table: str, candidates: pl.DataFrame, engine: SqlEngine | None) -> list[_Scan]:
+def _walk(plan: LogicalPlan, table: str, candidates: pl.DataFrame, engine: SqlEngine | None) -> list[_PrunedScan]:
+    """Find the scans of a table within a plan, each narrowed by the filters and joins above it."""
     inputs = plan.inputs()
     below = [_walk(child, table, candidates, engine) for child in inputs]
     found = [scan for side in below for scan in side]
     kind = plan.display().partition(":")[0]
     if kind == "TableScan" and scans(plan, table):
         names = {name: name.rpartition(".")[2] for name in _columns(plan)}
-        return [_Scan(candidates, {name: own for name, own in names.items() if own in candidates.columns})]
+        return [_PrunedScan(candidates, {name: own for name, own in names.items() if own in candidates.columns})]
     if not found:
         return []
     if kind == "Filter":
@@ -65,7 +66,8 @@ def _walk(plan: LogicalPlan, table: str, candidates: pl.DataFrame, engine: SqlEn
                 if engine and side in _JOINS[join][0] and not scans(inputs[1 - side], table):
                     pairs = [(pair[side], pair[1 - side]) for pair in plan.to_variant().on()]
                     _join(scan, pairs, inputs[1 - side], engine, inner=join == "Inner")
-                scan.names = scan.names if side in _JOINS[join][1] else {}
+                if side not in _JOINS[join][1]:
+                    scan.names = {}
     else:
         sources = _sources(kind, plan)
         for scan in found:
@@ -86,6 +88,7 @@ def _sources(kind: str, plan: LogicalPlan) -> list[tuple[str, str | None]]:
 
 
 def _filter(rows: pl.DataFrame, table: str, predicate: Any) -> pl.DataFrame:
+    """The rows that pass those terms of a predicate that concern their columns."""
     engine = SqlEngine({table: rows})
     frame = engine.context.table(table)
     for term in _conjuncts(predicate):
@@ -97,7 +100,8 @@ def _filter(rows: pl.DataFrame, table: str, predicate: Any) -> pl.DataFrame:
     return pl.DataFrame(engine.collect(frame))
 
 
-def _join(scan: _Scan, pairs: list[tuple[Any, Any]], other: LogicalPlan, engine: SqlEngine, inner: bool) -> None:
+def _join(scan: _PrunedScan, pairs: list[tuple[Any, Any]], other: LogicalPlan, engine: SqlEngine, inner: bool) -> None:
+    """Narrow a scan to the rows that have a match on the other side of a join."""
     keys = {scan.names[name]: Expr(theirs) for ours, theirs in pairs if (name := column(ours)) in scan.names}
     # The query runs that side again, and must get the same rows.
     if not keys or re.search(_VOLATILE, other.display_indent()):
@@ -115,6 +119,7 @@ def _join(scan: _Scan, pairs: list[tuple[Any, Any]], other: LogicalPlan, engine:
 
 
 def _conjuncts(predicate: Any) -> Iterator[Any]:
+    """The terms that a predicate joins with AND."""
     waiting = [predicate]
     while waiting:
         term = waiting.pop()

@@ -71,17 +71,20 @@ def _started(batches: Batches) -> Batches:
 
 
 def _batches(snapshot: Snapshot, cohorts: Collection[str] | None, query: str, params: Any, memory: int) -> Batches:
-    def apart() -> Batches:
+    """Plan a query and return its batches, from another process if it might crash or overrun this one."""
+
+    def in_own_process() -> Batches:
         return isolated(partial(_batches, snapshot.at(snapshot.version), cohorts, query, params, memory), query, memory)
 
     if needs_isolation(query, memory):
-        return apart()
-    whole, used = Catalog(snapshot, cohorts), words(query)
-    halves = [name for name, model in snapshot.models.items() if name in used and model.dtype == "float16"]
+        return in_own_process()
+    whole = Catalog(snapshot, cohorts)
+    used = words(query)
+    float16_models = [name for name, model in snapshot.models.items() if name in used and model.dtype == "float16"]
     catalogs = _queried(whole, query, params)
     engine = _engine(whole, catalogs, query, memory / 1e9)
     query, params = with_dates(engine, query, params)
-    widened = elements_as_float(query, halves, partial(engine.analyze, params=params))
+    widened = elements_as_float(query, float16_models, partial(engine.analyze, params=params))
     try:
         plan = engine.plan(widened, params)
     except TextComparedError as error:
@@ -100,7 +103,7 @@ def _batches(snapshot: Snapshot, cohorts: Collection[str] | None, query: str, pa
         grids = pruning.prune(optimized, "tiles", table.grids(), engine)
         on_tiles = TileQuery(engine, table, grids, optimized, widened, params)
         if not is_isolated() and on_tiles.may_overrun():
-            return apart()
+            return in_own_process()
         named = sorted(used & words(" ".join(scans)) & snapshot.models.keys())
         _report_lacking(table, grids, named, optimized.display_indent())
     return on_tiles.batches()
@@ -148,6 +151,7 @@ def _queried(whole: Catalog, query: str, params: Any) -> dict[str, Catalog]:
 
 
 def _why_text(catalogs: Mapping[str, Catalog], name: str) -> str:
+    """The part of a message that shows which values make a label text."""
     level = catalogs["patients"].levels.get(name)
     if level not in KEYS:
         return ""

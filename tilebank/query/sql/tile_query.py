@@ -28,10 +28,12 @@ MERGES_IN_LIMIT = 16  # a sort sets one such part aside, to merge its rows befor
 
 
 class TileQuery:
+    """A query that reads `tiles`, with the plans to try for it."""
+
     def __init__(
         self, engine: SqlEngine, table: TileTable, grids: pl.DataFrame, plan: LogicalPlan, query: str, params: Any
     ) -> None:
-        """`plan` is the query's optimized plan, and `grids` are those that it needs."""
+        """Size up the query. `plan` is the query's optimized plan, and `grids` are those that it needs."""
         self.engine, self.table, self.grids, self.query, self.params = engine, table, grids, query, params
         self.nodes = list(_nodes(plan))
         scans = (node for node, step in self.nodes if isinstance(step, TableScan) and pruning.scans(node, "tiles"))
@@ -67,6 +69,7 @@ class TileQuery:
             raise MemoryLimitError(refusal)
 
     def _plans(self) -> Iterator[Batches]:
+        """Yield the ways to run the query, from the quickest to the one that needs least memory."""
         engine = self.engine
         batch_bytes = min(BATCH_BYTES, engine.memory // BATCHES_IN_LIMIT)
         batch_rows = min(BATCH_ROWS, max(16, batch_bytes // (self.width + ROW_BYTES)))
@@ -169,7 +172,8 @@ class TileQuery:
             if 'AS Struct("#' in shown:  # one model's references meet another's
                 return False
             for field in (field for below in node.inputs() for field in self._schema(below) if field.type in by_type):
-                references, name = by_type[field.type], field.name.lower()
+                references = by_type[field.type]
+                name = field.name.lower()
                 bare = rf"(?<!\w){re.escape(field.name)}(?![\w)])"  # and so not read
                 is_named = name in written or not re.fullmatch(r"\w+|\w+\(.*", name)  # as DataFusion names its own
                 is_ordered = re.search(f"{bare} (ASC|DESC|[<>])", shown)

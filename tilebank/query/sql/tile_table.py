@@ -19,12 +19,17 @@ from tilebank.store.io.flat_arrays import LOCATION
 from tilebank.store.records import Grid, Vectors
 
 KEY = [*IDS, "tiling"]
-BATCH_ROWS, BATCH_BYTES = 8192, 1 << 22
+BATCH_ROWS = 8192
+BATCH_BYTES = 1 << 22
 
 
 class TileTable:
+    """The `tiles` table of a catalog's cohorts."""
+
     def __init__(self, catalog: Catalog) -> None:
-        self.snapshot, self.catalog, self.labels = catalog.snapshot, catalog, TileLabels(catalog)
+        self.snapshot = catalog.snapshot
+        self.catalog = catalog
+        self.labels = TileLabels(catalog)
         models = sorted(self.snapshot.models.items())
         vectors = [(name, pa.list_(pa.type_for_alias(model.dtype), model.dim)) for name, model in models]
         self.schema = pa.schema([*((name, pa.string()) for name in KEY), *self.labels.types.items(), *vectors])
@@ -88,13 +93,16 @@ class TileTable:
         files = {name: self._files(grids, name) for name in models if name not in references}
         labels = [name for name in schema.names if name in self.labels.types]
         for number, grid in enumerate(grids.iter_rows(named=True)):
-            tiles, small = grid["rows"], {}
+            tiles = grid["rows"]
+            label_arrays = {}
             if labels:
                 xy = self.snapshot.locate(grid)
-                small = self.labels.arrays((grid["cohort"], grid["slide_id"], grid["tiling"], grid["grid"]), xy, labels)
+                label_arrays = self.labels.arrays(
+                    (grid["cohort"], grid["slide_id"], grid["tiling"], grid["grid"]), xy, labels
+                )
             for start in range(0, tiles, step):
                 rows = min(step, tiles - start)
-                columns = {name: values.slice(start, rows) for name, values in small.items()}
+                columns = {name: values.slice(start, rows) for name, values in label_arrays.items()}
                 columns |= {
                     name: pa.repeat(pa.scalar(grid[name], pa.string()), rows) for name in KEY if name in schema.names
                 }
@@ -109,15 +117,15 @@ class TileTable:
         dtype = self.schema.field(model).type
         if file is None:
             return pa.nulls(rows, dtype)
-        flat = self.snapshot.locate(file, model)
-        if rows == flat.rows:
-            values = pa.py_buffer(flat.read().view(np.uint8))
+        ref = self.snapshot.locate(file, model)
+        if rows == ref.rows:
+            values = pa.py_buffer(ref.read().view(np.uint8))
         else:
             if not start:
-                flat.check()
-            values = pa.allocate_buffer(rows * flat.width)
-            flat.read_into(np.frombuffer(values, flat.dtype), start)
-        flattened = pa.Array.from_buffers(dtype.value_type, rows * flat.dim, [None, values])
+                ref.check()
+            values = pa.allocate_buffer(rows * ref.width)
+            ref.read_into(np.frombuffer(values, ref.dtype), start)
+        flattened = pa.Array.from_buffers(dtype.value_type, rows * ref.dim, [None, values])
         return pa.FixedSizeListArray.from_arrays(flattened, type=dtype)
 
 

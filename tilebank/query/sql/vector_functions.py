@@ -17,7 +17,10 @@ COPIES = 4  # of each group's sum, while DataFusion passes the sums on
 
 
 def register_mean_vector(engine: SqlEngine) -> None:
-    """DataFusion does not count what a Python function holds, so the groups' sums are counted here."""
+    """Give an engine the aggregate `mean_vector`.
+
+    DataFusion does not count what a Python function holds, so the groups' sums are counted here.
+    """
     held, memory, failures = 0, engine.memory, engine.failures
 
     def hold(nbytes: int) -> None:
@@ -28,7 +31,7 @@ def register_mean_vector(engine: SqlEngine) -> None:
             raise MemoryError
 
     states = [SUMS, pa.int64()]
-    function = udaf(lambda: _Mean(hold), [pa.list_(pa.float32())], MEAN, states, "immutable", name="mean_vector")
+    function = udaf(lambda: _MeanVector(hold), [pa.list_(pa.float32())], MEAN, states, "immutable", name="mean_vector")
     engine.context.register_udaf(function)
 
 
@@ -39,10 +42,11 @@ class _NoMean:
         return pa.nulls(1, MEAN).__arrow_c_array__()
 
 
-class _Mean(Accumulator):
+class _MeanVector(Accumulator):
     def __init__(self, hold: Callable[[int], None]) -> None:
         self.total: Array | None = None
-        self.rows, self.hold = 0, hold
+        self.rows = 0
+        self.hold = hold
 
     def __del__(self) -> None:
         if self.total is not None:

@@ -45,6 +45,7 @@ class References:
         self.by_value = False  # whether equal vectors must have equal references
 
     def register(self, engine: SqlEngine) -> None:
+        """Give an engine the functions that turn references into vectors and into means."""
         memory = engine.memory
 
         def within_limit(function: Callable[[pa.Array], pa.Array]) -> Callable[[pa.Array], pa.Array]:
@@ -64,12 +65,14 @@ class References:
         engine.context.register_udf(means)
 
     def of(self, grid: int, start: int, rows: int) -> pa.Array:
+        """The references to some rows of a grid."""
         if self.files[grid] is None:
             return pa.nulls(rows, self.type)
         numbers = self.starts[grid] + np.arange(start, start + rows)
         return pa.StructArray.from_arrays([self._firsts[numbers] if self.by_value else numbers], fields=list(self.type))
 
     def read(self, references: pa.Array) -> pa.Array:
+        """The vectors that references stand for."""
         values = self._gather(references.drop_null().field(0).to_numpy())
         vectors = pa.FixedSizeListArray.from_arrays(values.reshape(-1), type=self.vector)
         if not references.null_count:
@@ -96,19 +99,21 @@ class References:
     def _gather(self, numbers: Array) -> Array:
         wanted, places = np.unique(numbers, return_inverse=True)
         values = np.empty((len(wanted), self.vector.list_size), self.dtype)
+        if not len(wanted):
+            return values
         grids = np.searchsorted(self.starts, wanted, "right") - 1
-        for first, end in _runs(np.diff(grids) != 0) if len(wanted) else ():
-            flat = self.files[grids[first]]
-            assert flat is not None, "a grid without a file has no references"
-            _read_rows(flat, wanted[first:end] - self.starts[grids[first]], values[first:end])
+        for first, end in _runs(np.diff(grids) != 0):
+            ref = self.files[grids[first]]
+            assert ref is not None, "a grid without a file has no references"
+            _read_rows(ref, wanted[first:end] - self.starts[grids[first]], values[first:end])
         return values if np.array_equal(wanted, numbers) else values[places]
 
     @cached_property
     def _firsts(self) -> Array:
         """For each vector, the number of the first that is equal to it."""
         hashes = np.zeros(self.starts[-1], "V16")
-        for flat, (first, end) in zip(self.files, pairwise(self.starts), strict=True):
-            if flat is None:
+        for ref, (first, end) in zip(self.files, pairwise(self.starts), strict=True):
+            if ref is None:
                 continue
             for start in range(first, end, self.step):
                 values = self._gather(np.arange(start, min(start + self.step, end)))
@@ -123,15 +128,16 @@ def _runs(breaks: Array) -> Iterator[tuple[int, int]]:
     return pairwise([0, *(np.flatnonzero(breaks) + 1).tolist(), len(breaks) + 1])
 
 
-def _read_rows(flat: ArrayRef, rows: Array, out: Array) -> None:
-    flat.check()
-    width, target = flat.width, out.view(np.uint8).reshape(-1).data
-    offsets = (flat.offset + rows * width).tolist()
-    with flat.open() as file:
+def _read_rows(ref: ArrayRef, rows: Array, out: Array) -> None:
+    ref.check()
+    width = ref.width
+    target = out.view(np.uint8).reshape(-1).data
+    offsets = (ref.offset + rows * width).tolist()
+    with ref.open() as file:
         descriptor = file.fileno()
         for first, end in _runs(np.diff(rows) != 1):
             if os.preadv(descriptor, [target[first * width : end * width]], offsets[first]) != (end - first) * width:
-                raise damaged(flat.uri, flat.slide)
+                raise damaged(ref.uri, ref.slide)
 
 
 def rewritings(sql: str, models: Collection[str]) -> tuple[dict[str, str], Iterator[str]]:
@@ -187,7 +193,9 @@ class _Bracket:
 
 
 def _mentions(texts: list[str]) -> Iterator[_Mention]:
-    brackets, distinct_on_ends = [_Bracket(is_table=True)], None
+    """Find the words among a query's tokens that may be columns."""
+    brackets = [_Bracket(is_table=True)]
+    distinct_on_ends = None
     for place, text in enumerate(texts):
         before, bracket = texts[place - 1], brackets[-1]
         if text in ("(", "["):
