@@ -1,4 +1,9 @@
-"""Scores of predictions. A metric that the data cannot define is NaN, never 0 or 0.5."""
+"""Scores of predictions. A metric that the data cannot define is NaN, never 0 or 0.5.
+
+To add a metric, give it a row in `METRICS` and return it from `classification`, `regression` or `Survival.metrics`.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -6,7 +11,52 @@ from scipy import special
 
 from tilebank.evaluate.statistics import outscored
 
-CLASSIFICATION = ("auroc", "auprc", "balanced_accuracy", "f1")
+
+@dataclass(frozen=True)
+class Metric:
+    """What `train`, studies and reports know about a metric."""
+
+    label: str  # its name in a report
+    tasks: tuple[str, ...]  # the `task` of each objective that returns it
+    limits: tuple[float, float] = (0, 1)  # an interval is cut to this range
+    higher_is_better: bool = True  # otherwise no study or report ranks by it
+    meaning: str = ""  # for the summary of a report that ranks by it
+
+
+# The key names the metric in tables and study files.
+METRICS = {
+    "auroc": Metric(
+        "AUROC",
+        ("classification",),
+        meaning="AUROC is the chance that a case of a class scores above a case without it: "
+        "0.5 is a guess, 1 is perfect.",
+    ),
+    "auprc": Metric("AUPRC", ("classification",)),
+    "balanced_accuracy": Metric(
+        "balanced accuracy",
+        ("classification",),
+        meaning="Balanced accuracy is the share called right, averaged over the classes.",
+    ),
+    "f1": Metric("F1", ("classification",)),
+    "pearson": Metric(
+        "Pearson r",
+        ("regression", "ridge"),
+        limits=(-1, 1),
+        meaning="Pearson r is 1 where predictions follow the measured values exactly, and 0 where they are unrelated.",
+    ),
+    "r2": Metric("R²", ("regression",), limits=(-np.inf, 1)),
+    "mae": Metric("MAE", ("regression",), limits=(0, np.inf), higher_is_better=False),
+    "c_index": Metric(
+        "C-index",
+        ("survival",),
+        meaning="The C-index is the chance that the patient who fails first has the higher risk: 0.5 is a guess.",
+    ),
+}
+
+
+def metrics_of(task: str) -> list[str]:
+    """The names of the metrics that score a kind of task."""
+    return [name for name, metric in METRICS.items() if task in metric.tasks]
 
 
 def balanced_accuracy(truth: ArrayLike, predicted: ArrayLike) -> float:
@@ -41,8 +91,9 @@ def classification(truth: ArrayLike, probabilities: ArrayLike, positive: int = 1
     truth, probabilities = np.asarray(truth), np.asarray(probabilities)
     classes = probabilities.shape[1]
     if len(np.unique(truth)) < classes:
-        return dict.fromkeys(CLASSIFICATION, np.nan)
-    scored, predicted = [positive] if classes == 2 else list(range(classes)), probabilities.argmax(1)
+        return dict.fromkeys(metrics_of("classification"), np.nan)
+    scored = [positive] if classes == 2 else list(range(classes))
+    predicted = probabilities.argmax(1)
     return {
         "auroc": auroc(truth, probabilities, positive),
         "auprc": float(np.mean([metrics.average_precision_score(truth == c, probabilities[:, c]) for c in scored])),
@@ -60,6 +111,7 @@ def pearson(a: ArrayLike, b: ArrayLike) -> NDArray[np.float64]:
 
 
 def regression(truth: ArrayLike, predicted: ArrayLike) -> dict[str, float]:
+    """Score predicted numbers against the measured ones."""
     from sklearn import metrics
 
     return {
@@ -89,5 +141,6 @@ def mean_interval(values: ArrayLike) -> tuple[float, float, float]:
     values = values[~np.isnan(values)]
     if len(values) < 2:
         return float(values[0]) if len(values) else np.nan, np.nan, np.nan
-    mean, half = values.mean(), special.stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / len(values) ** 0.5
+    mean = values.mean()
+    half = special.stdtrit(len(values) - 1, 0.975) * values.std(ddof=1) / len(values) ** 0.5
     return float(mean), float(mean - half), float(mean + half)

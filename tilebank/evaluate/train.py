@@ -17,7 +17,7 @@ from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_training import plan_training
 from tilebank.evaluate.experiment.samples import Samples
 from tilebank.evaluate.feed import Feed, pick_device
-from tilebank.evaluate.metrics import mean_interval
+from tilebank.evaluate.metrics import METRICS, mean_interval
 from tilebank.evaluate.objectives import Objective
 from tilebank.evaluate.options import TrainOptions
 from tilebank.evaluate.runs import folders
@@ -31,9 +31,6 @@ from tilebank.query.cohort import version_to_read
 from tilebank.query.labels.catalog import PATIENT
 from tilebank.store.bank import Bank
 from tilebank.store.snapshot import Snapshot
-
-# An interval is cut to its metric's range, which is 0 to 1 for all but these.
-LIMITS = {"pearson": (-1, 1), "r2": (-np.inf, 1), "mae": (0, np.inf)}
 
 
 @takes(TrainOptions)
@@ -152,7 +149,7 @@ def _summarise(
     rows, undefined = [], set()
     for metric, together in targets.score(pooled, objective).items():
         values = np.array([fold[metric] for fold in folds])
-        interval = np.clip(mean_interval(values), *LIMITS.get(metric, (0, 1)))
+        interval = np.clip(mean_interval(values), *METRICS[metric].limits)
         if len(set(values[~np.isnan(values)])) == 1:  # an interval of no width would claim certainty
             interval[1:] = np.nan
         undefined |= set(np.flatnonzero(np.isnan(values)).tolist())

@@ -10,24 +10,19 @@ import matplotlib
 import polars as pl
 
 from tilebank.errors import InputError, StoreError, count, listing
+from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.report import comparisons, factors, figures
 from tilebank.evaluate.report.findings import Findings
-from tilebank.evaluate.report.overview import EVERY, Overview
+from tilebank.evaluate.report.overview import ALL_TASKS, Overview
 from tilebank.evaluate.report.page import Page
 from tilebank.evaluate.report.results import Results
-from tilebank.evaluate.report.tasks import Tasks
+from tilebank.evaluate.report.tasks import TaskSections
 from tilebank.evaluate.runs import local_paths
 from tilebank.output.progress import log, progress
 from tilebank.store.bank import Bank
 from tilebank.store.snapshot import Snapshot
 
 NOTICE = "For research only. Not for diagnosis or treatment."
-MEANINGS = {
-    "auroc": "AUROC is the chance that a case of a class scores above a case without it: 0.5 is a guess, 1 is perfect.",
-    "balanced_accuracy": "Balanced accuracy is the share called right, averaged over the classes.",
-    "pearson": "Pearson r is 1 where predictions follow the measured values exactly, and 0 where they are unrelated.",
-    "c_index": "The C-index is the chance that the patient who fails first has the higher risk: 0.5 is a guess.",
-}
 MAX_WARNINGS = 5
 
 
@@ -36,17 +31,23 @@ def report(folder: str | os.PathLike[str], *, store: Any = None) -> Path:
 
     Heatmaps and results by site need the store: the one that the run read, if it is a local folder, or `store`.
     """
-    bank = store if store is None else getattr(store, "bank", None) or Bank(store)
+    bank = None
+    if store is not None:
+        bank = getattr(store, "bank", None) or Bank(store)
     return write_report(Path(folder).expanduser(), bank).folder / "report.html"
 
 
 def write_report(folder: Path, bank: Bank | None) -> Results:
-    results, page = Results.open(folder), Page()
+    """Write the report of a folder, section by section, and return the results that it shows."""
+    results = Results.open(folder)
+    page = Page()
     overview = Overview(results, page)
-    singles, chosen = overview.singles, results.record["averages"]
-    averages = [singles[:size] for size in (2, 4) if size <= len(singles)] if chosen is None else chosen
+    singles = overview.singles
+    averages = results.record["averages"]
+    if averages is None:
+        averages = [singles[:size] for size in (2, 4) if size <= len(singles)]
     findings = Findings({f"avg({', '.join(members)})": members for members in averages}, singles[0])
-    tasks = Tasks(overview, findings, _snapshot(folder, results.record["store"], bank))
+    tasks = TaskSections(overview, findings, _snapshot(folder, results.record["store"], bank))
     names = overview.main["task"].unique(maintain_order=True)
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the browser draws the text
@@ -54,8 +55,8 @@ def write_report(folder: Path, bank: Bank | None) -> Results:
             tasks.add(task, shown=len(names) <= 3)
         each_task, page.parts = page.parts, []
         _summary(overview, tasks)
-        several = len(overview.models) > 1 and overview.everything[EVERY]
-        if several or (overview.everything[EVERY] and len(results.cells) > 1):
+        several = len(overview.models) > 1 and overview.everything[ALL_TASKS]
+        if several or (overview.everything[ALL_TASKS] and len(results.cells) > 1):
             page.heading("Ranking")
             with page.box("beside" if len(names) == 1 else "stacked"):
                 overview.ranking(tasks.rare)
@@ -64,19 +65,21 @@ def write_report(folder: Path, bank: Bank | None) -> Results:
         _people(page, tasks)
         tasks.heatmaps()
         if several:
-            for section in comparisons.differences, comparisons.agreement, comparisons.ensembles:
-                section(overview, findings)
+            comparisons.differences(overview, findings)
+            comparisons.agreement(overview, findings)
+            comparisons.ensembles(overview, findings)
             factors.slide_encoders(overview)
             factors.pretraining(overview)
         factors.scarce_data(overview)
         factors.methods(overview)
     _provenance(overview, findings)
-    log.info(f"Wrote {page.write(folder, results.record['title'], NOTICE)}.")
+    path = page.write(folder, results.record["title"], NOTICE)
+    log.info(f"Wrote {path}.")
     return results
 
 
 def _snapshot(folder: Path, recorded: dict[str, Any], bank: Bank | None) -> Snapshot | None:
-    """The newest version, so that nothing of a forgotten patient is drawn."""
+    """The store that the runs read, if it is at hand: its newest version, so that no forgotten patient is drawn."""
     location = local_paths.found_from(folder, recorded["location"])
     if bank and bank.refresh().uuid != recorded["uuid"]:
         raise InputError(f"{bank.location} is not the store that these runs read, which was {location}.")
@@ -87,8 +90,9 @@ def _snapshot(folder: Path, recorded: dict[str, Any], bank: Bank | None) -> Snap
     return bank.snapshot if bank and bank.snapshot.uuid == recorded["uuid"] else None
 
 
-def _summary(overview: Overview, tasks: Tasks) -> None:
-    page, record, scored = overview.page, overview.results.record, overview.everything[EVERY]
+def _summary(overview: Overview, tasks: TaskSections) -> None:
+    """Add the section that names the best models, with the warnings."""
+    page, record, scored = overview.page, overview.results.record, overview.everything[ALL_TASKS]
     page.heading("Summary")
     overall = {model: value for model, value in overview.overall.items() if value is not None}
     if len(overview.models) == 1 and len(scored) <= 3:
@@ -102,10 +106,13 @@ def _summary(overview: Overview, tasks: Tasks) -> None:
         page.text(f"{text}{overview.metric} is that of {ranked[0]}.{follow}", "lead")
     if overview.metric == "score":
         page.text("The tasks have different metrics. A score is each task's own, and a mean mixes them.")
-    page.text(" ".join(text for metric, text in MEANINGS.items() if metric in overview.main["metric"]))
-    unfinished = len(record["cells"]) - len(overview.results.cells)
-    notes = [f"This study is unfinished: {unfinished:,} of {count(len(record['cells']), 'run')} are missing."]
-    notes = [*notes[: bool(unfinished)], *tasks.warnings, *record["notes"]]
+    used = [metric for name, metric in METRICS.items() if name in overview.main["metric"]]
+    page.text(" ".join(metric.meaning for metric in used if metric.meaning))
+    notes = [*tasks.warnings, *record["notes"]]
+    if unfinished := len(record["cells"]) - len(overview.results.cells):
+        notes.insert(
+            0, f"This study is unfinished: {unfinished:,} of {count(len(record['cells']), 'run')} are missing."
+        )
     page.items(notes[:MAX_WARNINGS], "warnings")
     for title, rest in (
         ("More warnings", notes[MAX_WARNINGS:]),
@@ -116,7 +123,8 @@ def _summary(overview: Overview, tasks: Tasks) -> None:
                 page.items(rest)
 
 
-def _people(page: Page, tasks: Tasks) -> None:
+def _people(page: Page, tasks: TaskSections) -> None:
+    """Add the section on who took part and who was left out."""
     page.heading("Who took part")
     people = pl.DataFrame(list(tasks.people.values()), infer_schema_length=None)
     with page.folded("Patients, classes and exclusions of every cohort", shown=len(people) <= 12):
@@ -128,6 +136,7 @@ def _people(page: Page, tasks: Tasks) -> None:
 
 
 def _provenance(overview: Overview, findings: Findings) -> None:
+    """Save the full tables, and add the section on the store, the models and the settings."""
     page, results, record = overview.page, overview.results, overview.results.record
     for name in "scores", "folds":
         page.save(name, results.public(name))

@@ -7,11 +7,13 @@ from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.findings import Findings
 from tilebank.evaluate.report.overview import Overview, matrix
 
-SIGNIFICANT, MAX_TESTS_LISTED = 0.05, 15
+SIGNIFICANT = 0.05
+MAX_TESTS_LISTED = 15
 TALLIES = ("wins", "losses", "holm wins", "holm losses")
 
 
 def differences(overview: Overview, findings: Findings) -> None:
+    """Add the section on DeLong's tests between the models."""
     if (tests := findings.table("delong")).is_empty():
         return
     page, wins = overview.page, _wins(tests)
@@ -24,12 +26,14 @@ def differences(overview: Overview, findings: Findings) -> None:
     page.save("delong", tests)
     page.save("wins", wins)
     if len(tests) <= MAX_TESTS_LISTED:
-        return page.table(tests.drop("z"))
+        page.table(tests.drop("z"))
+        return
     page.text(
         f"Of {count(tests['task'].n_unique(), 'task')} with two classes, the number in which the row's model beats "
         "the column's. A row holds a model's wins, and a column its losses."
     )
-    names, most = [name for name in (*overview.models, *findings.averages) if name in wins["model"]], max(wins["wins"])
+    names = [name for name in (*overview.models, *findings.averages) if name in wins["model"]]
+    most = max(wins["wins"])
     with page.box("beside"):
         for column, caption in ("wins", "Uncorrected."), ("holm wins", "Corrected by Holm's method."):
             values = matrix(wins["model", "against", column], names, names)
@@ -38,7 +42,9 @@ def differences(overview: Overview, findings: Findings) -> None:
 
 
 def agreement(overview: Overview, findings: Findings) -> None:
-    page, models, pairs, folds = overview.page, overview.models, findings.table("kappa"), findings.table("fold-kappa")
+    """Add the section on Cohen's kappa, between models and between the folds of each."""
+    page, models = overview.page, overview.models
+    pairs, folds = findings.table("kappa"), findings.table("fold-kappa")
     page.save("kappa", pairs)
     page.save("fold-kappa", folds)
     if pairs.is_empty():
@@ -56,9 +62,11 @@ def agreement(overview: Overview, findings: Findings) -> None:
 
 
 def ensembles(overview: Overview, findings: Findings) -> None:
+    """Add the section that sets averaged and joined models against the best single one."""
     if (found := findings.table("ensembles")).is_empty():
         return
-    page, tests, kappas, leader = overview.page, findings.table("delong"), findings.table("kappa"), findings.leader
+    page, leader = overview.page, findings.leader
+    tests, kappas = findings.table("delong"), findings.table("kappa")
     wins = {row["model"]: row for row in _wins(tests).filter(against=leader).to_dicts()} if len(tests) else {}
     rows = []
     for (name,), part in found.drop_nulls("score").partition_by("ensemble", as_dict=True).items():
@@ -89,12 +97,13 @@ def ensembles(overview: Overview, findings: Findings) -> None:
 
 
 def _both_ways(pairs: pl.DataFrame) -> pl.DataFrame:
+    """Each pair of models in both orders."""
     swapped = pairs.with_columns(**{"model a": "model b", "model b": "model a"})
     return pl.concat([pairs, swapped.with_columns(-pl.col("z")) if "z" in pairs else swapped])
 
 
 def _wins(tests: pl.DataFrame) -> pl.DataFrame:
     """In how many tasks each model is significantly better and worse than each other."""
-    sides = [(pl.col(p) < SIGNIFICANT) & (sign * pl.col("z") > 0) for p in ("p", "p holm") for sign in (1, -1)]
-    counts = {name: side.sum() for name, side in zip(TALLIES, sides, strict=True)}
+    outcomes = [(pl.col(p) < SIGNIFICANT) & (sign * pl.col("z") > 0) for p in ("p", "p holm") for sign in (1, -1)]
+    counts = {name: outcome.sum() for name, outcome in zip(TALLIES, outcomes, strict=True)}
     return _both_ways(tests).group_by(model="model a", against="model b", maintain_order=True).agg(**counts)

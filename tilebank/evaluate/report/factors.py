@@ -13,7 +13,7 @@ from scipy import stats
 
 from tilebank.errors import count, listing
 from tilebank.evaluate.report import figures
-from tilebank.evaluate.report.overview import EVERY, Groups, Overview, means
+from tilebank.evaluate.report.overview import ALL_TASKS, Groups, Overview, means
 from tilebank.names import identifier
 
 SIZES = {"slides": "pretraining slides", "patients": "pretraining patients", "sites": "tissue sites"}
@@ -22,6 +22,7 @@ FACTS = SIZES | {"parameters": "parameters"}
 
 
 def scarce_data(overview: Overview) -> None:
+    """Add the section with each model's score by the amount of training data."""
     page, scores = overview.page, overview.results.better
     for method in scores.drop_nulls("size")["method"].unique(maintain_order=True):
         page.heading("With less training data")
@@ -31,7 +32,8 @@ def scarce_data(overview: Overview) -> None:
         if not tasks:
             page.text(f"{method}: no model has a score at two sizes of one task, so there is no curve.")
             continue
-        caption, name = f"{method}: the mean {overview.metric} of {count(len(tasks), 'task')}.", identifier(method)
+        name = identifier(method)
+        caption = f"{method}: the mean {overview.metric} of {count(len(tasks), 'task')}."
         if others := sorted({*part["task"], *part["model"]} - {*tasks, *having}):
             caption += f" Left out for lacking a point: {listing(others)}. report/tables/scores.csv has every score."
         models = [model for model in overview.models if model in having]
@@ -47,7 +49,7 @@ def scarce_data(overview: Overview) -> None:
 
 
 def _fullest_curves(scores: pl.DataFrame) -> tuple[tuple[str, ...], frozenset[str], list[str]]:
-    """A curve needs the same tasks at every point. These are the sizes, models and tasks that give the most points."""
+    """The sizes, models and tasks that give the most points, since a curve needs the same tasks at every point."""
     shapes = defaultdict(list)
     for (task,), own in scores.partition_by("task", as_dict=True).items():
         sizes = tuple(own["size"].unique(maintain_order=True))
@@ -58,12 +60,14 @@ def _fullest_curves(scores: pl.DataFrame) -> tuple[tuple[str, ...], frozenset[st
 
 
 def methods(overview: Overview) -> None:
+    """Add the section that compares aggregators and probes, on the tasks that have several."""
     full = overview.results.better.filter(pl.col("size").is_null()).drop_nulls("score")
-    if (full := full.filter(pl.col("method").n_unique().over("task") > 1)).is_empty():
+    full = full.filter(pl.col("method").n_unique().over("task") > 1)
+    if full.is_empty():
         return
     overview.page.heading("Methods")
     tasks = full["task"].unique().to_list()
-    frame = means(full, {EVERY: tasks}, "method")
+    frame = means(full, {ALL_TASKS: tasks}, "method")
     figure = figures.dots(frame.with_columns(series="method", panel=pl.lit("")), overview.metric, overview.models)
     caption = f"The mean {overview.metric} of {count(len(tasks), 'task')}, by the method that reads the features."
     overview.page.figure(figure, caption, "methods")
@@ -71,11 +75,14 @@ def methods(overview: Overview) -> None:
 
 
 def slide_encoders(overview: Overview) -> None:
-    overall, sources = overview.overall, {model: facts.get("encodes") for model, facts in _facts(overview).items()}
+    """Add the section that sets each slide encoder against the tile model that it read."""
+    overall = overview.overall
+    sources = {model: facts.get("encodes") for model, facts in _facts(overview).items()}
     if rows := [(model, of, overall.get(model), overall[of]) for model, of in sources.items() if of in overall]:
         overview.page.heading("Slide encoders")
         schema = {"model": str, "from": str, "slide-encoded tiles": float, "original tiles": float}
-        overview.page.save("slide-encoders", frame := pl.DataFrame(rows, schema, orient="row"))
+        frame = pl.DataFrame(rows, schema, orient="row")
+        overview.page.save("slide-encoders", frame)
         frame = frame.with_columns(model=pl.format("{} / {}", "model", "from")).drop("from")
         long = frame.unpivot(index="model", variable_name="series").with_columns(panel=pl.lit(""))
         figure = figures.dots(long, overview.metric, frame["model"].to_list())
@@ -83,16 +90,20 @@ def slide_encoders(overview: Overview) -> None:
 
 
 def pretraining(overview: Overview) -> None:
+    """Add the section that plots scores against the size of each model and of its pretraining data."""
     page, everything = overview.page, overview.everything
-    cancers = overview.groups("cancer") or {name: everything[EVERY] for name in overview.main["cancer"] if name}
-    first = [*_against(overview, everything, FACTS), *_against(overview, cancers, {"share": "share of pretraining"})]
+    cancers = overview.groups("cancer") or {name: everything[ALL_TASKS] for name in overview.main["cancer"] if name}
+    first = [
+        *_correlations(overview, everything, FACTS),
+        *_correlations(overview, cancers, {"share": "share of pretraining"}),
+    ]
     if not first:
         return
     page.heading("Size of the models and their pretraining")
     caption = "A mark for each model whose figure is known. r is Pearson's, and P is uncorrected."
     page.figure(figures.scatters(first, overview.metric), caption, "pretraining")
     with page.folded("By kind of task, and the numbers"):
-        if rest := list(_against(overview, overview.groups("kind"), SIZES)):
+        if rest := list(_correlations(overview, overview.groups("kind"), SIZES)):
             page.figure(figures.scatters(rest, overview.metric), "", "pretraining-by-kind")
         page.table(pl.DataFrame([row for row, _ in first + rest]).fill_nan(None), "", "pretraining")
 
@@ -103,14 +114,15 @@ def _facts(overview: Overview) -> dict[str, dict[str, Any]]:
     return {model: known.get(model, {}) | overview.results.record["facts"].get(model, {}) for model in overview.models}
 
 
-def _against(overview: Overview, groups: Groups, names: dict[str, str]) -> Iterator[figures.Scatter]:
+def _correlations(overview: Overview, groups: Groups, names: dict[str, str]) -> Iterator[figures.Scatter]:
     """The correlation of each group's mean score with each fact, and its points."""
     facts = _facts(overview)
     for (group, tasks), fact in product(groups.items(), names):
         frame = means(overview.main, {group: tasks}).select("model", score="value")
         known = [facts[model].get(fact) for model in frame["model"]]
         known = [each.get(group) if isinstance(each, dict) else each for each in known]
-        if len(frame := frame.with_columns(x=pl.Series(known, dtype=pl.Float64)).drop_nulls()) > 1:
+        frame = frame.with_columns(x=pl.Series(known, dtype=pl.Float64)).drop_nulls()
+        if len(frame) > 1:
             x, score = frame["x"].to_numpy(), frame["score"].to_numpy()
             row = {"against": names[fact], "tasks": group, "models": len(frame)}
             for suffix, values in ("", x), (" of log", np.log(x) if x.min() > 0 else x * 0):

@@ -27,6 +27,7 @@ Scatter = tuple[dict[str, Any], pl.DataFrame]  # a correlation's row, and its po
 
 
 def short(text: str, width: int = 46) -> str:
+    """Put a text on one line, and cut its middle out if it is longer than `width`."""
     text = " ".join(text.split())
     return text if len(text) <= width else f"{text[: width // 2]}…{text[1 - width // 2 :]}"
 
@@ -45,8 +46,12 @@ def _style(number: int) -> dict[str, Any]:
 
 
 def dots(frame: pl.DataFrame, axis: str, rows: Sequence[str]) -> Figure:
-    """`frame` has a `model`, a `value`, a `panel`, and optionally a `series` and an `sd`."""
-    panels, place = frame.partition_by("panel"), {name: number for number, name in enumerate(rows)}
+    """Draw a dot plot with a row for each model.
+
+    `frame` has a `model`, a `value`, a `panel`, and optionally a `series` and an `sd`.
+    """
+    panels = frame.partition_by("panel")
+    place = {name: number for number, name in enumerate(rows)}
     series = list(frame["series"].unique(maintain_order=True)) if "series" in frame else [""]
     width = 4.5 if len(panels) == 1 else 2.3
     figure, all_axes = _panels(len(panels), 5, width, 0.5 + 0.27 * len(rows), sharey=True, gridspec_kw={"hspace": 0.6})
@@ -56,8 +61,11 @@ def dots(frame: pl.DataFrame, axis: str, rows: Sequence[str]) -> Figure:
             x, y = own["value"].to_numpy(), [place[model] for model in own["model"]]
             spread = own["sd"].fill_null(0) if "sd" in own else None
             axes.errorbar(x, y, xerr=spread, ls="", ms=5, elinewidth=1, label=name, **_style(number))
-            for value, row in zip(x, y, strict=True) if len(series) == 1 else ():
-                axes.annotate(f"{value:.3f}", (value, row), (0, 4.5), textcoords="offset points", ha="center", size=7)
+            if len(series) == 1:
+                for value, row in zip(x, y, strict=True):
+                    axes.annotate(
+                        f"{value:.3f}", (value, row), (0, 4.5), textcoords="offset points", ha="center", size=7
+                    )
         axes.set(title=short(panel["panel"][0], 34), xlabel=axis, ylim=(len(rows) - 0.5, -0.8))
         axes.set_yticks(range(len(rows)), map(short, rows))
         axes.xaxis.set_major_locator(MaxNLocator(3))
@@ -88,22 +96,26 @@ def grid(values: Any, rows: Sequence[str], columns: Sequence[str], text: Callabl
 
 def fit(models: dict[str, Predictions]) -> Figure:
     """ROC curves of each model, or of the first model's classes. For a number, the prediction against the truth."""
-    figure, (name, first) = Figure((2.9, 2.9)), next(iter(models.items()))
-    axes, objective = figure.add_axes((0, 0, 1, 1)), first.objective
+    name, first = next(iter(models.items()))
+    objective = first.objective
+    figure = Figure((2.9, 2.9))
+    axes = figure.add_axes((0, 0, 1, 1))
     if not isinstance(objective, Classes):
         axes.scatter(first.truth, first.mean[:, 0], 10, COLOURS[0], alpha=0.6)
         axes.set(xlabel="Measured", ylabel="Predicted", title=short(name))
         return figure
     curves = {label: (first, number) for number, label in enumerate(objective.names)}
-    if binary := len(curves) == 2:
+    binary = len(curves) == 2
+    if binary:
         curves = {model: (each, objective.positive) for model, each in models.items()}
     lines = {}
     for colour, (label, (each, number)) in zip(cycle(COLOURS), curves.items()):
-        if 0 < (own := each.truth == number).sum() < len(own):
+        own = each.truth == number
+        if 0 < own.sum() < len(own):
             [lines[short(label, 30)]] = axes.plot(*roc_curve(own, each.mean[:, number])[:2], color=colour, lw=1.4)
     axes.plot([0, 1], [0, 1], ":", color="#888888", lw=1)
-    sides = objective.names[objective.positive], objective.names[1 - objective.positive]
-    title = " against ".join(sides) if binary else f"{name}: each class against the rest"
+    classes = objective.names[objective.positive], objective.names[1 - objective.positive]
+    title = " against ".join(classes) if binary else f"{name}: each class against the rest"
     axes.set(xlabel="1 - specificity", ylabel="Sensitivity", title=short(title), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
     outside = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
     axes.legend(lines.values(), lines, **(outside if len(lines) > 6 else {"loc": "lower right"}))
@@ -114,14 +126,17 @@ def curves(frame: pl.DataFrame, models: Sequence[str], sizes: Sequence[str], axi
     """Each model's mean `score` by `size`, and under it the spread over the tasks."""
     figure = Figure((2.3 * len(sizes), 4 + 0.25 * len(models)))
     layout = figure.add_gridspec(2, len(sizes), height_ratios=[3.2, 0.25 * len(models) + 0.3], hspace=0.35)
-    axes, spread = figure.add_subplot(layout[0, :]), None
+    axes = figure.add_subplot(layout[0, :])
     scores = {key: part["score"].to_numpy() for key, part in frame.partition_by("model", "size", as_dict=True).items()}
     for number, model in enumerate(models):
         means = [scores[model, size].mean() for size in sizes]
         axes.plot(means, lw=2 if number < 6 else 0.8, ms=5 if number < 6 else 3, zorder=99 - number, **_style(number))
     axes.set(xticks=range(len(sizes)), xticklabels=sizes, xlabel=unit, ylabel=axis)
     axes.legend(axes.lines, map(short, models), loc="upper left", bbox_to_anchor=(1, 1))
-    for column, size in enumerate(sizes if frame["task"].n_unique() >= 5 else ()):
+    if frame["task"].n_unique() < 5:  # too few to show a spread
+        return figure
+    spread = None
+    for column, size in enumerate(sizes):
         spread = figure.add_subplot(layout[1, column], sharex=spread, title=size, xlabel=f"{axis} of each task")
         values = [scores[model, size] for model in models]
         spread.violinplot(values, orientation="horizontal", widths=0.9, showextrema=False, points=40)
@@ -134,9 +149,10 @@ def curves(frame: pl.DataFrame, models: Sequence[str], sizes: Sequence[str], axi
 
 
 def scatters(panels: Sequence[Scatter], axis: str) -> Figure:
-    """Models keep their marks from panel to panel."""
+    """Draw a scatter plot for each correlation. Models keep their marks from panel to panel."""
     figure, all_axes = _panels(len(panels), 4, 3, 2.8, gridspec_kw={"hspace": 0.7, "wspace": 0.35})
-    models, marks = list(dict.fromkeys(model for *_, frame in panels for model in frame["model"])), {}
+    models = list(dict.fromkeys(model for *_, frame in panels for model in frame["model"]))
+    marks = {}
     for axes, (row, frame) in zip(all_axes, panels, strict=True):
         for model, x, score in frame["model", "x", "score"].rows():
             [marks[model]] = axes.plot(x, score, ls="", ms=6, **_style(models.index(model)))

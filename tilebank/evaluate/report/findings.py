@@ -15,12 +15,13 @@ from tilebank.evaluate import metrics, statistics
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.report.results import Predictions, paired
 
-WORST, MIN_AT_A_SITE = 50, 10
+MAX_ERRORS = 50  # listed for a task
+MIN_AT_A_SITE = 10  # patients
 Row = dict[str, Any]
 
 
 def mean(values: Any) -> float:
-    """Of those that are defined."""
+    """The mean of the values that are defined, or NaN if none is."""
     values = np.asarray(values, np.float64)
     return float(np.nanmean(values)) if np.isfinite(values).any() else np.nan
 
@@ -37,19 +38,27 @@ def auroc_interval(positive: NDArray, scores: NDArray) -> tuple[float, float, fl
 
 @dataclass
 class Findings:
-    """`averages` names each ensemble's members, and `leader` is the best single model of the whole study."""
+    """The rows of the report's tables, gathered task by task.
+
+    `averages` names each ensemble's members, and `leader` is the best single model of the whole study.
+    """
 
     averages: dict[str, list[str]]
     leader: str
     rows: dict[str, list[Row]] = field(default_factory=lambda: defaultdict(list))
 
     def table(self, name: str, task: str | None = None) -> pl.DataFrame:
+        """One table, for one task or for all."""
         rows = [row for row in self.rows[name] if task in (None, row["task"])]
         return pl.DataFrame(rows, infer_schema_length=None).fill_nan(None)
 
     def add(self, task: str, metric: str, models: dict[str, Predictions], sites: dict[str, pl.DataFrame]) -> None:
-        """`models` has the best first. `sites` gives each patient's `site` by some label."""
-        best, shared = next(iter(models.values())), paired(models)
+        """Add a task's rows to each table.
+
+        `models` has the best first. `sites` gives each patient's `site` by some label.
+        """
+        best = next(iter(models.values()))
+        shared = paired(models)
         found = {"ensembles": list(self._ensembles(shared, metric))}
         if isinstance(best.objective, Classes):
             found |= {"calls": [row for name, each in models.items() for row in _calls(name, each)]}
@@ -66,9 +75,10 @@ class Findings:
         return {name: Predictions.average([models[m] for m in members]) for name, members in usable.items()}
 
     def _ensembles(self, models: dict[str, Predictions], metric: str) -> Iterator[Row]:
-        """Each against its best member and the leader, on the same patients and folds."""
+        """Score each ensemble, its members and the leader on the same patients and folds."""
         joined = {name: name.split("+") for name in models if "+" in name and set(name.split("+")) <= models.keys()}
-        everyone, known = models | self._averaged(models), dict[str, tuple[float, float]]()
+        everyone = models | self._averaged(models)
+        known: dict[str, tuple[float, float]] = {}
 
         def judged(name: str) -> tuple[float, float]:
             """The mean score and the mean number of errors of a fold."""
@@ -91,7 +101,7 @@ class Findings:
 
 
 def independent(predictions: Predictions) -> bool:
-    """Intervals and tests need one sample for each patient."""
+    """Whether each patient has one sample, as intervals and tests need."""
     return predictions.samples.n_unique(["cohort", "patient_id"]) == len(predictions.samples)
 
 
@@ -99,27 +109,33 @@ def _calls(model: str, predictions: Predictions) -> Iterator[Row]:
     """For each class, how often the averaged prediction finds it."""
     objective = predictions.objective
     assert isinstance(objective, Classes)
-    called, exact = predictions.mean.argmax(1), independent(predictions)
+    called = predictions.mean.argmax(1)
+    exact = independent(predictions)
     for number, name in enumerate(objective.names):
-        if total := int((own := predictions.truth == number).sum()):
-            right, (auc, *around) = int((called[own] == number).sum()), auroc_interval(own, predictions.mean[:, number])
+        own = predictions.truth == number
+        if total := int(own.sum()):
+            right = int((called[own] == number).sum())
+            auc, *around = auroc_interval(own, predictions.mean[:, number])
             limits = (*statistics.wilson(right, total), *around) if exact else (np.nan,) * 4
-            role = (
-                "recall" if len(objective.names) > 2 else ("specificity", "sensitivity")[number == objective.positive]
-            )
+            if len(objective.names) > 2:
+                role = "recall"
+            else:
+                role = "sensitivity" if number == objective.positive else "specificity"
             row = {"model": model, "class": name, "cases": total, "called": int((called == number).sum())}
             row |= {"right": right, "role": role, "share": right / total, "auroc": auc}
             yield row | dict(zip(("share low", "share high", "auroc low", "auroc high"), limits, strict=True))
 
 
 def _kappas(models: dict[str, Predictions]) -> Iterator[Row]:
-    names, kappa = list(models), statistics.kappas(np.array([each.votes for each in models.values()]))
+    """Cohen's kappa of each pair of models."""
+    names = list(models)
+    kappa = statistics.kappas(np.array([each.votes for each in models.values()]))
     for a, b in combinations(range(len(names)), 2):
         yield {"model a": names[a], "model b": names[b], "kappa": kappa[a, b]}
 
 
 def _fold_kappas(models: dict[str, Predictions]) -> Iterator[Row]:
-    """Only where several folds, or seeds, each predict every sample."""
+    """Each model's mean kappa between its folds or seeds, where several of them each predict every sample."""
     for name, each in models.items():
         repeats = np.diff(each.starts, append=len(each.rows))
         if repeats.min() == repeats.max() > 1:
@@ -128,6 +144,7 @@ def _fold_kappas(models: dict[str, Predictions]) -> Iterator[Row]:
 
 
 def _delong(models: dict[str, Predictions]) -> Iterator[Row]:
+    """DeLong's test of each pair of models, for two classes and one sample a patient."""
     names, first = list(models), next(iter(models.values()))
     if len(first.objective.columns) == 2 and independent(first) and len(set(first.truth)) == 2:
         positive = first.objective.positive  # type: ignore[union-attr]
@@ -142,10 +159,13 @@ def _delong(models: dict[str, Predictions]) -> Iterator[Row]:
 
 def _cases(models: dict[str, Predictions]) -> dict[str, list[Row]]:
     """The worst errors of all models together, and the cases on which they agree and differ most."""
-    first, scores = next(iter(models.values())), np.array([each.mean for each in models.values()])
+    first = next(iter(models.values()))
+    scores = np.array([each.mean for each in models.values()])
     names = first.objective.names  # type: ignore[union-attr]
-    of_truth, together = scores[:, np.arange(len(first.truth)), first.truth], scores.mean(0)
-    wrong, mistaken = scores.argmax(2) != first.truth, np.flatnonzero(together.argmax(1) != first.truth)
+    of_truth = scores[:, np.arange(len(first.truth)), first.truth]
+    together = scores.mean(0)
+    wrong = scores.argmax(2) != first.truth
+    mistaken = np.flatnonzero(together.argmax(1) != first.truth)
 
     def row(at: int) -> Row:
         return first.samples[[*first.keys, "label"]].row(at, named=True) | {
@@ -153,12 +173,14 @@ def _cases(models: dict[str, Predictions]) -> dict[str, list[Row]]:
             **{"lowest": of_truth[:, at].min(), "highest": of_truth[:, at].max(), "models wrong": wrong[:, at].sum()},
         }
 
-    errors = mistaken[np.argsort(of_truth.mean(0)[mistaken], kind="stable")][:WORST].tolist()
+    errors = mistaken[np.argsort(of_truth.mean(0)[mistaken], kind="stable")][:MAX_ERRORS].tolist()
     # The positive class is the one whose morphology is of interest.
     interesting = (first.truth == first.objective.positive) | (len(names) > 2)  # type: ignore[union-attr]
     picks = {"most agreed" if len(models) > 1 else "most confident": (of_truth.min(0) + interesting).argmax()}
-    picks |= {"most disputed": of_truth.std(0).argmax()} if len(models) > 1 else {}
-    picks |= {"worst error": errors[0]} if errors else {}
+    if len(models) > 1:
+        picks["most disputed"] = of_truth.std(0).argmax()
+    if errors:
+        picks["worst error"] = errors[0]
     return {"errors": list(map(row, errors)), "cases": [{"case": why} | row(int(at)) for why, at in picks.items()]}
 
 

@@ -9,14 +9,15 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.page import Page
-from tilebank.evaluate.report.results import METRICS, Results
+from tilebank.evaluate.report.results import Results
 
-NAMES = {"auroc": "AUROC", "auprc": "AUPRC", "balanced_accuracy": "balanced accuracy", "f1": "F1", "mae": "MAE"}
-NAMES |= {"pearson": "Pearson r", "r2": "R²", "c_index": "C-index"}
 TOKENS = {"cls": "the class token alone", "cls+mean": "CLS+mean"}
-EVERY, HIGH, BANDS = "all tasks", 0.75, {"over 0.7": (0.7, 2), "0.6 to 0.7": (0.6, 0.7), "up to 0.6": (-np.inf, 0.6)}
+ALL_TASKS = "all tasks"
+EASY_AUROC = 0.75  # a task with a higher mean counts as easier
+BANDS = {"over 0.7": (0.7, 2), "0.6 to 0.7": (0.6, 0.7), "up to 0.6": (-np.inf, 0.6)}
 Groups = dict[str, list[str]]
 
 
@@ -29,13 +30,15 @@ def means(scores: pl.DataFrame, groups: Groups, *by: str, value: str = "score") 
 
 
 def matrix(cells: pl.DataFrame, rows: Sequence[str], columns: Sequence[str]) -> NDArray:
-    """`cells` has a row's name, a column's and a value. Those that it lacks are NaN."""
+    """Lay out (row name, column name, value) cells as a matrix. Missing cells are NaN."""
     found = {(row, column): value for row, column, value in cells.rows()}
     return np.array([[found.get((row, column)) for column in columns] for row in rows], float)
 
 
 @dataclass(frozen=True)
 class Overview:
+    """The scores that every section starts from, and the page that it writes on."""
+
     results: Results
     page: Page
 
@@ -48,46 +51,52 @@ class Overview:
 
     @cached_property
     def models(self) -> list[str]:
-        """The best first. Measured from each task's mean, a model that lacks tasks still has a place."""
+        """The models, best first. Each is measured from each task's mean, so one that lacks tasks has a place too."""
         lead = self.main.with_columns(lead=pl.col("score") - pl.mean("score").over("task"))
         ranked = lead.group_by("model").agg(pl.mean("lead").round(12))
         return ranked.sort("lead", "model", descending=[True, False], nulls_last=True)["model"].to_list()
 
     @cached_property
     def singles(self) -> list[str]:
-        """The best first, but a model that lacks tasks cannot lead those that have them."""
+        """The models that join no others, best first. One that lacks tasks cannot lead those that have them."""
         names = [name for name in self.models if "+" not in name] or self.models
         return sorted(names, key=lambda name: -self.main.filter(model=name)["score"].count())
 
     @cached_property
     def metric(self) -> str:
-        return NAMES[self.main["metric"][0]] if self.main["metric"].n_unique() == 1 else "score"
+        """The label of the tasks' metric, or "score" if they differ."""
+        return METRICS[self.main["metric"][0]].label if self.main["metric"].n_unique() == 1 else "score"
 
     @cached_property
     def everything(self) -> Groups:
         """The tasks that could be scored."""
-        return {EVERY: self.main.drop_nulls("score")["task"].unique(maintain_order=True).to_list()}
+        return {ALL_TASKS: self.main.drop_nulls("score")["task"].unique(maintain_order=True).to_list()}
 
     @cached_property
     def overall(self) -> dict[str, float | None]:
-        """Each model's mean over those."""
-        return dict(means(self.main, self.everything)["model", "value"].rows()) if self.everything[EVERY] else {}
+        """Each model's mean over the tasks that could be scored."""
+        return dict(means(self.main, self.everything)["model", "value"].rows()) if self.everything[ALL_TASKS] else {}
 
     def groups(self, column: str) -> Groups:
-        found = self.main.filter(pl.col(column) != "", pl.col("task").is_in(self.everything[EVERY]))
+        """The scored tasks for each value of `column`, leaving out a group that holds them all."""
+        found = self.main.filter(pl.col(column) != "", pl.col("task").is_in(self.everything[ALL_TASKS]))
         groups = found.group_by(column, maintain_order=True).agg(pl.col("task").unique(maintain_order=True))
-        return {name: tasks for name, tasks in groups.rows() if tasks != self.everything[EVERY]}
+        return {name: tasks for name, tasks in groups.rows() if tasks != self.everything[ALL_TASKS]}
 
     def wide(self, long: pl.DataFrame, caption: str, name: str) -> None:
-        """A table with a row for each group and a column for each model."""
+        """Add a table with a row for each group and a column for each model."""
         found = {(group, model): value for group, model, value in long["group", "model", "value"].rows()}
-        rows, models = long.unique("group", maintain_order=True), [m for m in self.models if m in long["model"]]
+        rows = long.unique("group", maintain_order=True)
+        models = [m for m in self.models if m in long["model"]]
         columns = {"Over": rows["group"], "Tasks": rows["tasks"]}
         columns |= {m: pl.Series([found.get((g, m)) for g in rows["group"]], dtype=long["value"].dtype) for m in models}
         self.page.table(pl.DataFrame(columns), caption, name, models)
 
     def ranking(self, rare: list[str]) -> None:
-        page, main, tasks, kinds = self.page, self.main, self.everything[EVERY], self.groups("kind")
+        """Add the figures and tables that rank the models. `rare` are the tasks of low prevalence."""
+        page, main = self.page, self.main
+        tasks = self.everything[ALL_TASKS]
+        kinds = self.groups("kind")
         if len(tasks) == 1:
             frame = main.select("model", "sd", value="score", panel="task")
             caption = f"Mean {self.metric} of the folds, and its standard deviation."
@@ -96,20 +105,24 @@ class Overview:
             caption = f"Mean {self.metric} over the tasks, whose number is in brackets. The best model is at the top."
         page.figure(figures.dots(frame, self.metric, self.models), caption, "ranking")
         level = dict(main.filter(pl.col("model").is_in(self.singles)).group_by("task").agg(pl.mean("score")).rows())
-        strata = {"low prevalence": rare, f"easier (over {HIGH})": [t for t in tasks if (level.get(t) or 0) > HIGH]}
-        strata[f"harder (up to {HIGH})"] = [task for task in tasks if (level.get(task) or 0) <= HIGH]
+        strata = {"low prevalence": rare}
+        strata[f"easier (over {EASY_AUROC})"] = [task for task in tasks if (level.get(task) or 0) > EASY_AUROC]
+        strata[f"harder (up to {EASY_AUROC})"] = [task for task in tasks if (level.get(task) or 0) <= EASY_AUROC]
         strata = {name: own for name, own in strata.items() if 0 < len(own) < len(tasks) and self.metric == "AUROC"}
         rows = [means(main, self.everything | kinds | self.groups("cancer") | strata)]
-        for other in (name for name in METRICS if name in main and name != "mae" and NAMES[name] != self.metric):
-            rows.append(means(main, {f"{EVERY}: {NAMES[other]}": tasks}, value=other).drop_nulls())
+        for name, other in METRICS.items():
+            if name in main and other.higher_is_better and other.label != self.metric:
+                rows.append(means(main, {f"{ALL_TASKS}: {other.label}": tasks}, value=name).drop_nulls())
         caption = f"Mean {self.metric}, and other metrics. The best is bold and the second underlined."
-        caption += " A dash marks a model that lacks one of the tasks." if rows[0]["value"].has_nulls() else ""
+        if rows[0]["value"].has_nulls():
+            caption += " A dash marks a model that lacks one of the tasks."
         self.wide(pl.concat(rows), caption, "means")
         if len(tasks) > 1:
             self._each_task(sorted(tasks, key=lambda task: -(level.get(task) or 0)), kinds)
         self._table(kinds)
 
     def _each_task(self, tasks: list[str], kinds: Groups) -> None:
+        """Add the grid of every task's scores, and how many tasks each model solves."""
         tasks = list(dict.fromkeys([task for own in kinds.values() for task in tasks if task in own] + tasks))
         values = matrix(self.main["task", "model", "score"], tasks, self.models)
         low, high = np.nanmin(values, 1, keepdims=True), np.nanmax(values, 1, keepdims=True)
@@ -127,10 +140,12 @@ class Overview:
                 self.wide(pl.concat(bands), "The number of tasks in each range of AUROC.", "bands")
 
     def _table(self, kinds: Groups) -> None:
-        """The Atlas paper's table: each task, the mean of each kind, and the mean of all."""
+        """Add the Atlas paper's table: each task, the mean of each kind, and the mean of all."""
         groups: Groups = {}
         for kind, tasks in (kinds | self.everything).items():
-            groups |= {task: [task] for task in tasks} | ({f"MEAN of {kind}": tasks} if len(tasks) > 1 else {})
+            groups |= {task: [task] for task in tasks}
+            if len(tasks) > 1:
+                groups[f"MEAN of {kind}"] = tasks
         both = self.results.main(self.results.scores)
         if "cls+mean" in both["tokens"]:
             with self.page.folded("Every task, with the better of the class token and CLS+mean", shown=True):

@@ -25,6 +25,7 @@ class Page:
         self.files: dict[str, pl.DataFrame | bytes] = {}
 
     def heading(self, title: str) -> None:
+        """Start a section, unless one has this title already."""
         if (anchor := identifier(title)) not in self.headings:
             self._add("heading", anchor=anchor, title=title)
             self.headings[anchor] = title
@@ -41,6 +42,7 @@ class Page:
         return self._inside("folded", title=title, shown=shown)
 
     def box(self, style: str) -> AbstractContextManager[None]:
+        """Lay out the parts that are added inside by a style of `report.css`."""
         return self._inside("box", style=style)
 
     def table(self, frame: pl.DataFrame, caption: str = "", name: str = "", ranked: Sequence[str] = ()) -> None:
@@ -70,11 +72,12 @@ class Page:
             self._add(kind, parts=inner, **values)
 
     def save(self, name: str, frame: pl.DataFrame) -> None:
+        """Keep a table for `report/tables`, unless it is empty or has no name."""
         if name and len(frame):
             self.files[f"tables/{name}.csv"] = frame
 
     def figure(self, figure: Figure, caption: str, name: str, kind: str = "svg") -> None:
-        """A picture of tissue is kept as `jpeg`."""
+        """Add a figure, and keep it for `report/figures`. For a picture of tissue, `kind` is `jpeg`."""
         buffer = io.BytesIO()
         options: Any = {"metadata": {"Date": None}, "bbox_inches": "tight"} if kind == "svg" else {"dpi": 100}
         figure.savefig(buffer, format=kind, **options)
@@ -86,6 +89,7 @@ class Page:
         self._add("figure", caption=caption, alt=caption or name, source=source)
 
     def write(self, folder: Path, title: str, notice: str) -> Path:
+        """Write `report.html` and the files beside it, and return the page's path."""
         for name, content in self.files.items():
             path = folder / "report" / name
             write_file(path, content if isinstance(content, bytes) else csv_bytes(content))
@@ -109,6 +113,8 @@ def _emphasis(scores: dict[str, Any]) -> dict[str, str]:
 
 
 def _shown(value: Any) -> str:
-    if isinstance(value, int | float):
-        return f"{value:,}" if isinstance(value, int) else f"{value:.3f}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:.3f}"
     return "\N{EN DASH}" if value is None else str(value)

@@ -10,16 +10,15 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tilebank.errors import InputError
-from tilebank.evaluate import metrics
 from tilebank.evaluate.experiment import targets
 from tilebank.evaluate.experiment.samples import SAMPLE_KEYS
+from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.objectives import Objective
 from tilebank.evaluate.runs import folders, local_paths
 from tilebank.evaluate.runs.opening import finished_run, run_of
 from tilebank.evaluate.runs.run_folder import RunFolder
 from tilebank.names import split_names
 
-METRICS = (*metrics.CLASSIFICATION, "pearson", "r2", "mae", "c_index")
 SCHEMA: dict[str, Any] = dict.fromkeys(("task", "kind", "cancer", "model", "tokens", "method", "metric"), pl.String)
 SCHEMA |= dict.fromkeys(("cell", "size", "seed", "fold"), pl.Int64) | dict.fromkeys(("score", *METRICS), pl.Float64)
 Record = dict[str, Any]
@@ -43,6 +42,7 @@ class Predictions:
 
     @cached_property
     def samples(self) -> pl.DataFrame:
+        """One row for each sample."""
         return self.rows[self.starts]
 
     @cached_property
@@ -54,10 +54,12 @@ class Predictions:
         return targets.predicted(self.rows, self.objective)
 
     def averaged(self, values: NDArray) -> NDArray:
+        """Average a value of each row over the rows of each sample."""
         return np.add.reduceat(values, self.starts) / np.diff(self.starts, append=len(values))[:, None]
 
     @cached_property
     def mean(self) -> NDArray:
+        """Each sample's scores, averaged over its seeds and folds."""
         return self.averaged(self.scores)
 
     @cached_property
@@ -73,13 +75,14 @@ class Predictions:
 
     @classmethod
     def average(cls, members: list[Self]) -> Self:
-        """Fold by fold. The members must have the same rows."""
-        first, scores = members[0], np.mean([each.scores for each in members], axis=0)
+        """Average several models' scores, fold by fold. The members must have the same rows."""
+        first = members[0]
+        scores = np.mean([each.scores for each in members], axis=0)
         return replace(first, rows=first.rows.with_columns(**dict(zip(first.objective.columns, scores.T, strict=True))))
 
 
 def paired(models: dict[str, Predictions]) -> dict[str, Predictions]:
-    """Only the rows that every model has. Nothing, if they have none in common."""
+    """Cut each model's predictions to the rows that all have. The result is empty if they have none in common."""
     first, *others = models.values()
     keys = [*first.keys, "seed", "fold"]
     if any((each.keys, each.objective) != (first.keys, first.objective) for each in others):
@@ -93,7 +96,7 @@ def paired(models: dict[str, Predictions]) -> dict[str, Predictions]:
 
 @dataclass(frozen=True)
 class Results:
-    """A `task` here is the paper's: one task of the study file, scored on one cohort."""
+    """The scores and predictions of a study. A `task` here is one task of the study file, scored on one cohort."""
 
     folder: Path
     record: Record
@@ -101,6 +104,7 @@ class Results:
 
     @classmethod
     def open(cls, folder: Path) -> Self:
+        """Read the folder of a study, or of one `train` or `probe` run."""
         record = folders.read_record(folder)
         if record["kind"] != "study":
             record = _as_study(run_of(folder, record))
@@ -113,7 +117,7 @@ class Results:
 
     @cached_property
     def tasks(self) -> dict[str, Record]:
-        """Each one's entry in the study, with the cohort that is `scored`."""
+        """Each task's entry in the study's record, with the cohort that is `scored`."""
         pairs = ((cell["task"], cohort) for cell in self.cells for cohort in cell["cohorts"])
         return {self._name(task, cohort): self._entries[task] | {"scored": cohort} for task, cohort in pairs}
 
@@ -132,10 +136,11 @@ class Results:
             for row in self.run(number).table("metrics.csv").iter_rows(named=True):
                 cohort = row.get("cohort", cell["cohorts"][0])
                 if cohort in cell["cohorts"] and row.get("model", cell["stored"]) == cell["stored"]:
-                    task = self.tasks[name := self._name(cell["task"], cohort)]
+                    name = self._name(cell["task"], cohort)
+                    task = self.tasks[name]
                     usual = "auroc" if task["method"][0] == "train" else "balanced_accuracy"
                     metric = next(m for m in (task["metric"], usual, "pearson", "c_index") if m in row)
-                    method = cell["method"] + " probe" * (cell["command"] == "probe")
+                    method = _method_name(cell["command"], cell["method"])
                     own = {"task": name, "method": method, "metric": metric, "score": row[metric], "cell": number}
                     rows.append(task | row | cell | own | {"size": cell["patients"] or row.get("shots")})
         return pl.DataFrame([[row.get(name) for name in SCHEMA] for row in rows], SCHEMA, orient="row")
@@ -144,36 +149,43 @@ class Results:
     def scores(self) -> pl.DataFrame:
         """The means over folds and seeds."""
         keys = "task", "kind", "cancer", "model", "tokens", "method", "size", "metric", "cell"
-        score, others = pl.col("score"), [name for name in METRICS if self.folds[name].count()]
+        score = pl.col("score")
+        others = [name for name in METRICS if self.folds[name].count()]
         return self.folds.group_by(keys, maintain_order=True).agg(
             score.mean(), score.std().alias("sd"), score.count().alias("folds"), pl.col(others).mean()
         )
 
     @cached_property
     def better(self) -> pl.DataFrame:
-        """Of the class token and CLS+mean, the one that scored higher."""
+        """The rows of `scores`, keeping of the class token and CLS+mean the one that scored higher."""
         ranked = self.scores.with_row_index().sort("score", descending=True, nulls_last=True, maintain_order=True)
         return ranked.unique(["task", "model", "method", "size"], keep="first").sort("index").drop("index")
 
     def public(self, name: str = "scores") -> pl.DataFrame:
-        """`scores` or `folds`, as users get them."""
+        """The table `scores` or `folds`, as users get it."""
         return getattr(self, name).drop("cell").with_columns(pl.col(pl.String).replace("", None))
 
     def main(self, scores: pl.DataFrame) -> pl.DataFrame:
         """The rows of each task's first method, trained on everyone."""
-        first = {n: t["method"][1] + " probe" * (t["method"][0] == "probe") for n, t in self.tasks.items()}
+        first = {name: _method_name(*task["method"]) for name, task in self.tasks.items()}
         return scores.filter(pl.col("size").is_null(), method=pl.col("task").replace_strict(first))
 
     def run(self, cell: int) -> RunFolder:
+        """Open the run folder of the finished cell of this number."""
         if self.record["kind"] != "study":
             return run_of(self.folder, self.record)
         return finished_run(self.folder / self.cells[cell]["folder"], self.cells[cell]["marker"])
 
     def predictions(self, cell: int, cohort: str) -> Predictions | None:
+        """A cell's predictions for a cohort, or None if its run keeps none."""
         if (scored := self.run(cell).scored(self.cells[cell]["stored"], cohort)) is None:
             return None
         rows, objective = scored
         return Predictions(rows.sort(*(name for name in SAMPLE_KEYS if name in rows), "seed", "fold"), objective)
+
+
+def _method_name(command: str, method: str) -> str:
+    return f"{method} probe" if command == "probe" else method
 
 
 def _as_study(run: RunFolder) -> Record:

@@ -8,10 +8,11 @@ import polars as pl
 from tilebank.errors import TilebankError, count, listing
 from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.participants import describe, tally
+from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.objectives import Classes, Survival
 from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.findings import Findings
-from tilebank.evaluate.report.overview import NAMES, Overview
+from tilebank.evaluate.report.overview import Overview
 from tilebank.evaluate.report.results import Predictions
 from tilebank.evaluate.runs import local_paths
 from tilebank.evaluate.runs.folders import DamagedRunError
@@ -25,33 +26,40 @@ from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
 
 SITES = ("site", "scanner", "centre", "center", "hospital", "institution", "tissue_source_site")
-FEW_CASES, RARE, MAX_CURVES, MAX_MAPS, SHOWN_ERRORS = 10, 0.155, 5, 3, 8
+FEW_CASES = 10  # a smaller class gets a warning
+RARE = 0.155  # a task has low prevalence if a class has a smaller share
+MAX_CURVES = 5
+MAX_MAPS = 3
+SHOWN_ERRORS = 8
 TELLING_SITE = (pl.col("p") < 0.01) & (pl.col("cramers v") > 0.3)
 
 
 @dataclass
-class Tasks:
-    """`snapshot` is the store, if it is at hand."""
+class TaskSections:
+    """Writes each task's section, and gathers what the summary needs. `snapshot` is the store, if it is at hand."""
 
     overview: Overview
     findings: Findings
     snapshot: Snapshot | None
     people: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
     left_out: list[pl.DataFrame] = field(default_factory=list)
-    who: dict[str, str] = field(default_factory=dict)  # is scored in each task, in words
+    who: dict[str, str] = field(default_factory=dict)  # for each task, who is scored, in words
     warnings: list[str] = field(default_factory=list)
     rare: list[str] = field(default_factory=list)
 
     def ranked(self, task: str) -> pl.DataFrame:
+        """A task's scores, the best model first."""
         return self.overview.main.filter(task=task).sort("score", descending=True, nulls_last=True, maintain_order=True)
 
     def add(self, task: str, shown: bool) -> None:
         """Analyse and show one task. Only one task's predictions are in memory at a time."""
         page, results, scores = self.overview.page, self.overview.results, self.ranked(task)
-        entry, (best, *_) = results.tasks[task], scores.to_dicts()
+        entry = results.tasks[task]
+        best = scores.row(0, named=True)
         found = {model: results.predictions(cell, entry["scored"]) for model, cell in scores["model", "cell"].rows()}
         models = {name: each for name, each in found.items() if each}
-        first, run = next(iter(models.values()), None), results.run(best["cell"])
+        first = next(iter(models.values()), None)
+        run = results.run(best["cell"])
         who = self._people(task, entry, run, first)
         if first:
             self.findings.add(task, best["metric"], models, self._sites(first, run))
@@ -61,13 +69,14 @@ class Tasks:
             log.warning(f"{task}: {flaw}")
             self.warnings.insert(0, f"{task}: {flaw}")
         score = "undefined" if best["score"] is None else f"{best['score']:.3f}"
-        with page.folded(f"{task}: {NAMES[best['metric']]} {score} with {best['model']}, on {who}", shown):
+        with page.folded(f"{task}: {METRICS[best['metric']].label} {score} with {best['model']}, on {who}", shown):
             outside = entry["scored"] != entry["cohort"]
             page.text(
                 f"The label is {entry['label']}. The {best['method']} learned from {entry['cohort']}, and is scored on "
                 + (f"{entry['scored']}, which it never saw." if outside else "the part that each fold held out.")
             )
-            if "events" in (counts := run.cohorts.get(entry["scored"], {})):
+            counts = run.cohorts.get(entry["scored"], {})
+            if "events" in counts:
                 page.text(f"In {entry['scored']}, {events.describe(counts)}.")
             if flaw:
                 page.items([flaw], "warnings")
@@ -77,26 +86,33 @@ class Tasks:
                     page.figure(figure, "Predictions averaged over the folds.", f"fit-{self.slug(task)}")
                 self._scores(task, scores)
             errors = self.findings.table("errors", task).head(SHOWN_ERRORS)
-            hidden = ["task", *(["lowest", "highest", "models wrong"] if len(scores) == 1 else [])]
+            hidden = ["task"]
+            if len(scores) == 1:
+                hidden += ["lowest", "highest", "models wrong"]
             caption = "The most confident errors. Check these labels and slides first."
             page.table(errors.drop(hidden, strict=False), caption)
             sites = self.findings.table("sites", task).drop("task", "cramers v", "p", strict=False)
             page.table(sites, f"{best['model']} at each site with {FEW_CASES} patients or more.")
 
     def slug(self, task: str) -> str:
+        """A task's part of a file name."""
         return f"{list(self.overview.results.tasks).index(task) + 1:02}-{identifier(task)[:40].strip('_')}"
 
     def _scores(self, task: str, scores: pl.DataFrame) -> None:
-        calls, rows = self.findings.table("calls", task).to_dicts(), []
-        sides = sorted((call for call in calls if call["role"] != "recall"), key=lambda call: call["role"])
+        """Add the table of each model's scores, and that of the best model's recall of each class."""
+        calls = self.findings.table("calls", task).to_dicts()
+        binary_calls = sorted((call for call in calls if call["role"] != "recall"), key=lambda call: call["role"])
 
         def interval(call: dict[str, Any], name: str) -> str | None:
             value, low, high = call[name], call[f"{name} low"], call[f"{name} high"]
-            return None if value is None else f"{value:.2f}" + ("" if low is None else f" ({low:.2f} to {high:.2f})")
+            if value is None:
+                return None
+            return f"{value:.2f}" if low is None else f"{value:.2f} ({low:.2f} to {high:.2f})"
 
+        rows = []
         for model, metric, score, sd in scores["model", "metric", "score", "sd"].rows():
-            row = {"model": model, NAMES[metric]: score, "± sd": sd}
-            for call in (call for call in sides if call["model"] == model):
+            row = {"model": model, METRICS[metric].label: score, "± sd": sd}
+            for call in (call for call in binary_calls if call["model"] == model):
                 row |= {"AUROC, averaged": interval(call, "auroc"), call["role"]: interval(call, "share")}
             rows.append(row)
         caption = "The mean and standard deviation over the folds."
@@ -141,7 +157,12 @@ class Tasks:
             self.warnings.append(
                 f"{task} has under {FEW_CASES} cases of a class ({describe(classes)}), which proves little."
             )
-        unit = "patient" if scored.keys == PATIENT else "slide" if scored.keys[-1] == "slide_id" else "tile"
+        if scored.keys == PATIENT:
+            unit = "patient"
+        elif scored.keys[-1] == "slide_id":
+            unit = "slide"
+        else:
+            unit = "tile"
         who = count(len(scored.samples), unit)
         if unit != "patient" and record.get("patients", True):
             who += f" of {count(scored.samples.n_unique(PATIENT), 'patient')}"
@@ -150,6 +171,7 @@ class Tasks:
         return who + (f" ({describe(classes)})" if 0 < len(classes) <= 4 else "")
 
     def _warn(self, task: str, best: str, models: dict[str, Predictions]) -> None:
+        """Note unequal samples, constant calls, results at chance, and sites that give the label away."""
         if len(sizes := sorted({len(each.samples) for each in models.values()})) > 1:
             self.warnings.append(
                 f"{task}: the models have features for {sizes[0]:,} to {sizes[-1]:,} cases, so their scores do not "
@@ -169,10 +191,12 @@ class Tasks:
                 )
 
     def _sites(self, scored: Predictions, run: RunFolder) -> dict[str, pl.DataFrame]:
+        """Each patient's site, by each label that tells one."""
         patients = scored.samples.select(PATIENT).unique()
         sites = {"TCGA source site": patients.with_columns(site=pl.col("patient_id").str.extract(r"^TCGA-(\w\w)-"))}
         if self.snapshot and (stored := set(patients["cohort"]) & self.snapshot.origins.keys()):
-            cohort, group = select(self.snapshot, stored), identifier(run.settings.get("group") or "site")
+            cohort = select(self.snapshot, stored)
+            group = identifier(run.settings.get("group") or "site")
             for name in (*cohort.catalog.names("patient"), *cohort.catalog.names("slide")):
                 if name in (*SITES, group) and name != identifier(run.label):
                     values = cohort.labels(name, text=True).select(*PATIENT, site=name).drop_nulls().unique()
@@ -180,7 +204,7 @@ class Tasks:
         return {name: frame.drop_nulls() for name, frame in sites.items()}
 
     def heatmaps(self) -> None:
-        """Of the tasks that ask for them, or else of the one that went best."""
+        """Add the heatmaps of the tasks that ask for them, or else of the one that went best."""
         page, results, main = self.overview.page, self.overview.results, self.overview.main
         best_first = main.sort("score", descending=True, nulls_last=True, maintain_order=True)["task"]
         trained = [task for task in dict.fromkeys(best_first) if results.tasks[task]["method"][0] == "train"]
@@ -189,7 +213,8 @@ class Tasks:
             return
         page.heading("Heatmaps")
         if not self.snapshot:
-            return page.text("These need the store, which was not at hand. Make the report again with --store.")
+            page.text("These need the store, which was not at hand. Make the report again with --store.")
+            return
         page.text(
             "Red tiles speak for the class, and blue against it. No map comes from a network that learned from that "
             "patient. Look for ink, folded tissue and blur."
@@ -215,15 +240,20 @@ class Tasks:
 
 
 def _heatmap(snapshot: Snapshot, runs: dict[str, Run], case: dict[str, Any]) -> Any:
+    """Draw one slide of a case, as the best models see it."""
     from tilebank.evaluate.heatmaps import drawing, heatmap
 
     unused = set(next(iter(runs.values())).left_out.filter(cohort=case["cohort"])["slide_id"])
     own = snapshot.table(Slide).filter(cohort=case["cohort"], patient_id=case["patient_id"])["slide_id"].sort()
     name = case.get("slide_id") or next((slide for slide in own if slide not in unused), "")
-    slide, maps, causes = heatmap.find_slide(snapshot, name, case["cohort"]), list[heatmap.SlideMap](), []
+    slide = heatmap.find_slide(snapshot, name, case["cohort"])
+    maps: list[heatmap.SlideMap] = []
+    causes = []
     for model, run in runs.items():
+        if len(maps) == MAX_MAPS:
+            break
         try:
-            maps += [heatmap.map_slide(snapshot, run, model, slide, None)] if len(maps) < MAX_MAPS else []
+            maps.append(heatmap.map_slide(snapshot, run, model, slide, None))
         except DamagedRunError:
             raise
         except TilebankError as error:  # PRISM's latents, for one, have no positions

@@ -12,7 +12,7 @@ from tilebank.errors import InputError, listing
 from tilebank.evaluate.experiment.experiment import Experiment, short_hash
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment, plan_probe
 from tilebank.evaluate.experiment.for_training import plan_training
-from tilebank.evaluate.metrics import CLASSIFICATION
+from tilebank.evaluate.metrics import METRICS, metrics_of
 from tilebank.evaluate.objectives import Objective
 from tilebank.evaluate.options import ProbeOptions, TrainOptions
 from tilebank.evaluate.probes.protocols import PROTOCOLS
@@ -24,12 +24,6 @@ from tilebank.query.labels.catalog import SLIDE
 from tilebank.store.records import Vectors
 from tilebank.store.snapshot import Snapshot
 
-METRICS = {
-    "classification": CLASSIFICATION,
-    "regression": ("pearson", "r2"),
-    "survival": ("c_index",),
-    "ridge": ("pearson",),
-}
 PROCESS_BYTES = 1_500_000_000
 
 
@@ -136,5 +130,6 @@ class Designer:
         return dict(files.group_by("model").agg(place.hash().sum()).rows())
 
     def _require_metric(self, kind: str) -> None:
-        if (metric := self.task.metric) not in ("", *METRICS[kind]):
-            raise InputError(f"A {kind} task has no {metric}. Choose a `metric` from {listing(METRICS[kind])}.")
+        choices = [name for name in metrics_of(kind) if METRICS[name].higher_is_better]
+        if (metric := self.task.metric) not in ("", *choices):
+            raise InputError(f"A {kind} task has no {metric}. Choose a `metric` from {listing(choices)}.")
