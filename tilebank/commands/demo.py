@@ -47,7 +47,8 @@ def demo(folder: Path, slides: str | None) -> None:
         raise InputError(f"{folder} holds other files. Give the demo a new folder.")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARK).touch()
-    store, cohort = str(folder / ("own.bank" if slides else "demo.bank")), "own" if slides else "synthetic"
+    store = str(folder / ("own.bank" if slides else "demo.bank"))
+    cohort = "own" if slides else "synthetic"
     models = [word for model in MODELS for word in ("--model", model)]
     partly_done = None
     if slides:
@@ -61,7 +62,8 @@ def demo(folder: Path, slides: str | None) -> None:
     else:
         say("Drawing two small cohorts. Their slides and patients are synthetic; the encoders are real.")
         for name, patients in COHORTS.items():
-            draw_cohort(own := folder / name, patients)
+            own = folder / name
+            draw_cohort(own, patients)
             text = "Cut the slides into tiles. Encode each with two networks, and by its mean colour as a baseline."
             options = "--cohort", name, *models, "--model", "mean_rgb", "--slide-table", own / "slides.csv"
             step(text, "ingest", store, own / "slides", *options)
@@ -84,9 +86,8 @@ def demo(folder: Path, slides: str | None) -> None:
     if partly_done:
         raise partly_done
     if slides:
-        return say(
-            "To go on, load your labels with `tilebank labels`, then try `tilebank train` and `tilebank report`."
-        )
+        say("To go on, load your labels with `tilebank labels`, then try `tilebank train` and `tilebank report`.")
+        return
     study = folder / "study.toml"
     study.write_text(STUDY.format(models=[*MODELS, "+".join(MODELS), "mean_rgb"]), "utf-8")
     text = f"Run the study in {study}: train on one cohort with each model, and test on the other."
@@ -95,6 +96,7 @@ def demo(folder: Path, slides: str | None) -> None:
 
 
 def say(text: str) -> None:
+    """Print a comment between the demo's commands."""
     click.secho(f"\n# {text}", fg="cyan")
 
 

@@ -67,6 +67,7 @@ def probe(store: str, **options: Any) -> None:
 
 
 def print_example(context: click.Context, _: click.Parameter, name: str | None) -> None:
+    """Print the study that --example names, and end the command."""
     if name is not None:
         from tilebank.evaluate.study.spec import example
 

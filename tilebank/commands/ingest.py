@@ -15,7 +15,7 @@ from tilebank.ingest.options import ImportOptions, LabelOptions, PatchOptions, P
 from tilebank.options import Flag, Texts, declared
 from tilebank.stopping import winding_down
 
-# By the option that asks for each kind of input. Whole slides need none.
+# The options of each kind of input, by the flag that asks for it. Whole slides need no flag.
 INPUTS = {None: SlideOptions, "patches": PatchOptions, "spots": SpotOptions}
 WIND_DOWN_SECONDS = 300  # to commit the finished slides, after a signal
 MAX_SUMMARY_LINES = 200  # that `labels` prints on a terminal
@@ -53,7 +53,7 @@ def ingest(store: str, paths: tuple[str, ...], **options: Any) -> None:
 
 
 def _kind_of_input(options: dict[str, Any], paths: tuple[str, ...]) -> str | None:
-    """`patches`, `spots` or None for whole slides, after checking that the other arguments go with it."""
+    """The kind of input (`patches`, `spots`, or None for whole slides). Arguments that do not fit it are refused."""
     from tilebank.models.catalogue import resolve_all
 
     taken = {kind: {kind, *(each.name for each, _ in declared(own))} for kind, own in INPUTS.items()}

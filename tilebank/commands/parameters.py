@@ -11,7 +11,7 @@ from tilebank.options import Choice, Count, Flag, Number, Option, declared
 Decorator = Callable[[Any], Any]
 
 
-class _Text(click.ParamType):
+class _TextType(click.ParamType):
     """Text that is not empty: an unset shell variable must not mean "everyone" or "this folder"."""
 
     name = "text"
@@ -24,11 +24,11 @@ class _Text(click.ParamType):
         return value
 
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
-        """Most such values are paths, and click would otherwise complete nothing."""
+        """Complete a value as a path, as most are. click would otherwise complete nothing."""
         return click.Path().shell_complete(ctx, param, incomplete)
 
 
-class _Number(click.FloatRange):
+class _NumberType(click.FloatRange):
     """A number within a declaration's limits, or its word."""
 
     def __init__(self, number: Number) -> None:
@@ -56,8 +56,13 @@ def options_of(kind: type, besides: type | None = None) -> Decorator:
 
 
 def option(name: str, declaration: Option, default: object = None, **settings: Any) -> Decorator:
-    """One option. Its default is only shown: an option that is left out is None, and the library applies it."""
-    help = declaration.help + (" Repeatable." if declaration.repeatable else "")
+    """Give a command one declared option.
+
+    Its default is only shown: an option that is left out is None, and the library applies the default.
+    """
+    help = declaration.help
+    if declaration.repeatable:
+        help += " Repeatable."
     shown = declaration.unset if default in (None, MISSING, ()) or default is False else default
     if shown is not None:
         help += f"  [default: {shown}]"
@@ -77,20 +82,22 @@ def _settings(declaration: Option) -> dict[str, Any]:
             kind = int if declaration.least is None else click.IntRange(declaration.least, declaration.most)
             return {"type": kind, "metavar": metavar or "N", "multiple": repeatable}
         case Number():
-            return {"type": _Number(declaration), "metavar": metavar or "X"}
+            return {"type": _NumberType(declaration), "metavar": metavar or "X"}
     # Text selects data, so a second value is refused. For the kinds above, it overrides the first.
-    text = str if declaration.may_be_empty else _Text()
+    text = str if declaration.may_be_empty else _TextType()
     return {"type": text, "metavar": metavar, "multiple": True, "callback": None if repeatable else _once}
 
 
 def _once(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> str | None:
+    """Take the one value of an option, and refuse a second that differs."""
     if len(set(values)) > 1:
         raise click.BadParameter("It takes one value. Join cohorts or models with +, and conditions with AND.")
     return next(iter(values), None)
 
 
 def argument(name: str, metavar: str, **settings: Any) -> Decorator:
-    return click.argument(name, metavar=metavar, type=_Text(), **settings)
+    """Give a command a positional argument, which may not be empty."""
+    return click.argument(name, metavar=metavar, type=_TextType(), **settings)
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def open_or_start(location: str) -> "Store":
-    """A missing store is created by the first write, so that wrong arguments leave none behind."""
+    """Open a store. A missing one is created by the first write, so that wrong arguments leave none behind."""
     from tilebank.api import Store
 
     return Store(location, create="later")
@@ -20,7 +20,7 @@ def open_or_start(location: str) -> "Store":
 
 @contextmanager
 def results_only(lasting: bool) -> Iterator[TextIO]:
-    """Send what libraries print to stderr, and yield stdout. Ray goes on printing until the process ends."""
+    """Send what libraries print to stderr, and yield stdout. `lasting` keeps it so, as Ray prints until the end."""
     results, sys.stdout = sys.stdout, sys.stderr
     try:
         yield results

@@ -17,24 +17,28 @@ RESIDENT_SHARE = 0.6
 
 
 def pass_tiles(device: torch.device) -> int:
-    """Tiles in one pass through a network, padding included. A CPU is fastest while a pass stays in its caches."""
+    """The most tiles in one pass through a network, padding included. A CPU is fastest within its caches."""
     return 65536 if device.type == "cuda" else 1024 * max(2, torch.get_num_threads())
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
+    """The device to train and predict on."""
     return choose_device(name, mps=False)  # Apple's GPUs lack float64
 
 
 class Feed:
-    """Bag `i` has `sizes[i]` tiles, and `read(i, rows)` gives the sorted `rows` of it, or all for None.
+    """Hands numbered bags to a network, as padded batches on a device.
 
+    Bag `i` has `sizes[i]` tiles, and `read(i, rows)` gives the sorted `rows` of it, or all for None.
     On a GPU the bags are read once and kept there, if they fit. The batches are the same either way.
     """
 
     def __init__(
         self, sizes: ArrayLike, read: Callable[[int, NDArray | None], NDArray], device: str | torch.device | None = None
     ) -> None:
-        self.sizes, self.read, self.device = np.asarray(sizes, np.int64), read, pick_device(device)
+        self.sizes = np.asarray(sizes, np.int64)
+        self.read = read
+        self.device = pick_device(device)
         if not len(self.sizes) or self.sizes.min() < 1:
             raise InputError("Every bag needs a tile, and there must be a bag. Leave the empty ones out.")
         self.dim = read(0, np.arange(1)).shape[1]
@@ -43,20 +47,24 @@ class Feed:
 
     @classmethod
     def of(cls, bags: Sequence[NDArray], device: str | torch.device | None = None) -> Self:
+        """A feed of bags that are in memory."""
         return cls([len(bag) for bag in bags], lambda i, rows: bags[i][slice(None) if rows is None else rows], device)
 
     def tensor(self, array: NDArray) -> Tensor:
+        """Copy an array to the device."""
         tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
         # A copy from pinned memory does not wait for the GPU's queue.
         return tensor if self.device.type == "cpu" else tensor.pin_memory().to(self.device, non_blocking=True)
 
     def fetch(self, bag: int, rows: NDArray | None) -> NDArray:
+        """Read rows of a bag, as float16 if they are stored so and otherwise as float32."""
         vectors = self.read(int(bag), rows)
         return vectors if vectors.dtype == np.float16 else vectors.astype(np.float32, copy=False)
 
     def upload(self) -> Tensor | None:
-        """All tiles in one tensor, with a last row of zeros for padding."""
-        tiles, dtype = int(self.sizes.sum()), self.tensor(self.fetch(0, np.arange(1))).dtype
+        """Put all tiles in one tensor on the GPU, with a last row of zeros for padding. None if they do not fit."""
+        tiles = int(self.sizes.sum())
+        dtype = self.tensor(self.fetch(0, np.arange(1))).dtype
         if tiles * self.dim * dtype.itemsize > RESIDENT_SHARE * free_memory(self.device):
             return None
         resident = torch.zeros(tiles + 1, self.dim, dtype=dtype, device=self.device)
@@ -65,7 +73,7 @@ class Feed:
         return resident
 
     def sample(self, bags: NDArray, size: int, *seed: int) -> list[NDArray | None]:
-        """Rows of at most `size` tiles for each bag, without replacement."""
+        """Draw at most `size` rows of each bag, without replacement. None stands for all of a bag's rows."""
         draw = np.random.default_rng(seed).choice
         return [np.sort(draw(n, size, replace=False, shuffle=False)) if n > size else None for n in self.sizes[bags]]
 
@@ -89,6 +97,7 @@ class Feed:
             yield group, self.gather(bags[group], [rows[i] for i in group], counts[group], length), mask
 
     def gather(self, bags: NDArray, rows: Sequence[NDArray | None], counts: NDArray, length: int) -> Tensor:
+        """The chosen rows of some bags as one (bags, length, dim) tensor, padded with zeros."""
         if self.resident is not None:
             if len(bags) == 1 and self.sizes[bags[0]] == length:
                 return self.resident.narrow(0, int(self.starts[bags[0]]), length)[None]

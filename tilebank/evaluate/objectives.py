@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # reading a run folder needs no torch
 
 @dataclass(frozen=True)
 class Classes:
-    """Targets are positions in `names`. Binary metrics are for the class at `positive`."""
+    """Classification. Targets are positions in `names`. Binary metrics are for the class at `positive`."""
 
     names: tuple[str, ...]
     positive: int = 1
@@ -36,13 +36,15 @@ class Classes:
 
 
 class OneNumber:
+    """An objective whose one output is its score."""
+
     def scores(self, outputs: NDArray) -> NDArray:
         return outputs.astype(np.float64)
 
 
 @dataclass(frozen=True)
 class Regression(OneNumber):
-    """Targets are numbers, and the loss is the absolute error."""
+    """Regression of one number. The loss is the absolute error."""
 
     task: ClassVar = "regression"
     columns: ClassVar = ["prediction"]
@@ -56,7 +58,10 @@ class Regression(OneNumber):
 
 @dataclass(frozen=True)
 class Survival(OneNumber):
-    """Targets are (time, event) rows. The loss is Cox's partial likelihood in a batch, with Breslow's rule for ties."""
+    """Prediction of risk from censored times.
+
+    Targets are (time, event) rows. The loss is Cox's partial likelihood in a batch, with Breslow's rule for ties.
+    """
 
     task: ClassVar = "survival"
     columns: ClassVar = ["risk"]
@@ -80,7 +85,7 @@ class SeveralNumbers:
 
     @property
     def roles(self) -> list[str]:
-        """The columns of a table of samples that hold them."""
+        """The columns that hold the targets in a table of samples."""
         return [f"label {name}" for name in self.names]
 
 

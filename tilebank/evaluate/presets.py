@@ -9,7 +9,10 @@ from tilebank.models.architecture import Architecture
 
 @dataclass(frozen=True)
 class Preset:
-    """The optimiser is AdamW. Without validation bags every epoch runs, and the last is kept."""
+    """An aggregator and how it is trained.
+
+    The optimiser is AdamW. Without validation bags every epoch runs, and the last is kept.
+    """
 
     architecture: Architecture
     learning_rate: float
@@ -82,6 +85,7 @@ SGD_PRESETS = {
 
 
 def preset(name: str = "default", aggregator: str | None = None) -> Preset:
+    """The preset of this name for an aggregator, by default for its first."""
     if name not in PRESETS:
         raise UsageError(f"There is no preset {name!r}. Choose from {listing(PRESETS)}.")
     choices = PRESETS[name]

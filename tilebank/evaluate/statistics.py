@@ -14,7 +14,7 @@ Z_95 = special.ndtri(0.975)
 
 @dataclass(frozen=True)
 class DeLong:
-    """`p` is two-sided. `low` and `high` bound the 95% interval of `auc_a - auc_b`."""
+    """The result of DeLong's test. `p` is two-sided. `low` and `high` bound the 95% interval of `auc_a - auc_b`."""
 
     auc_a: float
     auc_b: float
@@ -59,16 +59,17 @@ def outscored(scores: NDArray, others: NDArray) -> NDArray:
 
 def auc_covariance(positive: NDArray, scores: NDArray) -> tuple[NDArray, NDArray]:
     """The AUROC of each row of scores, and DeLong's covariance of them."""
-    sides = positive, ~positive
-    shares = [np.array([outscored(row[side], row[~side]) for row in scores]) for side in sides]
-    if min(side.sum() for side in sides) < 2:
+    classes = positive, ~positive
+    shares = [np.array([outscored(row[own], row[~own]) for row in scores]) for own in classes]
+    if min(own.sum() for own in classes) < 2:
         return shares[0].mean(1), np.full((len(scores),) * 2, np.nan)
     return shares[0].mean(1), sum(np.atleast_2d(np.cov(share)) / share.shape[1] for share in shares)  # type: ignore[return-value]
 
 
 def paired_tests(auc: NDArray, covariance: NDArray) -> tuple[NDArray, NDArray, NDArray]:
-    """Z, its two-sided p and the standard error, of row minus column."""
-    variance, difference = covariance.diagonal(), auc[:, None] - auc
+    """For each pair of AUROCs, row minus column: z, its two-sided p and the standard error."""
+    variance = covariance.diagonal()
+    difference = auc[:, None] - auc
     error = np.sqrt((variance[:, None] + variance - 2 * covariance).clip(0))
     with np.errstate(divide="ignore", invalid="ignore"):
         z = np.where((difference == 0) & (error == 0), 0, difference / error)
@@ -77,7 +78,8 @@ def paired_tests(auc: NDArray, covariance: NDArray) -> tuple[NDArray, NDArray, N
 
 def holm(p: NDArray) -> NDArray:
     """P values corrected for their number, so that 0.05 bounds the chance of any false finding among them."""
-    order, corrected = np.argsort(p), np.empty(len(p))
+    order = np.argsort(p)
+    corrected = np.empty(len(p))
     corrected[order] = np.maximum.accumulate(p[order] * (np.isfinite(p).sum() - np.arange(len(p)))).clip(max=1)
     return corrected
 
@@ -93,6 +95,7 @@ def kappas(calls: NDArray) -> NDArray:
 
 
 def wilson(right: int, total: int) -> tuple[float, float]:
-    """The 95% interval of a share."""
-    middle, half = right + Z_95**2 / 2, Z_95 * np.sqrt(right * (total - right) / total + Z_95**2 / 4)
+    """Wilson's 95% interval of a share."""
+    middle = right + Z_95**2 / 2
+    half = Z_95 * np.sqrt(right * (total - right) / total + Z_95**2 / 4)
     return max(0.0, (middle - half) / (total + Z_95**2)), min(1.0, (middle + half) / (total + Z_95**2))

@@ -36,7 +36,7 @@ class Fitted:
 
 @contextmanager
 def gpu_settings(device: torch.device) -> Iterator[None]:
-    """TF32 products and repeatable attention gradients, leaving the caller's settings as they were."""
+    """Turn on TF32 products and repeatable attention gradients, and restore the caller's settings afterwards."""
     if device.type != "cuda":
         yield
         return
@@ -55,7 +55,10 @@ def gpu_settings(device: torch.device) -> Iterator[None]:
 
 
 def half_precision(device: torch.device, preset: Preset, dtype: torch.dtype) -> AbstractContextManager:
-    """Gradients need the range of bfloat16, which GPUs have from Ampere on; predictions, the finer steps of float16."""
+    """Compute in `dtype`, if the preset asks for half precision and the GPU is fast at it.
+
+    Gradients need the range of bfloat16, which GPUs have from Ampere on; predictions, the finer steps of float16.
+    """
     wanted = preset.half_precision and device.type == "cuda" and has_fast_bfloat16(device)
     return torch.autocast("cuda", dtype) if wanted else nullcontext()
 
@@ -86,20 +89,22 @@ def predict_outputs(network: Aggregator, feed: Feed, bags: ArrayLike, preset: Pr
 def rates(preset: Preset, step: int, steps_per_epoch: int) -> tuple[float, float]:
     """The learning rate and Adam's first beta at a step."""
 
-    def glide(start: float, end: float, share: float) -> float:
+    def cosine(start: float, end: float, share: float) -> float:
         return end + (start - end) * (1 + math.cos(math.pi * share)) / 2
 
-    peak, done = preset.learning_rate, step / (steps_per_epoch * preset.epochs)
+    peak = preset.learning_rate
+    done = step / (steps_per_epoch * preset.epochs)
     if preset.schedule == "constant":
         return peak, 0.9
     if preset.schedule == "cosine":
-        return glide(peak, 0, step // steps_per_epoch / preset.epochs), 0.9
+        return cosine(peak, 0, step // steps_per_epoch / preset.epochs), 0.9
     if done < 0.25:
-        return glide(peak / 25, peak, done / 0.25), glide(0.95, 0.85, done / 0.25)
-    return glide(peak, peak / 1e5, (done - 0.25) / 0.75), glide(0.85, 0.95, (done - 0.25) / 0.75)
+        return cosine(peak / 25, peak, done / 0.25), cosine(0.95, 0.85, done / 0.25)
+    return cosine(peak, peak / 1e5, (done - 0.25) / 0.75), cosine(0.85, 0.95, (done - 0.25) / 0.75)
 
 
 def batches(bags: NDArray, preset: Preset, smallest: int) -> list[NDArray]:
+    """Cut an epoch's bags into batches. No batch is made smaller than `smallest` to reach `min_batches`."""
     size = preset.batch_size
     if preset.min_batches > 1:  # even sizes, so that no step rests on a leftover patient
         return np.array_split(bags, max(math.ceil(len(bags) / size), min(preset.min_batches, len(bags) // smallest)))
@@ -111,8 +116,12 @@ class Trainer:
     """One network in training. Class weights and scales come from the training bags alone."""
 
     def __init__(self, feed: Feed, targets: NDArray, train: NDArray, objective: Objective, preset: Preset, seed: int):
-        self.feed, self.targets, self.train = feed, targets, train
-        self.objective, self.preset, self.seed = objective, preset, seed
+        self.feed = feed
+        self.targets = targets
+        self.train = train
+        self.objective = objective
+        self.preset = preset
+        self.seed = seed
         self.network = Aggregator(preset.architecture, feed.dim, len(objective.columns)).to(feed.device)
         self.weights = np.ones(len(targets), np.float32)
         if isinstance(objective, Classes) and preset.balance_classes:
@@ -128,6 +137,7 @@ class Trainer:
         self.optimiser = torch.optim.AdamW(parameters, weight_decay=preset.weight_decay, fused=True)
 
     def standardise(self) -> None:
+        """Set the network's centre and gain of each feature from a sample of the training tiles."""
         rows = self.feed.sample(self.train, math.ceil(SCALING_TILES / len(self.train)), self.seed)
         passes = self.feed.passes(self.train, rows)
         tiles = torch.cat([vectors.flatten(0, 1) if mask is None else vectors[mask] for _, vectors, mask in passes])
@@ -142,7 +152,7 @@ class Trainer:
             return self.network(vectors, mask)
 
     def loss(self, outputs: Tensor, bags: NDArray) -> Tensor:
-        """The weighted sum over these bags."""
+        """The weighted sum of these bags' losses."""
         losses = self.objective.losses(outputs, self.feed.tensor(self.targets[bags].astype(np.float32)))
         return (losses * self.feed.tensor(self.weights[bags])).sum()
 
@@ -150,7 +160,7 @@ class Trainer:
         """Add the gradient of a batch's mean loss, a few bags at a time, and return their summed loss."""
         passes = self.feed.passes(bags, rows, 0 if self.preset.mask_padding else self.preset.bag_size)
         parts = ((self.forward(vectors, mask), bags[group]) for group, vectors, mask in passes)
-        if isinstance(self.objective, Survival):
+        if isinstance(self.objective, Survival):  # Cox's loss needs the whole batch at once
             outputs, members = zip(*parts, strict=True)
             parts = (part for part in [(torch.cat(outputs), np.concatenate(members))])
         total = torch.zeros((), device=self.feed.device)
@@ -161,6 +171,7 @@ class Trainer:
         return total
 
     def run_epoch(self, epoch: int) -> float:
+        """Train for one epoch, and return its mean loss."""
         feed, preset = self.feed, self.preset
         shuffled = np.random.default_rng([self.seed, epoch]).permutation(self.train)
         groups = batches(shuffled, preset, SMALLEST_COX_BATCH if isinstance(self.objective, Survival) else 1)
@@ -177,11 +188,13 @@ class Trainer:
                 total += self.backward(bags, rows)
                 self.optimiser.step()
                 self.optimiser.zero_grad()
-        if not math.isfinite(loss := total.item() / sum(map(len, groups))):
+        loss = total.item() / sum(map(len, groups))
+        if not math.isfinite(loss):
             raise InputError("Training diverged. Lower --learning-rate, and check the scale of the vectors and labels.")
         return loss
 
     def validate(self, bags: NDArray) -> dict[str, float]:
+        """The mean loss of some bags, and the metric that the preset stops on."""
         outputs = predict_outputs(self.network, self.feed, bags, self.preset)
         row = {"validation_loss": self.loss(self.feed.tensor(outputs), bags).item() / len(bags)}
         if (metric := self.preset.stop_on) != "loss":
@@ -212,14 +225,19 @@ def fit(
         for gpu in gpus:
             torch.cuda.set_rng_state(torch.Generator(gpu).manual_seed(seed).get_state(), gpu)
         trainer = Trainer(feed, np.asarray(targets), train, objective, preset, seed)
-        network, history = trainer.network, []
+        network = trainer.network
+        history = []
         best, best_epoch, best_state = math.inf, 0, None
         for epoch in range(preset.epochs):
-            row = {"train_loss": trainer.run_epoch(epoch), **(trainer.validate(validation) if len(validation) else {})}
+            row = {"train_loss": trainer.run_epoch(epoch)}
+            if len(validation):
+                row |= trainer.validate(validation)
             history.append({"epoch": epoch, **row})
             bar.set_postfix(row, refresh=False)
             bar.update()
-            cost = row.get(f"validation_{preset.stop_on}", math.nan) * (1 if preset.stop_on == "loss" else -1)
+            cost = row.get(f"validation_{preset.stop_on}", math.nan)
+            if preset.stop_on != "loss":  # a metric is maximised
+                cost = -cost
             if cost < best:
                 best, best_epoch = cost, epoch
                 best_state = {name: value.clone() for name, value in network.state_dict().items()}

@@ -14,12 +14,14 @@ from numpy.typing import NDArray
 
 # The middle is grey, so that tissue without evidence differs from glass.
 EVIDENCE = LinearSegmentedColormap.from_list("evidence", ["#08306b", "#4292c6", "#e6e6e6", "#ef6548", "#7f0000"])
-RASTER_PX, PANEL_INCHES, COLUMNS = 1200, 4.2, 4
+RASTER_PX = 1200
+PANEL_INCHES = 4.2
+COLUMNS = 4
 
 
 @dataclass(frozen=True)
 class ColourScale:
-    """Fixed, so that a colour means the same on every slide."""
+    """A map's colours and legend. They are fixed, so that a colour means the same on every slide."""
 
     colours: Colormap | str
     norm: Normalize
@@ -28,6 +30,7 @@ class ColourScale:
 
 
 def evidence_scale(against: str, towards: str, meaning: str) -> ColourScale:
+    """The scale from blue at -1 to red at +1, with a name for each end."""
     return ColourScale(EVIDENCE, Normalize(-1, 1), {-1: f"-1\n{against}", 0: "0\nnone", 1: f"+1\n{towards}"}, meaning)
 
 
@@ -41,6 +44,8 @@ ATTENTION = ColourScale(
 
 @dataclass(frozen=True)
 class Panel:
+    """One map: a value for each tile, whose top-left corner is its row of `xy`."""
+
     title: str
     xy: NDArray
     tile_um: float
@@ -58,7 +63,10 @@ class Strip:
 
 @dataclass(frozen=True)
 class Sheet:
-    """`box` is the (left, top, right, bottom) that every panel shows, and that the thumbnail covers."""
+    """The whole picture of one slide.
+
+    `box` is the (left, top, right, bottom) that every panel shows, and that the thumbnail covers.
+    """
 
     title: str
     box: Sequence[float]
@@ -81,11 +89,12 @@ def raster(panel: Panel, box: Sequence[float]) -> NDArray:
 
 
 def plain(text: str, width: int = 58) -> str:
-    """Wrapped, and with dollar signs that matplotlib will not read as mathematics."""
+    """Wrap a text, and escape its dollar signs so that matplotlib does not read it as mathematics."""
     return "\n".join(textwrap.fill(line, width) for line in text.split("\n")).replace("$", r"\$")
 
 
-def frame(axes: Axes, title: str, width_um: float) -> None:
+def label_axes(axes: Axes, title: str, width_um: float) -> None:
+    """Give a picture of the slide its title and scale bar, in place of ticks."""
     power = 10 ** math.floor(math.log10(width_um / 4))
     length = max(step * power for step in (1, 2, 5) if step * power <= width_um / 4)
     name = f"{length / 1000:g} mm" if length >= 1000 else f"{length:g} µm"
@@ -97,6 +106,7 @@ def frame(axes: Axes, title: str, width_um: float) -> None:
 
 
 def draw_maps(figure: SubFigure, sheet: Sheet, rows: int, columns: int) -> None:
+    """Draw the slide and its panels in a grid."""
     left, top, right, bottom = sheet.box
     extent = left, right, bottom, top
     first, *others = figure.subplots(rows, columns, squeeze=False).flat
@@ -105,12 +115,13 @@ def draw_maps(figure: SubFigure, sheet: Sheet, rows: int, columns: int) -> None:
         first.imshow(tissue, extent=extent, cmap="Greys", vmin=0, vmax=3)
     else:
         first.imshow(sheet.thumbnail, extent=extent)
-    frame(first, "Slide" if sheet.thumbnail is not None else "Tiles (the slide file is not at hand)", right - left)
+    label_axes(first, "Slide" if sheet.thumbnail is not None else "Tiles (the slide file is not at hand)", right - left)
     for axes, panel in zip(others, sheet.panels, strict=False):
-        scale, values = panel.scale, raster(panel, sheet.box)
+        scale = panel.scale
+        values = raster(panel, sheet.box)
         values = values.clip(min(scale.ticks), max(scale.ticks))
         image = axes.imshow(values, extent=extent, cmap=scale.colours, norm=scale.norm, interpolation="nearest")
-        frame(axes, panel.title, right - left)
+        label_axes(axes, panel.title, right - left)
         legend = figure.colorbar(image, cax=axes.inset_axes((0.12, -0.09, 0.76, 0.045)), orientation="horizontal")
         legend.set_ticks(list(scale.ticks), labels=[plain(text, 16) for text in scale.ticks.values()], fontsize=8)
         legend.set_label(plain(scale.meaning), fontsize=8)
@@ -119,6 +130,7 @@ def draw_maps(figure: SubFigure, sheet: Sheet, rows: int, columns: int) -> None:
 
 
 def draw(sheet: Sheet) -> Figure:
+    """Draw the sheet's maps, and its strips of tiles under them."""
     left, top, right, bottom = sheet.box
     rows = math.ceil((len(sheet.panels) + 1) / COLUMNS)
     columns = math.ceil((len(sheet.panels) + 1) / rows)

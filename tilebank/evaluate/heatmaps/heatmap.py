@@ -35,7 +35,8 @@ from tilebank.store.bank import Bank
 from tilebank.store.records import Grid, Outcome, Slide
 from tilebank.store.snapshot import Snapshot
 
-TILE_PX, THUMBNAIL_PX = 448, 1200
+TILE_PX = 448
+THUMBNAIL_PX = 1200
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class SlideMap:
         return [n for n, name in enumerate(self.subjects) if self.run.positive in (None, name)]
 
     def table(self) -> pl.DataFrame:
+        """A row for each tile: its position, evidence, own prediction and attention."""
         columns = {"x": self.xy[:, 0], "y": self.xy[:, 1]}
         columns |= zip((f"evidence_{name}" for name in self.subjects), self.saliency.evidence.T, strict=True)
         columns |= zip(self.run.objective.columns, self.saliency.alone.T, strict=True)
@@ -68,6 +70,7 @@ class SlideMap:
         return pl.DataFrame(columns)
 
     def panels(self) -> Iterator[Panel]:
+        """The maps of evidence, and that of attention if the network has any."""
         names, label = self.subjects, self.run.label
         source = ": ".join(dict.fromkeys([self.name, "+".join(self.run.models)]))
         title = f"{source}, fold {listing(self.folds, 10)}"
@@ -86,8 +89,10 @@ class SlideMap:
             yield Panel(f"{title}\nAttention", self.xy, self.tile_um, self.saliency.attention[:, 0], ATTENTION)
 
     def strips(self, reader: Any, top: int) -> Iterator[Strip]:
+        """For each class, the images of the `top` tiles that score highest alone."""
         for column in sorted(range(len(self.subjects)), key=lambda column: column not in self.shown):
-            scores, tiles = self.saliency.alone[:, column], []
+            scores = self.saliency.alone[:, column]
+            tiles = []
             for row in np.argsort(-scores, kind="stable")[:top]:
                 x, y = self.xy[row]
                 tiles.append((reader.tile(x, y, self.tile_um, TILE_PX), f"{scores[row]:.2f}\n{x:.0f}, {y:.0f}"))
@@ -125,6 +130,7 @@ def find_slide(snapshot: Snapshot, slide_id: str, cohort: "Cohorts | None") -> S
 
 
 def map_slide(snapshot: Snapshot, run: Run, name: str, slide: Slide, device: str | None, **features: Any) -> SlideMap:
+    """Explain a run's prediction for a slide, averaged over the folds that never trained on its patient."""
     everyone = Participants.of(snapshot, slide.cohort)
     own = everyone.slides.filter(patient_id=slide.patient_id)
     folds = sorted(set(run.folds) - set(trained_on(run, snapshot, own)["fold"]))
@@ -133,7 +139,8 @@ def map_slide(snapshot: Snapshot, run: Run, name: str, slide: Slide, device: str
     alone = replace(everyone, slides=own.filter(slide_id=slide.slide_id), dropped=everyone.dropped.clear())
     bags = Samples.of_bags(with_features(run, alone, **features)).bags()
     keys = {"cohort": slide.cohort, "slide_id": slide.slide_id, "grid": bags.pieces[0][0].grid}
-    bag, grid = bags[0], next(iter(snapshot.find(Grid, **keys, tiling=tilings.names_in(bags.tiling))), None)
+    bag = bags[0]
+    grid = next(iter(snapshot.find(Grid, **keys, tiling=tilings.names_in(bags.tiling))), None)
     if grid is None or grid.layout != "tiles":
         raise QueryError(f"The vectors of {slide.slide_id} have no positions to map. Use a model of placed tiles.")
     # Without a stated size, neighbours are taken to touch.
@@ -147,7 +154,8 @@ def slide_maps(
     snapshot: Snapshot, run: AnyRun | Iterable[AnyRun], slide: Slide, device: str | None = None, **features: Any
 ) -> list[SlideMap]:
     """A map for each run, named by as much of its path as tells the runs apart."""
-    opened = [Run.open(each) for each in (run if isinstance(run, Iterable) and not isinstance(run, str) else [run])]
+    runs = run if isinstance(run, Iterable) and not isinstance(run, str) else [run]
+    opened = [Run.open(each) for each in runs]
     unique = {each.path.resolve(): each for each in opened}
     if not unique:
         raise UsageError("Name at least one run.")
@@ -157,7 +165,7 @@ def slide_maps(
 
 
 def sheet(slide: Slide, maps: list[SlideMap], reader: Any = None, top: int = 8) -> Sheet:
-    """What `drawing.draw` draws. `reader` comes from `reopened`."""
+    """Put a slide's maps together for `drawing.draw`. `reader` comes from `reopened`."""
     title = f"Slide {slide.slide_id}, patient {slide.patient_id} ({slide.cohort})\n"
     title += "Drawn by folds that never trained on this patient. For research only."
     panels = [panel for each in maps for panel in each.panels()]
@@ -188,21 +196,23 @@ def heatmap(bank: Bank, options: HeatmapOptions) -> pl.DataFrame:
 
     Writes one picture, and for each run a table of tiles and GeoJSON for QuPath. Returns a row per file.
     """
-    snapshot, folder = version_to_read(bank, options.cohort), Path(options.out).expanduser()
+    snapshot = version_to_read(bank, options.cohort)
+    folder = Path(options.out).expanduser()
     if folder.is_file():
         raise InputError(f"{folder} is a file. Give a folder as --out.")
     record = find_slide(snapshot, options.slide, options.cohort)
-    stem = (
-        f"{record.cohort}-{options.slide}" if len(snapshot.find(Slide, slide_id=options.slide)) > 1 else options.slide
-    )
+    stem = options.slide
+    if len(snapshot.find(Slide, slide_id=options.slide)) > 1:
+        stem = f"{record.cohort}-{stem}"
     with reopened(snapshot, record, options.slide_file) as reader:
         if reader is None:
             log.info("Without the slide there is no thumbnail and there are no tile images. --slide-file gives it.")
         maps = slide_maps(
             snapshot, options.run, record, options.device, model=options.model, trust_model=options.trust_model
         )
-        figure, picture = draw(sheet(record, maps, reader, options.top)), io.BytesIO()
+        figure = draw(sheet(record, maps, reader, options.top))
         frame = QuPathFrame.of(reader) if reader else frame_without_file(record)
+    picture = io.BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         figure.savefig(picture, format="png")

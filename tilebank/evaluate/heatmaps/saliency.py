@@ -13,7 +13,10 @@ from tilebank.models.aggregators import Abmil, Aggregator
 
 @dataclass(frozen=True)
 class Saliency:
-    """Each has a column per class, or one for a number. All but `bag` have a row per tile."""
+    """What a network makes of a bag and of each of its tiles.
+
+    Each has a column per class, or one for a number. All but `bag` have a row per tile.
+    """
 
     bag: NDArray  # the prediction from all tiles
     alone: NDArray  # the prediction from a bag holding this tile alone
@@ -27,6 +30,7 @@ def best_other(values: NDArray) -> NDArray:
 
 
 def over_largest(values: NDArray, axis: int | None = None) -> NDArray:
+    """Divide values by the largest of them, or by the largest along `axis`."""
     return values / np.maximum(values.max(axis), np.finfo(values.dtype).tiny)
 
 
@@ -41,6 +45,7 @@ def class_evidence(alone: NDArray, importance: NDArray) -> NDArray:
 
 
 def explain(network: Aggregator, vectors: NDArray, device: torch.device) -> Saliency:
+    """Score a bag and each tile alone, and weigh the tiles by gradient times input."""
     network.to(device).eval().requires_grad_(False)
     tiles = torch.tensor(vectors, dtype=torch.float32, device=device, requires_grad=True)
 
@@ -70,5 +75,6 @@ def explain(network: Aggregator, vectors: NDArray, device: torch.device) -> Sali
 
 
 def average(folds: list[Saliency]) -> Saliency:
+    """The mean saliency of several folds."""
     parts = zip(*(vars(fold).values() for fold in folds), strict=True)
     return Saliency(*(None if part[0] is None else np.mean(part, 0) for part in parts))  # type: ignore[arg-type]

@@ -26,8 +26,11 @@ STRENGTHS = (
 # A fit ends when its next step promises to lower the mean loss by less than this, per logit.
 SEARCH_TOLERANCE, REFIT_TOLERANCE = 1e-6, 1e-8
 # In a small set one sample's side can decide the search, so the leading strengths are solved more closely.
-SMALL_SET, LEADERS, LEADER_TOLERANCE = 10_000, 3, 1e-10
-MAX_STEPS, MEMORY = 1000, 10
+SMALL_SET = 10_000
+LEADERS = 3
+LEADER_TOLERANCE = 1e-10
+MAX_STEPS = 1000
+MEMORY = 10  # the steps that L-BFGS remembers
 TINY_LOGIT = 1e-3
 # A matrix product with fewer columns than this waits for memory, so more fits ride along for free.
 COLUMNS = 24
@@ -45,7 +48,7 @@ class LogisticProbe(ClassifierMixin, BaseEstimator):
 
     def fit(self, x: Array, y: Array, groups: Array | None = None) -> Self:
         self.classes_, y = np.unique(y, return_inverse=True)
-        data = _Data(x, y)
+        data = _Problem(x, y)
         strengths = np.sort(np.array(list(self.strengths), float))
         start = np.zeros((1, *data.shape), np.float32)
         self.C_ = float(strengths[0])
@@ -73,8 +76,11 @@ class LogisticProbe(ClassifierMixin, BaseEstimator):
         return self.classes_[self.predict_proba(x).argmax(1)]
 
 
-class _Data:
-    """Centred vectors. Coefficients are (fits, logits, rank + 1): the covariance's eigenbasis, then the intercept."""
+class _Problem:
+    """The centred vectors and the targets that all fits share.
+
+    Coefficients are (fits, logits, rank + 1): the covariance's eigenbasis, then the intercept.
+    """
 
     def __init__(self, x: Array, y: Array) -> None:
         weights = _balanced(y, np.arange(len(y)))
@@ -116,7 +122,7 @@ def _balanced(y: Array, rows: Array) -> Array:
     return weights
 
 
-def _search(data: _Data, folds: list[tuple[Array, Array]], strengths: Array) -> tuple[Array, Array]:
+def _search(data: _Problem, folds: list[tuple[Array, Array]], strengths: Array) -> tuple[Array, Array]:
     """Balanced accuracy (folds x strengths), and for each strength the mean of its folds' coefficients."""
     weights = np.stack([_balanced(data.y, train) for train, _ in folds])
     sizes = np.array([len(train) for train, _ in folds])
@@ -134,7 +140,8 @@ def _search(data: _Data, folds: list[tuple[Array, Array]], strengths: Array) -> 
         return logits[-len(folds) :]
 
     together = -(-COLUMNS // (len(folds) * data.shape[0]))
-    last, logits = path[0].copy(), np.zeros((len(folds), *data.targets.shape), np.float32)
+    last = path[0].copy()
+    logits = np.zeros((len(folds), *data.targets.shape), np.float32)
     for wave in np.split(np.arange(len(strengths)), range(together, len(strengths), together)):
         # A fold starts only from its own last solution: another's has seen its held-out rows.
         logits = solve(wave, np.concatenate([last] * len(wave)), np.concatenate([logits] * len(wave)), SEARCH_TOLERANCE)
@@ -147,7 +154,7 @@ def _search(data: _Data, folds: list[tuple[Array, Array]], strengths: Array) -> 
 
 
 def _balanced_accuracy(y: Array, logits: Array) -> float:
-    """scikit-learn's checks its input for longer than a small fit takes."""
+    """The balanced accuracy of logits. scikit-learn's function checks its input for longer than a small fit takes."""
     sizes, hits = np.bincount(y), np.bincount(y, y == (logits[0] > 0 if len(logits) == 1 else logits.argmax(0)))
     return float(np.mean(hits[sizes > 0] / sizes[sizes > 0]))
 
@@ -168,7 +175,7 @@ def _dot(a: Array, b: Array) -> Array:
 
 
 def _direction(gradient: Array, hessian: Array, history: list[tuple[Array, Array, Array]]) -> Array:
-    """L-BFGS's two loops, around a diagonal guess at the Hessian."""
+    """The direction of the next step, by L-BFGS's two loops around a diagonal guess at the Hessian."""
     direction, shares = -gradient, []
     for step, change, scale in reversed(history):
         shares.append(scale * _dot(step, direction))
@@ -193,7 +200,7 @@ def _levelled(w: Array, z: Array, weights: Array) -> tuple[Array, Array]:
 
 
 def _minimise(
-    data: _Data, weights: Array, penalties: Array, start: Array, logits: Array, tolerance: float
+    data: _Problem, weights: Array, penalties: Array, start: Array, logits: Array, tolerance: float
 ) -> tuple[Array, Array]:
     """Minimise `weights . loss + penalty |w|² / 2` for each fit. Overwrites and returns `start` and its `logits`."""
     active = np.arange(len(start))

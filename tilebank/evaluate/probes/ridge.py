@@ -11,12 +11,16 @@ from sklearn.preprocessing import StandardScaler
 
 Array = NDArray[Any]
 
-COMPONENTS, GENES = 256, 50
+COMPONENTS = 256
+GENES = 50
 MIN_SHARE = 0.1  # of a section's spots in which a gene must be seen
 
 
 def ridge_pipeline(rows: int, width: int, genes: int) -> Pipeline:
-    """There is no intercept, as in HEST, so predictions lack each gene's mean. Pearson's r does not need it."""
+    """Build HEST's pipeline: scaling, PCA and ridge regression.
+
+    There is no intercept, as in HEST, so predictions lack each gene's mean. Pearson's r does not need it.
+    """
     components = min(COMPONENTS, rows, width)
     ridge = Ridge(100 / (components * genes), solver="lsqr", fit_intercept=False, max_iter=1000)
     return make_pipeline(StandardScaler(), PCA(components, random_state=1), ridge)
@@ -24,7 +28,8 @@ def ridge_pipeline(rows: int, width: int, genes: int) -> Pipeline:
 
 def variable_genes(expression: Array, rows: Array, sections: Array) -> Array:
     """The columns of highest variance among `rows`. Genes seen widely in each of those rows' sections come first."""
-    sums, squares, common = np.zeros(expression.shape[1]), np.zeros(expression.shape[1]), np.True_
+    sums, squares = np.zeros(expression.shape[1]), np.zeros(expression.shape[1])
+    common = np.True_
     for section in np.unique(sections[rows]):
         values = expression[rows[sections[rows] == section]]
         sums += values.sum(0, dtype=float)

@@ -17,12 +17,15 @@ Array = NDArray[Any]
 
 # The batches of this many fits fit in a processor's cache.
 RUNS_TOGETHER = 5
-MOMENTUM, BETA2, EPSILON, WEIGHT_DECAY = 0.9, 0.999, 1e-8, 0.01
+MOMENTUM = 0.9
+BETA2 = 0.999
+EPSILON = 1e-8
+WEIGHT_DECAY = 0.01
 
 
 @dataclass(frozen=True)
 class Fit:
-    """Row numbers. With `validation` rows the best epoch on them is kept; without, the last."""
+    """The row numbers and seed of one fit. With `validation` rows the best epoch on them is kept; without, the last."""
 
     train: Array
     validation: Array
@@ -66,13 +69,16 @@ class _BestEpoch:
     def __init__(self, vectors: torch.Tensor, y: Array, rows: Array, patience: int | None) -> None:
         self.x, self.y = vectors[rows.astype(np.int64)].float(), torch.tensor(y[rows], device=vectors.device)
         self.shares = torch.as_tensor(compute_sample_weight("balanced", y[rows]) / len(rows), dtype=torch.float32)
-        self.best, self.waited, self.patience = -1.0, 0, patience or np.inf
+        self.best = -1.0
+        self.waited = 0
+        self.patience = patience or np.inf
 
     @property
     def stopped(self) -> bool:
         return self.waited >= self.patience
 
     def offer(self, weights: torch.Tensor) -> None:
+        """Score an epoch's weights, and keep them if they are the best so far."""
         logits = weights @ self.x.T
         predicted = logits[0] > 0 if len(logits) == 1 else logits.max(0).indices
         score = float(self.shares @ (predicted == self.y).float().cpu())
@@ -84,10 +90,13 @@ class _BestEpoch:
 def _fit_together(
     vectors: torch.Tensor, y: Array, fits: Sequence[Fit], schedule: SgdSchedule, bar: Any
 ) -> torch.Tensor:
+    """Train several fits in step, by SGD with momentum or by AdamW, and return their weights."""
+
     def tensor(array: Array, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.as_tensor(array, dtype=dtype, device=vectors.device)
 
-    logits, width = 1 if y.max() == 1 else int(y.max()) + 1, vectors.shape[1]
+    logits = 1 if y.max() == 1 else int(y.max()) + 1
+    width = vectors.shape[1]
     starts, batches = zip(*(draw(fit, (logits, width), schedule) for fit in fits), strict=True)
     longest = min(schedule.batch_size, max(len(fit.train) for fit in fits))
     rows = np.stack([batch[:, :longest] for batch in batches], 1)
@@ -106,7 +115,8 @@ def _fit_together(
     weights = tensor(np.stack(starts))
     velocity, squares = torch.zeros_like(weights), torch.zeros_like(weights)
     batch = weights.new_empty(len(fits), longest, width)
-    stored, minus_one = torch.empty_like(batch[0], dtype=vectors.dtype), weights.new_full((len(fits), 1, longest), -1)
+    stored = torch.empty_like(batch[0], dtype=vectors.dtype)
+    minus_one = weights.new_full((len(fits), 1, longest), -1)
     for step, (chosen, rate, share) in enumerate(zip(tensor(rows, torch.int32), rates, shares, strict=True), 1):
         for part, indices in zip(batch, chosen, strict=True):
             if vectors.dtype == part.dtype:

@@ -26,6 +26,7 @@ class DamagedRunError(InputError):
 
     @classmethod
     def of(cls, path: Path, cause: str) -> "DamagedRunError":
+        """The error for one file, with its cause and the remedy that suits it."""
         remedy = "Restore it from a copy, or repeat the command that made the folder, which makes it again."
         if path.name == RECORD:
             remedy = "Restore it from a copy, or repeat the command that made the folder: `benchmark` mends it, and "
@@ -42,12 +43,15 @@ def content_hash(content: bytes) -> str:
 
 
 def is_hashed(record: Mapping[str, Any]) -> bool:
-    """Folders of tilebank 0.2.0 are not. Either key tells, so that damage to the name of one hides nothing."""
+    """Whether a run's record has hashes.
+
+    Those of 0.2.0 have none. Either key tells, so that damage to the name of one hides nothing.
+    """
     return "files" in record or "checksum" in record
 
 
 def _checksum(record: Mapping[str, Any]) -> str:
-    """Of the values, so that a copy with other line endings is still sound."""
+    """The hash of a record's values, not of its text, so that a copy with other line endings is still sound."""
     values = {key: value for key, value in record.items() if key != "checksum"}
     return content_hash(json.dumps(values, separators=(",", ":")).encode())
 
@@ -60,10 +64,12 @@ def write_record(folder: Path, record: Mapping[str, Any]) -> None:
 
 
 def read_record(folder: Path) -> RunRecord:
+    """Read and check a folder's `run.json`."""
     path = folder / RECORD
     try:
         record = json.loads(path.read_bytes())
-        newer, _ = record["format"] > FORMAT, record["kind"]
+        newer = record["format"] > FORMAT
+        _ = record["kind"]  # another program's run.json lacks it
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedRunError(
             f"{folder} is no run folder: it has no {RECORD}. Give the --out folder of a run, or restore that file."
@@ -109,7 +115,8 @@ def claim(out: str | os.PathLike[str], kind: str) -> tuple[Path, RunRecord | Non
     """The folder for a run, and the record of an earlier run of that kind in it. Anything else there is refused."""
     folder = Path(out).expanduser()
     if (folder / RECORD).exists():
-        if (record := read_record(folder))["kind"] != kind:
+        record = read_record(folder)
+        if record["kind"] != kind:
             raise OccupiedError(f"{folder} holds the results of `{record['kind']}`. Give another --out.")
         return folder, record
     if folder.exists() and (not folder.is_dir() or any(not p.name.startswith(".") for p in folder.iterdir())):

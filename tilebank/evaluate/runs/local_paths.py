@@ -1,4 +1,4 @@
-"""Run folders and reports are passed on, so they say nothing of where things lie on this machine."""
+"""Keeping local paths out of run folders and reports, which are passed on to others."""
 
 import os
 import re
@@ -29,7 +29,7 @@ def found_from(folder: Path, recorded: str) -> str:
 
 
 def last_part(location: str) -> str:
-    """What a report calls a store."""
+    """The name by which a report calls a store: its folder's name, or its whole URL."""
     return location if is_remote(location) else Path(location).name
 
 

@@ -23,16 +23,22 @@ from tilebank.store.maintain.forget import ids_ever
 from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot, marks
 
-USES = TRAINED, SCORED, NAMED = "trained on", "only scored", "only named"
+TRAINED = "trained on"
+SCORED = "only scored"
+NAMED = "only named"
+USES = (TRAINED, SCORED, NAMED)  # the gravest first
 COLUMNS = ("cohort", "patient_id", "slide_id", "fingerprint", "part", "task", "case", "reason")
-# By these a run is known whose record is lost.
-TELLING = {"train": {"splits.csv", "slides.csv"}, "probe": {"folds.csv", "metrics.csv"}, "study": {"study.toml"}}
+# The files by which each kind of run is recognised when its record is lost.
+MARKER_FILES = {"train": {"splits.csv", "slides.csv"}, "probe": {"folds.csv", "metrics.csv"}, "study": {"study.toml"}}
 HEATMAP_SUFFIXES = (".png", ".csv", ".geojson")
 
 
 @dataclass(frozen=True)
 class RunMention:
-    """A run folder. `use` is one of `USES`, and `files` are relative to `path`. A study's runs are listed apart."""
+    """A run folder that used or names a patient.
+
+    `use` is one of `USES`, and `files` are relative to `path`. A study's runs are listed apart.
+    """
 
     path: Path
     kind: str
@@ -46,10 +52,12 @@ class RunMention:
 
 
 class Withdrawn:
-    """Some patients of one cohort, and their slides. Of those who are forgotten, the keyed hashes still tell."""
+    """The withdrawn patients of one cohort, and their slides. Those already forgotten are known by keyed hashes."""
 
     def __init__(self, snapshot: Snapshot, cohort: str, patients: list[str]) -> None:
-        self.snapshot, self.cohort, self.patients = snapshot, cohort, set(patients)
+        self.snapshot = snapshot
+        self.cohort = cohort
+        self.patients = set(patients)
         self.origin = snapshot.origins[cohort]
         self.people = set(filter(None, map(person, patients)))
         theirs, others = set[tuple[str, str]](), set[tuple[str, str]]()
@@ -58,7 +66,8 @@ class Withdrawn:
             owned = named or self.is_anywhere(row.patient_id) or self.is_anywhere(row.slide_id)
             if row.slide_id:
                 (theirs if owned else others).add((row.cohort, row.slide_id))
-        self.all_slides, self.slides_of_others = theirs, {slide for _, slide in others - theirs}
+        self.all_slides = theirs
+        self.slides_of_others = {slide for _, slide in others - theirs}
         self.slides = {slide for name, slide in theirs if name == cohort}
         history = snapshot.history(Slide)
         keys = pl.DataFrame(history.select(["cohort", "slide_id"])).rows()
@@ -88,26 +97,28 @@ class Withdrawn:
         return self._owners[version]
 
 
-class Search:
-    """`found` has the runs below `places` that used or name the person, and `unread` what could not be looked into.
+class RunSearch:
+    """Searches the folders below `places` for runs that used or name a person.
 
+    `found` has those runs, and `unread` what could not be looked into.
     `withdrawn` is the person in each cohort that they are erased from.
     """
 
     def __init__(self, withdrawn: Sequence[Withdrawn], places: Iterable[Path]) -> None:
         self.found: list[RunMention] = []
         self.unread: list[Path] = []
-        runs, found = self._runs(places), dict[Path, RunMention]()
+        runs = self._runs(places)
+        found: dict[Path, RunMention] = {}
         uses_within: dict[Path, set[str]] = {}
         for path in sorted(runs, key=lambda path: -len(path.parts)):  # a study's runs before the study
             kind, record, files = runs[path]
-            readers = [_Reader(who, path, record, self.unread) for who in withdrawn]
-            uses = {use for reader in readers for use in reader.read(files)}
+            searches = [_FolderSearch(who, path, record, self.unread) for who in withdrawn]
+            uses = {use for search in searches for use in search.read(files)}
             if kind == "study":
                 uses |= uses_within.get(path, set())
             if uses:
-                naming = sorted({name for reader in readers for name in reader.naming})
-                certain = any(reader.certain for reader in readers)
+                naming = sorted({name for search in searches for name in search.naming})
+                certain = any(search.certain for search in searches)
                 found[path] = RunMention(path, kind, min(uses, key=USES.index), naming, certain)
                 for parent in path.parents:
                     uses_within.setdefault(parent, set()).update(uses)
@@ -137,27 +148,36 @@ class Search:
         self.unread.append(Path(error.filename))
 
     def _recognised(self, folder: Path, names: set[str]) -> tuple[str, RunRecord] | None:
+        """The kind and record of the run in a folder, or None if it holds none. A lost record is empty."""
         if RECORD in names:
             try:
                 record = folders.read_record(folder)
-                if record["kind"] in TELLING and isinstance(record["store"]["version"], int) and _cohorts_read(record):
+                if (
+                    record["kind"] in MARKER_FILES
+                    and isinstance(record["store"]["version"], int)
+                    and _cohorts_read(record)
+                ):
                     return record["kind"], record
             except (InputError, OSError, KeyError, TypeError, AttributeError):
                 pass  # it is damaged, or another program's
-        kind = next((kind for kind, telling in TELLING.items() if telling <= names), None)
+        kind = next((kind for kind, markers in MARKER_FILES.items() if markers <= names), None)
         if kind is None or (kind == "study" and not any(folder.glob("runs/*/*/*/" + RECORD))):
             return None
         self.unread.append(folder / RECORD)
         return kind, {}
 
 
-class _Reader:
+class _FolderSearch:
     """Looks through the files of one run folder. `naming` gets those that name the person."""
 
     def __init__(self, who: Withdrawn, folder: Path, record: RunRecord, unread: list[Path]) -> None:
-        self.who, self.folder, self.record, self.unread = who, folder, record, unread
+        self.who = who
+        self.folder = folder
+        self.record = record
+        self.unread = unread
         self.naming: set[str] = set()
-        snapshot, origins, store = who.snapshot, record.get("origins", {}), record.get("store", {})
+        snapshot = who.snapshot
+        origins, store = record.get("origins", {}), record.get("store", {})
         # A share or a pulled cohort keeps its origin, whatever it is called. 0.2.0 recorded only those trained on.
         self.cohorts = {name for name, origin in origins.items() if origin == who.origin}
         same_store = store.get("uuid") == snapshot.uuid
@@ -182,9 +202,14 @@ class _Reader:
         maps = [*self._heatmaps(files, bool(theirs)), *self._report_figures(files, theirs)]
         texts = [path for path in files if self._text_names(path, tables, theirs)]
         self.naming = {path.relative_to(self.folder).as_posix() for path in (*theirs, *maps, *texts)}
-        return uses | ({SCORED} if maps else set()) | ({NAMED} if texts else set())
+        if maps:
+            uses.add(SCORED)
+        if texts:
+            uses.add(NAMED)
+        return uses
 
     def _content(self, path: Path, most: int = -1) -> bytes:
+        """Read at most `most` bytes of a file, and note it if it cannot be read."""
         try:
             if not path.is_file():  # a pipe would never end
                 return b""
@@ -195,7 +220,7 @@ class _Reader:
             return b""
 
     def _table(self, path: Path) -> pl.DataFrame | None:
-        """The telling columns of a CSV file with ids. An export may have any name."""
+        """Read those of `COLUMNS` that a CSV file has, if it has ids. An export may have any name."""
         head = self._content(path, 4096).partition(b"\n")[0].decode("utf-8-sig", "replace")
         columns = [name for name in COLUMNS if name in head.strip().replace('"', "").split(",")]
         recorded = self.record.get("files", {}).get(path.name) if path.parent == self.folder else None
@@ -213,7 +238,7 @@ class _Reader:
             return None
 
     def _matching(self, table: pl.DataFrame, column: str) -> pl.Expr:
-        """Where a column holds one of the person's ids. A slide's file is theirs in any cohort."""
+        """The condition that a column holds one of the person's ids. A slide's file is theirs in any cohort."""
         if column not in table:
             return pl.lit(False)
         values = table[column].drop_nulls().unique().to_list()
@@ -242,6 +267,7 @@ class _Reader:
                     self.ids.add((cohort, patient))
 
     def _rows(self, table: pl.DataFrame) -> pl.DataFrame:
+        """The rows of a table that are about the person."""
         conditions = [self._theirs(table)]
         if "cohort" in table and "patient_id" in table:
             for cohort in {cohort for cohort, _ in self.ids}:
@@ -250,13 +276,18 @@ class _Reader:
         return table.filter(pl.any_horizontal(conditions))
 
     def _use(self, path: Path, rows: pl.DataFrame) -> str:
+        """The use that the person's rows in a table stand for."""
         if "part" in rows:  # stopping early on a patient is learning from them
             return TRAINED if (rows["part"] != "test").any() else SCORED
         return NAMED if "reason" in rows or path.name == "slides.csv" else SCORED
 
     def _heatmaps(self, files: list[Path], in_tables: bool) -> Iterator[Path]:
-        """`heatmap` writes SLIDE.png, SLIDE.RUN.csv and SLIDE.RUN.geojson, with COHORT- first where ids repeat."""
-        who, pictures = self.who, {path.with_suffix("") for path in files if path.suffix == ".png"}
+        """The files that `heatmap` wrote for the person's slides.
+
+        `heatmap` writes SLIDE.png, SLIDE.RUN.csv and SLIDE.RUN.geojson, with COHORT- first where ids repeat.
+        """
+        who = self.who
+        pictures = {path.with_suffix("") for path in files if path.suffix == ".png"}
 
         def is_slide(name: str) -> bool:
             return bool(self.cohorts) and (name in self.slides or who.has("slide_id", name))
@@ -286,7 +317,7 @@ class _Reader:
                     yield path
 
     def _report_figures(self, files: list[Path], theirs: dict[Path, pl.DataFrame]) -> Iterator[Path]:
-        """A report's heatmaps are named by the task and case of a row of its cases.csv."""
+        """A report's heatmaps of the person, which are named by the task and case of a row of its cases.csv."""
         for table, rows in theirs.items():
             if table.name == "cases.csv" and "task" in rows and "case" in rows:
                 for task, case in rows["task", "case"].drop_nulls().rows():
@@ -302,7 +333,8 @@ class _Reader:
             cases = path.parent / "report" / "tables" / "cases.csv"  # a caption gives no cohort, and this does
             captions = {f": patient {name} is " for _, name in self.ids}
             plain = html.unescape(page)
-            if any(text in plain for text in (cells | captions if cases in theirs or cases not in tables else cells)):
+            wanted = cells | captions if cases in theirs or cases not in tables else cells
+            if any(text in plain for text in wanted):
                 return True
             return self._in_prose(plain, map(html.unescape, re.findall("<li>([^<]*)", page)))
         if path == self.folder / RECORD:
@@ -313,7 +345,7 @@ class _Reader:
         return False
 
     def _in_prose(self, text: str, messages: Iterable[str]) -> bool:
-        """An id in SQL's quotes, or as a word of a message. There, a bare number is taken for a count."""
+        """Whether a text has their id in SQL's quotes, or a message as a word. A bare number is taken for a count."""
         words = {word.rstrip(".") for message in messages for word in re.split(r"[\s,:;()/']+", message)}
         if self.who.people and any(map(self.who.is_anywhere, [*words, *re.findall(r"'([^']{7,200})(?=')", text)])):
             return True
@@ -326,6 +358,7 @@ class _Reader:
 
 
 def _cohorts_read(record: RunRecord) -> set[str]:
+    """The cohorts that a run or study trained or tested on."""
     if record["kind"] == "study":
         tested = (name for cell in record["cells"] for name in cell["cohorts"])
         return set(split_names([*(task["cohort"] for task in record["tasks"]), *tested]))

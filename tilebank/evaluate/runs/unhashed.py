@@ -12,7 +12,7 @@ Tables = Callable[[str], pl.DataFrame]
 
 
 def files_of(record: RunRecord) -> list[str]:
-    """Those that a finished run has, and that later results rest on."""
+    """The files that a finished run has, and that later results rest on."""
     if record["kind"] == "probe":
         return ["summary.csv", "metrics.csv", "folds.csv", "predictions.csv" if "classes" in record else "genes.csv"]
     tables = [f"{name}.csv" for name in ("splits", "slides", "left_out", "predictions", "metrics", "summary")]
@@ -55,14 +55,16 @@ def looks_whole(name: str, content: bytes) -> bool:
 def has_its_rows(name: str, frame: pl.DataFrame, record: RunRecord, tables: Tables) -> bool:
     """Whether a table has as many rows as the record, or another of the run's `tables`, calls for."""
     try:
-        return (_of_probe if record["kind"] == "probe" else _of_training)(name, frame, record, tables)
+        if record["kind"] == "probe":
+            return _probe_has_rows(name, frame, record, tables)
+        return _training_has_rows(name, frame, record, tables)
     except pl.exceptions.PolarsError:  # it is some other table
         return False
     except KeyError:  # the record has nothing to count by
         return True
 
 
-def _of_training(name: str, frame: pl.DataFrame, record: RunRecord, tables: Tables) -> bool:
+def _training_has_rows(name: str, frame: pl.DataFrame, record: RunRecord, tables: Tables) -> bool:
     cohorts, folds = record["cohorts"], record["folds"]
     trained, *tested = cohorts.values()
     match name:
@@ -83,15 +85,15 @@ def _of_training(name: str, frame: pl.DataFrame, record: RunRecord, tables: Tabl
     if folds == 1:  # a supplied split tests only some of the training cohort
         whole = own.n_unique(["cohort", "patient_id"]) == len(tables("splits.csv").filter(part="test"))
     else:
-        whole = own["label"].len() == _bags(trained)
-    return whole and len(frame) - len(own) == folds * sum(map(_bags, tested))
+        whole = own["label"].len() == _bag_count(trained)
+    return whole and len(frame) - len(own) == folds * sum(map(_bag_count, tested))
 
 
-def _bags(cohort: RunRecord) -> int:
+def _bag_count(cohort: RunRecord) -> int:
     return cohort["slides" if cohort["per"] == "slide" else "patients"]
 
 
-def _of_probe(name: str, frame: pl.DataFrame, record: RunRecord, tables: Tables) -> bool:
+def _probe_has_rows(name: str, frame: pl.DataFrame, record: RunRecord, tables: Tables) -> bool:
     settings = record["settings"]
     fits = len(settings["models"]) * (1 + len(settings["shots"]))
     match name:

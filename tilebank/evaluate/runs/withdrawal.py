@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tilebank.errors import InputError, UsageError, count
 from tilebank.evaluate.options import ForgetOptions
-from tilebank.evaluate.runs.mentions import RunMention, Search, Withdrawn
+from tilebank.evaluate.runs.mentions import RunMention, RunSearch, Withdrawn
 from tilebank.names import as_list, as_paths, cohort_name, person
 from tilebank.options import takes
 from tilebank.store.bank import Bank
@@ -22,7 +22,8 @@ class RunsReceipt(erasure.Receipt):
     unread: list[Path] = field(default_factory=list)  # damaged or locked, so they may name the patient too
 
     def __str__(self) -> str:
-        lines, places = [super().__str__()], ", ".join(map(str, self.searched))
+        lines = [super().__str__()]
+        places = ", ".join(map(str, self.searched))
         if self.runs:
             lines.append(f"{count(len(self.runs), 'run folder')} in {places} used or named the patient.")
             lines[-1] += " Nothing there is deleted: remove them, or make them again."
@@ -51,26 +52,27 @@ def forget(bank: Bank, options: ForgetOptions) -> RunsReceipt | None:
         raise UsageError("--lift erases nothing, so there are no runs to list. Leave out --runs.")
     if absent := [place for place in places if not place.is_dir()]:
         raise InputError(f"{absent[0]} is no folder, so nothing was erased. Give --runs the one that holds your runs.")
-    search: Search | None = None
+    search: RunSearch | None = None
 
     def with_runs(receipt: erasure.Receipt) -> RunsReceipt:
         # The search is made once, for the plan: afterwards the store no longer knows whose a slide was.
         nonlocal search
         if not places:
             return RunsReceipt(**vars(receipt))
-        search = search or Search(_withdrawn(bank.snapshot, receipt), places)
+        search = search or RunSearch(_withdrawn(bank.snapshot, receipt), places)
         return RunsReceipt(**vars(receipt), searched=places, runs=search.found, unread=search.unread)
 
     def confirm(plan: erasure.Receipt) -> bool:
         return options.confirm(with_runs(plan))
 
-    cohort, patients = cohort_name(options.cohort), as_list(options.patient)
+    cohort = cohort_name(options.cohort)
+    patients = as_list(options.patient)
     receipt = erasure.forget(bank, cohort, patients, confirm, lift=options.lift)
     return with_runs(receipt) if receipt else None
 
 
 def _withdrawn(snapshot: Snapshot, receipt: erasure.Receipt) -> list[Withdrawn]:
-    """The patients in their cohort, and in the others those of them whose id is one person's."""
+    """Whom to search for: the patients in their cohort, and in other cohorts those whose id is one person's."""
     people = list(filter(person, receipt.patients))
     ids = {receipt.cohort: receipt.patients} | {name: [*people, *own] for name, own in receipt.elsewhere.items()}
     return [Withdrawn(snapshot, cohort, patients) for cohort, patients in ids.items()]

@@ -26,8 +26,9 @@ DEPTH = 4  # of the search for a marker. Any deeper, it would list millions of p
 
 
 def ingest_downloads(bank: Bank, study: Study, folder: Path, dry_run: bool, device: str | None) -> dict[str, str]:
-    """Ingest what is there. Returns the cause for each data set that failed."""
-    if not (folder := folder.expanduser()).is_dir():
+    """Ingest the study's data sets that lie in `folder`, and return the cause for each that failed."""
+    folder = folder.expanduser()
+    if not folder.is_dir():
         raise InputError(f"{folder} is no folder. Give --downloads the one that holds the data sets.")
     failures = {}
     for task in (task for task in study.task if task.download):
@@ -51,7 +52,10 @@ def ingest_downloads(bank: Bank, study: Study, folder: Path, dry_run: bool, devi
 
 
 def _glob(task: Task, pattern: str) -> str:
-    """The pattern with its values. Each `**` or `..` that follows a wildcard would walk the same folders again."""
+    """Fill a pattern with the task's values, and refuse one that is absolute or would search for too long.
+
+    Each `**` or `..` that follows a wildcard would walk the same folders again.
+    """
     pattern = task.filled(pattern)
     parts = Path(pattern).parts
     below_wildcard = dropwhile(lambda part: not set(part) & set("*?["), parts)
@@ -64,16 +68,18 @@ def _glob(task: Task, pattern: str) -> str:
 
 
 def _ingest(bank: Bank, task: Task, download: Download, root: Path, device: str | None) -> None:
+    """Ingest one data set from `root`, with its labels."""
+
     def matches(pattern: str) -> list[Path]:
         pattern = _glob(task, pattern)
-        if not (found := [root] if pattern == "." else sorted(root.glob(pattern))):
+        found = [root] if pattern == "." else sorted(root.glob(pattern))
+        if not found:
             raise InputError(f"There is no {pattern} in {root}. Complete the download from {download.source}.")
         return found
 
     paths = [matches(pattern)[0] for pattern in download.paths]  # a folder sorts before its archive
-    options: dict[str, Any] = {
-        name: task.values.get(str(value)[1:], value) for name, value in download.options.items()
-    }  # "$mpp"
+    # An option such as "$mpp" stands for that entry of the task's `values`.
+    options: dict[str, Any] = {name: task.values.get(str(value)[1:], value) for name, value in download.options.items()}
     options |= {name: matches(pattern)[0] for name, pattern in download.files.items()}
     models = [task.swap.get(name, name) for name in split_names(task.models)]
     options |= {"cohort": task.cohort, "models": models, "mean_token": task.mean_token, "device": device}
@@ -81,7 +87,8 @@ def _ingest(bank: Bank, task: Task, download: Download, root: Path, device: str 
 
     def table(**files: list[str]) -> pl.DataFrame:
         engine = SqlEngine(tables | {"files": pl.DataFrame(files)} if files else tables)
-        if (rows := engine.frame(task.filled(download.table))).is_empty():
+        rows = engine.frame(task.filled(download.table))
+        if rows.is_empty():
             raise InputError(f"The files in {listing(paths)} are not laid out as {download.source} gives them.")
         return _drawn(rows, **download.draw) if download.draw else rows
 
@@ -104,7 +111,7 @@ def _ingest(bank: Bank, task: Task, download: Download, root: Path, device: str 
 
 
 def _sheet(paths: list[Path], header: list[str]) -> pl.DataFrame:
-    """Every cell as text, with the name of its `file`."""
+    """Read a data set's sheets as one table of text, with the name of each row's `file`."""
     frames = []
     for path in paths:
         if header:
@@ -118,7 +125,8 @@ def _sheet(paths: list[Path], header: list[str]) -> pl.DataFrame:
 
 def _drawn(rows: pl.DataFrame, *, by: str, into: str, seed: int, shares: dict[str, Any]) -> pl.DataFrame:
     """eva's stratified draw: one generator shuffles each class in turn, and each part takes its share, rounded down."""
-    random, parts = np.random.default_rng(seed), list[str | None]([None] * len(rows))
+    random = np.random.default_rng(seed)
+    parts: list[str | None] = [None] * len(rows)
     for value in rows[by].unique().sort():
         members = random.permutation((rows[by] == value).arg_true().to_numpy())
         names = [name for name, share in shares.items() for _ in range(int(share * len(members)) or 1)]

@@ -42,20 +42,21 @@ def benchmark(bank: Bank, options: BenchmarkOptions) -> pl.DataFrame:
     it returns a row for each cell and its state instead. `models` replace the file's. `downloads` is a folder of public
     data sets, which are ingested first. The numbers do not depend on `shard`, `ray` or `workers`.
     """
-    downloads, device = options.downloads, options.device
     from tilebank.evaluate.study.downloads import ingest_downloads
     from tilebank.evaluate.study.planning import StudyPlanner
     from tilebank.parallel.shards import Shard
 
+    downloads, device = options.downloads, options.device
     spec, text = read_study(options.study, as_list(options.models))
-    part, folder = Shard.parse(options.shard), _claim(options.out)
+    shard = Shard.parse(options.shard)
+    folder = _claim(options.out)
     failures = {} if downloads is None else ingest_downloads(bank, spec, Path(downloads), options.dry_run, device)
     if downloads is not None and not (bank.started or failures or options.dry_run):
         raise InputError(f"None of the study's data sets is in {downloads}. Give the folder that holds them.")
     location = f"{bank.folder.root}@{bank.refresh().version}"
     plan = StudyPlanner(spec, (Bank(location) if bank.started else bank).snapshot, folder)
     plan.check(may_be_empty=options.dry_run and downloads is not None)
-    mine = [cell for cell in plan.cells if cell.name in part]
+    mine = [cell for cell in plan.cells if cell.name in shard]
     left = _unfinished(mine, folder)
     _announce(plan, mine, left)
     if options.dry_run:
@@ -71,13 +72,13 @@ def benchmark(bank: Bank, options: BenchmarkOptions) -> pl.DataFrame:
 
     result = _states(mine, [cell for cell in left if not cell.finished(folder)])
     finished = [cell.finished(folder) for cell in plan.cells]
-    if all(finished) or (part.count == 1 and any(finished)):
+    if all(finished) or (shard.count == 1 and any(finished)):
         from tilebank.evaluate.report.build import write_report
 
         try:
             result = write_report(folder, bank).public()
         except DamagedRunError as error:
-            if part.count == 1:
+            if shard.count == 1:
                 raise
             log.warning(f"{error.finding} The shard that has this run makes it again, and then writes the report.")
     elif not failures:
@@ -116,19 +117,21 @@ def _keep_copy(study: Study, text: str, source: Path, folder: Path) -> None:
 def _run(
     plan: "StudyPlanner", left: list[Cell], make: Any, device: str | None, workers: int | None, ray: str | None
 ) -> dict[str, str]:
-    """Those that want a GPU go first. Returns the cause for each cell that failed."""
-    failures, said = {}, set(plan.notes)
+    """Run the cells, first those that want a GPU, and return the cause for each that failed."""
+    failures = {}
+    warned = set(plan.notes)
     with progress(total=len(left), unit="run") as bar:
         for gpus in True, False:
-            if not (cells := [cell for cell in left if (cell.wants_gpu and device != "cpu") == gpus]):
+            cells = [cell for cell in left if (cell.wants_gpu and device != "cpu") == gpus]
+            if not cells:
                 continue
             fitting = len(cells) if ray or workers else available_memory() // max(cell.memory for cell in cells)
             most = max(1, min(len(cells), fitting))
-            with Cluster(make, workers=workers, gpus=gpus, ray=ray, cores=plan.study.threads, most=most) as team:
-                for cell, result in team.run(cells):
+            with Cluster(make, workers=workers, gpus=gpus, ray=ray, cores=plan.study.threads, most=most) as cluster:
+                for cell, result in cluster.run(cells):
                     cause, warnings = (f"Its worker {result}.", []) if isinstance(result, WorkerLost) else result
-                    for warning in sorted({f"{cell.task}: {warning}" for warning in warnings} - said):
-                        said.add(warning)
+                    for warning in sorted({f"{cell.task}: {warning}" for warning in warnings} - warned):
+                        warned.add(warning)
                         log.warning(warning)
                     if cause:
                         failures[cell.name] = cause
@@ -154,7 +157,10 @@ def _claim(out: PathLike) -> Path:
 
 
 def _announce(plan: "StudyPlanner", cells: list[Cell], left: list[Cell]) -> None:
-    rows, by_task, to_do = [], defaultdict(list), Counter(cell.task for cell in left)
+    """Log the plan: each task's runs, what is left out, and the notes."""
+    rows = []
+    by_task = defaultdict(list)
+    to_do = Counter(cell.task for cell in left)
     for cell in cells:
         by_task[cell.task].append(cell)
     for task in plan.study.task:
@@ -174,6 +180,7 @@ def _announce(plan: "StudyPlanner", cells: list[Cell], left: list[Cell]) -> None
 
 
 def _states(cells: list[Cell], left: list[Cell]) -> pl.DataFrame:
+    """A row for each cell, saying whether it is done."""
     to_do = {cell.folder for cell in left}
     rows = [(c.task, c.stored, c.method, c.patients, "to do" if c.folder in to_do else "done", c.folder) for c in cells]
     schema = {"task": str, "model": str, "method": str, "patients": int, "state": str, "folder": str}
@@ -181,6 +188,7 @@ def _states(cells: list[Cell], left: list[Cell]) -> pl.DataFrame:
 
 
 def _record(plan: "StudyPlanner") -> dict[str, Any]:
+    """The content of the study's `run.json`."""
     study, snapshot = plan.study, plan.snapshot
     averages = study.averages and [list(map(stored_name, members)) for members in study.averages]
     cohorts = split_names(name for task in study.task for name in (task.cohort, *task.test))

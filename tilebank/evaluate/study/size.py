@@ -17,7 +17,7 @@ from tilebank.evaluate.study.task import Task
 
 @dataclass
 class StudySize:
-    """What the tasks come to. A run counts once for each test cohort, and a fit is one fold of one seed."""
+    """The runs and fits of a study's tasks. A run counts once for each test cohort; a fit is one fold of one seed."""
 
     runs: int = 0
     fits: int = 0
@@ -36,7 +36,8 @@ class StudySize:
         scored = len(set(task.models)) * (2 if task.mean_token else 1) * max(1, len(task.test))
         commands = [command for command, _ in task.methods]
         trainings = scored * commands.count("train") * (1 + len(set(task.patients)))
-        probes, shots = scored * commands.count("probe"), task.probe.get("shots")
+        probes = scored * commands.count("probe")
+        shots = task.probe.get("shots")
         repeats = _number(task.probe, "seeds") * (1 + (len(shots) if isinstance(shots, list) else 0))
         self.runs += trainings + probes
         self.fits += (trainings + probes * repeats) * max(1, task.folds)

@@ -62,6 +62,8 @@ class Facts:
 
 @dataclass(frozen=True, kw_only=True)
 class Study:
+    """A study file, with each field named as its key."""
+
     title: str = "Study"
     task: list[Task]
     averages: list[list[str]] | None = None
@@ -71,7 +73,7 @@ class Study:
 
 
 def stored_name(spec: str) -> str:
-    """`NAME=ENCODER` is stored as NAME."""
+    """The name under which a model is stored: NAME for `NAME=ENCODER`."""
     return "+".join(model_name(part.partition("=")[0]) for part in split_names(spec))
 
 
@@ -84,7 +86,7 @@ def example(name: str) -> str:
 
 
 def read_study(source: str | os.PathLike[str], models: list[str]) -> tuple[Study, str]:
-    """A file or an example, and its text. `models`, if any, replace those that it names."""
+    """Read and check a study file or an example, and return it with its text. `models`, if any, replace its own."""
     path = Path(source).expanduser()
     try:
         if path.is_file():
@@ -96,24 +98,26 @@ def read_study(source: str | os.PathLike[str], models: list[str]) -> tuple[Study
         raise InputError(f"{source} is not TOML in UTF-8 ({error}). Correct it.") from None
     own = {name: data.pop(name) for name in _types(Study) if name in data}
     require_types(_types(Task) | _types(Study), data, str(source))
-    if not _fits(tables := own.pop("task", []), list[dict[str, Any]]) or not tables:
+    tables = own.pop("task", [])
+    if not _fits(tables, list[dict[str, Any]]) or not tables:
         raise InputError(f"{source} has no task. Add one under [[task]], with two brackets.")
     limits.require(len(tables), limits.MAX_TASKS, "tasks")
     read: dict[str, dict[str, Any]] = {}
-    tasks, taken, size = [], set(), StudySize()
+    tasks = []
+    taken = set()
+    size = StudySize()
     for table in tables:
         name = str(table.get("name", table.get("label", data.get("label", "task"))))
         if identifier(name) in taken:
             raise InputError(f"Two tasks are named {name!r}. Give each a `name` of its own.")
         taken.add(identifier(name))
-        if (base := table.pop("base", None)) is not None and str(base) not in read:
+        base = table.pop("base", None)
+        if base is not None and str(base) not in read:
             raise InputError(f"Task {name!r} is based on {base!r}, which is no earlier task. Correct its `base`.")
         earlier = read[str(base)] if base is not None else data
-        merged = {k: earlier.get(k, {}) | v for k, v in table.items() if k in ("train", "probe", "values", "swap")
-                  if isinstance(v, dict)}  # fmt: skip
-        if "train" in merged and (chosen := STATUS_OPTIONS & table["train"].keys()):  # it replaces an inherited one
-            merged["train"] = {k: v for k, v in merged["train"].items() if k not in STATUS_OPTIONS - chosen}
-        read[name] = earlier | table | merged | {"name": name} | ({"models": models} if models else {})
+        read[name] = _inherit(earlier, table) | {"name": name}
+        if models:
+            read[name]["models"] = models
         tasks.append(_with_files_found(build(Task, read[name], f"Task {name!r}"), path.parent))
         size.add(tasks[-1])
     size.require_few_runs()
@@ -137,6 +141,18 @@ def read_study(source: str | os.PathLike[str], models: list[str]) -> tuple[Study
     if not 1 <= study.threads <= 1024:
         raise InputError(f"`threads` cannot be {study.threads}. Give a number from 1 to 1,024.")
     return study, text
+
+
+def _inherit(earlier: dict[str, Any], table: dict[str, Any]) -> dict[str, Any]:
+    """A task's table over the one that it inherits from. Its tables of options are merged key by key."""
+    merged = {
+        key: earlier.get(key, {}) | value
+        for key, value in table.items()
+        if key in ("train", "probe", "values", "swap") and isinstance(value, dict)
+    }
+    if "train" in merged and (chosen := STATUS_OPTIONS & table["train"].keys()):  # it replaces an inherited one
+        merged["train"] = {key: value for key, value in merged["train"].items() if key not in STATUS_OPTIONS - chosen}
+    return earlier | table | merged
 
 
 def _with_files_found(task: Task, folder: Path) -> Task:
@@ -163,6 +179,7 @@ def _check_download(task: Task, where: str) -> None:
 
 
 def build(kind: type[T], table: Mapping[str, Any], where: str) -> T:
+    """Make a dataclass from a TOML table, after checking its keys and types. `where` names the table in errors."""
     require_types(_types(kind), table, where)
     for each in fields(kind):  # type: ignore[arg-type]
         if each.default is MISSING and each.default_factory is MISSING and each.name not in table:
@@ -175,6 +192,7 @@ def _types(kind: Any) -> dict[str, Any]:
 
 
 def require_types(types: dict[str, Any], table: Mapping[str, Any], where: str) -> None:
+    """Refuse a table with an unknown key, or a value of the wrong type."""
     require_known(table, types, where, "key")
     for key, value in table.items():
         if not _fits(value, types[key]):
@@ -183,6 +201,7 @@ def require_types(types: dict[str, Any], table: Mapping[str, Any], where: str) -
 
 
 def _fits(value: Any, kind: Any) -> bool:
+    """Whether a TOML value has the type `kind`."""
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is UnionType:
         return any(_fits(value, each) for each in arguments)
