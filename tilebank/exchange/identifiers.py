@@ -11,11 +11,15 @@ from tilebank.query.cohort import Cohort
 from tilebank.query.labels.catalog import SLIDE
 
 # The fewer the patients, the likelier that findings differ for all of them, and the more the values' form must tell.
-ENOUGH_FOR_ANY_TEXT, ENOUGH_FOR_LONG_TEXT, ENOUGH_FOR_NAMES_AND_CODES = 12, 6, 3
+ENOUGH_FOR_ANY_TEXT = 12
+ENOUGH_FOR_LONG_TEXT = 6
+ENOUGH_FOR_NAMES_AND_CODES = 3
 # More different days than this are not the dates of a few batches.
 MAX_BATCH_DATES = 50
 
-_DAY, _MONTH, _YEAR = r"(0?[1-9]|[12]\d|3[01])", r"(0?[1-9]|1[0-2])", r"(19|20)\d\d"
+_DAY = r"(0?[1-9]|[12]\d|3[01])"
+_MONTH = r"(0?[1-9]|1[0-2])"
+_YEAR = r"(19|20)\d\d"
 _NAMED_MONTH = r"(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])\pL*\.?"
 _DATE = "|".join(
     [
@@ -50,12 +54,12 @@ _MEASUREMENT_NAME = re.compile(
 )
 
 
-def refuse_identifiers(chosen: Cohort, cargo: TransferPlan) -> None:
+def refuse_identifiers(chosen: Cohort, plan: TransferPlan) -> None:
     """Refuse a label that holds a real id, such as a patch's file name, or that is an identifier of its own."""
     shared, others = (pl.concat([f["patient_id"], f["slide_id"]]) for f in (chosen.ids, chosen.catalog.all_slides))
     ids = pl.concat([shared, others.filter(others.str.contains(r"\d"))]).unique()  # a relative's, or a control's
     telling = ids.filter(ids.str.len_chars() >= SHORTEST_TELLING_ID).to_list()
-    for name, (sent, evidence) in (_loaded(chosen, cargo) | _of_tiles(cargo)).items():
+    for name, (sent, evidence) in (_loaded(chosen, plan) | _of_tiles(plan)).items():
         found = [value for value in sent if person(value) and not re.fullmatch(UUID, value, re.IGNORECASE)]
         if telling:
             found += sent.filter(sent.str.contains_any(telling, ascii_case_insensitive=True)).to_list()
@@ -70,7 +74,8 @@ def refuse_identifiers(chosen: Cohort, cargo: TransferPlan) -> None:
 
 def identifier_kind(name: str, rows: pl.DataFrame) -> str | None:
     """What makes a label an identifier, if it is one. `rows` has each `patient` with each of their `value`s."""
-    everyone, rows = rows["patient"].n_unique(), rows.drop_nulls("value").unique()
+    everyone = rows["patient"].n_unique()
+    rows = rows.drop_nulls("value").unique()
     values = rows["value"].str.strip_chars()
     if values.is_empty():
         return None
@@ -108,11 +113,12 @@ def identifier_kind(name: str, rows: pl.DataFrame) -> str | None:
     return "a text of its own for every patient" if names or long_text or mostly(_SHORT_CODE) else None
 
 
-def _loaded(chosen: Cohort, cargo: TransferPlan) -> dict[str, tuple[pl.Series, pl.DataFrame]]:
+def _loaded(chosen: Cohort, plan: TransferPlan) -> dict[str, tuple[pl.Series, pl.DataFrame]]:
     """For each label of patients or slides, the values that would go, and all that its cohorts have of it."""
-    found, catalog = {}, chosen.catalog
+    found = {}
+    catalog = chosen.catalog
     for level in ("patient", "slide"):
-        parts = [part for (_, at), part in cargo.labels.items() if at == level]
+        parts = [part for (_, at), part in plan.labels.items() if at == level]
         if not (names := sorted({name for names, _ in parts for name in names})):
             continue
         rows = catalog.text(level, names)
@@ -125,12 +131,12 @@ def _loaded(chosen: Cohort, cargo: TransferPlan) -> dict[str, tuple[pl.Series, p
     return found
 
 
-def _of_tiles(cargo: TransferPlan) -> dict[str, tuple[pl.Series, pl.DataFrame]]:
-    """The same for the tile columns that hold text."""
+def _of_tiles(plan: TransferPlan) -> dict[str, tuple[pl.Series, pl.DataFrame]]:
+    """For each tile column that holds text, the values that would go, and each patient's values."""
     parts: dict[str, list[pl.DataFrame]] = {}
-    for side in cargo.sides:
-        table = pl.DataFrame(cargo.source.read_side(side).select(cargo.tile_columns.keys() & side.columns))
-        patient = pl.lit(cargo.slides[side.key[:2]].patient_id)
+    for group in plan.column_groups:
+        table = pl.DataFrame(plan.source.read_side(group).select(plan.tile_columns.keys() & group.columns))
+        patient = pl.lit(plan.slides[group.key[:2]].patient_id)
         for column in table.select(pl.col(pl.String)).iter_columns():
             values = column.drop_nulls().unique().to_frame("value")
             parts.setdefault(column.name, []).append(values.with_columns(patient=patient))

@@ -31,7 +31,10 @@ NOT_DERIVED = "These derived labels stay behind, as a name or a column that they
 
 
 class Merge:
-    """`cohorts` and `names` map the source's cohorts and labels to ours."""
+    """Decides which of the source's patients and labels a pull takes, and notes what it leaves.
+
+    `cohorts` and `names` map the source's cohorts and labels to ours.
+    """
 
     def __init__(
         self,
@@ -41,8 +44,12 @@ class Merge:
         names: Mapping[str, str],
         prefer_theirs: bool,
     ) -> None:
-        self.ours, self.theirs, self.cohorts, self.names = ours, theirs, cohorts, names
-        self.prefer_theirs, self.own_copy = prefer_theirs, ours.is_copy_of(theirs)
+        self.ours = ours
+        self.theirs = theirs
+        self.cohorts = cohorts
+        self.names = names
+        self.prefer_theirs = prefer_theirs
+        self.own_copy = ours.is_copy_of(theirs)
         self.home = {old for old in cohorts if ours.is_home(theirs.origins[old]) and not self.own_copy}
         self.columns = theirs.find(Column, cohort=cohorts.keys())
         self.owners: dict[str, dict[str, str]] = defaultdict(dict)  # the patients of slides that are still to come
@@ -87,7 +94,8 @@ class Merge:
         here = {column.key: column for column in self.ours.find(Column)}
         roles = {column.name: column.level for column in here.values()} | dict.fromkeys(self.ours.models, "model")
         filled = {key[0] for key in slides}
-        wanted, barred = {}, set()
+        wanted = {}
+        barred = set()
         for column in (column for column in self.columns if column.expression):
             placed = replace(column, cohort=self.cohorts[column.cohort], name=self.names[column.name])
             held = here.get(placed.key)
@@ -108,6 +116,7 @@ class Merge:
         return [placed for key, placed in wanted.items() if key not in barred]
 
     def _leave(self, reason: str, what: str) -> None:
+        """Note that something is not taken, under its reason."""
         self._left[reason][what] = None
 
     def _ever(self, snapshot: Snapshot, kind: type[Record], key: tuple[str, ...]) -> list[Any]:
@@ -122,7 +131,8 @@ class Merge:
         self, what: str, ours: Any, theirs: Any, ours_ever: Collection[Any], theirs_ever: Collection[Any]
     ) -> bool:
         """Whether the source's value replaces ours, which differs. None is no value."""
-        they_moved_on, we_moved_on = ours in theirs_ever, theirs in ours_ever
+        they_moved_on = ours in theirs_ever
+        we_moved_on = theirs in ours_ever
         if theirs is not None and not we_moved_on and (ours is None or they_moved_on):
             return True
         if theirs is None and not they_moved_on:  # it is only new here
@@ -130,13 +140,18 @@ class Merge:
         newer_here = we_moved_on and not they_moved_on
         if self.prefer_theirs and not newer_here:
             return True
-        reason = NEWER_HERE if newer_here else CLEARED if theirs is None else BOTH_CHANGED
+        if newer_here:
+            reason = NEWER_HERE
+        elif theirs is None:
+            reason = CLEARED
+        else:
+            reason = BOTH_CHANGED
         here, there = ("nothing" if value is None else repr(value) for value in (ours, theirs))
         self._leave(reason, f"{what} ({here} here, {there} there)")
         return False
 
     def _slide(self, key: SlideKey, held: Slide, given: Slide) -> Slide:
-        """A slide that both copies have keeps its path here, and gets the later of the two patients."""
+        """A slide that both copies have, as it is to be stored: with its path here, and the later of two patients."""
         given = replace(given, path=None, details={})
         if held.patient_id == given.patient_id or (held.patient_guessed and not given.patient_guessed):
             return given
@@ -147,7 +162,7 @@ class Merge:
         return replace(given, patient_id=held.patient_id, patient_guessed=held.patient_guessed, tokens=held.tokens)
 
     def _allowed(self, cohort: str, records: list[Any]) -> list[Any]:
-        """Without the rows of patients who are forgotten here."""
+        """The source's label records, less those of patients who are forgotten here."""
         origin = self.theirs.origins[cohort]
         allowed = [
             record
@@ -217,11 +232,13 @@ class Merge:
             changed.add("cohort")
         if not self.own_copy:
             changed.add("path")
-        sql, origin = column.expression or "", self.theirs.origins[column.cohort]
+        sql = column.expression or ""
+        origin = self.theirs.origins[column.cohort]
         clean = without_forgotten(self.ours, sql, [origin]) == sql
         return clean and not self.theirs.is_share and changed.isdisjoint(inputs(column))
 
     def _takes_definition(self, column: Column, placed: Column, held: Column | None) -> bool:
+        """Whether the source's SQL for a derived label replaces ours."""
         ours = {each.expression for each in self._ever(self.ours, Column, placed.key)} - {None}
         theirs = {each.expression for each in self._ever(self.theirs, Column, column.key)} - {None}
         what = f"the derived label {'/'.join(placed.key)}"

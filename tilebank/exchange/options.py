@@ -19,6 +19,7 @@ ON_CLASH = Choice("Where the stores' vectors, or two copies' labels, differ.", a
 
 
 def decline(plan: object) -> bool:
+    """Refuse any plan. This is the default for `confirm`."""
     return False
 
 

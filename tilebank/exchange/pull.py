@@ -10,7 +10,7 @@ from tilebank.errors import InputError, StoreError, UsageError, count, listing
 from tilebank.exchange import withdrawing
 from tilebank.exchange.merging import Merge
 from tilebank.exchange.options import PullOptions
-from tilebank.exchange.transfer import Moved, Transfer, TransferPlan, travelling
+from tilebank.exchange.transfer import Moved, Transfer, TransferPlan, for_transfer
 from tilebank.names import RESERVED, cohort_names, identifier, split_names
 from tilebank.options import takes
 from tilebank.output.progress import log, size
@@ -50,7 +50,9 @@ class Pulled:
 
 @dataclass(frozen=True)
 class _Offer:
-    cargo: TransferPlan
+    """What a pull is about to take, and what it leaves out."""
+
+    plan: TransferPlan
     forgotten: int  # slides
     notes: list[str]
 
@@ -64,34 +66,35 @@ def pull(bank: Bank, options: PullOptions) -> Pulled:
     """
     bank.require_writable()
     other = Bank(options.source)
-    theirs, ours = other.snapshot, bank.refresh()
+    theirs = other.snapshot
+    ours = bank.refresh()
     if theirs.is_share and leftovers(other):
         _purge_share(other)
     if not bank.started:
         _offer(theirs, ours, options)  # a mistyped option leaves no empty store
     with bank.run("pull"):
         # First, so that no clash or mistyped option can hold a withdrawal up.
-        news = withdrawing.news(ours, theirs)
+        unheard = withdrawing.unheard_erasures(ours, theirs)
         receipts = [
             _withdraw(bank, name, ids, options.confirm) for name, ids in withdrawing.withdrawn(ours, theirs).items()
         ]
-        bank.commit(lambda latest: withdrawing.catch_up(latest, theirs, news), "pull")
+        bank.commit(lambda latest: withdrawing.catch_up(latest, theirs, unheard), "pull")
         offer = _offer(theirs, bank.snapshot, options)
-        transfer = Transfer(offer.cargo, bank, cast(Existing, options.on_clash))
+        transfer = Transfer(offer.plan, bank, cast(Existing, options.on_clash))
         moved = transfer.run()
         notes = [
             *offer.notes,
             *transfer.notes,
-            *withdrawing.inherit(bank, theirs, offer.cargo.origins, not options.cohort),
+            *withdrawing.inherit(bank, theirs, offer.plan.origins, not options.cohort),
         ]
         publish(bank)
     for note in notes:
         log.warning(note)
-    return Pulled(moved, len(offer.cargo.slides), offer.forgotten, receipts, notes)
+    return Pulled(moved, len(offer.plan.slides), offer.forgotten, receipts, notes)
 
 
 def _purge_share(share: Bank) -> None:
-    """An update that was unpacked over an older copy has left what it withdrew."""
+    """Delete what a share has withdrawn, and still holds because an update was unpacked over an older copy."""
     try:
         purge(share)
         log.warning(f"Deleted from {share.location} what its updates had removed, and an older copy had left there.")
@@ -100,6 +103,7 @@ def _purge_share(share: Bank) -> None:
 
 
 def _withdraw(bank: Bank, cohort: str, ids: dict[str, set[str]], confirm: Callable[[Receipt], bool]) -> Receipt:
+    """Erase what the source has withdrawn from one cohort, or refuse the pull unless `confirm` agrees."""
     receipt = erase(bank, cohort, sorted(ids["patient_id"]), sorted(ids["slide_id"]), confirm)
     if receipt is None:
         raise StoreError(
@@ -112,10 +116,14 @@ def _withdraw(bank: Bank, cohort: str, ids: dict[str, set[str]], confirm: Callab
 
 def _offer(theirs: Snapshot, ours: Snapshot, options: PullOptions) -> _Offer:
     """What to pull under which names, and what is left out."""
-    cohort, model, rename = options.cohort, options.model, options.rename or {}
+    cohort = options.cohort
+    model = options.model
+    rename = options.rename or {}
     on_clash = cast(Existing, options.on_clash)
     if not theirs.origins:  # withdrawals have emptied it
-        cohort, model, rename = None, None, {}
+        cohort = None
+        model = None
+        rename = {}
     own_copy = ours.is_copy_of(theirs)
     filled = {*theirs.table(Slide)["cohort"], *(theirs.table(Column)["cohort"] if own_copy else ())}
     chosen = cohort_names(cohort) if cohort else sorted(filled)
@@ -147,7 +155,7 @@ def _offer(theirs: Snapshot, ours: Snapshot, options: PullOptions) -> _Offer:
     origins = {new: theirs.origins[old] for old, new in cohorts.items()}
     encoded = {vectors.key[:2] for vectors in theirs.find(Vectors, cohort=chosen, model=models.keys())}
     offered = {
-        slide.key: slide if own_copy else travelling(theirs, slide)
+        slide.key: slide if own_copy else for_transfer(theirs, slide)
         for slide in theirs.find(Slide, cohort=chosen)
         if slide.key in encoded
     }
@@ -155,14 +163,24 @@ def _offer(theirs: Snapshot, ours: Snapshot, options: PullOptions) -> _Offer:
     merge = Merge(ours, theirs, cohorts, labels, prefer_theirs=on_clash == "replace")
     slides = merge.slides(kept)
     tile_columns = {c.name: labels[c.name] for c in columns if c.level == "tile"}
-    values, derived = merge.labels(slides), merge.derived_labels(slides)
-    cargo = TransferPlan(
-        theirs, slides, models, tile_columns, origins, values, dict(rename), derived, merge.owners, own_copy
+    values = merge.labels(slides)
+    derived = merge.derived_labels(slides)
+    plan = TransferPlan(
+        theirs,
+        slides,
+        models=models,
+        tile_columns=tile_columns,
+        origins=origins,
+        labels=values,
+        tilings=dict(rename),
+        derived=derived,
+        owners=merge.owners,
+        own_copy=own_copy,
     )
     notes = [*merge.notes, *_left_behind(ours, theirs, cohorts, everything=not cohort)]
     if own_copy:
         notes += _returning(ours, slides.values())
-    return _Offer(cargo, len(offered) - len(slides), notes)
+    return _Offer(plan, len(offered) - len(slides), notes)
 
 
 def _returning(ours: Snapshot, slides: Iterable[Slide]) -> Iterator[str]:

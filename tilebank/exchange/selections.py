@@ -29,7 +29,9 @@ class ShareRequest:
 
     def __init__(self, bank: Bank, share: Snapshot | None, options: ShareOptions) -> None:
         cohort: Any = options.cohort
-        self.bank, self.source, self.settings = bank, bank.snapshot, share.settings if share else {}
+        self.bank = bank
+        self.source = bank.snapshot
+        self.settings = share.settings if share else {}
         self.listed = hasattr(cohort, "columns") or isinstance(cohort, Cohort)  # ids, which are not remembered
         self.cohort: Any = cohort if self.listed or cohort is None else split_names(cohort)
         self.models = sorted({self.source.model(name).model for name in split_names(options.model or ())}) or None
@@ -109,6 +111,7 @@ class ShareRequest:
         return keyed_hash(self.source.secret, name, value)
 
     def _recall(self, share: Snapshot) -> Selection:
+        """The selection that a share was made with, as far as the store or the share itself can tell."""
         labels = sorted({column.name for column in share.find(Column)})
         held = Selection("", sorted(share.origins), sorted(share.models), labels, closed=True)
         selection = self.source.get(Selection, self.settings.get(SELECTION, "")) or held
@@ -118,6 +121,7 @@ class ShareRequest:
         return selection
 
     def _tell_of_others(self, wanted: Selection) -> None:
+        """Log the cohorts and models of the store that the share's selection leaves out."""
         if not self.before:
             return
         cohorts = sorted(self.source.origins.keys() - wanted.cohorts) if self.cohort is None else []
@@ -126,6 +130,8 @@ class ShareRequest:
             log.info(f"The share keeps its selection, which lacks {listing(others)}. Name them to add them.")
 
     def _record(self, selection: Selection) -> None:
+        """Commit a selection to the store, without any forgotten id in its condition."""
+
         def change(latest: Snapshot) -> list[Event]:
             origins = [latest.origins[name] for name in selection.cohorts if name in latest.origins]
             record = reworded(selection, selection.where and without_forgotten(latest, selection.where, origins))

@@ -44,6 +44,7 @@ HARMLESS = ("create", "share", *UPKEEP)  # commands that add nothing to a share 
 
 
 def share_folder(source: Folder, destination: str | os.PathLike[str]) -> Folder:
+    """The folder for a share. It must lie outside the store, and be empty or a store."""
     target = Folder.at(destination)
     if f"{target.root}/".startswith(f"{source.root}/"):
         raise StoreError(f"{destination} lies inside the store. Share to a folder of its own.")
@@ -79,7 +80,8 @@ def send_withdrawals(source: Snapshot, target: Folder) -> int:
 
     def change(share: Snapshot) -> Iterator[Event]:
         _require_share_of(source, share)
-        tokens, slides = withdrawals(source), share.find(Slide)
+        tokens = withdrawals(source)
+        slides = share.find(Slide)
         gone = [slide for slide in slides if slide.withdrawn(tokens)]
         draft = Draft(share, {slide.slide_id for slide in gone})
         draft.delete(*(vectors for slide in gone for vectors in draft.of(slide.key, Vectors)))
@@ -101,7 +103,7 @@ def send_withdrawals(source: Snapshot, target: Folder) -> int:
 
 
 def write_share(
-    cargo: TransferPlan, target: Folder, card: str, key_id: str | None, settings: Mapping[str, str]
+    plan: TransferPlan, target: Folder, card: str, key_id: str | None, settings: Mapping[str, str]
 ) -> Moved:
     """Purge what left the selection, send what is missing, and erase the history of doing so.
 
@@ -110,18 +112,16 @@ def write_share(
     bank = Bank(target.root, create=True)
     kept = {
         key: slide
-        for key, slide in cargo.slides.items()
-        if not bank.snapshot.has_forgotten(slide, cargo.origins[slide.cohort])
+        for key, slide in plan.slides.items()
+        if not bank.snapshot.has_forgotten(slide, plan.origins[slide.cohort])
     }
-    cargo = _only(cargo, kept)
+    plan = _only(plan, kept)
     purged = set(bank.snapshot.table(Slide).select(Slide.KEY).rows()) - {slide.key for slide in kept.values()}
     with bank.run("share"):
-        if (
-            bank.commit(lambda snapshot: _purge(snapshot, cargo, key_id, settings), "share")
-            and bank.snapshot.version > 1
-        ):
+        changed = bank.commit(lambda snapshot: _purge(snapshot, plan, key_id, settings), "share")
+        if changed and bank.snapshot.version > 1:
             _squash(bank)  # now, in case the rest fails
-        moved = Transfer(cargo, bank, "replace").run()
+        moved = Transfer(plan, bank, "replace").run()
         _squash(bank)
     bank.folder.delete(CARD)  # it may be another member's
     bank.folder.write(CARD, content=card.encode())
@@ -133,13 +133,14 @@ def empty_selection() -> QueryError:
     return QueryError("The selection holds no vectors, so nothing was shared. Check the cohort, model and condition.")
 
 
-def _only(cargo: TransferPlan, slides: dict[tuple[str, ...], Slide]) -> TransferPlan:
+def _only(plan: TransferPlan, slides: dict[tuple[str, ...], Slide]) -> TransferPlan:
+    """The plan, narrowed to these slides and their labels."""
     ids = {(slide.cohort, level, getattr(slide, f"{level}_id")) for slide in slides.values() for level in RECORDS}
     labels = {
         place: (names, {key: values for key, values in rows.items() if (*place, key) in ids})
-        for place, (names, rows) in cargo.labels.items()
+        for place, (names, rows) in plan.labels.items()
     }
-    return replace(cargo, slides=slides, labels=labels)
+    return replace(plan, slides=slides, labels=labels)
 
 
 def _require_share_of(source: Snapshot, share: Snapshot) -> None:
@@ -156,6 +157,7 @@ def _ids(key_id: str | None) -> str:
 
 
 def require_same_ids(share: Snapshot, key_id: str | None) -> None:
+    """Refuse an update whose pseudonym key, or lack of one, is not the share's."""
     if share.settings.get("ids", _ids(key_id)) != _ids(key_id):
         raise StoreError(
             f"{share.folder.root} was shared with {share.settings['ids']}, and this update has {_ids(key_id)}, so only "
@@ -163,23 +165,26 @@ def require_same_ids(share: Snapshot, key_id: str | None) -> None:
         )
 
 
-def _purge(snapshot: Snapshot, cargo: TransferPlan, key_id: str | None, settings: Mapping[str, str]) -> Iterator[Event]:
-    _require_share_of(cargo.source, snapshot)
+def _purge(snapshot: Snapshot, plan: TransferPlan, key_id: str | None, settings: Mapping[str, str]) -> Iterator[Event]:
+    """The events that take out of a share all that the plan lacks, and update its settings and withdrawals."""
+    _require_share_of(plan.source, snapshot)
     require_same_ids(snapshot, key_id)
-    tokens = withdrawn_tokens(cargo.source, snapshot)
-    if not cargo.slides and not all(slide.withdrawn(tokens) for slide in snapshot.find(Slide)):
+    tokens = withdrawn_tokens(plan.source, snapshot)
+    if not plan.slides and not all(slide.withdrawn(tokens) for slide in snapshot.find(Slide)):
         raise empty_selection()
-    settings = {SHARE: cargo.source.uuid, "ids": _ids(key_id), **settings}
+    settings = {SHARE: plan.source.uuid, "ids": _ids(key_id), **settings}
     yield from (Setting(name, value) for name, value in settings.items() if snapshot.settings.get(name) != value)
 
     # A name that now means something else takes its slides with it.
-    wanted = {*map(repr, cargo.definitions.values()), *(repr(CohortOrigin(*item)) for item in cargo.origins.items())}
+    wanted = {*map(repr, plan.definitions.values()), *(repr(CohortOrigin(*item)) for item in plan.origins.items())}
     kinds = (Model, Reference, TilingRule, CohortOrigin)
     stale = [r for kind in kinds for r in snapshot.find(kind) if repr(r) not in wanted]
     gone = {(record.KIND, record.key[0]) for record in stale}
-    slides = {slide.key: slide for slide in cargo.slides.values()}
-    vectors = {cargo.place(record).key for record in cargo.vectors}
-    sides = {cargo.place(side).key: [c for c in side.columns if c in cargo.tile_columns] for side in cargo.sides}
+    slides = {slide.key: slide for slide in plan.slides.values()}
+    vectors = {plan.place(record).key for record in plan.vectors}
+    groups = {
+        plan.place(group).key: [c for c in group.columns if c in plan.tile_columns] for group in plan.column_groups
+    }
     draft = Draft(snapshot, set(snapshot.table(Slide)["slide_id"]))
     for held in snapshot.find(Slide):
         given = slides.get(held.key)
@@ -188,18 +193,18 @@ def _purge(snapshot: Snapshot, cargo: TransferPlan, key_id: str | None, settings
             names = {("cohort", record.cohort), ("model", record.model), ("tiling", record.tiling)}
             if not same or record.key not in vectors or names & gone:
                 draft.delete(record)
-        draft.delete(*(side for side in draft.of(held.key, TileColumns) if side.columns != sides.get(side.key)))
+        draft.delete(*(group for group in draft.of(held.key, TileColumns) if group.columns != groups.get(group.key)))
         if same:
             draft.put(slides[held.key])
     yield from draft.events()
     yield from map(Deleted, stale)
 
-    columns = {(cohort, name, level) for (cohort, level), (names, _) in cargo.labels.items() for name in names}
-    columns |= {(key[0], name, "tile") for key, names in sides.items() for name in names}
+    columns = {(cohort, name, level) for (cohort, level), (names, _) in plan.labels.items() for name in names}
+    columns |= {(key[0], name, "tile") for key, names in groups.items() for name in names}
     yield from (Deleted(c) for c in snapshot.find(Column) if (c.cohort, c.name, c.level) not in columns)
     for level, kind in RECORDS.items():
         for labels in snapshot.find(kind):
-            values = cargo.labels.get((labels.cohort, level), ([], {}))[1].get(labels.key[1])
+            values = plan.labels.get((labels.cohort, level), ([], {}))[1].get(labels.key[1])
             if values != labels.values:
                 yield Deleted(labels)
     held_tokens = {record.name for record in snapshot.find(Withdrawal)}

@@ -24,7 +24,7 @@ from tilebank.exchange.sending import (
     withdrawn_tokens,
     write_share,
 )
-from tilebank.exchange.transfer import Labels, Moved, TransferPlan, travelling
+from tilebank.exchange.transfer import Labels, Moved, TransferPlan, for_transfer
 from tilebank.options import takes
 from tilebank.output.progress import log, size, text_table
 from tilebank.query.cohort import Cohort, select
@@ -122,7 +122,8 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
     As that hides a barcode, `sample_kind` then goes too if some slide is normal tissue.
     In an update, an argument that is left out keeps its earlier value, and `confirm` must agree to a wider selection.
     """
-    snapshot, target = bank.refresh(), share_folder(bank.folder, options.destination)
+    snapshot = bank.refresh()
+    target = share_folder(bank.folder, options.destination)
     earlier = earlier_share(snapshot, target)
     # First, so that no refusal or mistyped option can hold a withdrawal up.
     removed = send_withdrawals(snapshot, target) if earlier and not options.dry_run else 0
@@ -147,7 +148,7 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
         levels[SAMPLE_KIND] = "slide"
     # Under pseudonyms it is another cohort: pulling it beside the plain one must not merge the two.
     suffix = f"#{key_id}" if key_id else ""
-    cargo = TransferPlan(
+    plan = TransferPlan(
         snapshot,
         slides,
         models={name: name for name in wanted.models},
@@ -156,28 +157,31 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
         labels=_labels(chosen, levels, slides),
     )
     if key:
-        refuse_identifiers(chosen, cargo)
+        refuse_identifiers(chosen, plan)
 
-    twins = [slides[place] for place in chosen.ids.select(SLIDE).rows()]
+    as_shared = [slides[place] for place in chosen.ids.select(SLIDE).rows()]
     ids = chosen.ids.with_columns(
-        pl.Series(f"shared_{name}", [getattr(slide, name) for slide in twins], pl.String)
+        pl.Series(f"shared_{name}", [getattr(slide, name) for slide in as_shared], pl.String)
         for name in ("patient_id", "slide_id")
     )
-    new = chosen.ids.filter(pl.Series([slide.key not in held for slide in twins], dtype=pl.Boolean))
+    new = chosen.ids.filter(pl.Series([slide.key not in held for slide in as_shared], dtype=pl.Boolean))
     widening = _widening(snapshot, request.before, wanted, new, set(vectors["model"])) if request.before else None
     withdrawn = len({record.patient for record in snapshot.erasures})
-    shared = Shared(_contents(cargo, vectors), list(levels), ids, key is not None, withdrawn, widening=widening)
+    shared = Shared(_contents(plan, vectors), list(levels), ids, key is not None, withdrawn, widening=widening)
     if options.dry_run:
         return shared
     if widening and not options.confirm(widening):
         raise ConflictError(f"{widening} Nothing was added. To send it, share with `confirm=lambda added: True`.")
     log.info(f"This leaves the store:\n{shared.plan}")
-    moved = write_share(cargo, target, shared.card, key_id, request.remember(wanted, vectors))
+    moved = write_share(plan, target, shared.card, key_id, request.remember(wanted, vectors))
     return replace(shared, moved=replace(moved, purged=moved.purged + removed))
 
 
 def _hides_normal_tissue(chosen: Cohort) -> bool:
-    """Whether a partner needs the built-in `sample_kind`. A user's own label of that name goes only if it is named."""
+    """Whether pseudonyms would hide normal tissue, so that a partner needs the built-in `sample_kind`.
+
+    A user's own label of that name goes only if it is named.
+    """
     built_in = {column.cohort for column in chosen.catalog.columns if isinstance(column, BuiltIn)}
     normal = chosen.ids.join(normal_slides(chosen.catalog), on=SLIDE, how="semi")
     return len(normal) > 0 and set(chosen.ids["cohort"]) <= built_in
@@ -195,7 +199,8 @@ def _only(chosen: Cohort, slides: Mapping[tuple[str, ...], Slide]) -> Cohort:
 
 
 def _warn_of_gaps(chosen: Cohort, model: str) -> None:
-    if len(lacking := chosen.ids.join(chosen.snapshot.table(Vectors).filter(model=model), on=SLIDE, how="anti")):
+    lacking = chosen.ids.join(chosen.snapshot.table(Vectors).filter(model=model), on=SLIDE, how="anti")
+    if len(lacking):
         log.warning(f"{count(len(lacking), 'selected slide')} without {model}: {listing(lacking['slide_id'])}.")
 
 
@@ -203,9 +208,10 @@ def _slides(
     chosen: Cohort, key: bytes | None, earlier: Snapshot | None, only: set[tuple[str, ...]] | None
 ) -> dict[tuple[str, ...], Slide]:
     """The slides as they travel, by their keys here: none that the share has withdrawn, and `only` these if given."""
-    snapshot, selected = chosen.snapshot, set(chosen.ids.select(SLIDE).rows())
+    snapshot = chosen.snapshot
+    selected = set(chosen.ids.select(SLIDE).rows())
     slides = {
-        slide.key: _disguised(travelling(snapshot, slide), key)
+        slide.key: _pseudonymised(for_transfer(snapshot, slide), key)
         for slide in snapshot.find(Slide, cohort=chosen.catalog.cohorts)
         if slide.key in selected
     }
@@ -237,8 +243,9 @@ def _widening(
     return Widening(new, sorted(models - set(before.models)), sorted({*wanted.labels} - {*before.labels})) or None
 
 
-def _contents(cargo: TransferPlan, vectors: pl.DataFrame) -> pl.DataFrame:
-    rows = [(name, model.dim, model.licence or "not recorded") for name, model in cargo.source.models.items()]
+def _contents(plan: TransferPlan, vectors: pl.DataFrame) -> pl.DataFrame:
+    """A row of totals for each cohort, tiling and model of the share."""
+    rows = [(name, model.dim, model.licence or "not recorded") for name, model in plan.source.models.items()]
     models = pl.DataFrame(rows, {"model": str, "dim": int, "licence": str}, orient="row")
     keys = ["cohort", "tiling", "model", "dim"]
     totals = {
@@ -256,7 +263,9 @@ def _labels(chosen: Cohort, levels: Mapping[str, str], slides: Mapping[tuple[str
     held = {column.key for column in chosen.catalog.columns}
     for level in ("patient", "slide"):
         names = [name for name in levels if levels[name] == level]
-        for row in chosen.labels(*names, text=True).iter_rows(named=True) if names else ():
+        if not names:
+            continue
+        for row in chosen.labels(*names, text=True).iter_rows(named=True):
             slide = slides[row["cohort"], row["slide_id"]]
             _, rows = labels.setdefault((slide.cohort, level), ([n for n in names if (slide.cohort, n) in held], {}))
             rows[getattr(slide, f"{level}_id")] = {name: row[name] for name in names if row[name] is not None}
@@ -282,7 +291,8 @@ def _key(path: Path, target: Folder, is_update: bool) -> bytes:
             path.unlink()
             raise
         log.info(f"Made the key {path}. Keep it at home: updates need it.")
-    if len(key := path.read_bytes().strip()) < 16:
+    key = path.read_bytes().strip()
+    if len(key) < 16:
         raise InputError(f"{path} is too short for a key. Name a file that does not exist yet, and one is made.")
     return hashlib.blake2b(key).digest()
 
@@ -291,7 +301,8 @@ def _pseudonym(key: bytes, *parts: str) -> str:
     return hashlib.blake2b("\0".join(parts).encode(), key=key, digest_size=10).hexdigest()
 
 
-def _disguised(slide: Slide, key: bytes | None) -> Slide:
+def _pseudonymised(slide: Slide, key: bytes | None) -> Slide:
+    """The slide under keyed pseudonyms and without its fingerprint, or as it is if there is no key."""
     if key is None:
         return slide
     patient = "P" + _pseudonym(key, "patient", slide.cohort, slide.patient_id)
@@ -300,4 +311,5 @@ def _disguised(slide: Slide, key: bytes | None) -> Slide:
 
 
 def _markdown(value: object) -> str:
+    """A value as the text of a Markdown table's cell."""
     return re.sub(r"([\\`*\[\]|])", r"\\\1", html.escape(" ".join(str(value).split()), quote=False))

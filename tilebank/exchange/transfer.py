@@ -59,6 +59,7 @@ class TransferPlan:
 
     @cached_property
     def vectors(self) -> list[Vectors]:
+        """The source's records of the vectors to move."""
         found = self.source.find(Vectors, model=self.models.keys(), slide_id={key[1] for key in self.slides})
         return [vectors for vectors in found if vectors.key[:2] in self.slides]
 
@@ -70,10 +71,11 @@ class TransferPlan:
         return replace(record, cohort=slide.cohort, slide_id=slide.slide_id, tiling=tiling, **names)
 
     @cached_property
-    def sides(self) -> list[TileColumns]:
+    def column_groups(self) -> list[TileColumns]:
+        """The source's groups of tile columns that hold a chosen column."""
         grids = {(*vectors.key[:3], vectors.grid) for vectors in self.vectors}
         found = self.source.find(TileColumns) if self.tile_columns else []
-        return [side for side in found if side.key[:4] in grids and self.tile_columns.keys() & side.columns]
+        return [group for group in found if group.key[:4] in grids and self.tile_columns.keys() & group.columns]
 
     @cached_property
     def definitions(self) -> dict[tuple[str, str], Any]:
@@ -91,13 +93,15 @@ class TransferPlan:
 
 @dataclass(frozen=True)
 class Moved:
+    """What a transfer changed in its destination."""
+
     slides: int  # that gained anything
     bytes: int
     labels_changed: int  # earlier values that were overwritten
     purged: int = 0  # slides that left a share
 
 
-def travelling(source: Snapshot, slide: Slide) -> Slide:
+def for_transfer(source: Snapshot, slide: Slide) -> Slide:
     """A slide without what is private to its store, and with the tokens by which that store can withdraw it."""
     own = {
         f"{n}:{token}"
@@ -108,38 +112,44 @@ def travelling(source: Snapshot, slide: Slide) -> Slide:
 
 
 class Transfer:
-    """Planning changes nothing, and refuses every clash. Running commits as it goes, so a rerun does what is left."""
+    """Copies what a plan names into a store.
 
-    def __init__(self, cargo: TransferPlan, bank: Bank, existing: Existing) -> None:
-        self.cargo, self.bank, self.existing = cargo, bank, existing
+    Planning changes nothing, and refuses every clash. Running commits as it goes, so a rerun does what is left.
+    """
+
+    def __init__(self, plan: TransferPlan, bank: Bank, existing: Existing) -> None:
+        self.plan = plan
+        self.bank = bank
+        self.existing = existing
         self.notes: list[str] = []  # where the two stores differ, and one side gives way
         self._differing: dict[bool, list[str]] = defaultdict(list)  # tile columns, by whether ours stay
         snapshot = bank.refresh()
         draft = self._corrected(snapshot)
-        definitions: list[Definition] = [CohortOrigin(*item) for item in cargo.origins.items()]
-        for definition in (*definitions, *cargo.definitions.values()):
+        definitions: list[Definition] = [CohortOrigin(*item) for item in plan.origins.items()]
+        for definition in (*definitions, *plan.definitions.values()):
             try:
                 draft.bind(definition)
             except ConflictError as error:
                 raise ConflictError(f"{error} To pull it under one, add --rename {definition.key[0]}=NEW.") from None
-        for slide in cargo.slides.values():
+        for slide in plan.slides.values():
             merge_slide(draft, slide, existing)
-        list(self._labels(snapshot, Counter()))
+        list(self._labels(snapshot, Counter()))  # a dry run, which raises on a clash
         self._jobs: dict[tuple[str, ...], list[Vectors | TileColumns]] = defaultdict(list)
         for vectors in self._missing_vectors(draft):
             self._jobs[*vectors.key[:3], vectors.grid].append(vectors)
-        for side in cargo.sides:
-            self._plan_side(draft, side)
+        for group in plan.column_groups:
+            self._plan_columns(draft, group)
         for stay, names in self._differing.items():
             outcome = "stay as they are here" if stay else "changed to the source's"
             self.notes.append(f"Tile columns that differ {outcome}: {listing(names)}.")
-        grids = cargo.source.find(Grid, slide_id={key[1] for key in self._jobs})
+        grids = plan.source.find(Grid, slide_id={key[1] for key in self._jobs})
         self._grids = {grid.key: grid for grid in grids}
 
     def run(self) -> Moved:
+        """Copy the files, commit them in chunks, and then merge the labels."""
         self.bank.commit(lambda snapshot: self._corrected(snapshot).events(), "pull")
         # In the destination's order, which under pseudonyms says nothing about the real ids.
-        order = sorted(self._jobs, key=lambda key: self.cargo.slides[key[:2]].key)
+        order = sorted(self._jobs, key=lambda key: self.plan.slides[key[:2]].key)
         sizes = {key: sum(record.size for record in records) for key, records in self._jobs.items()}
         with progress(unit="B", total=sum(sizes.values()), unit_scale=True) as bar:
             for chunk in _chunks(order, sizes):
@@ -151,12 +161,12 @@ class Transfer:
         return Moved(len({key[:2] for key in self._jobs}), sum(sizes.values()), overwritten.total())
 
     def _corrected(self, snapshot: Snapshot) -> Draft:
-        """Slides that are already here follow the patients of their source, unless their cohort was made here."""
-        draft = Draft(snapshot, {slide.slide_id for slide in self.cargo.slides.values()})
-        for slide in self.cargo.slides.values():
+        """A draft in which slides that are already here take their source's patients, unless made here."""
+        draft = Draft(snapshot, {slide.slide_id for slide in self.plan.slides.values()})
+        for slide in self.plan.slides.values():
             held = draft.get(Slide, *slide.key)
-            follows = slide.tokens or self.cargo.own_copy
-            if held and follows and snapshot.origins[slide.cohort] == self.cargo.origins[slide.cohort]:
+            follows = slide.tokens or self.plan.own_copy
+            if held and follows and snapshot.origins[slide.cohort] == self.plan.origins[slide.cohort]:
                 if held.patient_id == slide.patient_id:
                     draft.put(replace(held, tokens=sorted({*held.tokens, *slide.tokens})))
                 elif held.patient_guessed or not slide.patient_guessed:
@@ -165,9 +175,10 @@ class Transfer:
         return draft
 
     def _missing_vectors(self, draft: Draft) -> Iterator[Vectors]:
+        """The vectors to copy. Those that differ here are replaced, noted or refused, as `existing` says."""
         clashes = []
-        for vectors in self.cargo.vectors:
-            placed = self.cargo.place(vectors)
+        for vectors in self.plan.vectors:
+            placed = self.plan.place(vectors)
             held = draft.get(Vectors, *placed.key)
             grid = held and draft.get(Grid, *held.key[:3], held.grid)
             if not held or not grid or draft.snapshot.damaged & {held.file, grid.file}:
@@ -186,25 +197,28 @@ class Transfer:
                 "Nothing was changed. Choose with --on-clash keep or replace, or rename the model with --rename."
             )
 
-    def _plan_side(self, draft: Draft, side: TileColumns) -> None:
-        held = draft.get(TileColumns, *self.cargo.place(side).key)
+    def _plan_columns(self, draft: Draft, group: TileColumns) -> None:
+        """Queue a group of tile columns unless it would change nothing, and note the columns that differ."""
+        held = draft.get(TileColumns, *self.plan.place(group).key)
         if held and held.file not in draft.snapshot.damaged:
-            if held.checksum == side.checksum and held.columns == [
-                self.cargo.tile_columns.get(c) for c in side.columns
-            ]:
+            names_here = [self.plan.tile_columns.get(name) for name in group.columns]
+            if held.checksum == group.checksum and held.columns == names_here:
                 return
-            ours, given = draft.snapshot.read_side(held), self._side_table(side, None)
+            ours = draft.snapshot.read_side(held)
+            given = self._merged_columns(group, None)
             for name in set(held.columns).intersection(given.column_names):
                 if not pl.Series(ours[name]).equals(pl.Series(given[name])):  # unlike in Arrow, NaN equals NaN
                     self._differing[self._keeps(held.cohort)].append(f"{name} of {held.cohort}/{held.slide_id}")
-            if ours.equals(self._side_table(side, held)):
+            if ours.equals(self._merged_columns(group, held)):
                 return
-        self._jobs[side.key[:4]].append(side)
+        self._jobs[group.key[:4]].append(group)
 
-    def _side_table(self, side: TileColumns, held: TileColumns | None) -> pa.Table:
+    def _merged_columns(self, group: TileColumns, held: TileColumns | None) -> pa.Table:
         """The chosen columns over those that are here, or under them in a cohort that was made here."""
-        table, names, here = self.cargo.source.read_side(side), self.cargo.tile_columns, self.bank.snapshot
-        given = {names[column]: table[column] for column in side.columns if column in names}
+        table = self.plan.source.read_side(group)
+        names = self.plan.tile_columns
+        here = self.bank.snapshot
+        given = {names[column]: table[column] for column in group.columns if column in names}
         if not held or held.file in here.damaged:
             return pa.table(given)
         kept = dict(zip(held.columns, here.read_side(held).columns, strict=True))
@@ -213,49 +227,53 @@ class Transfer:
     def _keeps(self, cohort: str) -> bool:
         """Whether a cohort's tile columns stay as they are here."""
         here = self.bank.snapshot
-        return self.existing != "replace" if self.cargo.own_copy else here.is_home(here.origins[cohort])
+        return self.existing != "replace" if self.plan.own_copy else here.is_home(here.origins[cohort])
 
     def _move(self, batch: WriteBatch, key: tuple[str, ...]) -> None:
-        cargo, source, grid = self.cargo, self.cargo.source, self._grids[key]
+        """Add one grid's queued vectors and tile columns to the batch."""
+        plan = self.plan
+        source = self.plan.source
+        grid = self._grids[key]
         for record in (grid, *self._jobs[key]):
             _refuse_link(source, record)
-        slide = cargo.slides[key[:2]]
+        slide = plan.slides[key[:2]]
         xy = source.read(grid) if grid.layout == "tiles" else None
-        entry = Entry(slide, cargo.definitions["tiling", grid.tiling], [], xy, grid.tile_um, grid.layout)
-        entry = replace(entry, origin=cargo.origins[slide.cohort], grid=grid.grid)
+        entry = Entry(slide, plan.definitions["tiling", grid.tiling], [], xy, grid.tile_um, grid.layout)
+        entry = replace(entry, origin=plan.origins[slide.cohort], grid=grid.grid)
         for record in self._jobs[key]:
             if isinstance(record, Vectors):
-                model = cargo.definitions["model", record.model]
+                model = plan.definitions["model", record.model]
                 file = read_checked(source.folder, record)
                 about = (model.recipe, model.licence, record.provenance, model.origin)
-                reference = cargo.definitions.get(("reference", record.model))
+                reference = plan.definitions.get(("reference", record.model))
                 item = Embedding(model.model, source.array_in(file, record), *about, file, reference)
                 batch.add(replace(entry, embeddings=[item]), self.existing)
             else:
-                table = self._side_table(record, self.bank.snapshot.get(TileColumns, *cargo.place(record).key))
+                table = self._merged_columns(record, self.bank.snapshot.get(TileColumns, *plan.place(record).key))
                 columns = dict(zip(table.column_names, table.columns, strict=True))
                 batch.add(replace(entry, sides={record.name: columns}), self.existing)
 
     def _labels(self, snapshot: Snapshot, overwritten: Counter[str]) -> Iterator[Event]:
+        """The events that merge the plan's labels into a version. `overwritten` counts the values that change."""
         overwritten.clear()
-        cargo = self.cargo
-        labelled = {cohort for cohort, _ in cargo.labels} | {column.cohort for column in cargo.derived}
-        yield from (
-            CohortOrigin(cohort, cargo.origins[cohort]) for cohort in sorted(labelled - snapshot.origins.keys())
-        )
-        for (cohort, level), (names, rows) in cargo.labels.items():
-            owners = cargo.owners.get(cohort) if level == "slide" else None
+        plan = self.plan
+        labelled = {cohort for cohort, _ in plan.labels} | {column.cohort for column in plan.derived}
+        yield from (CohortOrigin(cohort, plan.origins[cohort]) for cohort in sorted(labelled - snapshot.origins.keys()))
+        for (cohort, level), (names, rows) in plan.labels.items():
+            owners = plan.owners.get(cohort) if level == "slide" else None
             yield from merge_labels(snapshot, cohort, level, names, dict(sorted(rows.items())), overwritten, owners)
-        yield from cargo.derived
+        yield from plan.derived
 
 
 def _chunks(keys: list[tuple[str, ...]], sizes: Mapping[tuple[str, ...], int]) -> Iterator[list[tuple[str, ...]]]:
+    """Split grids into commits of a bounded size and number."""
     chunk: list[tuple[str, ...]] = []
     total = 0
     for key in keys:
         if chunk and (total + sizes[key] > REWRITABLE_BYTES or len(chunk) == SLIDES_PER_COMMIT):
             yield chunk
-            chunk, total = [], 0
+            chunk = []
+            total = 0
         chunk.append(key)
         total += sizes[key]
     if chunk:

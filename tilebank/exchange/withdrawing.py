@@ -11,14 +11,14 @@ from tilebank.errors import listing
 from tilebank.store.bank import Bank
 from tilebank.store.ledger.events import decode
 from tilebank.store.ledger.rows import SHARE
-from tilebank.store.maintain.forget import Row, ids_ever, withdrawals
+from tilebank.store.maintain.forget import RowIds, ids_ever, withdrawals
 from tilebank.store.records import CohortOrigin, Deleted, Event, Forgotten, Inherited, Lifted, Slide, SourceKeys
 from tilebank.store.snapshot import Snapshot, marks
 
 Ids = dict[str, set[str]]  # under `patient_id` and `slide_id`
 
 
-def news(ours: Snapshot, theirs: Snapshot) -> set[str]:
+def unheard_erasures(ours: Snapshot, theirs: Snapshot) -> set[str]:
     """The source's erasures that this store has not heard of, and has not lifted since."""
     unknown = withdrawals(theirs) - ours.forgotten
     return {name for name in unknown if ours.lifted.get(name, 0) <= theirs.lifted.get(name, 0)}
@@ -31,7 +31,7 @@ def withdrawn(ours: Snapshot, theirs: Snapshot) -> dict[str, Ids]:
         for slide, _ in decode(Slide, ours.history(Slide)):
             for name in slide.withdrawn(tokens):
                 found[slide.cohort][name].add(getattr(slide, name))
-    if ours.is_copy_of(theirs) and (unheard := news(ours, theirs)):
+    if ours.is_copy_of(theirs) and (unheard := unheard_erasures(ours, theirs)):
         for row in ids_ever(ours):
             for name in ("patient_id", "slide_id"):
                 if unheard & marks([ours.secret], ours.origins[row.cohort], **{name: getattr(row, name)}):
@@ -49,10 +49,10 @@ def catch_up(ours: Snapshot, theirs: Snapshot, unheard: set[str]) -> Iterator[Ev
 
 def inherit(bank: Bank, theirs: Snapshot, origins: Mapping[str, str], everything: bool) -> list[str]:
     """Keep the source's forgotten out of the cohorts that were pulled. Returns a note on those whom it cannot reach."""
-    staying: list[Row] = []
+    staying: list[RowIds] = []
 
     def change(ours: Snapshot) -> Iterator[Event]:
-        unheard = news(ours, theirs)
+        unheard = unheard_erasures(ours, theirs)
         hits = _held(ours, theirs, unheard)
         staying[:] = hits
         if theirs.is_share:
@@ -83,13 +83,15 @@ def inherit(bank: Bank, theirs: Snapshot, origins: Mapping[str, str], everything
     ]
 
 
-def _held(ours: Snapshot, theirs: Snapshot, unheard: set[str]) -> dict[Row, set[str]]:
+def _held(ours: Snapshot, theirs: Snapshot, unheard: set[str]) -> dict[RowIds, set[str]]:
     """Our ids that the source has forgotten, each with the hashes that would bar it here if they were inherited."""
     if not unheard or (theirs.is_share and theirs.settings[SHARE] != ours.uuid):
         return {}
-    found, shared = {}, set(theirs.origins.values())
+    found = {}
+    shared = set(theirs.origins.values())
     for row in ids_ever(ours):
-        origin, ids = ours.origins[row.cohort], {"patient_id": row.patient_id, "slide_id": row.slide_id}
+        origin = ours.origins[row.cohort]
+        ids = {"patient_id": row.patient_id, "slide_id": row.slide_id}
         under_ours = unheard & marks(ours.secrets_of(origin), origin, **ids)
         under_theirs = unheard & marks(theirs.secrets_of(origin), origin, **ids) if origin in shared else set()
         if under_ours or under_theirs:

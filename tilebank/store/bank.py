@@ -27,7 +27,7 @@ from tilebank.store.snapshot import Snapshot
 
 
 class Erase(NamedTuple):
-    """Among a commit's events: ledger rows to erase from every version."""
+    """A request, among a commit's events, to erase ledger rows from every version."""
 
     rows: Drop
 
@@ -36,8 +36,9 @@ Change = Callable[[Snapshot], Iterable[Event | Erase]]
 
 
 class Bank:
-    """`snapshot` advances on this handle's own commits and on `refresh()`. Safe to share between threads.
+    """An open store, which reads one version and commits new ones.
 
+    `snapshot` advances on this handle's own commits and on `refresh()`. Safe to share between threads.
     With `create="later"` a missing store reads as empty until `start()`, so a command that is refused leaves none.
     """
 
@@ -75,6 +76,7 @@ class Bank:
         return Snapshot(self.folder, self.ledger.events, self.ledger.version if self.ledger.events else 0)
 
     def refresh(self) -> Snapshot:
+        """Read what others have committed, and return this handle's version: the newest, or the one of `@REF`."""
         with self._lock:
             self.started = self.started or exists(self.folder)
             if self.started:
@@ -85,9 +87,13 @@ class Bank:
     def current(self) -> Snapshot:
         """This handle's version, less any patient who has been erased since."""
         with self._lock:
-            if latest := self.erased_since(held := self.snapshot):
+            held = self.snapshot
+            if latest := self.erased_since(held):
                 freed = held.version < int(latest.settings["oldest"])
-                self.snapshot = self.resolve(self.ref) if self.ref else latest if freed else latest.at(held.version)
+                if self.ref:
+                    self.snapshot = self.resolve(self.ref)
+                else:
+                    self.snapshot = latest if freed else latest.at(held.version)
             return self.snapshot
 
     def erased_since(self, earlier: Snapshot) -> Snapshot | None:
@@ -183,10 +189,13 @@ class Bank:
         return events
 
     def _commit(self, change: Change, action: str, turn: Turn) -> tuple[list[Event], Head | None]:
-        commit_id, failures = uuid.uuid4().hex, 0
+        """Try `change` on the newest version until it lands. Returns its events, and the new head if any."""
+        commit_id = uuid.uuid4().hex
+        failures = 0
         action, run = self._run or (action, commit_id)
         events: list[Event] = []
-        lost, seconds = None, None
+        lost = None
+        seconds = None
         while True:
             turn.wait(seconds)
             started = time.monotonic()
@@ -215,7 +224,8 @@ class Bank:
                 return events, Head(snapshot.version + 1, commit_id)
             except LANCE_ERRORS as error:
                 require_reachable(self.folder.root, error)
-                lost, seconds = snapshot, time.monotonic() - started
+                lost = snapshot
+                seconds = time.monotonic() - started
                 self._read_ledger()
                 if self.ledger.generation != position[0]:
                     self.ledger.sweep()  # the attempt may have left rows in a deleted generation's place
@@ -229,7 +239,8 @@ class Bank:
 
         By a slow clock, `gc` would take the version for long replaced. S3 itself refuses such a clock.
         """
-        now, stored = time.time(), None if self.folder.remote else self.folder.clock()
+        now = time.time()
+        stored = None if self.folder.remote else self.folder.clock()
         if stored is None or now > stored - CLOCK_DRIFT:
             return now
         last = snapshot.get(Commit, newest_head(snapshot.events).commit)
@@ -247,6 +258,7 @@ class Bank:
             self._server_checked = True
 
     def _discard(self, attempt: Snapshot) -> None:
+        """Delete the files that a failed attempt wrote."""
         for file in attempt.scratch:
             self.folder.delete("files", file)
 
@@ -254,12 +266,14 @@ class Bank:
         """Refresh the ledger. A new generation may have erased files, so this machine drops its copies of those."""
         self.ledger.refresh(listed, ask_head)
         # A seal erases too, and its generation keeps its number.
-        if self.folder.remote and self._cache_checked != (state := (self.ledger.generation, self.ledger.sealed)):
+        state = (self.ledger.generation, self.ledger.sealed)
+        if self.folder.remote and self._cache_checked != state:
             if cached := set(filter(FILE_NAME.fullmatch, cache.copies(self.folder.root))):
                 cache.drop(self.folder.root, cached - named_files(self.latest))
             self._cache_checked = state
 
     def _unsealed(self, listed: list[str]) -> Snapshot:
+        """The newest version, in a generation that can take a commit."""
         self._read_ledger(listed, ask_head=not self.folder.remote)  # others wait for each request
         try:
             self.ledger.roll()
@@ -292,6 +306,7 @@ def named_files(snapshot: Snapshot) -> set[str]:
 
 
 def _counts(events: list[Event]) -> dict[str, int]:
+    """How many slide, vector and label records a commit changes, for `log`."""
     kinds = Counter((event.record if isinstance(event, Deleted) else event).KIND for event in events)
     labels = kinds["patient_labels"] + kinds["slide_labels"]
     return {"slides": kinds["slide"], "features": kinds["vectors"], "labels": labels}

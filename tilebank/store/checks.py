@@ -23,7 +23,7 @@ from tilebank.store.snapshot import Snapshot
 
 
 class CondemnedError(MissingDataError):
-    """`gc` or `forget` took files before they were committed. Their writer can write them again."""
+    """Raised when `gc` or `forget` took files before their commit. Their writer can write them again."""
 
     def __init__(self, files: set[str]) -> None:
         super().__init__("gc or forget removed files that this write needs, so nothing was changed. Run it again.")
@@ -31,7 +31,7 @@ class CondemnedError(MissingDataError):
 
 
 def checked(snapshot: Snapshot, events: Sequence[Event]) -> list[Event]:
-    """The events to commit: these, and an origin for each new cohort."""
+    """Refuse events that break a rule of the store. Returns them, with an origin for each new cohort."""
     records = [event for event in events if isinstance(event, Record)]
     _refuse_forgotten(snapshot, records)
     _refuse_condemned(snapshot, records)
@@ -41,7 +41,9 @@ def checked(snapshot: Snapshot, events: Sequence[Event]) -> list[Event]:
 
 
 def _refuse_forgotten(snapshot: Snapshot, records: list[Record]) -> None:
-    for record in records if snapshot.forgotten else ():
+    if not snapshot.forgotten:
+        return
+    for record in records:
         if isinstance(record, Slide | Outcome | PatientLabels | SlideLabels):
             ids = {name: getattr(record, name, None) for name in ("patient_id", "slide_id", "fingerprint")}
             if ids["fingerprint"] and snapshot.is_forgotten(record.cohort, fingerprint=ids["fingerprint"]):
@@ -54,6 +56,7 @@ def _refuse_forgotten(snapshot: Snapshot, records: list[Record]) -> None:
 
 
 def _refuse_condemned(snapshot: Snapshot, records: list[Record]) -> None:
+    """Refuse records whose files `gc` or `forget` has deleted, or is about to."""
     # A file's condemnation is dropped only once it is deleted, so these two checks leave no gap.
     if names := [record.file for record in records if isinstance(record, StoredFile)]:
         gone = set(compress(names, (size is None for size in snapshot.folder.sizes(names))))
@@ -62,18 +65,25 @@ def _refuse_condemned(snapshot: Snapshot, records: list[Record]) -> None:
 
 
 def _refuse_shadowing(snapshot: Snapshot, events: Sequence[Event]) -> None:
+    """Refuse a name that would mean two things among the fixed columns, models and labels."""
     columns = {column.key: column for column in snapshot.find(Column)}
     models = set(snapshot.models)
     for event in events:
         record = event.record if isinstance(event, Deleted) else event
-        if isinstance(record, Model):
-            (models.add if record is event else models.discard)(record.model)
+        deleted = isinstance(event, Deleted)
+        if isinstance(record, Model) and deleted:
+            models.discard(record.model)
+        elif isinstance(record, Model):
+            models.add(record.model)
         elif isinstance(record, Column):
             columns.pop(record.key, None)
-            columns |= {record.key: record} if record is event else {}
+            if not deleted:
+                columns[record.key] = record
     uses = dict.fromkeys(RESERVED, "a fixed column")
     roles = [(name, "a model") for name in models]
-    roles += [(c.name, f"a {c.level} label" + f" of type {c.dtype}" * (c.dtype != "string")) for c in columns.values()]
+    for column in columns.values():
+        of_type = "" if column.dtype == "string" else f" of type {column.dtype}"
+        roles.append((column.name, f"a {column.level} label{of_type}"))
     for name, role in roles:
         if uses.setdefault(name, role) != role:
             raise ConflictError(f"{name!r} cannot be both {uses[name]} and {role} in one store. Choose another name.")

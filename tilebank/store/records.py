@@ -10,6 +10,8 @@ from tilebank.names import identifier
 
 @dataclass(frozen=True)
 class Record:
+    """One fact of a version. `KIND` names its kind in the ledger, and the fields in `KEY` identify it."""
+
     KIND: ClassVar[str]
     KEY: ClassVar[tuple[str, ...]]
 
@@ -42,6 +44,8 @@ class StoredFile(Record):
 
 @dataclass(frozen=True)
 class CohortOrigin(Record):
+    """A cohort's identity, which it keeps under any name and in any store."""
+
     KIND, KEY = "cohort", ("cohort",)
     cohort: str
     origin: str  # the UUID of the store that made the cohort, a slash, and a random number
@@ -49,6 +53,8 @@ class CohortOrigin(Record):
 
 @dataclass(frozen=True)
 class Model(Record):
+    """A named kind of vectors, and the recipe that makes them."""
+
     KIND, KEY = "model", ("model",)
     model: str
     dim: int
@@ -65,7 +71,7 @@ class Model(Record):
 
 @dataclass(frozen=True)
 class Reference(Record):
-    """What a model's encoder gave for fixed, drawn inputs. Imported models have none."""
+    """What a model's encoder gave for fixed, synthetic inputs. Imported models have none."""
 
     KIND, KEY = "reference", ("model",)
     model: str
@@ -75,6 +81,8 @@ class Reference(Record):
 
 @dataclass(frozen=True)
 class TilingRule(Record):
+    """A named way of cutting slides into tiles."""
+
     KIND, KEY = "tiling", ("tiling",)
     tiling: str
     rule: dict[str, Any] = field(default_factory=dict)
@@ -104,6 +112,8 @@ class Slide(Record):
 
 @dataclass(frozen=True)
 class Grid(StoredFile):
+    """The file of a slide's tile positions under one tiling. Vectors and tile columns follow its rows."""
+
     KIND, KEY = "grid", ("cohort", "slide_id", "tiling", "grid")
     cohort: str
     slide_id: str
@@ -118,6 +128,8 @@ class Grid(StoredFile):
 
 @dataclass(frozen=True)
 class Vectors(StoredFile):
+    """The file of one model's vectors for one grid."""
+
     KIND, KEY = "vectors", ("cohort", "slide_id", "tiling", "model")
     cohort: str
     slide_id: str
@@ -191,6 +203,8 @@ class Column(Record):
 
 @dataclass(frozen=True)
 class PatientLabels(Record):
+    """All loaded labels of one patient."""
+
     KIND, KEY = "patient_labels", ("cohort", "patient_id")
     cohort: str
     patient_id: str
@@ -199,6 +213,8 @@ class PatientLabels(Record):
 
 @dataclass(frozen=True)
 class SlideLabels(Record):
+    """All loaded labels of one slide, which need not be stored yet."""
+
     KIND, KEY = "slide_labels", ("cohort", "slide_id")
     cohort: str
     slide_id: str
@@ -211,6 +227,8 @@ class SlideLabels(Record):
 
 @dataclass(frozen=True)
 class Setting(Record):
+    """A value of the store itself, such as its UUID."""
+
     KIND, KEY = "setting", ("name",)
     name: str
     value: str
@@ -218,6 +236,8 @@ class Setting(Record):
 
 @dataclass(frozen=True)
 class Commit(Record):
+    """When a version was made, and by which command."""
+
     KIND, KEY = "commit", ("name",)
     name: str  # random, so that a writer can tell whether its commit landed
     time: float
@@ -230,6 +250,8 @@ class Commit(Record):
 
 @dataclass(frozen=True)
 class Tag(Record):
+    """A name for a version, which `gc` then keeps."""
+
     KIND, KEY = "tag", ("name",)
     name: str
     target: int
@@ -246,6 +268,8 @@ class Condemned(Record):
 
 @dataclass(frozen=True)
 class Damaged(Record):
+    """A file that `verify` found damaged or missing. Reads refuse it."""
+
     KIND, KEY = "damaged", ("file",)
     file: str
 
@@ -313,7 +337,7 @@ class Selection(Record):
 
 @dataclass(frozen=True)
 class Withdrawal(Record):
-    """In a share: the token of a patient or slide that its source has forgotten."""
+    """A share's token of a patient or slide that its source has forgotten."""
 
     KIND, KEY = "withdrawal", ("name",)
     name: str

@@ -1,6 +1,7 @@
-"""A model's vectors for fixed, drawn inputs. A recipe names the weights; these also tell when the code has changed."""
+"""A model's vectors for fixed, synthetic inputs. A recipe names the weights; these tell when the code has changed."""
 
 import base64
+import math
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
@@ -22,7 +23,8 @@ def reference_of(model: str, vectors: NDArray | None) -> Reference | None:
     if vectors is None:
         return None
     with np.errstate(over="ignore"):
-        kept = vectors[:, :: -(-vectors.shape[1] // MAX_COLUMNS)].astype("<f2")
+        step = math.ceil(vectors.shape[1] / MAX_COLUMNS)
+        kept = vectors[:, ::step].astype("<f2")
     return Reference(model, [base64.b64encode(row.tobytes()).decode() for row in kept], _libraries())
 
 
@@ -49,7 +51,8 @@ def require_repeated(held: Reference, given: Reference) -> None:
 
 def difference(stored: NDArray, again: NDArray) -> NDArray[np.float64]:
     """For each row, how far the two vectors are apart, as a share of the longer one's length."""
-    stored, again = stored.astype(np.float64), again.astype(np.float64)
+    stored = stored.astype(np.float64)
+    again = again.astype(np.float64)
     lengths = np.maximum(np.linalg.norm(stored, axis=1), np.linalg.norm(again, axis=1))
     return np.linalg.norm(again - stored, axis=1) / np.maximum(lengths, np.finfo(np.float64).tiny)
 

@@ -10,6 +10,7 @@ ANOTHER_SCALE = 1.5  # the ratio of two tile sizes from which they are never use
 
 
 def are_mixed(*sizes: float) -> bool:
+    """Whether these tile sizes are too far apart to be used together."""
     return max(sizes) >= ANOTHER_SCALE * min(sizes)
 
 

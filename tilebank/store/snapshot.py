@@ -68,15 +68,21 @@ def marks(keys: Iterable[str], origin: str, **ids: str | None) -> set[str]:
 
 
 class Snapshot:
-    """`find` and `get` give records, and suit a few lookups; `table` gives all of one kind as a polars frame."""
+    """One version of a store, read from its ledger's rows.
+
+    `find` and `get` give records, and suit a few lookups; `table` gives all of one kind as a polars frame.
+    """
 
     def __init__(self, folder: Folder, events: Events, version: int, label_rules: tuple[Column, ...] = ()) -> None:
-        self.folder, self.events, self.version = folder, events, version
+        self.folder = folder
+        self.events = events
+        self.version = version
         self.label_rules = label_rules  # derived labels that only this object has, such as a study's
         self.scratch: list[str] = []  # files that a change to this version wrote, which go if it does not land
         self._tables: dict[type[Record], pl.DataFrame] = {}
 
     def at(self, version: int) -> "Snapshot":
+        """Another version of the same ledger."""
         return Snapshot(self.folder, self.events, version, self.label_rules)
 
     def with_label_rules(self, rules: Iterable[Column]) -> "Snapshot":
@@ -109,6 +115,7 @@ class Snapshot:
         return [record for record, deleted in latest.values() if not deleted]
 
     def get(self, kind: type[R], *key: str) -> R | None:
+        """The record with this key, if there is one."""
         return next(iter(self.find(kind, **dict(zip(kind.KEY, key, strict=True)))), None)
 
     def table(self, kind: type[Record]) -> "pl.DataFrame":
@@ -121,7 +128,10 @@ class Snapshot:
             frame = pl.DataFrame(rows).unique(kind.KEY, keep="last", maintain_order=True)
             dtypes = {str: pl.String, int: pl.Int64, float: pl.Float64, bool: pl.Boolean}
             plain = {
-                n: d for n, t in fields.items() for p, d in dtypes.items() if t in (p, p | None) and n not in COLUMNS
+                name: dtype
+                for name, declared in fields.items()
+                for python_type, dtype in dtypes.items()
+                if declared in (python_type, python_type | None) and name not in COLUMNS
             }
             if plain:
                 frame = frame.with_columns(pl.col("data").str.json_decode(pl.Struct(plain)).struct.unnest())
@@ -204,11 +214,11 @@ class Snapshot:
         return self.is_forgotten_in(self.origins.get(cohort, ""), **ids)
 
     def is_forgotten_in(self, origin: str, **ids: str | None) -> bool:
-        """The same for a cohort from elsewhere, whatever it is called here."""
+        """Whether any of these ids is forgotten in the cohort of this origin, whatever it is called here."""
         return bool(self.forgotten) and not self.forgotten.isdisjoint(marks(self.secrets_of(origin), origin, **ids))
 
     def has_forgotten(self, slide: Slide, origin: str) -> bool:
-        """The same for a slide from elsewhere, under any pseudonym."""
+        """Whether a slide from another store belongs to a forgotten patient, under any pseudonym."""
         ids = {name: getattr(slide, name) for name in ("patient_id", "slide_id", "fingerprint")}
         return bool(self.forgotten) and (bool(slide.withdrawn(self.forgotten)) or self.is_forgotten_in(origin, **ids))
 
@@ -221,15 +231,20 @@ class Snapshot:
         return bool(self.secret) and self.secret == other.secret
 
     def new_origin(self) -> str:
-        """Random, since copies of a store share its UUID, and may each make a cohort of one name."""
+        """An origin for a cohort or model that is made in this store.
+
+        Random, since copies of a store share its UUID, and may each make a cohort of one name.
+        """
         return f"{self.uuid}/{secrets.token_hex(8)}"
 
     def is_home(self, origin: str | None) -> bool:
+        """Whether a cohort or model of this origin was made in this store, or in a copy of it."""
         return bool(origin and origin.startswith(f"{self.uuid}/"))
 
     def locate(self, record: Mapping[str, Any], model: str | None = None) -> ArrayRef:
         """Where a model's vectors lie, or without a model a grid's (x, y), from the `LOCATION` fields of its record."""
-        uri, slide = self.folder.file(record["file"]), f"{record['cohort']}/{record['slide_id']}"
+        uri = self.folder.file(record["file"])
+        slide = f"{record['cohort']}/{record['slide_id']}"
         if record["file"] in self.damaged:
             raise flat_arrays.damaged(uri, slide)
         dim, dtype = (self.models[model].dim, self.models[model].dtype) if model else (2, "float64")
@@ -240,15 +255,17 @@ class Snapshot:
         return self.array_in(files.read_checked(self.folder, record), record)
 
     def array_in(self, content: pa.Buffer, record: Grid | Vectors) -> NDArray[Any]:
+        """A record's array within the bytes of its file, without a copy."""
         model = record.model if isinstance(record, Vectors) else None
         page = self.locate(vars(record), model)
         if not 0 <= page.offset < page.offset + page.nbytes <= len(content):
             raise flat_arrays.damaged(page.uri, page.slide)
         return np.frombuffer(content, page.dtype, page.rows * page.dim, page.offset).reshape(page.rows, page.dim)
 
-    def read_side(self, side: TileColumns) -> pa.Table:
-        files.read_checked(self.folder, side)
-        return files.reader(self.folder.file(side.file)).read_all().to_table()
+    def read_side(self, group: TileColumns) -> pa.Table:
+        """Read a group of tile columns, after checking its file's hash."""
+        files.read_checked(self.folder, group)
+        return files.reader(self.folder.file(group.file)).read_all().to_table()
 
     def read_attachment(self, attachment: Attachment) -> bytes:
         return bytes(files.read_checked(self.folder, attachment))

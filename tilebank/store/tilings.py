@@ -23,13 +23,14 @@ def first_twins(snapshot: Snapshot) -> dict[str, str]:
 
 
 def _cut_here(rule: Mapping[str, Any]) -> bool:
-    """Another tool's tile in pixels may be one of any size."""
+    """Whether tilebank itself made a tiling. Another tool's tile in pixels may be one of any size."""
     return "background" in rule or "patches" in rule
 
 
 def joint_name(tilings: Mapping[str, str]) -> str:
     """The name for these tilings, by model: the tiling's own, if they are all one."""
-    if len(names := set(tilings.values())) == 1:
+    names = set(tilings.values())
+    if len(names) == 1:
         return names.pop()
     return "+".join(f"{model}@{tiling}" for model, tiling in sorted(tilings.items()))
 

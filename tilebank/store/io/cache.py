@@ -11,9 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from tilebank.store.io.clients import filesystem
+from tilebank.store.io.hashing import hash_blocks
 from tilebank.store.io.stamps import note_hashed, stamp_of
 
 _unchecked = float("inf")  # bytes fetched since this process last measured the cache
@@ -21,6 +20,7 @@ _unchecked = float("inf")  # bytes fetched since this process last measured the 
 
 @cache
 def root() -> Path:
+    """The cache's folder."""
     default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "tilebank", "stores")
     return Path(os.environ.get("TILEBANK_CACHE", default)).expanduser()
 
@@ -44,17 +44,16 @@ def open_cached(uri: str, size: int, checksum: str) -> Any:
 
 
 def _fetch(uri: str, checksum: str, path: Path) -> Any:
+    """Download a file into the cache and return it open, or None if its checksum is wrong."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    (system, key), digest = filesystem(uri), xxhash.xxh3_128()
+    system, key = filesystem(uri)
     partial = path.with_name(uuid.uuid4().hex)
     with ExitStack() as unless_kept:
         unless_kept.callback(partial.unlink, missing_ok=True)
         with system.open_input_stream(key, compression=None) as remote, partial.open("wb") as writer:
             file = unless_kept.enter_context(partial.open("rb", buffering=0))  # open, it outlives its eviction
-            while block := remote.read(32 << 20):
-                digest.update(block)
-                writer.write(block)
-        if digest.hexdigest() != checksum:
+            _, found = hash_blocks(remote.read, 32 << 20, writer.write)
+        if found != checksum:
             return None
         held = os.fstat(file.fileno())
         note_hashed(uri, checksum, stamp_of(uri, held), sound=True)
@@ -88,12 +87,14 @@ def _folder(store: str) -> Path:
 
 
 def _make_room(fetched: int) -> None:
+    """Delete the least recently used copies beyond the limit. It looks once for each 1% that is fetched."""
     global _unchecked
     limit = float(os.environ.get("TILEBANK_CACHE_GB", 50)) * 1e9
     _unchecked += fetched
     if _unchecked < limit / 100:
         return
-    _unchecked, used = 0, []
+    _unchecked = 0
+    used = []
     for path in root().glob("store-*/*"):
         with suppress(FileNotFoundError):
             used.append((path.stat().st_atime, path.stat().st_size, path))

@@ -78,7 +78,10 @@ def lance_options(root: str | None = None, *, uploads: bool = False) -> dict[str
 
 
 def _with_keys(root: str, uploads: bool = False) -> dict[str, str]:
-    """For clients that users never hold. It spares each a search, and a renewed key makes a new one."""
+    """`lance_options` with the keys, for clients that users never hold.
+
+    That spares each a search, and a renewed key makes a new client.
+    """
     keys = filter(None, s3_settings().keys if is_remote(root) else ())
     return lance_options(root, uploads=uploads) | dict(zip(map(str.lower, KEYS), keys, strict=False))
 
@@ -93,12 +96,12 @@ def filesystem(uri: str) -> tuple[Any, str]:
 
 
 def lance_files(root: str) -> "LanceFileSession":
-    """Reads and writes single Lance files, by their paths below `root`."""
+    """A session that reads and writes single Lance files, by their paths below `root`."""
     return cast("LanceFileSession", _LanceFiles(root)) if is_remote(root) else _local_files(root, os.getpid())
 
 
 def open_uncached(uri: str) -> "LanceDataset":
-    """A table that may be deleted and written anew under the same names."""
+    """Open a Lance table without caches, as it may be deleted and written anew under the same names."""
     import lance
 
     return watched(uri, partial(lance.dataset, uri, storage_options=_with_keys(uri), session=_session(os.getpid())))
@@ -122,18 +125,18 @@ def watched(uri: str, call: Callable[[], T]) -> T:
         except RuntimeError:  # the interpreter is ending
             work()
         while not wait([future], GLANCE).done:
-            _patiently(uri, lambda: future.done() or _knock(uri, SILENCE))
+            _with_retries(uri, lambda: future.done() or _ping(uri, SILENCE))
         return future.result()
 
     future: Future[T] = Future()
-    return _once(uri, result)
+    return _without_retries(uri, result)
 
 
-def _once(uri: str, call: Callable[[], T]) -> T:
+def _without_retries(uri: str, call: Callable[[], T]) -> T:
     """Make a call that retries by itself. Clean-ups follow an outage, and must not each wait for it again."""
     try:
         if outages.was_just_down():
-            _knock(uri, GLANCE)
+            _ping(uri, GLANCE)
         return call()
     except (OSError, ValueError, RuntimeError) as error:
         require_reachable(uri, error)
@@ -144,11 +147,16 @@ def _once(uri: str, call: Callable[[], T]) -> T:
         raise
 
 
-def _patiently(uri: str, call: Callable[[], T]) -> T:
-    """Make a call to Arrow. Its own retries go by number, so they last too long or too short."""
+def _with_retries(uri: str, call: Callable[[], T]) -> T:
+    """Make a call to Arrow, and repeat it through an outage for `PATIENCE` seconds.
+
+    Arrow's own retries go by number, so they last too long or too short.
+    """
 
     def repeat() -> T:
-        began, deadline, nap = time.monotonic(), None, 0.05
+        began = time.monotonic()
+        deadline = None
+        nap = 0.05
         while True:
             try:
                 return call()
@@ -160,10 +168,10 @@ def _patiently(uri: str, call: Callable[[], T]) -> T:
             time.sleep(random.uniform(nap / 2, nap))
             nap = min(2 * nap, 2)
 
-    return _once(uri, repeat)
+    return _without_retries(uri, repeat)
 
 
-def _knock(uri: str, silence: float) -> Any:
+def _ping(uri: str, silence: float) -> Any:
     """Ask for the bucket. Returns None if the keys may not, since that is an answer too."""
     try:
         return _arrow(silence).get_file_info(outages.bucket_of(uri))
@@ -177,7 +185,8 @@ class _Guarded:
     """A client, stream, reader or writer on S3, whose every call goes through `guard`."""
 
     def __init__(self, inner: Any, guard: Callable[[Callable[[], Any]], Any]) -> None:
-        self._inner, self._guard = inner, guard
+        self._inner = inner
+        self._guard = guard
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._inner, name)
@@ -197,8 +206,11 @@ class _Guarded:
 
 
 class _LanceFiles(_Guarded):
+    """Lance's file session on S3, with every call `watched`."""
+
     def __init__(self, root: str) -> None:
-        self._root, self._guard = root, partial(watched, root)
+        self._root = root
+        self._guard = partial(watched, root)
 
     @property
     def _inner(self) -> Any:
@@ -210,11 +222,12 @@ class _LanceFiles(_Guarded):
 
 
 class _Bucket(_Guarded):
-    """Arrow's file system. It takes a missing bucket for an empty one, so that is asked apart."""
+    """Arrow's file system on S3. Arrow takes a missing bucket for an empty one, so that is asked apart."""
 
     def __init__(self, uri: str) -> None:
-        super().__init__(_arrow(SILENCE), partial(_patiently, uri))
-        self._uri, self._exists = uri, False
+        super().__init__(_arrow(SILENCE), partial(_with_retries, uri))
+        self._uri = uri
+        self._exists = False
 
     def _call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         try:
@@ -230,7 +243,7 @@ class _Bucket(_Guarded):
     def _require_bucket(self) -> None:
         from pyarrow.fs import FileType
 
-        found = self._guard(partial(_knock, self._uri, SILENCE))
+        found = self._guard(partial(_ping, self._uri, SILENCE))
         if found is not None and found.type == FileType.NotFound:
             raise outages.no_bucket(self._uri)
 
@@ -246,12 +259,13 @@ class _Upload:
     """
 
     def __init__(self, uri: str) -> None:
-        self._uri, self._closed = uri, False
+        self._uri = uri
+        self._closed = False
         self._spool: IO[bytes] | None = None  # the start of a long file
         self._held: list[Any] = []  # and the rest
 
     def write(self, block: Any) -> None:
-        """`block` must not change afterwards."""
+        """Add a block to the file. It must not change afterwards."""
         if sum(map(len, self._held)) >= HELD_BYTES:
             self._spill()
         self._held.append(block)
@@ -262,6 +276,7 @@ class _Upload:
             watched(self._uri, self._send)  # in a thread, so that no interruption leaves half a file
 
     def _spill(self) -> IO[bytes]:
+        """Move the blocks in memory to the temporary file, and return that."""
         import tempfile
 
         self._spool = self._spool or tempfile.TemporaryFile()  # noqa: SIM115
@@ -283,7 +298,8 @@ class _Upload:
             large = self._spool or sum(map(len, self._held)) >= LARGE_BYTES
             if not (large and self._sent_by_arrow()):
                 folder, _, name = self._uri.rpartition("/")
-                (spool := self._spill()).seek(0)
+                spool = self._spill()
+                spool.seek(0)
                 _remote_files(folder, True).upload_file(f"/dev/fd/{spool.fileno()}", name)
         finally:
             self._discard()  # by the thread that reads the spool, or its number could become another file's
@@ -307,19 +323,25 @@ class _Upload:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._discard() if kind else self.close()
+        if kind:
+            self._discard()
+        else:
+            self.close()
 
 
-def _kept(make: Callable[..., T]) -> Callable[..., T]:
-    """Until the settings change. A forked child must not share its parent's connections."""
+def _cached_client(make: Callable[..., T]) -> Callable[..., T]:
+    """Cache a client for each process, until the S3 settings change.
+
+    A forked child must not share its parent's connections.
+    """
     cached = lru_cache(32)(lambda _, *arguments: make(*arguments))
     return lambda *arguments: cached((os.getpid(), s3_settings()), *arguments)
 
 
-_bucket = _kept(_Bucket)
+_bucket = _cached_client(_Bucket)
 
 
-@_kept
+@_cached_client
 def _arrow(silence: float) -> Any:
     from pyarrow.fs import AwsStandardS3RetryStrategy, S3FileSystem
 
@@ -335,7 +357,7 @@ def _arrow(silence: float) -> Any:
     )
 
 
-@_kept
+@_cached_client
 def _remote_files(root: str, uploads: bool) -> "LanceFileSession":
     from lance.file import LanceFileSession
 

@@ -19,6 +19,7 @@ from tilebank.errors import StoreError
 from tilebank.store.io import flat_arrays
 from tilebank.store.io.clients import cause, filesystem, is_remote, lance_files, require_reachable
 from tilebank.store.io.folder import LANCE_FORMAT, Folder
+from tilebank.store.io.hashing import hash_blocks
 from tilebank.store.io.permissions import make_folder, permit
 from tilebank.store.records import StoredFile
 
@@ -38,7 +39,10 @@ def flat_column(name: str, array: NDArray[Any]) -> pa.Table:
 
 
 def write_vectors(folder: Folder, vectors: NDArray[Any], file: pa.Buffer | None = None) -> Written:
-    """`file` is another store's file of these vectors. Copying it takes half the time of encoding them again."""
+    """Write one model's vectors as a data file.
+
+    `file` is another store's file of these vectors. Copying it takes half the time of encoding them again.
+    """
     table = flat_column("vector", vectors)
 
     def copy(uri: str) -> None:
@@ -50,7 +54,10 @@ def write_vectors(folder: Folder, vectors: NDArray[Any], file: pa.Buffer | None 
 
 
 def write_grid(folder: Folder, xy: NDArray[np.float64], ids: tuple[str, str, str, str]) -> Written:
-    """The table's columns, after a flat copy of the coordinates for bags. Unplaced rows are NaN there."""
+    """Write a grid's file: a flat copy of the coordinates for bags, then the table's fixed columns.
+
+    Unplaced rows are NaN in the copy.
+    """
     table = flat_column("xy", xy)
     columns = [*(pa.repeat(text, len(xy)) for text in ids), *(pa.array(axis, mask=np.isnan(axis)) for axis in xy.T)]
     for name, column in zip(GRID_COLUMNS, columns, strict=True):
@@ -73,13 +80,12 @@ def copy_checked(source: Folder, target: Folder, name: str, size: int, checksum:
         return False
     make_folder(target, "files")
     # An upload appears whole or not at all. On a disk, a reader may have the file that this one replaces.
-    staged, digest, sound = name if target.remote else new_name("lance"), xxhash.xxh3_128(), False
+    staged = name if target.remote else new_name("lance")
+    sound = False
     try:
         with open_input(source.file(name)) as given, create_output(target.file(staged)) as copy:
-            while block := given.read_buffer(flat_arrays.BLOCK * (16 if source.remote else 1)):
-                digest.update(block)
-                copy.write(block)
-        sound = digest.hexdigest() == checksum
+            _, found = hash_blocks(given.read_buffer, _block_bytes(source.root), copy.write)
+        sound = found == checksum
     except FileNotFoundError:
         if source.sizes([name]) == [size]:
             raise
@@ -105,6 +111,7 @@ def open_input(uri: str) -> Any:
 
 
 def sync(folder: Folder, uri: str) -> None:
+    """Flush a local file or folder to the disk."""
     if not folder.remote:
         descriptor = os.open(uri, os.O_RDONLY)
         try:
@@ -115,17 +122,19 @@ def sync(folder: Folder, uri: str) -> None:
 
 def measure(uri: str) -> tuple[int, str]:
     """The size and checksum of a file."""
-    digest, size = xxhash.xxh3_128(), 0
     with open_input(uri) if is_remote(uri) else Path(uri).open("rb", buffering=0) as stream:
-        while block := stream.read(flat_arrays.BLOCK * (16 if is_remote(uri) else 1)):  # each is a request there
-            digest.update(block)
-            size += len(block)
-    return size, digest.hexdigest()
+        return hash_blocks(stream.read, _block_bytes(uri))
+
+
+def _block_bytes(uri: str) -> int:
+    """How much of a file to read at once: more on S3, where each read is a request."""
+    return 16 * flat_arrays.BLOCK if is_remote(uri) else flat_arrays.BLOCK
 
 
 def read_checked(folder: Folder, record: StoredFile) -> pa.Buffer:
     """A file's bytes, if each is as it was written."""
-    uri, [size] = folder.file(record.file), folder.sizes([record.file])
+    uri = folder.file(record.file)
+    [size] = folder.sizes([record.file])
     slide = "/".join(record.key[:2])
     if size != record.size:
         raise (flat_arrays.missing if size is None else flat_arrays.damaged)(uri, slide)
@@ -137,6 +146,7 @@ def read_checked(folder: Folder, record: StoredFile) -> pa.Buffer:
 
 
 def reader(uri: str) -> LanceFileReader:
+    """Open a data file with Lance."""
     root, _, name = uri.rpartition("/files/")
     return lance_files(root).open_reader(f"files/{name}")
 
@@ -175,7 +185,10 @@ def _measured(uri: str) -> Written:
 
 
 def _write_flat(folder: Folder, write: Callable[[str], None], array: NDArray[Any]) -> Written:
-    """The file starts with the array's own bytes, so only their two ends and the rest are read back."""
+    """Create a data file that holds `array` as a flat page, and describe it.
+
+    The file starts with the array's own bytes, so only their two ends and the rest are read back.
+    """
     page = array.reshape(-1).view(np.uint8)
     edge = min(len(page), 4096)
 
@@ -199,6 +212,7 @@ def _write_flat(folder: Folder, write: Callable[[str], None], array: NDArray[Any
 def _create(
     folder: Folder, extension: str, write: Callable[[str], None], describe: Callable[[str], Written]
 ) -> Written:
+    """Write a data file under a new name, and return its record's fields."""
     # `forget` deletes files in flight, so one failure proves nothing.
     for _ in range(4):
         name = new_name(extension)

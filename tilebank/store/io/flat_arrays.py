@@ -76,8 +76,9 @@ class ArrayRef(NamedTuple):
         return out
 
     def read_rows(self, rows: Iterable[int]) -> NDArray[Any]:
-        """A few rows, after checking the whole file."""
-        starts, parts = [self.offset + int(row) * self.width for row in rows], list[bytes]()
+        """Read a few rows, after checking the whole file."""
+        starts = [self.offset + int(row) * self.width for row in rows]
+        parts = list[bytes]()
 
         def read(reading: Reading) -> None:
             parts[:] = [os.pread(reading.file.fileno(), self.width, start) for start in starts]
@@ -86,6 +87,7 @@ class ArrayRef(NamedTuple):
         return np.frombuffer(b"".join(parts), self.dtype).reshape(-1, self.dim)
 
     def _until_it_holds(self, read: "Callable[[Reading], None]") -> None:
+        """Run `read` until the file proves sound and unchanged, or raise after `TRIES`."""
         for _ in range(TRIES):
             reading = Reading(self)
             with reading.file:
@@ -110,26 +112,33 @@ class Reading:
     """
 
     def __init__(self, flat: ArrayRef) -> None:
-        self.flat, self.file, self.hashed, self.short = flat, flat.open(), 0, False
+        self.flat = flat
+        self.file = flat.open()
+        self.hashed = 0
+        self.short = False
         self.stamp = stamp_of(flat.uri, os.fstat(self.file.fileno()))
         self.digest = None if is_sound(flat.uri, flat.checksum, self.stamp) else xxhash.xxh3_128()
 
     def hash(self, block: Any) -> None:
+        """Add the file's next block to the digest, if it is being checked."""
         if self.digest is not None:
             self.digest.update(block)
             self.hashed += len(block)
 
     def fill(self, out: memoryview, start: int) -> None:
+        """Fill `out` with the file's bytes from `start` on, and note if it ends too soon."""
         while len(out) and (read := os.preadv(self.file.fileno(), [out], start)):
-            out, start = out[read:], start + read
+            out = out[read:]
+            start = start + read
         if len(out):
             self.short = True
 
     def fill_and_hash(self, out: memoryview, start: int) -> None:
-        """Each block is hashed while it is in the processor's cache."""
+        """Fill `out` from `start` on, and hash each block while it is in the processor's cache."""
         self._hash_to(start)
         for done in range(0, len(out), BLOCK):
-            self.fill(block := out[done : done + BLOCK], start + done)
+            block = out[done : done + BLOCK]
+            self.fill(block, start + done)
             self.hash(block)
 
     def hash_rest(self) -> None:
@@ -163,6 +172,7 @@ def bytes_of(array: NDArray[Any]) -> memoryview:
 
 
 def missing(uri: str, slide: str) -> MissingDataError:
+    """The error for a data file that is gone."""
     return MissingDataError(
         f"A file of slide {slide} is gone ({uri}): it was erased by forget or gc, or lost. "
         "Select again from the current version, or run `tilebank verify`."
@@ -170,6 +180,7 @@ def missing(uri: str, slide: str) -> MissingDataError:
 
 
 def damaged(uri: str, slide: str) -> MissingDataError:
+    """The error for a data file that is not as it was written."""
     return MissingDataError(
         f"A file of slide {slide} is damaged ({uri}). Run `tilebank repair`, or `tilebank verify` and ingest it again."
     )

@@ -25,10 +25,13 @@ FILE_NAME = re.compile(r"[0-9a-f]{32}\.(lance|bin)")
 
 @dataclass(frozen=True)
 class Folder:
+    """A store's folder or S3 prefix, with the same file operations on both."""
+
     root: str
 
     @classmethod
     def at(cls, location: str | os.PathLike[str]) -> "Folder":
+        """The folder at a path or an `s3://` address. Any other address is refused."""
         text = os.fspath(location)
         if "://" in text and not is_remote(text):
             raise StoreError(f"{text} cannot hold a store. Give a folder or an s3:// prefix.")
@@ -73,7 +76,7 @@ class Folder:
         if self.remote and len(paths) > LISTED_FROM:
             listed = {entry.path: entry.size for entry in self.entries("files")}
             return [listed.get(path) for path in paths]
-        if self.remote:  # side by side, unless the main thread has ended, after which no pool starts
+        if self.remote:  # in threads, unless the main thread has ended, after which no pool starts
             with suppress(RuntimeError), ThreadPoolExecutor(32) as pool:
                 return [entry.size for entry in pool.map(system.get_file_info, paths)]
         return [entry.size for entry in system.get_file_info(paths)]
@@ -101,7 +104,7 @@ class Folder:
             self.delete("ledger", note)
         except OSError:
             return None
-        return written and written / 1e9
+        return None if written is None else written / 1e9
 
     def data_files(self) -> "dict[str, FileInfo]":
         """Everything in `files/`, by name."""
@@ -120,7 +123,10 @@ class Folder:
                 raise
 
     def delete_tree(self, *parts: object) -> None:
-        """Others may be deleting it too, or still writing to it: callers that need it gone look again."""
+        """Delete a folder and all below it, as far as possible.
+
+        Others may be deleting it too, or still writing to it: callers that need it gone look again.
+        """
         system, path = filesystem(self.uri(*parts))
         if self.remote:
             with suppress(FileNotFoundError):

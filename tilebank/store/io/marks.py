@@ -21,6 +21,8 @@ def key_of(*parts: object) -> int:
 
 
 class Marks:
+    """A hash table of one byte for each key, in shared memory. An unknown key reads as 0."""
+
     def __init__(self) -> None:
         self._slots = memoryview(mmap.mmap(-1, SLOTS * 8)).cast("Q")
         self._descriptor: int | None = None
@@ -34,7 +36,8 @@ class Marks:
 
     def _place(self, key: int) -> int:
         for step in range(PROBES):
-            held = self._slots[place := (key + step) % SLOTS]
+            place = (key + step) % SLOTS
+            held = self._slots[place]
             if not held or held >> 8 == key >> 8:
                 return place
         return key % SLOTS
@@ -43,7 +46,7 @@ class Marks:
         self._slots.cast("B")[:] = bytes(SLOTS * 8)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only for a process that is being spawned. Unlike a forked one, it needs a file, which has no name."""
+        """Hand the table to a process that is being spawned. Unlike a forked one, it needs a (nameless) file."""
         from multiprocessing.reduction import DupFd
 
         if (descriptor := self._descriptor) is None:
@@ -55,7 +58,8 @@ class Marks:
 
     def _move_to(self, descriptor: int) -> None:
         os.set_inheritable(descriptor, False)
-        self._slots, self._descriptor = memoryview(mmap.mmap(descriptor, SLOTS * 8)).cast("Q"), descriptor
+        self._slots = memoryview(mmap.mmap(descriptor, SLOTS * 8)).cast("Q")
+        self._descriptor = descriptor
 
 
 def _nameless_file() -> int:

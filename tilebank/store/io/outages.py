@@ -27,7 +27,7 @@ _last_outage: dict[str, float] = {}  # by endpoint
 
 
 def without_credentials(message: str) -> str:
-    """A server's refusal may quote the request."""
+    """A message with any S3 key replaced by its name, as a server's refusal may quote the request."""
     secrets = [(name, os.environ.get(name, "")) for name in KEYS]
     with suppress(InputError):
         secrets += zip(KEYS, s3_settings().keys, strict=False)
@@ -38,7 +38,7 @@ def without_credentials(message: str) -> str:
 
 
 def cause(error: BaseException) -> str:
-    """The system's own words, or else the error without the places in Lance's source."""
+    """An error's cause: the system's own words, or else its text without the places in Lance's source."""
     if found := re.search(r"\(os error (\d+)\)|^\[Errno (\d+)\]", str(error)):
         return os.strerror(int(found[1] or found[2]))
     return without_credentials(str(error).split(", /")[0].split(", location:")[0])
@@ -64,19 +64,19 @@ def server_fault(uri: str, error: BaseException) -> UnreachableError | None:
     if is_outage(error):
         _last_outage[s3_settings().endpoint] = time.monotonic()
         return UnreachableError(
-            f"{_server(uri)} does not answer, or is overloaded ({_last_words(error)}). This is an outage of the "
+            f"{_server(uri)} does not answer, or is overloaded ({_reason(error)}). This is an outage of the "
             "server or the network, and says nothing about the store. Try again later, or check the address."
         )
     if NO_BUCKET.search(text):
         return no_bucket(uri)
     if WRONG_REGION.search(text):
         return UnreachableError(
-            f"{_server(uri)} does not keep that bucket in the region {s3_settings().region} ({_last_words(error)}). "
+            f"{_server(uri)} does not keep that bucket in the region {s3_settings().region} ({_reason(error)}). "
             "Set AWS_REGION to the bucket's."
         )
     if WRONG_KEYS.search(text):
         return UnreachableError(
-            f"{_server(uri)} refuses the credentials ({_last_words(error)}). Check AWS_ACCESS_KEY_ID and "
+            f"{_server(uri)} refuses the credentials ({_reason(error)}). Check AWS_ACCESS_KEY_ID and "
             "AWS_SECRET_ACCESS_KEY, or AWS_PROFILE, and their permissions."
         )
     return None
@@ -89,8 +89,8 @@ def no_bucket(uri: str) -> UnreachableError:
 
 
 def refusal(uri: str, error: BaseException) -> UnreachableError:
-    """For a reason that tilebank does not know."""
-    return UnreachableError(f"{_server(uri)} refuses a request ({_last_words(error)}). Check the bucket's settings.")
+    """The error for a request that the server refuses, for a reason that tilebank does not know."""
+    return UnreachableError(f"{_server(uri)} refuses a request ({_reason(error)}). Check the bucket's settings.")
 
 
 def bucket_of(uri: str) -> str:
@@ -102,8 +102,8 @@ def _server(uri: str) -> str:
     return "The S3 server" + (f" of s3://{bucket_of(uri)}" if uri else "") + (f" at {address}" if address else "")
 
 
-def _last_words(error: BaseException) -> str:
-    """The server's or the network's, without the request that led to them."""
+def _reason(error: BaseException) -> str:
+    """The server's or the network's own words for an error, without the request that led to them."""
     words = re.split(r" operation: |status code: |HTTP error: |S3 error: ", cause(error))[-1]
     words = " ".join(re.sub(r"<\?xml.*?>|</?[A-Z][a-z]\w*>", " ", words).split())[:300]
     kind = re.search(r"AWS Error (.*?) during", str(error))

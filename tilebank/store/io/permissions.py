@@ -16,7 +16,8 @@ from tilebank.store.io.folder import Folder
 
 def start_permissions(folder: Folder) -> None:
     """Create `ledger/`, whose permissions all else follows: the umask's, and the group's if the folder is a group's."""
-    root, ledger = Path(folder.root), Path(folder.uri("ledger"))
+    root = Path(folder.root)
+    ledger = Path(folder.uri("ledger"))
     root.mkdir(parents=True, exist_ok=True)
     try:
         ledger.mkdir()
@@ -30,10 +31,12 @@ def start_permissions(folder: Folder) -> None:
 
 def start_permissions_like(folder: Folder, source: Folder) -> None:
     """Create `ledger/` for a backup, open to nobody who cannot read its store."""
-    root, ledger = Path(folder.root), Path(folder.uri("ledger"))
+    root = Path(folder.root)
+    ledger = Path(folder.uri("ledger"))
     if ledger.exists():
         return
-    home, wanted = Path(source.root).stat(), Path(source.uri("ledger")).stat()
+    home = Path(source.root).stat()
+    wanted = Path(source.uri("ledger")).stat()
     for place in (ledger,) if root.exists() else (root, ledger):
         place.mkdir(stat.S_IRWXU, parents=True, exist_ok=True)
         with suppress(OSError):
@@ -50,7 +53,8 @@ def permit(folder: Folder, uri: str) -> bool:
     if folder.remote:
         return False
     try:
-        wanted, held = Path(folder.uri("ledger")).stat(), os.lstat(uri)
+        wanted = Path(folder.uri("ledger")).stat()
+        held = os.lstat(uri)
     except OSError:
         return False
     mode = wanted.st_mode & (0o2777 if stat.S_ISDIR(held.st_mode) else 0o666)
@@ -67,7 +71,7 @@ def permit(folder: Folder, uri: str) -> bool:
 
 
 def permit_tree(folder: Folder, *parts: object) -> None:
-    """The same for everything below a folder of the store."""
+    """Give everything below a folder of the store the store's permissions."""
     if folder.remote:
         return
     for place, folders, files in os.walk(folder.uri(*parts)):
@@ -99,7 +103,8 @@ def _pass_on_permissions(path: Path) -> None:
 
     A manifest is then never unreadable, not even if its writer is killed before it can put it right.
     """
-    name, mode = "system.posix_acl_default", path.stat().st_mode
+    name = "system.posix_acl_default"
+    mode = path.stat().st_mode
     entries = [(0x01, mode >> 6 & 7), (0x04, mode >> 3 & 7), (0x20, mode & 7)]  # owner, group, others
     with suppress(OSError, AttributeError):
         if name not in os.listxattr(path):  # an administrator's own list stays

@@ -64,6 +64,7 @@ def _nested(value: str) -> dict[str, str]:
 
 
 def _stamp(path: str) -> tuple[str, int, int]:
+    """A file's path, time and size, which change when it does."""
     with suppress(OSError):
         held = os.stat(path)  # noqa: PTH116
         return path, held.st_mtime_ns, held.st_size
@@ -71,6 +72,7 @@ def _stamp(path: str) -> tuple[str, int, int]:
 
 
 def _sections(path: str) -> Sections:
+    """The settings of an AWS file, by section. A file that cannot be read has none."""
     try:
         content = Path(path).read_bytes()
     except OSError:

@@ -10,11 +10,15 @@ INODE, SIZE, MODIFIED, CHANGED = range(4)
 
 
 def stamp_of(uri: str, held: os.stat_result) -> Stamp:
-    """`cp -p` puts the mtime back, but not the ctime. That of a cached copy changes whenever its use is noted."""
+    """The inode, size and times of a file, which change when it is rewritten.
+
+    `cp -p` puts the mtime back, but not the ctime. That of a cached copy changes whenever its use is noted.
+    """
     return held.st_ino, held.st_size, held.st_mtime_ns, held.st_mtime_ns if is_remote(uri) else held.st_ctime_ns
 
 
 def is_sound(uri: str, checksum: str, stamp: Stamp) -> bool:
+    """Whether the file was found to match this checksum while it had this stamp."""
     return bool(marks[key_of(uri, checksum, stamp)])
 
 
@@ -24,6 +28,7 @@ def was_hashed(uri: str) -> bool:
 
 
 def note_hashed(uri: str, checksum: str, stamp: Stamp, sound: bool) -> None:
+    """Remember that a file was compared with its checksum, and whether it matched."""
     marks[key_of(uri)] = 1
     if sound:
         marks[key_of(uri, checksum, stamp)] = 1

@@ -35,7 +35,7 @@ def require_vacant(folder: Folder) -> None:
 
 
 def create_store(folder: Folder) -> None:
-    """Any number of processes may race to do it."""
+    """Create an empty store, unless one is there. Any number of processes may race to do it."""
     if exists(folder):
         return
     settings = {"uuid": str(uuid.uuid4()), "secret": secrets.token_hex(16), "oldest": "0"}
@@ -61,7 +61,10 @@ def prepare(folder: Folder) -> None:
 
 
 def require_conditional_writes(folder: Folder) -> None:
-    """Tried once for each server that the store is on, since a store can be copied to another."""
+    """Refuse an S3 server on which two racing commits could both succeed.
+
+    Tried once for each server that the store is on, since a store can be copied to another.
+    """
     note = f"server-{xxhash.xxh3_64_hexdigest(endpoint().encode())}"
     if note in folder.names("ledger"):
         return
@@ -74,7 +77,7 @@ def require_conditional_writes(folder: Folder) -> None:
 
 
 def _require_hard_links(folder: Folder) -> None:
-    """Lance claims a version with one."""
+    """Refuse a file system without hard links, since Lance claims a version with one."""
     Path(folder.root).mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.root, prefix=".probe") as place:
         Path(place, "a").touch()

@@ -41,6 +41,7 @@ _to_json = json.JSONEncoder(default=int).encode
 
 
 def encode(events: Iterable[Event], version: int) -> pa.Table:
+    """Events as the ledger's rows of one version."""
     rows = []
     for event in events:
         record = event.record if isinstance(event, Deleted) else event
@@ -52,6 +53,7 @@ def encode(events: Iterable[Event], version: int) -> pa.Table:
 
 
 def encode_seal(drop: dict[str, list[int]]) -> pa.Table:
+    """The row that ends a generation, and lists the rows to leave out of the next."""
     row: dict[str, Any] = {"kind": SEAL, "data": json.dumps(drop)}
     return pa.Table.from_pylist([row | {"row_hash": row_hash(row)}], SCHEMA)
 
@@ -59,7 +61,8 @@ def encode_seal(drop: dict[str, list[int]]) -> pa.Table:
 def without_argument(commits: pa.Table, positions: list[int]) -> pa.Table:
     """Rows of commits, with the last word taken off the action of those at `positions`: `tag P1` becomes `tag`."""
     rows = commits.to_pylist()
-    for row in map(rows.__getitem__, positions):
+    for position in positions:
+        row = rows[position]
         data = json.loads(row["data"])
         row["data"] = json.dumps(data | {"action": data["action"].rpartition(" ")[0]})
         row["row_hash"] = row_hash(row)
@@ -99,6 +102,7 @@ def _plain_hashes(batch: pa.RecordBatch) -> NDArray[np.int64]:
 
 
 def row_hash(row: dict[str, Any]) -> int:
+    """The hash that a ledger row carries of its other columns."""
     return xxhash.xxh3_64_intdigest(_to_json(list(map(row.get, _HASHED))).encode()) >> 1
 
 
@@ -107,5 +111,6 @@ def decode(kind: type[R], rows: pa.Table) -> Iterator[tuple[R, bool]]:
     fields = field_types(kind)
     row: dict[str, Any]
     for row in rows.select(["deleted", "data", *COLUMNS.intersection(fields)]).to_pylist():
-        deleted, data = row.pop("deleted"), row.pop("data")
+        deleted = row.pop("deleted")
+        data = row.pop("data")
         yield kind(**row, **json.loads(data)), deleted

@@ -20,6 +20,8 @@ HEAD = "head"
 
 
 class Head(NamedTuple):
+    """A commit's version and id."""
+
     version: int
     commit: str
 
@@ -42,8 +44,10 @@ def read_head(folder: Folder) -> Head | None:
 
 
 def write_head(folder: Folder, head: Head) -> None:
+    """Name the newest commit in the file `head`, atomically."""
     if folder.remote:
-        return folder.write(HEAD, content=head.encode())
+        folder.write(HEAD, content=head.encode())
+        return
     staged = Path(folder.uri("ledger", f".{uuid.uuid4().hex}"))
     try:
         staged.write_bytes(head.encode())

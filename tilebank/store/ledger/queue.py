@@ -16,19 +16,28 @@ LONGEST_WAIT = 120e9  # another machine's clock may be wrong
 
 
 class Turn:
+    """One writer's place in the queue for a commit."""
+
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.since, self._note, self._until = folder, time.time_ns(), "", 0
+        self.folder = folder
+        self.since = time.time_ns()
+        self._note = ""
+        self._until = 0
         self.listed: list[str] = []  # what the last look saw in `ledger/`
         self._quick, self._ample = (0.04, 0.4) if folder.remote else (0.004, 0.08)  # seconds for a commit
 
     def wait(self, attempt_seconds: float | None = None) -> None:
-        """`attempt_seconds` is how long the attempt took that was just lost."""
+        """Wait until no earlier writer is queued.
+
+        `attempt_seconds` is how long the attempt took that was just lost.
+        """
         needed = self._ample + 3 * (attempt_seconds or 0)
         if attempt_seconds is not None:
             self._hold(needed, self._ample)
         while (began := time.time_ns()) < self.since + LONGEST_WAIT and (ahead := self._ahead()):
             # Looks load the server too, so sleep until the turn could come. A slow look foretells a slow commit.
-            nap, look = self._quick * max(ahead - 1, 0.3), (time.time_ns() - began) / 1e9
+            nap = self._quick * max(ahead - 1, 0.3)
+            look = (time.time_ns() - began) / 1e9
             self._hold(nap + needed + 10 * look, self._ample + nap)
             time.sleep(nap)
 
@@ -47,12 +56,15 @@ class Turn:
             self._note = note
 
     def _ahead(self) -> int:
+        """Count the writers who queued earlier, and delete abandoned notes."""
         self.listed = self.folder.names("ledger")
-        notes, now = list(filter(None, map(NOTE.fullmatch, self.listed))), time.time_ns()
+        notes = list(filter(None, map(NOTE.fullmatch, self.listed)))
+        now = time.time_ns()
         older = {note[1] for note in notes if int(note[1]) < self.since and now < int(note[2])}
-        for note in () if older else notes:  # only the first in line tidies, or all would
-            if int(note[2]) < now - ABANDONED:
-                self._delete(note[0])
+        if not older:  # only the first in line tidies, or all would
+            for note in notes:
+                if int(note[2]) < now - ABANDONED:
+                    self._delete(note[0])
         return len(older)
 
     def _delete(self, note: str) -> None:

@@ -18,11 +18,11 @@ DATA, SPARE = "data", "spare"  # a generation's folders for the files that its m
 
 
 class DamagedRowsError(ValueError):
-    """A file of the ledger does not give what was written."""
+    """Raised when a file of the ledger does not give what was written."""
 
 
 class UndecodableError(DamagedRowsError):
-    """Lance panicked on a file, and has printed that. It is not worth trying often."""
+    """Raised when Lance panics on a file. It prints that each time, so it is not worth trying often."""
 
 
 def new_name(rows: pa.Table) -> str:
@@ -30,7 +30,7 @@ def new_name(rows: pa.Table) -> str:
 
 
 def has_digest(name: str) -> bool:
-    """The files of tilebank 0.2.0 have none, and no spare."""
+    """Whether a file's name holds a hash of its rows. Those of tilebank 0.2.0 have none, and no spare."""
     return "-" in name
 
 
@@ -79,7 +79,10 @@ def require_sound(folder: Folder, path: str, rows: pa.Table) -> None:
 
 @contextmanager
 def panics_as_errors() -> Iterator[None]:
-    """On some damaged files Lance lacks a field, or panics, which is no `Exception` and has no class to import."""
+    """Raise `UndecodableError` where Lance breaks down on a damaged file.
+
+    On some damaged files Lance lacks a field, or panics, which is no `Exception` and has no class to import.
+    """
     try:
         yield
     except BaseException as error:
@@ -92,7 +95,9 @@ def _digest(rows: pa.Table) -> str:
     """A hash of the values, however they are cut into chunks. It follows no offset, as those may be damaged."""
     digest = xxhash.xxh3_64()
     for column in rows.columns:
-        nulls, values, text = xxhash.xxh3_64(), xxhash.xxh3_64(), xxhash.xxh3_64()
+        nulls = xxhash.xxh3_64()
+        values = xxhash.xxh3_64()
+        text = xxhash.xxh3_64()
         for chunk in filter(len, column.chunks):
             if column.null_count:
                 nulls.update(chunk.is_null().to_numpy(zero_copy_only=False))

@@ -61,7 +61,10 @@ def continues(events: Events, earlier: Events) -> bool:
 
 
 def require_whole(events: Events) -> None:
-    """Each file may be sound while a damaged manifest leaves one out."""
+    """Refuse a ledger that lacks a version or the store's UUID.
+
+    Each file may be sound while a damaged manifest leaves one out.
+    """
     versions = events.get("commit", SCHEMA.empty_table())["version"]
     consecutive = len(versions) and versions[-1].as_py() - versions[0].as_py() + 1 == len(versions)
     if not consecutive or not setting(events, "uuid"):
@@ -69,5 +72,6 @@ def require_whole(events: Events) -> None:
 
 
 def setting(events: Events, name: str) -> list[str]:
+    """The `data` of every row of one setting, oldest first."""
     settings = events.get("setting", SCHEMA.empty_table())
     return list(settings["data"].filter(pc.equal(settings["name"], name)).to_pylist())

@@ -51,7 +51,7 @@ RECENT_ROWS = 8192  # at least so many stay in memory for that
 PATIENCE = 8  # failures in a row that no rival writer explains
 
 
-class _Reading(NamedTuple):
+class _GenerationState(NamedTuple):
     """A generation as of one manifest."""
 
     generation: int
@@ -66,20 +66,24 @@ class _Reading(NamedTuple):
         return sum(rows for _, rows in self.files)
 
 
-_UNREAD = _Reading(-1, None, [], {}, False, SCHEMA.empty_table())
+_UNREAD = _GenerationState(-1, None, [], {}, False, SCHEMA.empty_table())
 
 
 class _ReplacedError(ValueError):
-    """The ledger on the disk does not continue the one that was read."""
+    """Raised when the ledger on the disk does not continue the one that was read."""
 
 
 def back_off(attempt: int) -> None:
+    """Sleep for a random time that grows with the attempt, up to a quarter of a second."""
     time.sleep(random.uniform(0, min(0.004 * 2 ** min(attempt, 10), 0.25)))
 
 
 class Ledger:
+    """Reads a store's ledger, and appends to it."""
+
     def __init__(self, folder: Folder) -> None:
-        self.folder, self._read = folder, _UNREAD
+        self.folder = folder
+        self._read = _UNREAD
 
     @property
     def events(self) -> Events:
@@ -95,6 +99,7 @@ class Ledger:
 
     @property
     def position(self) -> tuple[int, int]:
+        """The generation and the number of the manifest that were last read."""
         return self.generation, self._read.dataset.version if self._read.dataset is not None else 0
 
     @property
@@ -172,7 +177,8 @@ class Ledger:
         if seal or drop or full or outdated:
             rows = pa.concat_tables([rows, encode_seal(drop or {})])
         # Each fragment is over twice the next, so whoever catches up reads a few files, not one for each commit.
-        kept, folded = [fragment.metadata for fragment in read.dataset.get_fragments()], 0
+        kept = [fragment.metadata for fragment in read.dataset.get_fragments()]
+        folded = 0
         while kept and (last := kept[-1].physical_rows) <= max(SMALL_FRAGMENT, 2 * (folded + len(rows))):
             if folded + last > len(read.recent):
                 break
@@ -197,10 +203,11 @@ class Ledger:
         return True
 
     def make_room(self, generation: int) -> None:
+        """Create a generation's folders."""
         make_folder(self.folder, "ledger", generation, children=(DATA, SPARE, "_versions", "_transactions"))
 
     def roll(self) -> None:
-        """Finish what a seal began, whoever wrote it."""
+        """Copy a sealed generation's rows to the next and delete it, whoever wrote the seal."""
         while self.sealed:
             following = self.generation + 1
             won = self.start(following, pa.concat_tables(self.events.values()))
@@ -222,7 +229,7 @@ class Ledger:
     def _has_manifest(self, generation: int) -> bool:
         return any(name.endswith(".manifest") for name in self.folder.names("ledger", generation, "_versions"))
 
-    def _overtaken(self, read: _Reading) -> bool:
+    def _overtaken(self, read: _GenerationState) -> bool:
         """Whether a later generation counts. Only a sealed one may be followed by one that is still being written."""
         later = [generation for generation in self.generations() if generation > read.generation]
         if any(self._has_manifest(n) if read.sealed else self.folder.holds_files("ledger", n) for n in later):
@@ -230,7 +237,7 @@ class Ledger:
         # Those may have been deleted in their turn since they were listed.
         return bool(later) and self.generations()[-1:] != later[-1:]
 
-    def _open(self, generation: int, known: _Reading, headless: bool) -> _Reading:
+    def _open(self, generation: int, known: _GenerationState, headless: bool) -> _GenerationState:
         """Read and check a generation's files, apart from those that are `known`."""
         if generation != known.generation:
             known = _UNREAD._replace(generation=generation)
@@ -247,7 +254,8 @@ class Ledger:
             return known._replace(dataset=dataset)  # the old one's connections may be a parent process's
         shared = len(list(takewhile(known.files.__contains__, files)))
         first = sum(rows for _, rows in files[:shared])
-        rows, start = dataset.to_table(offset=first or None, batch_size=1 << 20), 0
+        rows = dataset.to_table(offset=first or None, batch_size=1 << 20)
+        start = 0
         for name, number in files[shared:]:
             row_files.require_sound(self.folder, f"ledger/{generation}/{DATA}/{name}", rows.slice(start, number))
             start += number
@@ -262,8 +270,11 @@ class Ledger:
             self._require_nothing_later(read, listed)
         return read
 
-    def _require_highest_is_newest(self, read: _Reading) -> None:
-        """A backup numbers its own generations. Copied over its store, or the other way, it may hide later versions."""
+    def _require_highest_is_newest(self, read: _GenerationState) -> None:
+        """Refuse a ledger in which a lower generation holds a later version.
+
+        A backup numbers its own generations. Copied over its store, or the other way, it may hide later versions.
+        """
         for generation in self.generations():
             if generation < read.generation and self._has_manifest(generation):
                 try:
@@ -275,8 +286,8 @@ class Ledger:
                 if highest > newest_head(read.events).version:
                     raise ValueError(f"an older copy was put over its version {highest}")
 
-    def _require_nothing_later(self, read: _Reading, listed: list[str]) -> None:
-        """For a ledger without a head: refuse it if files that no manifest names hold later versions."""
+    def _require_nothing_later(self, read: _GenerationState, listed: list[str]) -> None:
+        """Refuse a ledger without a head if files that no manifest names hold later versions."""
         version = newest_head(read.events).version
         # A killed writer leaves the next version. That is the likelier cause where there never was a head.
         expects_head = version > 0 and row_files.has_digest(read.files[-1][0]) and not setting(read.events, SHARE)
@@ -285,6 +296,7 @@ class Ledger:
             raise ValueError("its newest manifests are missing")
 
     def _refusal(self, error: BaseException) -> StoreError:
+        """The error to show for a ledger that could not be read."""
         root = self.folder.root
         if isinstance(error, _ReplacedError):
             return LedgerError(
@@ -301,8 +313,10 @@ class Ledger:
     def _commit(
         self, generation: int, base: lance.LanceDataset | None, kept: list[FragmentMetadata], rows: pa.Table
     ) -> tuple[lance.LanceDataset, str]:
+        """Write `rows` as a file, and commit it after the fragments `kept`. Returns the table and the file's name."""
         rows = rows.combine_chunks()
-        name, columns = row_files.new_name(rows), list(range(len(SCHEMA)))
+        name = row_files.new_name(rows)
+        columns = list(range(len(SCHEMA)))
         if base is None or len(rows) > SMALL_FRAGMENT:
             row_files.write_rows(self.folder, f"ledger/{generation}/{SPARE}/{name}", rows)
         size, other_umask = row_files.write_rows(self.folder, f"ledger/{generation}/{DATA}/{name}", rows)
@@ -352,12 +366,15 @@ def files_of(dataset: lance.LanceDataset) -> list[tuple[str, int]]:
     return [(fragment.files[0].path, fragment.physical_rows) for fragment in fragments]
 
 
-def _extended(read: _Reading, dataset: lance.LanceDataset, files: list[tuple[str, int]], rows: pa.Table) -> _Reading:
+def _extended(
+    read: _GenerationState, dataset: lance.LanceDataset, files: list[tuple[str, int]], rows: pa.Table
+) -> _GenerationState:
+    """A generation's state after further rows."""
     events, sealed = by_kind(rows, read.events)
     recent = extend(read.recent, rows)
     if len(recent) > 2 * RECENT_ROWS:
         recent = recent.take(np.arange(len(recent) - RECENT_ROWS, len(recent)))  # a slice would keep them all
-    return _Reading(read.generation, dataset, files, events, sealed, recent)
+    return _GenerationState(read.generation, dataset, files, events, sealed, recent)
 
 
 def exists(folder: Folder) -> bool:
@@ -367,7 +384,8 @@ def exists(folder: Folder) -> bool:
 
 def refuses_stale_commits(scratch: Folder) -> bool:
     """Whether two commits on one version cannot both succeed there."""
-    ledger, rows = Ledger(scratch), pa.Table.from_pylist([{"kind": "probe"}], SCHEMA)
+    ledger = Ledger(scratch)
+    rows = pa.Table.from_pylist([{"kind": "probe"}], SCHEMA)
     try:
         first, _ = ledger._commit(0, None, [], rows)
         ledger._commit(0, first, [], rows)

@@ -60,7 +60,9 @@ def reassign(bank: Bank, *, cohort: str | Selected, patients: Mapping[str, str])
 def remove(bank: Bank, options: RemoveOptions) -> int:
     """Take out slides, a model (everywhere, in a cohort or from some slides) or a label. Older versions keep them."""
     cohort = None if options.cohort is None else cohort_name(options.cohort)
-    slides, model, label = as_list(options.slides), options.model, options.label
+    slides = as_list(options.slides)
+    model = options.model
+    label = options.label
     if not (slides or model or label) or (label and (slides or model)) or (slides and cohort is None):
         raise UsageError("Name what to remove: slides and their cohort, a model, or a label.")
 
@@ -92,7 +94,7 @@ def _require_slides(snapshot: Snapshot, cohort: str, slide_ids: Collection[str])
 
 
 def _unused_models(snapshot: Snapshot, doomed: Iterable[Vectors]) -> Iterator[Event]:
-    """A model without vectors frees its name for another recipe."""
+    """Delete the models that lose their last vectors, which frees their names for other recipes."""
     left = dict(snapshot.table(Vectors)["model"].value_counts().rows())
     for vectors in doomed:
         left[vectors.model] -= 1
@@ -101,6 +103,7 @@ def _unused_models(snapshot: Snapshot, doomed: Iterable[Vectors]) -> Iterator[Ev
 
 
 def _without_label(snapshot: Snapshot, name: str, where: Mapping[str, str | Collection[str]]) -> Iterator[Event]:
+    """The events that take a label and its values out."""
     columns = snapshot.find(Column, name=name, **where)
     if not columns:
         known = sorted({column.name for column in snapshot.find(Column, **where)})
@@ -110,14 +113,18 @@ def _without_label(snapshot: Snapshot, name: str, where: Mapping[str, str | Coll
         *snapshot.find(PatientLabels, **where),
         *snapshot.find(SlideLabels, **where),
     ]
-    for labels in (labels for labels in labelled if name in labels.values):
+    for labels in labelled:
+        if name not in labels.values:
+            continue
         values = {column: value for column, value in labels.values.items() if column != name}
         yield replace(labels, values=values) if values else Deleted(labels)
-    for side in snapshot.find(TileColumns, **where) if columns[0].level == "tile" else ():
-        if side.columns == [name]:
-            yield Deleted(side)
-        elif name in side.columns:
-            rest = snapshot.read_side(side).drop_columns(name)
+    if columns[0].level != "tile":
+        return
+    for group in snapshot.find(TileColumns, **where):
+        if group.columns == [name]:
+            yield Deleted(group)
+        elif name in group.columns:
+            rest = snapshot.read_side(group).drop_columns(name)
             written = files.write_table(snapshot.folder, rest)
             snapshot.scratch.append(written["file"])
-            yield replace(side, columns=rest.column_names, **written)
+            yield replace(group, columns=rest.column_names, **written)

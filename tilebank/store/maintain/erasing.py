@@ -20,7 +20,8 @@ def condemn_unnamed(snapshot: Snapshot, drop: Drop) -> list[Condemned]:
     """The files that only the rows in `drop` name, and every orphan: it may hold the same patient's vectors."""
     needed: set[str] = set()
     for kind in FILE_KINDS:
-        rows, dropped = snapshot.history(kind), set(drop.get(kind.KIND, ()))
+        rows = snapshot.history(kind)
+        dropped = set(drop.get(kind.KIND, ()))
         needed.update(file for position, file in enumerate(rows["file"].to_pylist()) if position not in dropped)
     return [Condemned(file) for file in snapshot.folder.data_files().keys() - needed]
 

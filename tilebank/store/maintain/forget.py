@@ -78,7 +78,7 @@ class Receipt:
         return "\n".join([*lines, OUT_OF_REACH])
 
 
-class Row(NamedTuple):
+class RowIds(NamedTuple):
     """The ids of a slide, a failed slide or a row of labels."""
 
     cohort: str
@@ -119,13 +119,13 @@ def erase(
     With `everywhere`, an id that is one person's is erased from every cohort.
     """
     people = {who: patient for patient in patients if everywhere and (who := person(patient))}
-    plan = _Plan(bank.snapshot, cohort, patients, slides, people)
+    plan = _ForgetPlan(bank.snapshot, cohort, patients, slides, people)
     if plan.drop and not confirm(plan.receipt()):
         return None
 
     def change(latest: Snapshot) -> list[Event | Erase]:
         nonlocal plan
-        plan = _Plan(latest, cohort, patients, slides, people)
+        plan = _ForgetPlan(latest, cohort, patients, slides, people)
         pending = Setting(ERASING, str(latest.version))
         return [*plan.events(), *condemn_unnamed(latest, plan.drop), pending, Erase(plan.drop)]
 
@@ -140,20 +140,23 @@ def withdrawals(snapshot: Snapshot) -> frozenset[str]:
     return snapshot.forgotten | {token.name for token in snapshot.find(Withdrawal)}
 
 
-def ids_ever(snapshot: Snapshot) -> list[Row]:
+def ids_ever(snapshot: Snapshot) -> list[RowIds]:
     """The ids that any version holds, with or without vectors."""
     kinds = (Slide, Grid, Outcome, SlideLabels, PatientLabels)
-    frames = [pl.DataFrame(snapshot.history(kind).select(list(Row._fields))) for kind in kinds]
-    return list(map(Row._make, pl.concat(frames).unique(maintain_order=True).rows()))
+    frames = [pl.DataFrame(snapshot.history(kind).select(list(RowIds._fields))) for kind in kinds]
+    return list(map(RowIds._make, pl.concat(frames).unique(maintain_order=True).rows()))
 
 
 def _lifted(snapshot: Snapshot, cohort: str, patients: list[str]) -> list[Event]:
+    """The events that let forgotten patients be stored again."""
     origin = snapshot.origins[cohort]
-    keys, owner_of = snapshot.secrets_of(origin), {record.name: record.patient for record in snapshot.erasures}
+    keys = snapshot.secrets_of(origin)
+    owner_of = {record.name: record.patient for record in snapshot.erasures}
     owners = [marks(keys, origin, patient_id=patient) for patient in patients]
     for patient, names in zip(patients, owners, strict=True):  # one person may have been forgotten in any cohort
         if who := person(patient):
-            names.update(owner_of[name] for key in keys if (name := keyed_hash(key, "person", who)) in owner_of)
+            hashes = [keyed_hash(key, "person", who) for key in keys]
+            names.update(owner_of[name] for name in hashes if name in owner_of)
     everyone = set[str]().union(*owners)
     lifted = [record for record in snapshot.erasures if record.patient in everyone]
     found = {record.patient for record in lifted}
@@ -171,7 +174,7 @@ def _fingerprint(record: Record) -> str | None:
     return getattr(record, "fingerprint", None)
 
 
-class _Plan:
+class _ForgetPlan:
     """The erasure of some patients of one cohort, and of the `people` among them from all the others.
 
     `people` maps each such person to their id in this cohort.
@@ -180,10 +183,13 @@ class _Plan:
     def __init__(
         self, snapshot: Snapshot, cohort: str, patients: list[str], slides: list[str], people: Mapping[str, str]
     ) -> None:
-        self.snapshot, self.cohort, self.patients = snapshot, cohort, patients
+        self.snapshot = snapshot
+        self.cohort = cohort
+        self.patients = patients
         self.people = {who: snapshot.digests(cohort, patient_id=patient)[0] for who, patient in people.items()}
         self.rows = ids_ever(snapshot)
-        patient_ids, slide_ids = defaultdict(set, {cohort: set(patients)}), defaultdict(set, {cohort: set(slides)})
+        patient_ids = defaultdict(set, {cohort: set(patients)})
+        slide_ids = defaultdict(set, {cohort: set(slides)})
         if people:
             for row in self.rows:
                 if row.patient_id and person(row.patient_id) in people:
@@ -191,7 +197,7 @@ class _Plan:
                 if row.slide_id and person(row.slide_id) in people:
                     slide_ids[row.cohort].add(row.slide_id)
         self.parts = {
-            name: _Erasure(snapshot, name, sorted(patient_ids[name]), slide_ids[name], self.people)
+            name: _CohortErasure(snapshot, name, sorted(patient_ids[name]), slide_ids[name], self.people)
             for name in sorted({*patient_ids, *slide_ids})
         }
         self.drop: Drop = defaultdict(list)
@@ -216,8 +222,10 @@ class _Plan:
                 yield Tag(self.mentions.tags.get(tag.name, tag.name), tag.target, tag.lost + self.tags.get(tag, 0))
 
     def receipt(self) -> Receipt:
+        """What the erasure takes and what it leaves, for the user."""
         parts = self.parts.values()
-        slides, vectors = self.snapshot.table(Slide), self.snapshot.table(Vectors)
+        slides = self.snapshot.table(Slide)
+        vectors = self.snapshot.table(Vectors)
         theirs = pl.any_horizontal(part.slides for part in parts)
         named = pl.any_horizontal(pl.col("patient_id").is_in(part.patients) & part.slides for part in parts)
         fingerprints = [value for part in parts for value in map(_fingerprint, part.owned) if value]
@@ -257,13 +265,16 @@ class _Plan:
         return len({owner for part in self.parts.values() for owner in part.present(version)})
 
 
-class _Erasure:
+class _CohortErasure:
     """Everything that any version holds about some patients of one cohort."""
 
     def __init__(
         self, snapshot: Snapshot, cohort: str, patients: list[str], slides: Collection[str], people: Mapping[str, str]
     ) -> None:
-        self.snapshot, self.cohort, self.patients, self.people = snapshot, cohort, patients, people
+        self.snapshot = snapshot
+        self.cohort = cohort
+        self.patients = patients
+        self.people = people
         self.owned: list[Any] = [
             record
             for column, ids in (("patient_id", patients), ("slide_id", slides))
@@ -291,7 +302,8 @@ class _Erasure:
         owners = {name: self._owner(patient) for patient in self.patients for name in digests(patient_id=patient)}
         for slide in self.owned:
             alias = slide.slide_id if slide.slide_id in self.aliases else None
-            barcode = digests(slide_id=short) if (short := without_uuid(slide.slide_id)) in self.barcodes else []
+            short = without_uuid(slide.slide_id)
+            barcode = digests(slide_id=short) if short in self.barcodes else []
             own = digests(slide_id=slide.slide_id, fingerprint=_fingerprint(slide), patient_id=alias)
             for name in (*own, *barcode, *self._source_tokens(slide)):
                 owners.setdefault(name, self._owner(slide.patient_id, slide.slide_id))
@@ -305,6 +317,7 @@ class _Erasure:
         return found | {self._owner(r.patient_id) for r in labelled}
 
     def ever(self, kind: type[R], column: str, ids: Collection[str]) -> list[R]:
+        """The cohort's records, of any version, that have one of these ids in `column`."""
         positions = self._positions(kind, column, ids)
         return [record for record, _ in decode(kind, self.snapshot.history(kind).take(positions))] if positions else []
 
@@ -328,5 +341,6 @@ class _Erasure:
         return possible.intersection(token.partition(":")[2] for token in record.tokens)
 
     def _positions(self, kind: type[Record], column: str, ids: Collection[str]) -> list[int]:
+        """The places in a kind's history of the cohort's rows that have one of these ids in `column`."""
         rows = pl.DataFrame(self.snapshot.history(kind).select(["cohort", column]))
         return ((rows["cohort"] == self.cohort) & rows[column].is_in(list(ids))).arg_true().to_list() if ids else []

@@ -71,7 +71,9 @@ def gc(bank: Bank, options: GcOptions) -> Collected:
 
     with bank.run("gc"):
         bank.refresh()
-        lead, before, held = _clock_lead(bank.folder), _metadata_bytes(bank), bank.folder.data_files()
+        lead = _clock_lead(bank.folder)
+        before = _metadata_bytes(bank)
+        held = bank.folder.data_files()
         finish_erasure(bank)
         erased = {name: held[name].size for name in held.keys() & erased_files(bank.latest)}
         bank.commit(change, "gc")
@@ -109,11 +111,14 @@ def _oldest_kept(snapshot: Snapshot, keep_days: float, clocks: tuple[float, floa
 
 
 def _plan(snapshot: Snapshot, keep_days: float, orphan_hours: float, clock_lead: float) -> tuple[Collected, Drop]:
+    """What `gc` would free, and the ledger rows that it would drop."""
     clocks = time.time(), time.time() - clock_lead
     oldest = _oldest_kept(snapshot, keep_days, clocks)
     tags = [tag.target for tag in snapshot.find(Tag)]
     on_disk = snapshot.folder.data_files()
-    drop, named, needed = {}, set(), set()
+    drop = {}
+    named = set()
+    needed = set()
     for kind in (*CONTENT_KINDS, *UNVERSIONED_KINDS):
         rows = visible(snapshot, kind, oldest, tags) if kind in CONTENT_KINDS else visible(snapshot, kind)
         if kind in FILE_KINDS:
@@ -133,7 +138,8 @@ def _plan(snapshot: Snapshot, keep_days: float, orphan_hours: float, clock_lead:
     files = {n: e.size for n, e in on_disk.items() if n not in needed and (n in named or e.mtime_ns <= cutoff)}
     # Tidying the store's own notes is not worth a version, which would leave more of them.
     if not files and not drop.keys() & {kind.KIND for kind in CONTENT_KINDS}:
-        drop, oldest = {}, int(snapshot.settings["oldest"])
+        drop = {}
+        oldest = int(snapshot.settings["oldest"])
     return Collected(oldest, files, len(files.keys() - named)), drop
 
 
@@ -152,6 +158,7 @@ def visible(
 
 
 def unkept(rows: pl.DataFrame) -> list[int]:
+    """The positions of the rows of `visible` that no kept version needs."""
     return (~rows["kept"]).arg_true().to_list()
 
 

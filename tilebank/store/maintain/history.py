@@ -91,8 +91,9 @@ def restore(bank: Bank, ref: str | int) -> int:
     def change(snapshot: Snapshot) -> Iterator[Event]:
         old = bank.resolve(ref)
         for kind in CONTENT_KINDS:
-            # A cohort's name keeps its origin: `forget` needs it for the versions in between.
-            for now, then in changes(snapshot, old, kind) if kind is not CohortOrigin else ():
+            if kind is CohortOrigin:  # a cohort's name keeps its origin: `forget` needs it for the versions in between
+                continue
+            for now, then in changes(snapshot, old, kind):
                 yield Deleted(now) if then is None else then
 
     bank.commit(change, f"restore {ref}")
@@ -102,7 +103,8 @@ def restore(bank: Bank, ref: str | int) -> int:
 
 def diff(bank: Bank, before: str | int, after: str | int | None = None) -> pl.DataFrame:
     """A row for each slide, model and label value that differs between two tags or versions, or since one."""
-    old, new = bank.resolve(before), bank.snapshot if after is None else bank.resolve(after)
+    old = bank.resolve(before)
+    new = bank.snapshot if after is None else bank.resolve(after)
     rows = []
     for kind, (word, part, fields) in _SHOWN.items():
         for pair in changes(old, new, kind):
@@ -113,19 +115,24 @@ def diff(bank: Bank, before: str | int, after: str | int | None = None) -> pl.Da
         for was, now in changes(old, new, kind):
             a, b = was.values if was else {}, now.values if now else {}
             rows += [(kind.KIND[:-1].replace("_", " "), *(was or now).key, n, a.get(n), b.get(n)) for n in a | b]
-    table = [
-        ("added" if a is None else "removed" if b is None else "changed", *row, a, b) for *row, a, b in rows if a != b
-    ]
+    table = [(_change_word(a, b), *row, a, b) for *row, a, b in rows if a != b]
     return pl.DataFrame(table, dict.fromkeys(DIFF_COLUMNS, pl.String), orient="row")
 
 
 def changes(a: Snapshot, b: Snapshot, kind: type[Record]) -> list[tuple[Any, Any]]:
     """The records that differ, each as it is in `a` and in `b`, with None for one that is absent."""
     early, late = sorted((a, b), key=lambda snapshot: snapshot.version)
-    rows, field = late.history(kind), kind.KEY[:2][-1]
+    rows = late.history(kind)
+    field = kind.KEY[:2][-1]
     touched = pc.unique(rows[field].filter(pc.greater(rows["version"], early.version))).to_pylist()
     left, right = ({record.key: record for record in side.find(kind, **{field: touched})} for side in (a, b))
     return [(left.get(key), right.get(key)) for key in sorted(left | right) if left.get(key) != right.get(key)]
+
+
+def _change_word(before: object, after: object) -> str:
+    if before is None:
+        return "added"
+    return "removed" if after is None else "changed"
 
 
 def _describe(record: Record, fields: tuple[str, ...]) -> str:

@@ -67,13 +67,13 @@ def without_ids(sql: str, is_id: Callable[[str], bool], holds_id: Callable[[str]
 
 
 def without_forgotten(snapshot: Snapshot, sql: str, origins: Collection[str]) -> str | None:
-    """`without_ids`, for whoever was forgotten earlier in one of these cohorts."""
+    """SQL without the ids of anyone forgotten in these cohorts, or None: see `without_ids`."""
 
     def is_id(text: str) -> bool:
         return any(snapshot.is_forgotten_in(origin, patient_id=text, slide_id=text) for origin in origins)
 
     def holds_id(text: str) -> bool:
-        """Only hashes are left of the ids, so each run of words is tried."""
+        """Whether a text holds a forgotten id. Only hashes are left of those, so each run of words is tried."""
         words = list(re.finditer(r"[^\W_]+", text))
         runs = (text[a.start() : b.end()] for at, a in enumerate(words) for b in words[at : at + MAX_WORDS_IN_AN_ID])
         return any(map(is_id, filter(_is_code, runs)))
@@ -87,9 +87,9 @@ def reworded(selection: Selection, where: str | None) -> Selection:
         return selection
     lost = set(re.findall(_STRING, selection.where or "")) - set(re.findall(_STRING, where or ""))
     namesakes = len(selection.cohorts) > 1 and not (lost and all(person(text[1:-1]) for text in lost))
-    return (
-        replace(selection, where=None, closed=True) if where is None or namesakes else replace(selection, where=where)
-    )
+    if where is None or namesakes:
+        return replace(selection, where=None, closed=True)
+    return replace(selection, where=where)
 
 
 def _is_code(any_id: str) -> bool:
@@ -98,7 +98,7 @@ def _is_code(any_id: str) -> bool:
 
 
 def _finder(ids: Collection[str]) -> re.Pattern[str]:
-    """Finds the ids as whole words, the longer ones in any letter case."""
+    """A pattern that finds the ids as whole words, the longer ones in any letter case."""
     words = [
         f"(?i:{re.escape(any_id)})" if len(any_id) >= SHORTEST_TELLING_ID else re.escape(any_id)
         for any_id in sorted(ids, key=len, reverse=True)
@@ -107,18 +107,22 @@ def _finder(ids: Collection[str]) -> re.Pattern[str]:
 
 
 class Mentions:
-    """The rows to `drop` from every version, the `records` and `tags` that take their place, and those `changes`.
+    """Finds forgotten ids in other text, and plans its rewording.
 
+    `drop` has the rows to erase from every version, `records` and `tags` take their place, and `changes` tells of it.
     `ids` are by cohort, `people` hold in all of them, and `erased` are the rows that go anyway.
     """
 
     def __init__(self, snapshot: Snapshot, ids: Mapping[str, set[str]], people: set[str], erased: Drop) -> None:
-        self._snapshot, self._ids, self._people = snapshot, ids, people
+        self._snapshot = snapshot
+        self._ids = ids
+        self._people = people
         self._erased = {kind: set(positions) for kind, positions in erased.items()}
         everyone = people.union(*ids.values())
         self._long = [any_id for any_id in everyone if len(any_id) >= SHORTEST_TELLING_ID]
         mixed = [any_id for any_id in everyone if re.search(r"\d", any_id) and re.search(r"[^\W\d_]", any_id)]
-        self._in_text, self._in_sql = _finder({*self._long, *mixed}), _finder(list(filter(_is_code, everyone)))
+        self._in_text = _finder({*self._long, *mixed})
+        self._in_sql = _finder(list(filter(_is_code, everyone)))
         self.drop: Drop = {}
         self.records: list[Record] = []
         self.tags: dict[str, str] = {}  # old and new names
@@ -130,7 +134,8 @@ class Mentions:
 
     def staying(self) -> list[str]:
         """What holds one of the ids in some version, and is someone else's to correct."""
-        found, pattern = set(), _finder(self._long)
+        found = set()
+        pattern = _finder(self._long)
         if not self._long:
             return []
         for kind, (what, columns) in _FIXED.items():
@@ -157,6 +162,8 @@ class Mentions:
         return [record for record, deleted in latest.values() if not deleted]
 
     def _sql(self, sql: str | None, cohorts: Collection[str]) -> str | None:
+        """SQL of these cohorts without the ids, or None if it cannot do without them."""
+
         def is_id(text: str) -> bool:
             return person(text) in self._people or any(text in self._ids.get(cohort, ()) for cohort in cohorts)
 
@@ -165,6 +172,7 @@ class Mentions:
         return without_ids(sql, is_id, lambda text: bool(self._in_sql.search(text)))
 
     def _rename_tags(self) -> None:
+        """Take the ids out of the names of tags, and out of the log's lines about those."""
         taken = {tag.name for tag in self._snapshot.find(Tag)}
         for tag in self._take(Tag, lambda tag: self._in_text.search(tag.name)):
             name = self._in_text.sub("erased", tag.name)
@@ -179,7 +187,10 @@ class Mentions:
             self.drop[ARGUMENTS] = lines
 
     def _reword_derived_labels(self) -> None:
-        """A past version cannot be rewritten, so it loses the label, and those that are derived from it."""
+        """Take the ids out of derived labels, or drop those that cannot do without them.
+
+        A past version cannot be rewritten, so it loses the label, and those that are derived from it.
+        """
         rows = [column for column, _ in decode(Column, self._snapshot.history(Column))]
         derived = {position: column for position, column in enumerate(rows) if column.expression}
         new = {column: self._sql(column.expression, [column.cohort]) for column in derived.values()}
@@ -198,13 +209,15 @@ class Mentions:
                 self.changes.append(f"{name} keeps its values, and is dropped from past versions")
 
     def _reword_conditions(self) -> None:
+        """Take the ids out of the conditions of shares."""
         for selection in self._take(Selection, lambda each: self._sql(each.where, each.cohorts) != each.where):
-            self.records.append(new := reworded(selection, self._sql(selection.where, selection.cohorts)))
+            new = reworded(selection, self._sql(selection.where, selection.cohorts))
+            self.records.append(new)
             outcome = "is dropped, and it takes no new slide until you give one" if new.closed else "loses the id"
             self.changes.append(f"the condition of a share of {'+'.join(selection.cohorts)} {outcome}")
 
     def _reword_errors(self) -> None:
-        """Another slide may have failed as a copy of theirs."""
+        """Take the ids out of other slides' errors: one may have failed as a copy of theirs."""
         clean = partial(self._in_text.sub, "(erased)")
 
         def in_details(outcome: Outcome) -> bool:
@@ -219,6 +232,7 @@ class Mentions:
         for outcome in self._take(Outcome, mentions):
             if self._snapshot.is_forgotten(outcome.cohort, fingerprint=outcome.fingerprint):
                 continue  # no commit may name it
-            path, details = outcome.path and clean(outcome.path), {} if in_details(outcome) else outcome.details
+            path = outcome.path and clean(outcome.path)
+            details = {} if in_details(outcome) else outcome.details
             self.records.append(replace(outcome, cause=clean(outcome.cause), path=path, details=details))
             self.changes.append(f"the error of failed slide {outcome.cohort}/{outcome.slide_id} loses the id")

@@ -61,7 +61,8 @@ def status(bank: Bank) -> Status:
     labels = snapshot.table(Column).filter(pl.col("level") != "tile").group_by("cohort").agg(labels=pl.len())
     cohorts = snapshot.table(Slide).group_by("cohort").agg(patients=pl.col("patient_id").n_unique(), slides=pl.len())
     cohorts = cohorts.join(labels, on="cohort", how="full", coalesce=True).fill_null(0).sort("cohort")
-    keys, dims = ["cohort", "tiling", "model"], {name: model.dim for name, model in snapshot.models.items()}
+    keys = ["cohort", "tiling", "model"]
+    dims = {name: model.dim for name, model in snapshot.models.items()}
     vectors = snapshot.table(Vectors)
     features = vectors.group_by(keys).agg(slides=pl.len(), tiles=pl.sum("rows"), bytes=pl.sum("size")).sort(keys)
     features.insert_column(3, pl.Series("dim", [dims[model] for model in features["model"]], pl.Int64))

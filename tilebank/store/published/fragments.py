@@ -22,7 +22,7 @@ from tilebank.store.snapshot import Snapshot
 
 
 class _DataFile(DataFile):
-    """Lance's own defines a class each time that its path is read, which would be half of a publish."""
+    """A `DataFile` with a quick `path`. Lance's defines a class at each read, which would be half of a publish."""
 
     path = property(attrgetter("_path"))
 
@@ -42,7 +42,8 @@ def in_memory(
     snapshot: Snapshot, grids: pl.DataFrame | None = None, columns: Collection[str] | None = None
 ) -> lance.LanceDataset:
     """The table of any version, written nowhere. `grids` is rows of `snapshot.table(Grid)`, in the order wanted."""
-    fields, folder = schema(snapshot, columns), snapshot.folder
+    fields = schema(snapshot, columns)
+    folder = snapshot.folder
     parts = parts_of(snapshot, fields, grids)
     # Lance checks nothing, and can take a short file for a whole one.
     for (file, size, *slide), found in zip(
@@ -61,12 +62,13 @@ def parts_of(snapshot: Snapshot, fields: pa.Schema, grids: pl.DataFrame | None =
     grids = snapshot.table(Grid).sort(Grid.KEY) if grids is None else grids
     grids = grids.with_columns(number=pl.int_range(pl.len()))
     frames = [grids.with_columns(columns=pl.lit(",".join(["", *GRID_COLUMNS])))]  # after the flat coordinates
-    numbered, models = grids.select("number", *Grid.KEY), snapshot.models.keys() & fields.names
+    numbered = grids.select("number", *Grid.KEY)
+    models = snapshot.models.keys() & fields.names
     if labels := set(fields.names).difference(models, GRID_COLUMNS):
         names = pl.col("data").str.json_decode(pl.Struct({"columns": pl.List(pl.String)})).struct.field("columns")
-        sides = snapshot.table(TileColumns).join(numbered, on=Grid.KEY).with_columns(names)
+        groups = snapshot.table(TileColumns).join(numbered, on=Grid.KEY).with_columns(names)
         wanted = pl.col("columns").list.eval(pl.element().is_in(list(labels))).list.any()
-        frames.append(sides.filter(wanted).with_columns(pl.col("columns").list.join(",")))
+        frames.append(groups.filter(wanted).with_columns(pl.col("columns").list.join(",")))
     if models:
         vectors = snapshot.table(Vectors).filter(pl.col("model").is_in(list(models)))
         frames.append(vectors.join(numbered, on=Grid.KEY).with_columns(columns="model"))
@@ -79,7 +81,7 @@ def parts_of(snapshot: Snapshot, fields: pa.Schema, grids: pl.DataFrame | None =
 
 
 def fragments_of(parts: pl.DataFrame, lance_schema: Any, base: int | None) -> list[FragmentMetadata]:
-    """Lance numbers them itself."""
+    """Lance's fragments for the rows of `parts_of`. Lance numbers them itself."""
     ids = {field.name(): field.id() for field in lance_schema.fields()}
 
     @cache
@@ -103,6 +105,7 @@ def base_of(dataset: lance.LanceDataset, folder: Folder) -> int | None:
 def overwrite(
     uri: str, dataset: lance.LanceDataset | None, folder: Folder, fields: pa.Schema, parts: pl.DataFrame
 ) -> lance.LanceDataset:
+    """Create a table over these parts, or replace all that it holds."""
     lance_schema = LanceSchema.from_pyarrow(fields)
     # A base path keeps the files out of the table's folder, where an outsider's cleanup would delete them.
     bases = [lance.DatasetBasePath(folder.uri("files"), name="files", id=1)] if dataset is None else None

@@ -19,7 +19,7 @@ def seal(folder: Folder, segment: str, fragments: dict[int, str]) -> None:
 
 
 def sealed_fragments(folder: Folder, segment: str) -> dict[int, str]:
-    """What `seal` was given, or nothing unless the index is as it was then."""
+    """The vector file behind each fragment id of an index, or nothing if it changed since it was sealed."""
     with suppress(*LANCE_ERRORS, KeyError):
         with files.open_input(folder.uri(TABLE, "_indices", segment, SEAL)) as stream:
             held = json.loads(stream.read())
@@ -29,7 +29,7 @@ def sealed_fragments(folder: Folder, segment: str) -> dict[int, str]:
 
 
 def listing(folder: Folder, segment: str) -> list[Any]:
-    """Changes when a file of the index is rewritten."""
+    """The names, sizes and times of an index's files, which change when one is rewritten."""
     return sorted((e.base_name, e.size, e.mtime_ns) for e in folder.entries(TABLE, "_indices", segment))
 
 

@@ -37,7 +37,9 @@ ROW = (1 << 32) - 1  # the low half of a row address; the high half is the fragm
 CANDIDATES = 300  # at least; the index keeps one bit a value, so its best are ranked again by the stored vectors
 
 
-class _Index(NamedTuple):
+class _VectorIndex(NamedTuple):
+    """The published table's index of one model, and the grids that it is valid for."""
+
     dataset: Any
     covered: dict[int, int]  # the fragment of each grid that it serves
     segment: str = ""
@@ -45,32 +47,35 @@ class _Index(NamedTuple):
 
 
 class Searcher:
-    """One model at one version. It keeps the published table open, and with it the loaded index."""
+    """Searches one model's tiles at one version. It keeps the published table open, and with it the index."""
 
     def __init__(self, snapshot: Snapshot, model: str) -> None:
         self.snapshot, self.model = snapshot.at(snapshot.version), model  # a copy, so the cache can drop the original
         vectors = snapshot.table(Vectors).filter(model=model)
         vectors = vectors.select(*Grid.KEY, vectors="file", location=pl.struct(LOCATION))
         self.grids = snapshot.table(Grid).join(vectors, on=Grid.KEY).sort(Grid.KEY).with_row_index("number")
-        self._rows, self.total = self.grids.rows(named=True), int(self.grids["rows"].sum())
-        self._flats: dict[int, ArrayRef] = {}
+        self._rows = self.grids.rows(named=True)
+        self.total = int(self.grids["rows"].sum())
+        self._refs: dict[int, ArrayRef] = {}
 
-    def flat(self, number: int) -> ArrayRef:
+    def locate(self, number: int) -> ArrayRef:
         """Where the vectors of one of `grids` lie."""
-        if number not in self._flats:
-            self._flats[number] = self.snapshot.locate(self._rows[number]["location"], self.model)
-        return self._flats[number]
+        if number not in self._refs:
+            self._refs[number] = self.snapshot.locate(self._rows[number]["location"], self.model)
+        return self._refs[number]
 
     def vectors(self, number: int, rows: Any = None) -> np.ndarray:
         """Some rows of one of `grids`, as float32."""
-        return _read(self.flat(number), rows).astype(np.float32)
+        return _read(self.locate(number), rows).astype(np.float32)
 
     def xy(self, number: int, rows: Any = None) -> np.ndarray:
+        """The coordinates of some rows of one of `grids`."""
         return _read(self.snapshot.locate(self._rows[number]), rows)
 
     def fragments(self, dataset: Any) -> dict[int, int]:
         """The id of each grid's fragment in a published table, where that holds these very files."""
-        field, found = dataset.lance_schema.field(self.model).id(), {}
+        field = dataset.lance_schema.field(self.model).id()
+        found = {}
         numbers = {(grid["file"], grid["vectors"]): grid["number"] for grid in self._rows}
         for fragment in dataset.get_fragments():
             held = fragment.metadata
@@ -80,35 +85,40 @@ class Searcher:
         return found
 
     @cached_property
-    def _published(self) -> _Index:
+    def _published(self) -> _VectorIndex:
         """The table's index, if it is ours and whole."""
         try:
             with panics_as_errors():
                 return watched(self.snapshot.folder.root, self._open_index)
         except LANCE_ERRORS:  # the table is derived, and search can do without it
-            return _Index(None, {})
+            return _VectorIndex(None, {})
 
-    def _open_index(self) -> _Index:
+    def _open_index(self) -> _VectorIndex:
         folder = self.snapshot.folder
         dataset = table.open_published(folder)
         indexes = [] if dataset is None else _indexes(dataset, self.model)
         if len(indexes) != 1 or len(indexes[0].segments) != 1 or _foreign(indexes):
-            return _Index(None, {})
+            return _VectorIndex(None, {})
         [segment] = indexes[0].segments
-        listing, sealed = index_seal.listing(folder, segment.uuid), index_seal.sealed_fragments(folder, segment.uuid)
+        listing = index_seal.listing(folder, segment.uuid)
+        sealed = index_seal.sealed_fragments(folder, segment.uuid)
         covered = {
             number: fragment
             for number, fragment in self.fragments(dataset).items()
             if fragment in segment.fragment_ids and sealed.get(fragment) == self._rows[number]["vectors"]
         }
-        return _Index(dataset, covered, segment.uuid, listing)
+        return _VectorIndex(dataset, covered, segment.uuid, listing)
 
     def reopen(self) -> None:
+        """Have the next search open the published table anew."""
         vars(self).pop("_published", None)
 
     @property
     def wants_index(self) -> bool:
-        """One bit a value says too little about a narrow vector, and Lance packs the bits in whole bytes."""
+        """Whether an index should be built: too many tiles lack one, and the vectors suit it.
+
+        One bit a value says too little about a narrow vector, and Lance packs the bits in whole bytes.
+        """
         dim = self.snapshot.models[self.model].dim
         return dim >= 128 and dim % 8 == 0 and self.unindexed_share > UNINDEXED_SHARE
 
@@ -119,7 +129,8 @@ class Searcher:
 
     def nearest(self, query: np.ndarray, numbers: Sequence[int], k: int, exact: bool) -> pl.DataFrame:
         """The `number` of the grid, `row`, `x`, `y` and `distance` of the k nearest tiles in these grids."""
-        query, found = (query / np.linalg.norm(query)).astype(np.float32), []
+        query = (query / np.linalg.norm(query)).astype(np.float32)
+        found = []
         try:
             with panics_as_errors():
                 found = [] if exact else self._candidates(query, numbers, k)
@@ -128,29 +139,30 @@ class Searcher:
             self.reopen()
         if rest := [number for number in numbers if not found or number not in self._published.covered]:
             # Lance rounds the query to the stored type, so take a few more than k.
-            found += (self._compare_copies if self.snapshot.folder.remote else self._compare)(query, rest, 2 * k + 10)
+            compare = self._compare_copies if self.snapshot.folder.remote else self._compare
+            found += compare(query, rest, 2 * k + 10)
         return self._ranked(query, found, k)
 
     def _compare(self, query: np.ndarray, numbers: list[int], k: int) -> list[tuple[int, int]]:
         """The nearest tiles by Lance's scan, which checks nothing: the files must be sound before it, and stay so."""
-        flats = [self.flat(number) for number in numbers]
+        refs = [self.locate(number) for number in numbers]
         for _ in range(TRIES):
-            stamps = _checked(flats)
+            stamps = _checked(refs)
             try:
                 addresses = self._scan(in_memory(self.snapshot, self.grids[numbers], [self.model]), query, k).tolist()
             except LANCE_ERRORS as error:
-                _checked([*flats, *(self.snapshot.locate(self._rows[number]) for number in numbers)])
+                _checked([*refs, *(self.snapshot.locate(self._rows[number]) for number in numbers)])
                 raise StoreError(f"Cannot search {self.model} ({cause(error)}). Run `tilebank verify`.") from None
-            changed = [flat for flat, was in zip(flats, stamps, strict=True) if not was or flat.sound_stamp() != was]
+            changed = [ref for ref, was in zip(refs, stamps, strict=True) if not was or ref.sound_stamp() != was]
             if not changed:
                 return [(numbers[address >> 32], address & ROW) for address in addresses]
         raise damaged(changed[0].uri, changed[0].slide)
 
     def _compare_copies(self, query: np.ndarray, numbers: list[int], k: int) -> list[tuple[int, int]]:
-        """The same on S3, where only the cached copies can be checked, and Lance would read the bucket."""
+        """The nearest tiles on S3, from the cached copies: only those can be checked."""
 
         def nearest_rows(number: int) -> list[tuple[float, int, int]]:
-            stored = self.flat(number).read()
+            stored = self.locate(number).read()
             blocks = (stored[at : at + 4096].astype(np.float32) for at in range(0, len(stored), 4096))
             distances = np.concatenate([_distances(block, query) for block in blocks])
             return [(distances[row], number, int(row)) for row in np.argsort(distances)[:k] if distances[row] >= 0]
@@ -189,13 +201,15 @@ class Searcher:
         return np.asarray(watched(self.snapshot.folder.root, scanner.to_table)["_rowid"]).astype(np.int64)
 
     def _ranked(self, query: np.ndarray, found: list[tuple[int, int]], k: int) -> pl.DataFrame:
+        """The k nearest of the (grid, row) pairs found, by their stored vectors."""
         by_grid: dict[int, list[int]] = {}
         for number, row in sorted(found):
             by_grid.setdefault(number, []).append(row)
-        _checked([self.flat(number) for number in by_grid])
+        _checked([self.locate(number) for number in by_grid])
         vectors = np.concatenate([np.empty((0, len(query))), *(self.vectors(*item) for item in by_grid.items())])
         distances = _distances(vectors, query)
-        tiles, order = sorted(found), [at for at in np.argsort(distances, kind="stable")[:k] if distances[at] >= 0]
+        tiles = sorted(found)
+        order = [at for at in np.argsort(distances, kind="stable")[:k] if distances[at] >= 0]
         rows = [(*tiles[at], *self.xy(tiles[at][0], [tiles[at][1]])[0], distances[at]) for at in order]
         schema = {"number": pl.UInt32, "row": pl.UInt32, "x": pl.Float64, "y": pl.Float64, "distance": pl.Float64}
         return pl.DataFrame(rows, schema, orient="row", nan_to_null=True).fill_nan(None)
@@ -205,6 +219,7 @@ _searchers: WeakKeyDictionary[Snapshot, dict[str, Searcher]] = WeakKeyDictionary
 
 
 def searcher(snapshot: Snapshot, model: str) -> Searcher:
+    """The cached `Searcher` of a model at this version."""
     known = _searchers.setdefault(snapshot, {})
     if model not in known:
         known[model] = Searcher(snapshot, model)
@@ -235,7 +250,8 @@ def _build_index(bank: Bank, model: str) -> None:
     total = tiles.total
     log.info(f"Indexing {total:,} {model} tiles for this and later searches. --exact does without an index.")
     centres = _centres(tiles, total)
-    addresses, partitions = [], []
+    addresses = []
+    partitions = []
     fragments = tiles.fragments(dataset)
     for number, fragment in progress(fragments.items(), unit="slide"):
         partitions.append(_closest(tiles.vectors(number), centres).astype(np.uint32))
@@ -283,8 +299,9 @@ def _unit(vectors: np.ndarray) -> np.ndarray:
 
 
 def _centres(tiles: Searcher, total: int) -> np.ndarray:
-    """k-means on a sample of directions."""
-    random, partitions = np.random.default_rng(0), min(max(total // TILES_PER_PARTITION, 1), 4096)
+    """The centres of the index's partitions, by k-means on a sample of directions."""
+    random = np.random.default_rng(0)
+    partitions = min(max(total // TILES_PER_PARTITION, 1), 4096)
     share = min(1, 64 * partitions / total)
     sample = np.concatenate(
         [
@@ -306,17 +323,17 @@ def _distances(vectors: np.ndarray, query: np.ndarray) -> np.ndarray:
         return np.asarray(np.clip(1 - vectors @ query / np.linalg.norm(vectors, axis=1), 0, 2))
 
 
-def _read(flat: ArrayRef, rows: Any) -> np.ndarray:
-    return flat.read() if rows is None else flat.read_rows(rows)
+def _read(ref: ArrayRef, rows: Any) -> np.ndarray:
+    return ref.read() if rows is None else ref.read_rows(rows)
 
 
-def _checked(flats: list[ArrayRef]) -> list[Stamp | None]:
-    """Check these files side by side. Returns their `sound_stamp`."""
-    stamps = [flat.sound_stamp() for flat in flats]
+def _checked(refs: list[ArrayRef]) -> list[Stamp | None]:
+    """Check these files in threads. Returns their `sound_stamp`."""
+    stamps = [ref.sound_stamp() for ref in refs]
     if all(stamps):
         return stamps
-    list(_in_threads(ArrayRef.check, [flat for flat, stamp in zip(flats, stamps, strict=True) if not stamp]))
-    return [flat.sound_stamp() for flat in flats]
+    list(_in_threads(ArrayRef.check, [ref for ref, stamp in zip(refs, stamps, strict=True) if not stamp]))
+    return [ref.sound_stamp() for ref in refs]
 
 
 def _in_threads(work: Callable[[Any], Any], items: Sequence[Any]) -> Iterator[Any]:

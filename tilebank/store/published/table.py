@@ -35,7 +35,7 @@ def open_published(folder: Folder) -> lance.LanceDataset | None:
 
 
 def open_for_uploads(folder: Folder, version: int) -> lance.LanceDataset:
-    """The table with the patience for large writes. Calls that make those must be `watched`."""
+    """Open the table with long timeouts for large writes. Calls that make those must be `watched`."""
     return lance.dataset(folder.uri(TABLE), version, storage_options=lance_options(folder.root, uploads=True))
 
 
@@ -62,12 +62,14 @@ def publish(bank: Bank) -> lance.LanceDataset:
 
 
 def _publish(bank: Bank) -> lance.LanceDataset:
-    folder, problem = bank.folder, "other publishers kept changing it"
+    folder = bank.folder
+    problem = "other publishers kept changing it"
     for attempt in range(20):
         try:
             make_folder(folder, TABLE, children=("_versions", "_transactions", "_indices"))
             dataset = open_published(folder)  # before the ledger, so that a rival's newer table is never undone
-            snapshot, generation = bank.refresh(), bank.ledger.generation
+            snapshot = bank.refresh()
+            generation = bank.ledger.generation
             fields = schema(snapshot)
             if dataset is not None and _reshape(dataset, folder, fields):
                 continue
@@ -92,7 +94,10 @@ def _publish(bank: Bank) -> lance.LanceDataset:
 
 
 def drop_old_manifests(dataset: lance.LanceDataset, folder: Folder, age: timedelta) -> None:
-    """Lance's cleanup reads every manifest, so it runs only when one is old enough."""
+    """Delete the table's manifests that are older than `age`.
+
+    Lance's cleanup reads every manifest, so it runs only when one is old enough.
+    """
     written = sorted(e.mtime_ns for e in folder.entries(TABLE, "_versions") if e.base_name.endswith(".manifest"))
     if len(written) > 1 and written[0] / 1e9 <= time.time() - age.total_seconds():
         dataset.cleanup_old_versions(age, error_if_tagged_old_versions=False)
@@ -125,7 +130,9 @@ def _update(dataset: lance.LanceDataset, folder: Folder, parts: pl.DataFrame, re
     grids = parts.with_columns(named=pl.col("file").is_in(ours.implode()))
     grids = grids.group_by("number").agg(pl.first("file"), pl.len(), pl.col("named").all())
     settled = {} if reshaped else dict(grids.filter("named").select("file", "len").rows())
-    base, removed, unsettled = base_of(dataset, folder), [], []
+    base = base_of(dataset, folder)
+    removed = []
+    unsettled = []
     intact = set(settled)
     if (len(named), len(dataset.fragment_ids())) != (sum(settled.values()), len(settled)):  # not just new slides
         intact.clear()
@@ -141,7 +148,8 @@ def _update(dataset: lance.LanceDataset, folder: Folder, parts: pl.DataFrame, re
         grids.filter(~pl.col("file").is_in(list(intact))), on="number", how="semi", maintain_order="left"
     )
     wanted = {fragment.files[0].path: fragment for fragment in fragments_of(parts, dataset.lance_schema, base)}
-    updated, modified = [], set()
+    updated = []
+    modified = set()
     for held in unsettled:
         if (fragment := wanted.pop(held.files[0].path, None)) is None:
             removed.append(held.id)
@@ -155,6 +163,7 @@ def _update(dataset: lance.LanceDataset, folder: Folder, parts: pl.DataFrame, re
 
 
 def _bindings(fragment: FragmentMetadata) -> set[tuple[int, str]]:
+    """Each field id of a fragment, with the file that holds it."""
     return {(field, file.path) for file in fragment.files for field in file.fields}
 
 

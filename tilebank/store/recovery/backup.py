@@ -52,7 +52,8 @@ def backup(bank: Bank, destination: str | os.PathLike[str]) -> Backup:
     """
     if bank.ref:
         raise UsageError(f"A backup holds every version. Leave out @{bank.ref}.")
-    source, target = bank.folder, Folder.at(destination)
+    source = bank.folder
+    target = Folder.at(destination)
     if f"{target.root}/".startswith(f"{source.root}/") or f"{source.root}/".startswith(f"{target.root}/"):
         raise StoreError(f"{destination} and the store lie one within the other. Back up to a place of its own.")
     try:
@@ -66,7 +67,7 @@ def backup(bank: Bank, destination: str | os.PathLike[str]) -> Backup:
 
 
 def _back_up(bank: Bank, folder: Folder) -> Backup:
-    target = _Target(folder)  # first, so that whatever it holds is no newer than the version that is copied
+    target = _BackupTarget(folder)  # first, so that whatever it holds is no newer than the version that is copied
     snapshot = bank.refresh()
     target.claim(snapshot)
     sound = target.sound_files(snapshot)
@@ -84,7 +85,8 @@ def _back_up(bank: Bank, folder: Folder) -> Backup:
         raise StoreError(f"gc or forget kept changing {snapshot.folder.root} during the backup. Run it again later.")
 
     needed = named_files(snapshot)
-    dropped, lacking = (target.files | copied.keys()) - needed, failed & needed
+    dropped = (target.files | copied.keys()) - needed
+    lacking = failed & needed
     if copied or dropped or not target.ledger or newest_head(target.ledger.events) != newest_head(snapshot.events):
         target.install(snapshot, _rows(snapshot, dropped, lacking))
     copy = Bank(folder.root)
@@ -103,11 +105,13 @@ def _back_up(bank: Bank, folder: Folder) -> Backup:
     return Backup(folder.root, snapshot.version, len(copied), sum(copied.values()), len(dropped))
 
 
-class _Target:
+class _BackupTarget:
     """The place of a backup, as it was found. It has no `ledger` if it is new, unfinished or damaged."""
 
     def __init__(self, folder: Folder) -> None:
-        self.folder, self.files, self.head = folder, set(folder.names("files")), read_head(folder)
+        self.folder = folder
+        self.files = set(folder.names("files"))
+        self.head = read_head(folder)
         self.generation = max(Ledger(folder).generations(), default=-1) + 1
         self.ledger: Ledger | None = None
         self.earlier: Snapshot | None = None
@@ -164,6 +168,7 @@ class _Target:
             write_head(self.folder, newest_head(source.events))
 
     def _require_part_of(self, earlier: Snapshot, source: Snapshot) -> None:
+        """Refuse an earlier backup that is another store's, or holds commits that the store lacks."""
         if earlier.uuid != source.uuid:
             raise StoreError(f"{self.folder.root} is another store, and no backup of this one. Give a new place.")
         if any(lost.first <= earlier.version for lost in set(source.find(Lost)).difference(earlier.find(Lost))):
@@ -182,8 +187,9 @@ class _Target:
 
 
 def _copy(source: Folder, target: Folder, records: pl.DataFrame) -> dict[str, int]:
-    """Copy files side by side. Returns the sizes of those that were sound."""
-    rows, copied = records["file", "size", "checksum"].rows(), {}
+    """Copy files in threads. Returns the sizes of those that were sound."""
+    rows = records["file", "size", "checksum"].rows()
+    copied = {}
     make_folder(target, "files")  # or the threads would replace each other's, while it is empty
     pool = ThreadPoolExecutor(COPY_THREADS)
     try:
@@ -203,7 +209,8 @@ def _copy(source: Folder, target: Folder, records: pl.DataFrame) -> dict[str, in
 def _rows(snapshot: Snapshot, dropped: set[str], lacking: set[str]) -> pa.Table:
     """The store's ledger, with its notes on the state of files made true of the backup."""
     events: Events = dict(snapshot.events)
-    settings, damaged = snapshot.history(Setting), snapshot.history(Damaged)
+    settings = snapshot.history(Setting)
+    damaged = snapshot.history(Damaged)
     events[Setting.KIND] = settings.filter(pc.not_equal(settings["name"], ERASING))
     events[Damaged.KIND] = damaged.filter(pc.is_in(damaged["file"], pa.array(lacking, pa.string())))
     unmarked = dropped.difference(snapshot.history(Condemned)["file"].to_pylist())

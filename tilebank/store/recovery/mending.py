@@ -31,8 +31,11 @@ REPLACEABLE: tuple[type[Record], ...] = (Vectors, TileColumns, Attachment, Patie
 
 
 class Mending:
+    """Plans what a version must drop, given its damaged files and lost ledger rows."""
+
     def __init__(self, snapshot: Snapshot, damaged: Collection[str], lost_rows: Sequence[DamagedRow] = ()) -> None:
-        self.snapshot, self.damaged = snapshot, damaged
+        self.snapshot = snapshot
+        self.damaged = damaged
         self.lost_rows = [row.values for row in lost_rows if row.values]
 
     @cached_property
@@ -59,11 +62,15 @@ class Mending:
 
     @property
     def slides_left(self) -> int:
+        """The number of slides that still have vectors afterwards."""
         leaving = [record.file for record in self.leaving if isinstance(record, Vectors)]
         return self.snapshot.table(Vectors).filter(~pl.col("file").is_in(leaving)).n_unique(Slide.KEY)
 
     def events(self) -> list[Event]:
-        """The draft also drops slides and grids that are left without vectors. `status` lists those slides."""
+        """The events that take out what is `leaving`.
+
+        The draft also drops slides and grids that are left without vectors. `status` lists those slides.
+        """
         snapshot = self.snapshot
         slides, grids, vectors = map(snapshot.table, (Slide, Grid, Vectors))
         strays = grids.join(slides, on=[*Slide.KEY, "patient_id"], how="anti")
@@ -83,15 +90,22 @@ class Mending:
         return [*draft.events(), *(CohortOrigin(cohort, snapshot.new_origin()) for cohort in sorted(unknown))]
 
     def _outdated(self) -> Iterator[Record]:
+        """The records that a lost row may have replaced or removed."""
         kinds = {kind.KIND: kind for kind in REPLACEABLE}
         for row in self.lost_rows:
-            if (kind := kinds.get(row["kind"])) and None not in (key := [row[name] for name in kind.KEY]):
-                held = self.snapshot.table(kind).filter(**dict(zip(kind.KEY, key, strict=True)))
-                if len(held) and held["version"][0] <= (row["version"] or self.snapshot.version):
-                    yield from self.snapshot.find(kind, **dict(zip(kind.KEY, key, strict=True)))
+            kind = kinds.get(row["kind"])
+            if kind is None:
+                continue
+            key = {name: row[name] for name in kind.KEY}
+            if None in key.values():
+                continue
+            held = self.snapshot.table(kind).filter(**key)
+            if len(held) and held["version"][0] <= (row["version"] or self.snapshot.version):
+                yield from self.snapshot.find(kind, **key)
 
 
 def _note_if_emptied(draft: Draft, grid: Grid) -> None:
+    """Record a slide as failed if it has lost all its vectors of this grid's tiling."""
     slide = draft.get(Slide, grid.cohort, grid.slide_id)
     left = draft.of(grid.key[:2], Vectors)
     if slide is None or any(vectors.tiling == grid.tiling for vectors in left):

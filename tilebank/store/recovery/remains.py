@@ -25,6 +25,8 @@ Manifests = dict[int, dict[str, int]]  # newest first: the files that each names
 
 
 class DamagedRow(NamedTuple):
+    """A ledger row that fails its hash."""
+
     values: dict[str, Any]  # as they read now: most are right, as a rule. None are known of a row that does not decode.
     earliest: int  # it belongs to this version or a later one, going by its neighbours
 
@@ -49,16 +51,18 @@ class RowFile(NamedTuple):
 
     @property
     def size(self) -> int:
-        """Its rows but the seal, sound or not."""
+        """The number of its rows, sound or not, without the seal."""
         return sum(map(len, self.versions.values())) + len(self.damaged)
 
 
 def read_manifests(folder: Folder, generation: int) -> Manifests:
+    """The files that each manifest of a generation names, newest first."""
     written = manifests_written(folder, generation)
     stems = (name.removesuffix(".manifest") for name in folder.names("ledger", generation, "_versions"))
     numbers = [FIRST_MANIFEST - int(stem) for stem in stems if stem.isdecimal()]
     manifests: Manifests = {number: {} for number in sorted({*numbers, written}, reverse=True) if number}
-    uri, session = folder.uri("ledger", generation), lance.Session(0, 0)
+    uri = folder.uri("ledger", generation)
+    session = lance.Session(0, 0)
     for number in numbers:
         try:
             with panics_as_errors():
@@ -81,7 +85,8 @@ def read_files(folder: Folder, generation: int, manifests: Manifests, backup: pa
                 if name.endswith(".lance") and not is_damage(error):  # what cannot be read now is not lost
                     raise unreadable(folder, error) from None
                 continue
-            rows, damaged = pa.concat_tables(parts), list[DamagedRow]()
+            rows = pa.concat_tables(parts)
+            damaged = list[DamagedRow]()
             if not as_named(rows, name):
                 rows, damaged = _sort_out(pa.concat_tables([rows, _blank(sizes.get(name, 0) - len(rows))]), backup)
             seal, ids = (rows.filter(pc.equal(rows["kind"], kind)) for kind in (SEAL, Commit.KIND))
@@ -94,7 +99,8 @@ def _read_parts(folder: Folder, path: str) -> list[pa.Table]:
     """A file's rows, with blank ones in place of those that do not decode."""
     with panics_as_errors():
         reader = lance_files(folder.root).open_reader(path)
-        schema, total = reader.metadata().schema, reader.num_rows()
+        schema = reader.metadata().schema
+        total = reader.num_rows()
     if not schema.equals(SCHEMA, check_metadata=True):  # in a newer format, rows may mean something else
         raise ValueError(f"{path} has other columns")
     tries = MAX_READS
@@ -126,12 +132,15 @@ def _sort_out(rows: pa.Table, backup: pa.Table) -> tuple[pa.Table, list[DamagedR
     """The sound rows in their order, and the others."""
     sound = sound_rows(rows)
     versions = rows["version"].fill_null(0).to_numpy()
-    good, order, damaged = np.flatnonzero(sound), np.where(sound, np.arange(len(rows)), -1), []
+    good = np.flatnonzero(sound)
+    order = np.where(sound, np.arange(len(rows)), -1)
+    damaged = []
     elsewhere = {} if sound.all() else {value: at for at, value in enumerate(backup["row_hash"].to_pylist())}
     for position in np.flatnonzero(~sound):
         values: dict[str, Any] = {}
         with suppress(ValueError):  # text that is no UTF-8
-            (one := rows.slice(position, 1)).validate(full=True)
+            one = rows.slice(position, 1)
+            one.validate(full=True)
             values = one.to_pylist()[0] if one["kind"].null_count + one["row_hash"].null_count < 2 else {}
         after = int(good.searchsorted(position))
         neighbours = [*versions[good[max(after - 1, 0) : after + 1]], versions[position]] if values else [0]

@@ -123,6 +123,7 @@ def repair_open(
 
 
 def repair(folder: Folder, backup: str | os.PathLike[str] | None, confirm: Callable[[Repair], bool]) -> Repair:
+    """Plan a repair of the store in a folder, which need not open, and make it if `confirm` agrees."""
     source = None if backup is None else Folder.at(backup)
     if source and not source.names("files"):
         raise StoreError(f"There are no data files in {backup}. Give a backup or a copy of this store.")
@@ -162,7 +163,7 @@ def repair(folder: Folder, backup: str | os.PathLike[str] | None, confirm: Calla
 
 
 def _ledger_of(backup: Folder) -> Snapshot | None:
-    """A backup's files can help even where its ledger cannot."""
+    """A backup's newest version, or None if its ledger is damaged. Its files can help even so."""
     try:
         return Bank(backup.root).snapshot
     except UnreachableError:
@@ -172,6 +173,7 @@ def _ledger_of(backup: Folder) -> Snapshot | None:
 
 
 def _salvage_if_damaged(folder: Folder, backup: Snapshot | None) -> Salvage | None:
+    """What can be saved of the ledger, or None if it is sound."""
     if not Ledger(folder).generations() and not has_remains(folder):
         raise StoreError(f"There is no store at {folder.root}. Check the path, and leave out any @REF.")
     try:
@@ -189,7 +191,8 @@ def _latest(folder: Folder, saved: Salvage) -> Snapshot:
 
 def _plan(snapshot: Snapshot, saved: Salvage | None, damaged: set[str]) -> Repair:
     mending = Mending(snapshot, damaged, saved.lost_rows if saved else ())
-    tags, news = snapshot.find(Tag), damaged - given_up(snapshot)
+    tags = snapshot.find(Tag)
+    news = damaged - given_up(snapshot)
     lost_tags = [tag.name for tag in tags if saved and tag.target in saved.lost]
     hurt = [tag.name for tag in tags if news and news & set(stored_files(snapshot.at(tag.target), False)["file"])]
     plan = Repair(
@@ -207,6 +210,7 @@ def _plan(snapshot: Snapshot, saved: Salvage | None, damaged: set[str]) -> Repai
 
 
 def _lost_changes(snapshot: Snapshot, saved: Salvage) -> Iterator[str]:
+    """Lines that tell what the lost rows and commits held."""
     if saved.lost_rows:
         named = ("cohort", "patient_id", "slide_id", "model")
         rows = (row.values for row in saved.lost_rows if row.values)

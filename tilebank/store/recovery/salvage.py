@@ -26,6 +26,8 @@ from tilebank.store.snapshot import Snapshot
 
 @dataclass(frozen=True)
 class Salvage:
+    """A ledger that was put together from its remains, and what it lacks."""
+
     events: Events  # with a stand-in for each commit that is lost, so that no version's number is used twice
     last: Head  # the newest commit of which anything is saved
     lost: range  # from the first version that lacks a row; those after it are not as they were either
@@ -38,7 +40,9 @@ class Salvage:
 
 def salvage(folder: Folder, backup: Snapshot | None = None) -> Salvage:
     """The newest ledger that can be put together, with the help of a backup's. Nothing is written."""
-    head, found, followed = read_head(folder), [], False
+    head = read_head(folder)
+    found = []
+    followed = False
     spare_rows = pa.concat_tables(backup.events.values()) if backup else SCHEMA.empty_table()
     for generation in reversed(Ledger(folder).generations()):
         # In this order, so that the rows are seen of each commit that is known to have landed.
@@ -65,12 +69,14 @@ def _salvage(folder: Folder, manifests: Manifests, files: list[RowFile], head: H
     """One generation's ledger, if it has the store's identity."""
     newest = max(_reached(manifests, files), head.version if head else 0)
     # One version further may be a killed writer's. More than that, or any without a head, is not.
-    if (furthest := max((file.last for file in files), default=0)) > newest + 1 or not head:
+    furthest = max((file.last for file in files), default=0)
+    if furthest > newest + 1 or not head:
         newest = max(newest, furthest)
     chosen = _winners(files, manifests, head, newest)
     if not chosen:
         return None
-    gapped, last = _with_gaps(chosen), max(chosen)
+    gapped = _with_gaps(chosen)
+    last = max(chosen)
     doubtful = {version for version, file in chosen.items() if file.name in gapped}
     first = min((version for version, file in chosen.items() if version in file.commits), default=min(chosen))
     seal = chosen[last].seal if chosen[last].last == last else SCHEMA.empty_table()
@@ -79,7 +85,8 @@ def _salvage(folder: Folder, manifests: Manifests, files: list[RowFile], head: H
     shifted = len(seal) and (doubtful or any(version not in chosen for version in range(first, last)))
     remains: Events = {}
     if len(chosen) > 1 and (torn or shifted):
-        remains, seal = by_kind(chosen.pop(last).versions[last])[0], SCHEMA.empty_table()
+        remains = by_kind(chosen.pop(last).versions[last])[0]
+        seal = SCHEMA.empty_table()
 
     rows = pa.concat_tables([chosen[version].versions[version] for version in sorted(chosen)])
     events = by_kind(pa.concat_tables([rows, seal]))[0]
@@ -153,4 +160,5 @@ def _winners(files: list[RowFile], manifests: Manifests, head: Head | None, newe
 
 
 def _worth(file: RowFile, version: int) -> tuple[int, bool, int]:
+    """A sort key for the files that hold a version: the more complete, the higher."""
     return len(file.versions[version]), not file.damaged, len(file.seal)

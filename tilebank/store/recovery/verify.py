@@ -25,7 +25,8 @@ from tilebank.store.records import FILE_KINDS, Commit, Damaged, Deleted, Event, 
 from tilebank.store.snapshot import Snapshot
 
 DAMAGE_COLUMNS = ("cohort", "slide_id", "tiling", "model", "kind", "file", "problem", "used_by")
-NOW, PAST = "this version", "past versions"
+NOW = "this version"
+PAST = "past versions"
 GIVEN_UP = " (given up by repair)"  # after a tag's name
 
 
@@ -75,12 +76,13 @@ def verify(bank: Bank, *, quick: bool = False) -> Verification:
         mended = snapshot.damaged.intersection(records["file"]) - problems.keys()
         with suppress(StoreError):  # a read-only store can be checked all the same
             bank.commit(lambda latest: findings(latest, problems, mended), "verify")
-    damage, erased = describe_damage(bank.snapshot, records, problems), _lasting_leftovers(bank)
+    damage = describe_damage(bank.snapshot, records, problems)
+    erased = _lasting_leftovers(bank)
     return Verification(len(records), int(records["size"].sum()), damage, ERASING in bank.latest.settings, erased)
 
 
 def harmless() -> pl.Expr:
-    """Which rows of `describe_damage` need nothing done."""
+    """An expression for the rows of `describe_damage` that need nothing done."""
     return (pl.col("used_by") == PAST) | pl.col("used_by").str.ends_with(GIVEN_UP)
 
 
@@ -112,7 +114,7 @@ def findings(snapshot: Snapshot, damaged: Iterable[str], mended: Iterable[str]) 
 
 
 def _lasting_leftovers(bank: Bank) -> list[str]:
-    """A writer at work leaves some for a moment."""
+    """The erased files that are still there after a short wait: a writer at work leaves some briefly."""
     for attempt in range(PATIENCE):
         if not (found := leftovers(bank, unnamed=True)):
             break
@@ -132,16 +134,20 @@ def stored_files(snapshot: Snapshot, everything: bool = True) -> pl.DataFrame:
 
 
 def _problems(snapshot: Snapshot, records: pl.DataFrame, quick: bool) -> dict[str, str]:
-    problems, remote, sizes = {}, snapshot.folder.remote, snapshot.folder.sizes(records["file"])
+    problems = {}
+    remote = snapshot.folder.remote
+    sizes = snapshot.folder.sizes(records["file"])
     with (
         ThreadPoolExecutor(16 if remote else 4) as pool,
         progress(unit="B", total=int(records["size"].sum()), unit_scale=True) as bar,
     ):
         for start in range(0, len(records), 1024):
-            rows, found = records.slice(start, 1024).to_dicts(), sizes[start : start + 1024]
+            rows = records.slice(start, 1024).to_dicts()
+            found = sizes[start : start + 1024]
             check = partial(_problem, snapshot, quick)
             threaded = not quick and (remote or sum(row["size"] for row in rows) > len(rows) << 17)
-            for row, problem in zip(rows, (pool.map if threaded else map)(check, rows, found), strict=True):
+            results = pool.map(check, rows, found) if threaded else map(check, rows, found)
+            for row, problem in zip(rows, results, strict=True):
                 bar.update(row["size"])
                 if problem:
                     problems[row["file"]] = problem
@@ -149,6 +155,7 @@ def _problems(snapshot: Snapshot, records: pl.DataFrame, quick: bool) -> dict[st
 
 
 def _problem(snapshot: Snapshot, quick: bool, row: dict[str, Any], found: int | None) -> str | None:
+    """What is wrong with one file, if anything. `found` is its size on the disk."""
     uri = snapshot.folder.file(row["file"])
     if found != row["size"]:
         return "missing" if found is None else f"{found} bytes, not {row['size']}"
@@ -171,8 +178,9 @@ def describe_damage(snapshot: Snapshot, records: pl.DataFrame, problems: dict[st
     """A row for each damaged file, with its slide and what needs it."""
     users = {f"tag {tag.name}": snapshot.at(tag.target) for tag in snapshot.find(Tag)} | {NOW: snapshot}
     used_by: dict[str, str] = {}
-    for name, version in users.items() if problems else ():
-        used_by |= dict.fromkeys(problems.keys() & set(stored_files(version, everything=False)["file"]), name)
+    if problems:
+        for name, version in users.items():
+            used_by |= dict.fromkeys(problems.keys() & set(stored_files(version, everything=False)["file"]), name)
     for file in given_up(snapshot).intersection(used_by):
         if used_by[file] != NOW:
             used_by[file] += GIVEN_UP

@@ -45,6 +45,8 @@ REWRITABLE_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class _Staged:
+    """An entry whose files are written, and whose records wait for the commit."""
+
     slide: Slide
     definitions: list[Definition]
     columns: list[Column]
@@ -59,7 +61,8 @@ class WriteBatch:
     def __init__(self, bank: Bank, action: str = "add") -> None:
         bank.require_writable()
         bank.start()
-        self.bank, self.action = bank, action
+        self.bank = bank
+        self.action = action
         self._staged: list[_Staged] = []
         self._grids: dict[tuple[str, str], dict[tuple[str, ...], Grid]] = {}
         self._writers: dict[str, Callable[[], files.Written] | None] = {}
@@ -76,6 +79,7 @@ class WriteBatch:
             self._discard_all_but([])
 
     def add(self, entry: Entry, existing: Existing = "refuse") -> None:
+        """Check an entry and write its files. They become part of the store at the commit."""
         self.add_together([entry], existing)
 
     def add_together(self, entries: Iterable[Entry], existing: Existing) -> None:
@@ -85,16 +89,20 @@ class WriteBatch:
 
     def _stage(self, entry: Entry, existing: Existing) -> _Staged:
         entry = normalised(entry)
-        slide, tiling, folder = entry.slide, entry.tiling.tiling, self.bank.folder
+        slide = entry.slide
+        tiling = entry.tiling.tiling
+        folder = self.bank.folder
         place = (slide.cohort, slide.slide_id, tiling)
-        grid, rows = self._grid(entry, (*place, grid_id(entry))), len(entry.xy)
+        grid = self._grid(entry, (*place, grid_id(entry)))
+        rows = len(entry.xy)
         definitions: list[Definition] = [entry.tiling]
         if entry.origin:
             definitions.append(CohortOrigin(slide.cohort, entry.origin))
         parts: list[Vectors | TileColumns | Attachment] = []
         columns = []
         for item in entry.embeddings:
-            dim, dtype = item.vectors.shape[1], item.vectors.dtype.name
+            dim = item.vectors.shape[1]
+            dtype = item.vectors.dtype.name
             definitions.append(Model(item.model, dim, dtype, dict(item.recipe), item.origin, item.licence))
             if item.reference:
                 definitions.append(replace(item.reference, model=item.model))
@@ -164,9 +172,11 @@ class WriteBatch:
         return [*stored, *self._grids.get((cohort, slide_id), {}).values()]
 
     def _grid(self, entry: Entry, key: tuple[str, str, str, str]) -> Grid:
+        """The entry's grid: the one that is stored or in this batch, or else a newly written one."""
         known = self._grids.setdefault(key[:2], {})
         if key not in known:
-            snapshot, slide = self.bank.snapshot, entry.slide
+            snapshot = self.bank.snapshot
+            slide = entry.slide
             ids = (slide.cohort, slide.patient_id, slide.slide_id, entry.tiling.tiling)
             write = partial(files.write_grid, snapshot.folder, entry.xy, ids)
             grid = snapshot.get(Grid, *key)
@@ -180,12 +190,14 @@ class WriteBatch:
         return known[key]
 
     def _write(self, write: Callable[[], files.Written], nbytes: int) -> files.Written:
+        """Write a file, and keep the means to write it again while memory allows."""
         written = write()
         self._kept_bytes += nbytes
         self._writers[written["file"]] = write if not self._staged or self._kept_bytes < REWRITABLE_BYTES else None
         return written
 
     def _write_again(self, error: CondemnedError) -> None:
+        """Write anew the files that `gc` or `forget` took, or raise `error` if they cannot be as they were."""
         originals = {written["file"]: original for original, written in self._rewritten.items()}
         checksums = {part.file: part.checksum for staged in self._staged for part in (staged.grid, *staged.parts)}
         for original in (originals.get(file, file) for file in error.files):
@@ -197,16 +209,23 @@ class WriteBatch:
             self._rewritten[original] = written
 
     def _current(self, record: F) -> F:
+        """A record with its file's new name, if that was written again."""
         return replace(record, **self._rewritten[record.file]) if record.file in self._rewritten else record
 
     def _discard_all_but(self, events: Iterable[Event]) -> None:
+        """Delete the batch's files that these events do not name, and empty it."""
         ours = {*self._writers, *(written["file"] for written in self._rewritten.values())}
         for file in ours - {event.file for event in events if isinstance(event, StoredFile)}:
             with suppress(OSError):  # an orphan, which gc collects
                 self.bank.folder.delete("files", file)
-        self._staged, self._grids, self._writers, self._rewritten, self._kept_bytes = [], {}, {}, {}, 0
+        self._staged = []
+        self._grids = {}
+        self._writers = {}
+        self._rewritten = {}
+        self._kept_bytes = 0
 
     def _merge(self, entries: list[_Staged], snapshot: Snapshot) -> list[Event]:
+        """The events that add these entries to a version."""
         slide_ids = {staged.slide.slide_id for staged in entries}
         draft = Draft(snapshot, {*slide_ids, *map(without_uuid, slide_ids)})
         for staged in entries:
@@ -232,9 +251,11 @@ def write(bank: Bank, entry: Entry, existing: Existing = "refuse", action: str =
 
 
 def merge_slide(draft: Draft, slide: Slide, existing: Existing) -> None:
+    """Put a slide into a draft, over what is known of it. Another file, scale or patient is a conflict."""
     held = draft.get(Slide, *slide.key)
     if held is None:
-        return draft.put(slide)
+        draft.put(slide)
+        return
     name = f"Slide {slide.slide_id} of cohort {slide.cohort}"
     other_file = held.fingerprint and slide.fingerprint and held.fingerprint != slide.fingerprint
     other_scale = held.mpp and slide.mpp and not math.isclose(held.mpp, slide.mpp, rel_tol=0.01)
@@ -253,6 +274,7 @@ def merge_slide(draft: Draft, slide: Slide, existing: Existing) -> None:
 
 
 def merge_file(draft: Draft, record: Grid | Vectors | TileColumns | Attachment, existing: Existing) -> None:
+    """Put a file's record into a draft, unless the same is there or `existing` keeps or refuses another."""
     held: Any = draft.get(type(record), *record.key)
     if held is not None and not _is_lost(draft, held, record):
         if isinstance(record, Grid) or same_content(held, record):
@@ -266,9 +288,11 @@ def merge_file(draft: Draft, record: Grid | Vectors | TileColumns | Attachment, 
             return
     if isinstance(record, TileColumns):
         others = [
-            side for side in draft.of(record.key[:2], TileColumns) if side.key[:4] == record.key[:4] and side != held
+            group
+            for group in draft.of(record.key[:2], TileColumns)
+            if group.key[:4] == record.key[:4] and group != held
         ]
-        if twice := {column for side in others for column in side.columns}.intersection(record.columns):
+        if twice := {column for group in others for column in group.columns}.intersection(record.columns):
             raise ConflictError(f"Slide {record.slide_id} already has a tile column {twice.pop()!r}. Rename this one.")
     draft.put(record)
 
@@ -283,12 +307,14 @@ def _is_lost(draft: Draft, held: StoredFile, given: StoredFile) -> bool:
 
 
 def same_content(held: StoredFile, given: StoredFile) -> bool:
+    """Whether two records hold the same data, whichever version of Lance wrote their vectors."""
     if isinstance(held, Vectors) and isinstance(given, Vectors):
         return (held.grid, held.content) == (given.grid, given.content)
     return held.checksum == given.checksum
 
 
 def merge_column(draft: Draft, column: Column) -> None:
+    """Put a tile label's definition into a draft, or refuse one of another level or type."""
     held = draft.get(Column, *column.key) or column
     if (held.level, held.dtype) != (column.level, column.dtype):
         raise ConflictError(
@@ -298,7 +324,7 @@ def merge_column(draft: Draft, column: Column) -> None:
 
 
 def _plain(values: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
-    """Numbers stay as they are, and all else becomes text."""
+    """A tile column as it is stored: numbers stay as they are, and all else becomes text."""
     if pa.types.is_nested(values.type):
         raise InputError(f"The tile column {name!r} must hold text or numbers. Store lists as a model's vectors.")
     return values if pa.types.is_integer(values.type) or pa.types.is_floating(values.type) else values.cast(pa.string())

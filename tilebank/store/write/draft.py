@@ -37,7 +37,10 @@ Key = tuple[type[Record], tuple[str, ...]]
 
 
 class Draft:
-    """Loads what it needs in bulk, so a change to 10,000 slides costs no more each than a change to one."""
+    """An editable copy of some slides' records, which gives the changes as events.
+
+    Loads what it needs in bulk, so a change to 10,000 slides costs no more each than a change to one.
+    """
 
     def __init__(self, snapshot: Snapshot, slide_ids: Collection[str]) -> None:
         self.snapshot = snapshot
@@ -49,21 +52,24 @@ class Draft:
             self._load(snapshot.find(kind, slide_id=slide_ids))
 
     def get(self, kind: type[R], *key: str) -> R | None:
-        return cast(R | None, self._home(kind, key).get((kind, key)))
+        return cast(R | None, self._records_for(kind, key).get((kind, key)))
 
     def of(self, slide: tuple[str, ...], kind: type[R]) -> list[R]:
         """One slide's records of a kind."""
         return [record for record in self._slides[slide].values() if isinstance(record, kind)]
 
     def put(self, record: Record) -> None:
-        self._home(type(record), record.key)[type(record), record.key] = record
+        self._records_for(type(record), record.key)[type(record), record.key] = record
 
     def delete(self, *records: Record | None) -> None:
         for record in filter(None, records):
-            self._home(type(record), record.key).pop((type(record), record.key), None)
+            self._records_for(type(record), record.key).pop((type(record), record.key), None)
 
     def bind(self, record: Definition) -> None:
-        """A model's name is bound to one recipe, a tiling's to one rule, and a cohort's to one origin."""
+        """Define a model, reference, tiling or cohort, or refuse it if its name stands for another.
+
+        A model's name is bound to one recipe, a tiling's to one rule, and a cohort's to one origin.
+        """
         held = self.get(type(record), *record.key)
         if isinstance(record, Model) and not (record.recipe or record.origin):
             ours = held.origin if isinstance(held, Model) and self.snapshot.is_home(held.origin) else None
@@ -76,6 +82,7 @@ class Draft:
             require_same(held, record)
 
     def events(self) -> list[Event]:
+        """The events that turn the version into this draft."""
         for slide in list(self._slides):
             self._tidy(slide)
         after = self._shared | {key: record for home in self._slides.values() for key, record in home.items()}
@@ -89,7 +96,9 @@ class Draft:
         parts: list[Grid | TileColumns] = [*self.of(key, Grid), *self.of(key, TileColumns)]
         self.delete(*(part for part in parts if (part.tiling, part.grid) not in used))
         tilings = {tiling for tiling, _ in used}
-        self.delete(None if used else slide, *(part for part in self.of(key, Attachment) if part.tiling not in tilings))
+        if not used:
+            self.delete(slide)
+        self.delete(*(part for part in self.of(key, Attachment) if part.tiling not in tilings))
         for grid in self.of(key, Grid):
             if slide and grid.patient_id != slide.patient_id:
                 ids = (slide.cohort, slide.patient_id, slide.slide_id, grid.tiling)
@@ -97,7 +106,8 @@ class Draft:
                 self.snapshot.scratch.append(written["file"])
                 self.put(replace(grid, patient_id=slide.patient_id, **written))
 
-    def _home(self, kind: type[Record], key: tuple[str, ...]) -> dict[Key, Record]:
+    def _records_for(self, kind: type[Record], key: tuple[str, ...]) -> dict[Key, Record]:
+        """The dict that holds a record: its slide's, or the shared one. A kind is loaded at its first use."""
         if kind not in self._loaded:
             self._loaded.add(kind)
             self._load(self.snapshot.models.values() if kind is Model else self.snapshot.find(kind))
@@ -112,11 +122,11 @@ class Draft:
 def require_same(held: Definition, given: Definition) -> None:
     """Refuse another recipe, rule or origin under a name that is taken, with the differences."""
     if isinstance(held, Reference) and isinstance(given, Reference):
-        return require_repeated(held, given)
+        require_repeated(held, given)
+        return
     old, new = _terms(held), _terms(given)
-    if names := [
-        n for n in old | new if n not in old or n not in new or without_paths(old[n]) != without_paths(new[n])
-    ]:
+    names = [n for n in old | new if n not in old or n not in new or without_paths(old[n]) != without_paths(new[n])]
+    if names:
         differences = "; ".join(f"{n}: stored {old.get(n, 'nothing')}, given {new.get(n, 'nothing')}" for n in names)
         what = {Model: "recipe", TilingRule: "rule", CohortOrigin: "origin"}[type(given)]
         raise ConflictError(
@@ -135,6 +145,7 @@ def without_paths(value: Any) -> Any:
 
 
 def _terms(record: Definition) -> dict[str, Any]:
+    """What a definition is compared by, under the names that an error shows."""
     if isinstance(record, Model):
         fixed = {"width": record.dim, "stored dtype": record.dtype, "origin (no recipe is known)": record.origin}
         return {f"recipe {name}" if name in fixed else name: value for name, value in record.recipe.items()} | fixed
@@ -142,6 +153,7 @@ def _terms(record: Definition) -> dict[str, Any]:
 
 
 def other_patient(slide: Slide, patient_id: str) -> ConflictError:
+    """The error for a slide that is given with another patient than it has."""
     return ConflictError(
         f"Slide {slide.slide_id} of cohort {slide.cohort} belongs to patient {slide.patient_id}, not {patient_id}. "
         "If that is wrong, correct it with `tilebank reassign`."

@@ -21,6 +21,8 @@ MAX_DIMENSIONS = 1 << 18
 
 @dataclass(frozen=True)
 class Embedding:
+    """One model's vectors in an `Entry`, and what is known of their making."""
+
     model: str
     vectors: Any  # (rows, dim); float16 stays float16, and all else is stored as float32
     recipe: Mapping[str, Any] = field(default_factory=dict)
@@ -28,7 +30,7 @@ class Embedding:
     provenance: Mapping[str, Any] = field(default_factory=dict)  # such as device and precision: no ids or paths
     origin: str | None = None  # of a model without a recipe that was made in another store
     file: Any = None  # the bytes of another store's file of these vectors
-    reference: Reference | None = None  # what their encoder gives for the drawn inputs
+    reference: Reference | None = None  # what their encoder gives for the synthetic inputs
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,8 @@ def normalised(entry: Entry) -> Entry:
     """The entry as it is stored: checked, sorted by (y, x), with SQL names and `xy` NaN where it is unplaced."""
     slide = entry.slide
     for name in ("cohort", "patient_id", "slide_id"):
-        if not isinstance(value := getattr(slide, name), str) or not value.strip():
+        value = getattr(slide, name)
+        if not isinstance(value, str) or not value.strip():
             raise InputError(f"{name} must be text that is not empty, so that 007 stays 007. Got {value!r}.")
     check_cohort_name(slide.cohort)
     if entry.tile_um is not None and not 0 < entry.tile_um < np.inf:
@@ -60,17 +63,20 @@ def normalised(entry: Entry) -> Entry:
     if not entry.embeddings and not entry.sides:
         raise InputError(f"Slide {slide.slide_id} has no vectors to store.")
     arrays = [_matrix(item.vectors, f"The {item.model} vectors of slide {slide.slide_id}") for item in entry.embeddings]
-    sides = {name: _side(columns, slide.slide_id) for name, columns in entry.sides.items() if len(columns)}
-    rows = len([*arrays, *sides.values()][0])
+    groups = {name: _column_table(columns, slide.slide_id) for name, columns in entry.sides.items() if len(columns)}
+    rows = len([*arrays, *groups.values()][0])
     xy = np.full((rows, 2), np.nan) if entry.xy is None else coordinates(entry.xy, slide.slide_id)
-    if len(lengths := {len(part) for part in (xy, *arrays, *sides.values(), entry.row_names or xy)}) > 1:
+    lengths = {len(part) for part in (xy, *arrays, *groups.values(), entry.row_names or xy)}
+    if len(lengths) > 1:
         raise InputError(f"The vectors, coordinates and labels of slide {slide.slide_id} differ in rows: {lengths}.")
     order = np.lexsort(xy.T)
     if (order != np.arange(rows)).any():
-        xy, arrays = xy[order], [array[order] for array in arrays]
+        xy = xy[order]
+        arrays = [array[order] for array in arrays]
         entry = replace(entry, embeddings=[replace(item, file=None) for item in entry.embeddings])
-        sides = {name: side.take(order) for name, side in sides.items()}
-    if (twice := (xy[1:] == xy[:-1]).all(axis=1)).any():
+        groups = {name: group.take(order) for name, group in groups.items()}
+    twice = (xy[1:] == xy[:-1]).all(axis=1)
+    if twice.any():
         x, y = xy[1:][twice][0]
         raise InputError(f"Slide {slide.slide_id} has two tiles at x={x:g}, y={y:g}. Give each position once.")
     return replace(
@@ -90,11 +96,12 @@ def normalised(entry: Entry) -> Entry:
         xy=xy,
         tile_um=None if entry.tile_um is None else float(entry.tile_um),
         layout=entry.layout or ("unplaced" if entry.xy is None else "tiles"),
-        sides={name: dict(zip(side.column_names, side.columns, strict=True)) for name, side in sides.items()},
+        sides={name: dict(zip(group.column_names, group.columns, strict=True)) for name, group in groups.items()},
     )
 
 
 def coordinates(xy: ArrayLike, slide_id: str) -> NDArray[np.float64]:
+    """Tile positions as a checked (tiles, 2) array of float64."""
     array = _numbers(xy, f"The coordinates of slide {slide_id}").astype(np.float64, order="C")
     if array.ndim != 2 or array.shape[1] != 2 or not np.isfinite(array).all():
         raise InputError(f"The coordinates of slide {slide_id} must be finite, shaped (tiles, 2). Got {array.shape}.")
@@ -102,7 +109,7 @@ def coordinates(xy: ArrayLike, slide_id: str) -> NDArray[np.float64]:
 
 
 def grid_id(entry: Entry) -> str:
-    """Equal for entries whose rows pair up. Unplaced rows without names pair with nothing else."""
+    """A hash that is equal for entries whose rows pair up. Unplaced rows without names pair with nothing else."""
     if entry.layout == "tiles":
         return xxhash.xxh3_128_hexdigest(entry.xy)
     if entry.grid:
@@ -115,14 +122,14 @@ def grid_id(entry: Entry) -> str:
 
 
 def as_json(values: Mapping[str, Any]) -> dict[str, Any]:
-    """As it will read back, so that a tuple equals the list that it becomes."""
+    """A dict as it will read back from JSON, so that a tuple equals the list that it becomes."""
     try:
         return dict(json.loads(json.dumps(dict(values), sort_keys=True, allow_nan=False, default=lambda v: v.tolist())))
     except (TypeError, ValueError, AttributeError):
         raise InputError(f"{values!r} must be a dict of text, finite numbers, lists and dicts.") from None
 
 
-def _side(columns: Mapping[str, Any], slide_id: str) -> pa.Table:
+def _column_table(columns: Mapping[str, Any], slide_id: str) -> pa.Table:
     try:
         return pa.table({identifier(name): values for name, values in columns.items()})
     except (TypeError, ValueError, NotImplementedError) as error:
@@ -145,6 +152,7 @@ def _numbers(values: Any, what: str) -> NDArray[Any]:
 
 
 def _matrix(vectors: Any, what: str) -> NDArray[Any]:
+    """Vectors as a checked, contiguous (tiles, dim) array of float16 or float32."""
     array = _numbers(vectors, what)
     if array.ndim != 2 or not array.size:
         raise InputError(f"{what} must be shaped (tiles, dim), with at least one of each. Got {array.shape}.")

@@ -37,7 +37,8 @@ def merge_labels(
     kind = RECORDS[level]
     stored = {record.key[1]: record for record in snapshot.find(kind, cohort=cohort)}
     barcodes = {barcode for key in rows if (barcode := without_uuid(key)) != key}  # they repeat their slide's values
-    rows = {**rows, **_outdated(snapshot, cohort, stored, rows, barcodes)} if level == "slide" else rows
+    if level == "slide":
+        rows = {**rows, **_outdated(snapshot, cohort, stored, rows, barcodes)}
     for key, cells in rows.items():
         old = stored.get(key) or kind(cohort, key, {})
         merged = old.values | {name: cells.get(name) for name in names}
@@ -60,7 +61,8 @@ def merge_labels(
                 f"{name} is already a {role} label of {cohort}. Use another name, or remove that label."
             )
         is_slides = name in of_slides or (held and held.level == "slide")
-        if (column := Column(cohort, name, "slide" if is_slides else level, name not in texts)) != held:
+        column = Column(cohort, name, "slide" if is_slides else level, numeric=name not in texts)
+        if column != held:
             if held and held.level != column.level:
                 _require_movable(held, columns.values())
             yield column
@@ -77,7 +79,7 @@ def to_slide_level(snapshot: Snapshot, names: Collection[str], but_in: str) -> I
 
 
 def _require_movable(column: Column, columns: Collection[Column]) -> None:
-    """A derived label of patients cannot read a label of slides."""
+    """Refuse to make a patient label a slide label if a derived label of patients reads it."""
     derived = (c for c in columns if c.expression and c.cohort == column.cohort and c.level == "patient")
     if users := [c.name for c in derived if c == column or column.name in inputs(c)]:
         raise ConflictError(
@@ -113,7 +115,7 @@ def with_dependents(keys: set[tuple[str, ...]], columns: Collection[Column]) -> 
 
 
 def arriving(draft: Draft, slide: Slide) -> Slide:
-    """A new slide takes what tables said beforehand: its patient, and labels under its barcode without the UUID.
+    """Give a new slide what tables said beforehand: its patient, and labels under its barcode without the UUID.
 
     The barcode keeps them, since another scan may have it too.
     """

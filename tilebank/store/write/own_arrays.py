@@ -23,6 +23,7 @@ def add_arrays(
     tile_labels: Any,
     replace: bool,
 ) -> None:
+    """Add a user's vectors, positions and tile labels for one slide to a batch."""
     xy = None if xy is None else coordinates(xy, slide.slide_id)
     tiling = tiling or _tiling_of(batch, slide, xy, tile_um)
     rule = batch.bank.snapshot.get(TilingRule, tiling) or TilingRule(tiling, {"tile_um": tile_um} if tile_um else {})
@@ -31,12 +32,15 @@ def add_arrays(
         raise InputError(f"The tiling {tiling!r} has tiles of {edge:g} µm, not {tile_um:g}. Name another tiling.")
     names = () if tile_labels is None else getattr(tile_labels, "columns", tile_labels)
     # A file for each, so that a later call leaves the other columns alone.
-    sides = {f"label {identifier(name)}": {name: tile_labels[name]} for name in names}
-    batch.add(Entry(slide, rule, [embedding], xy, edge, sides=sides), "replace" if replace else "refuse")
+    groups = {f"label {identifier(name)}": {name: tile_labels[name]} for name in names}
+    batch.add(Entry(slide, rule, [embedding], xy, edge, sides=groups), "replace" if replace else "refuse")
 
 
 def _tiling_of(batch: WriteBatch, slide: Slide, xy: Any, tile_um: float | None) -> str:
-    """Tiles that the slide already has keep their tiling, so that the new model pairs with the old ones."""
+    """The tiling for arrays that were given without one.
+
+    Tiles that the slide already has keep their tiling, so that the new model pairs with the old ones.
+    """
     if xy is None:
         return "unplaced"
     own = "placed" if tile_um is None else f"{tile_um:g}um"
@@ -47,6 +51,7 @@ def _tiling_of(batch: WriteBatch, slide: Slide, xy: Any, tile_um: float | None) 
         places = xy.view(np.complex128)
         names = {g.tiling for g in grids if np.isin(places, batch.bank.snapshot.read(g).view(np.complex128)).all()}
         first = tilings.first_twins(batch.bank.snapshot) if len(names) > 1 else {}
-        if len(families := {first.get(name, name) for name in names}) == 1:
+        families = {first.get(name, name) for name in names}
+        if len(families) == 1:
             return min(families & names or names)
     return own
