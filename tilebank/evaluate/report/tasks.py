@@ -11,7 +11,7 @@ from tilebank.evaluate.experiment.participants import describe, tally
 from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.objectives import Classes, Survival
 from tilebank.evaluate.report import figures
-from tilebank.evaluate.report.findings import Findings
+from tilebank.evaluate.report.findings import MIN_AT_A_SITE, Findings
 from tilebank.evaluate.report.overview import Overview
 from tilebank.evaluate.report.results import Predictions
 from tilebank.evaluate.runs import local_paths
@@ -92,7 +92,7 @@ class TaskSections:
             caption = "The most confident errors. Check these labels and slides first."
             page.table(errors.drop(hidden, strict=False), caption)
             sites = self.findings.table("sites", task).drop("task", "cramers v", "p", strict=False)
-            page.table(sites, f"{best['model']} at each site with {FEW_CASES} patients or more.")
+            page.table(sites, f"{best['model']} at each site with {MIN_AT_A_SITE} patients or more.")
 
     def slug(self, task: str) -> str:
         """A task's part of a file name."""
