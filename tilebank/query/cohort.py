@@ -308,7 +308,6 @@ class Cohort:
         return replace(self, catalog=whole.catalog, ids=ids)
 
     def require_of(self, snapshot: Snapshot) -> None:
-        """Refuse a snapshot of another store."""
         if snapshot.folder.root != self.snapshot.folder.root:
             raise QueryError(
                 f"This Cohort was selected from {self.snapshot.folder.root}, which is another store. "

@@ -106,7 +106,6 @@ class BagReader:
         return self.epoch
 
     def random(self, *context: Any) -> np.random.Generator:
-        """A random generator that depends only on the seed and `context`."""
         return np.random.default_rng(xxhash.xxh3_64_intdigest(json.dumps([self.seed, *context]).encode()))
 
     def sample(self, index: int, epoch: int) -> Array | None:
