@@ -32,9 +32,9 @@ Each [command](cli.md) on a store is a method of `tilebank.open(STORE)` with the
 tables are polars frames. Messages go to the logger `tilebank`.
 
 `Store` is typed, so mypy and editors check a script's calls. A misspelt option, or a value of the wrong kind, raises
-`OptionError`, and None leaves an option out. Each `cohort=` takes a name, several, or a `Cohort`. Where a command selects
-slides it also takes a frame of ids, and `train`, `probe`, `predict`, `heatmap` and `export` read the version that a `Cohort`
-is pinned to. A command that acts on whole cohorts, such as `remove`, refuses a `Cohort` that is only a part of one.
+`OptionError`, and None leaves an option out. Each `cohort=` takes a `Cohort` as well as a name. Where a command selects
+slides it also takes a frame of ids, and `train`, `probe`, `predict`, `heatmap` and `export` read the version that a
+`Cohort` is pinned to. A command that acts on whole cohorts, such as `remove`, refuses a `Cohort` that is only a part.
 
 This page is made from the signatures and docstrings. `help()` on a method shows its types too.
 [Your own encoder](own-encoders.md) has `tilebank.models.Encoder`.

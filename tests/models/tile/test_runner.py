@@ -228,7 +228,8 @@ def test_known_recipes_and_mean_rgb_need_no_torch(tmp_path, monkeypatch):
     digest = Runner([resolve(path)]).outputs["mine"].recipe["weights"]
     script = f"""
 import sys, numpy
-from tilebank.models import catalogue, runner
+from tilebank.models import catalogue
+from tilebank.models.tile import runner
 runner = runner.Runner(catalogue.resolve_all([{str(path)!r}, "mean_rgb"])[0])
 runner.encode([numpy.zeros((1, 8, 8, 3), "uint8")], ["mean_rgb"])
 print(runner.outputs["mine"].recipe["weights"], {{"torch", "lance", "polars"}} & set(sys.modules))
