@@ -71,16 +71,15 @@ def trained_on(run: Run, snapshot: Snapshot, slides: pl.DataFrame) -> pl.DataFra
     """The patient and `fold` wherever a fold learned from one of these slides' patients, under any name."""
     used, splits = run.table("slides.csv"), run.table("splits.csv")
     seen = splits.filter(pl.col("part") != "test")
-    numbers = pl.col("fold").sort().cast(pl.String).str.join(" ").alias("tested in")
-    tested_in = splits.filter(part="test").group_by(PATIENT).agg(numbers)
     names = {origin: name for name, origin in run.record["origins"].items()}
     renamed = {name: names[origin] for name, origin in snapshot.origins.items() if origin in names}
     then = pl.col("cohort").replace_strict(renamed, default=None, return_dtype=pl.String)
     found = [slides.join(seen, left_on=[then, "patient_id"], right_on=PATIENT).select(*PATIENT, "fold")]
     for kind, column in (Slide, "fingerprint"), (Vectors, "content"):
-        # Copies of a slide are tested in the same folds. What different folds tested is a placeholder.
-        links = used.join(tested_in, on=PATIENT, how="left")
-        links = links.filter(pl.col("tested in").n_unique().over(column) == 1).join(seen, on=PATIENT)
+        # Copies of a slide are never on two sides of a fold. What is on two sides is a placeholder.
+        links = used.select(*PATIENT, column).join(splits, on=PATIENT)
+        on_two_sides = links.filter((pl.col("part") == "test").n_unique().over(column, "fold") > 1)
+        links = links.join(on_two_sides, on=column, how="anti").filter(pl.col("part") != "test")
         here = snapshot.table(kind).select("cohort", "slide_id", column).join(slides, on=["cohort", "slide_id"])
         found.append(here.join(links.select(column, "fold"), on=column).select(*PATIENT, "fold"))
     return pl.concat(found).unique()

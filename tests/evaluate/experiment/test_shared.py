@@ -139,3 +139,56 @@ def test_a_study_follows_corrected_tile_labels_and_a_probe_keeps_its_tiling(tmp_
     store.probe(**options, tiling="256um")
     with pytest.raises(InputError, match=r"tiling\.name: 256um, now 512um"):
         store.probe(**options, tiling="512um")
+
+
+def test_a_given_split_may_not_break_a_group(run):
+    with pytest.raises(InputError, match="centre on two sides of fold 0, which --group forbids"):
+        run(splits="part", group="centre")
+    assert run(splits="centre", group="centre", label="site")[2]["settings"]["group"] == "centre"
+
+
+def test_named_folds_keep_the_numbers_of_release_0_2_0(run):
+    names = ["ZURICH"] * 14 + ["bern"] * 13 + ["aachen"] * 13
+    sides, _, record = run(splits=pl.DataFrame({"patient_id": IDS, "fold": names}))
+    tested = sides.filter(part="test").sort("fold")["patient_id"].cast(int)
+    expected = {"train": ["ZURICH", "aachen", "bern"], "probe": ["bern", "aachen", "ZURICH"]}
+    assert list(dict.fromkeys(names[n] for n in tested)) == expected[record["kind"]]
+
+
+def test_a_probes_condition_may_name_a_label_that_the_test_cohort_lacks(store, tmp_path):
+    where = "cohort = 'away' or centre != 'c0'"
+    store.probe(cohort="home", test="away", where=where, label="msi", models="strong", seeds=1, out=tmp_path)
+    assert read_csv(tmp_path / "metrics.csv")["train", "test"].row(0) == (30, 24)
+
+
+def test_a_test_cohort_loses_no_slide_to_an_older_training_cohort(tmp_path):
+    store = make_store(tmp_path / "s.bank", {"home": 8, "away": 4}, ["strong"])
+    older = store.cohort("home")
+    ids = {"cohort": "away", "patient_id": "000", "slide_id": "late"}
+    store.add(**ids, model="strong", vectors=np.ones((1, 2)), xy=[(0, 0)], tile_um=256)
+    with pytest.raises(InputError, match="lacks slides of the test Cohort"):
+        store.probe(cohort=older, test=store.cohort("away"), label="msi", models="strong", out=tmp_path / "run")
+
+
+def test_no_fold_scores_a_copy_of_a_slide_that_it_trained_on(tmp_path):
+    store = make_store(tmp_path / "s.bank", {"home": 12}, ["strong"])
+    for name in "AB":
+        ids = {"cohort": "home", "patient_id": name, "slide_id": name}
+        store.add(**ids, model="strong", vectors=np.eye(2), xy=[(0, 0), (256, 0)], tile_um=256)
+    store.add_labels(pl.DataFrame({"patient_id": [*IDS[:12], *"AB"], "y": ["a", "b"] * 6 + ["a"] * 2}), cohort="home")
+    parts = ["train"] * 8 + ["test"] * 4
+    splits = {"patient_id": [*IDS[:12], *"AB"], "fold_0": [*parts, "train", None], "fold_1": [*parts, None, "test"]}
+    options = {"cohort": "home", "label": "y", "model": "strong", "aggregator": "mean", "epochs": 1}
+    trained = store.train(**options, splits=pl.DataFrame(splits), out=tmp_path / "run")
+    scorers = dict(store.predict(trained, cohort="home")["patient_id", "folds"].rows())
+    assert scorers == dict.fromkeys(IDS[8:12], 2) | {"A": 1, "B": 1}
+
+
+def test_a_task_takes_no_split_from_the_table_of_a_command_that_it_does_not_run(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("tilebank.evaluate.report.page.Page.figure", lambda *arguments: None)
+    task = '[[task]]\ncohort = "away"\nlabel = "msi"\nprobes = ["logistic"]'
+    study = write(tmp_path, ["strong"], task=task, quick="folds = 2\ntrain.group = 'centre'\nprobe.seeds = 1")
+    store.benchmark(study, out=tmp_path / "out", workers=1)
+    [path] = tmp_path.glob("out/runs/*/*/*/run.json")
+    record = json.loads(path.read_text())
+    assert record["settings"]["group"] is None and path.parent.name == f"logistic-{record['fingerprint']}"

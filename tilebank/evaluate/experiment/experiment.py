@@ -15,7 +15,7 @@ from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.samples import Rows, Samples
 from tilebank.evaluate.objectives import Classes, Objective, SeveralNumbers
-from tilebank.evaluate.options import ExperimentOptions
+from tilebank.evaluate.options import ExperimentOptions, ProbeOptions
 from tilebank.query.labels.catalog import PATIENT
 from tilebank.store import tilings
 from tilebank.store.snapshot import Snapshot
@@ -106,8 +106,11 @@ class Experiment(Generic[Goal]):
     def is_by_patient(self) -> bool:
         """Whether `splits` says all about the folds: it has no place for tiles, repeats or few-shot samples."""
         numbers = [fold.number for fold in self.folds]
-        whole_patients = self.samples.per == "patient" or (self.samples.per == "slide" and len(self.split_names) <= 1)
-        return whole_patients and len(set(numbers)) == len(numbers)
+        if self.samples.per == "tile" or len(set(numbers)) < len(numbers):
+            return False
+        # A given split may leave one of a patient's slides out of a fold.
+        placed = sum(len(rows) for fold in self.folds for rows in fold.parts.values())
+        return placed == len(self.splits.join(self.samples.table.select(PATIENT), on=PATIENT))
 
     @property
     def fold_count(self) -> int:
@@ -123,6 +126,10 @@ class Experiment(Generic[Goal]):
         pinned = features(self.snapshot, self.models, self.samples.tiling)
         names = self.objective.names if isinstance(self.objective, SeveralNumbers) else self.classes
         data = [self.objective.task, names, self.fold_count, pinned["models"], pinned["tiling"], self.data_hash]
+        if isinstance(self.options, ProbeOptions):
+            method = method | {"protocol": self.options.protocol, "positive": self.positive}
+        if isinstance(self.objective, SeveralNumbers) and self.objective.choose_most_variable:
+            method = method | {"genes": "most variable"}
         return short_hash(data, self.options.label, self.options.seed, patients, method)
 
     def with_models(self, models: tuple[str, ...]) -> Self:

@@ -132,6 +132,19 @@ def require_apart(folds: Sequence[FoldRows], groups: Rows, ids: pl.DataFrame, sp
             )
 
 
+def require_group_untrained(folds: Sequence[FoldRows], cohort: Cohort, rows: pl.DataFrame, group: str | None) -> None:
+    """Refuse given folds over these rows that test a value of the label `group` after learning from it."""
+    if not group:
+        return
+    groups = patient_groups(cohort, rows, group)
+    for fold in folds:
+        if np.isin(groups[fold.test], groups[np.concatenate([fold.train, fold.validation])]).any():
+            raise InputError(
+                f"--splits has a value of {group} on two sides of fold {fold.number}, which --group forbids. "
+                "Leave out one of the two options."
+            )
+
+
 def groups_by_class(classes: Rows, groups: Rows) -> Rows:
     """In how many groups each class occurs."""
     number = classes.max() + 1

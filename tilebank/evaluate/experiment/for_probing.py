@@ -1,6 +1,7 @@
 """Planning the experiment of `probe`."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -113,7 +114,9 @@ def _columns(everyone: Cohort, options: ProbeOptions) -> list[str]:
 def _alone(snapshot: Snapshot, question: _Question, options: ProbeOptions, tests: list[Cohorts]) -> ProbeExperiment:
     """A probe's own experiment. A slide that lacks a model, or a copy in a test cohort, is refused, not left out."""
     of_tiles, members = question.per == "tile", tuple(dict.fromkeys(split_names(question.models)))
-    training = planning.selected(snapshot, options.cohort, options.where, question.slide_labels, of_tiles=of_tiles)
+    among = planning.pooled(snapshot, [options.cohort, *tests]) if tests and not options.test_where else None
+    select = partial(planning.selected, snapshot, labels=question.slide_labels, of_tiles=of_tiles, among=among)
+    training = select(options.cohort, options.where or None)
     source, is_automatic = _split_source(options, training)
     given = None
     if source is not None and not of_tiles:
@@ -123,13 +126,8 @@ def _alone(snapshot: Snapshot, question: _Question, options: ProbeOptions, tests
     training = (given.narrow(training) if given else training).subsample(options.patients, options.seed)
     training = training.with_models(members, options.tiling, question.per, leave_out=False)
 
-    where, without_normal = options.test_where or options.where, training.keeps_normal_out
-    external = [
-        planning.selected(
-            snapshot, test, where, question.slide_labels, without_normal=without_normal, of_tiles=of_tiles
-        )
-        for test in tests
-    ]
+    where = options.test_where or options.where or None
+    external = [select(test, where, without_normal=training.keeps_normal_out) for test in tests]
     external = [test.with_models(members, training.tiling, question.per, leave_out=False) for test in external]
     experiment = _with_objective(question, options, training, external)
     samples = experiment.samples
@@ -146,9 +144,11 @@ def _alone(snapshot: Snapshot, question: _Question, options: ProbeOptions, tests
     elif columns is None:
         return replace(experiment, folds=_drawn(experiment, options))
     elif given:
-        fixed = folds.carried_over(given.folds(training), ids, samples.table)
+        fixed = folds.carried_over(given.folds(training, given_splits.by_length), ids, samples.table)
     else:
-        fixed = given_splits.given_folds(columns, samples.groups, ids)
+        fixed = given_splits.given_folds(columns, samples.groups, ids, given_splits.by_length)
+    if not external:
+        folds.require_group_untrained(fixed, samples.cohort, samples.table, options.group)
     if unused := len(samples.table) - len(np.unique(np.concatenate([r for f in fixed for r in f.parts.values()]))):
         log.warning(f"The split leaves out {count(unused, samples.per)}.")
     names = () if columns is None else tuple(columns.columns)

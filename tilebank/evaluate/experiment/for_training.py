@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import InputError, UsageError, count, listing
-from tilebank.evaluate.experiment import events, folds, planning, targets
+from tilebank.evaluate.experiment import events, folds, given_splits, planning, targets
 from tilebank.evaluate.experiment.experiment import Experiment
 from tilebank.evaluate.experiment.participants import Participants, describe
 from tilebank.evaluate.experiment.planning import GivenSplit
@@ -42,7 +42,8 @@ def plan_training(snapshot: Snapshot, options: TrainOptions) -> Experiment[Objec
 
     # The folds are assigned to all who are labelled, with vectors or not, so that every model gets the same ones.
     if given:
-        assigned = given.folds(labelled)
+        assigned = given.folds(labelled, given_splits.by_value)
+        folds.require_group_untrained(assigned, labelled.cohort, labelled.slides, options.group)
     elif options.preset == "stamp" and isinstance(objective, Classes) and not options.group:
         assigned = folds.stamp_folds(labelled, options.folds, options.seed)
     else:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +11,27 @@ import polars as pl
 from tilebank.errors import InputError, listing
 from tilebank.evaluate.experiment.folds import NO_ROWS, FoldRows, require_apart
 from tilebank.evaluate.experiment.samples import Rows, Samples
-from tilebank.evaluate.experiment.targets import named_by_value
+from tilebank.evaluate.experiment.targets import are_numbers, named_by_value
 from tilebank.query.cohort import Cohort
 
 PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 PARTS |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
 MAX_FOLDS = 200
 NONE = "none"  # asks for drawn folds, even where a label is called `split`
+
+# Puts the names of folds in the order of their numbers. Run folders and seeded draws rest on each command's order.
+FoldOrder = Callable[[Iterable[str]], list[str]]
+
+
+def by_value(names: Iterable[str]) -> list[str]:
+    """The order of `train`: numbers by their value, and other names as text."""
+    names = list(names)
+    return sorted(names, key=float) if are_numbers(names) else sorted(names)
+
+
+def by_length(names: Iterable[str]) -> list[str]:
+    """The order of `probe`: shorter names first, so `fold_2` comes before `fold_10`."""
+    return sorted(names, key=lambda name: (len(name), name.lower()))
 
 
 def is_label(source: Any) -> bool:
@@ -40,7 +54,7 @@ def of_tiles(source: Any, samples: Samples) -> pl.DataFrame:
     return _from_table(source, samples.ids, samples.cohort)
 
 
-def given_folds(columns: pl.DataFrame, groups: Rows, ids: pl.DataFrame) -> list[FoldRows]:
+def given_folds(columns: pl.DataFrame, groups: Rows, ids: pl.DataFrame, order: FoldOrder) -> list[FoldRows]:
     """The folds of a split. Each column holds train, val and test, or the fold in which a row is tested.
 
     Without a test part, the validation part is the one reported.
@@ -48,7 +62,8 @@ def given_folds(columns: pl.DataFrame, groups: Rows, ids: pl.DataFrame) -> list[
     folds: list[FoldRows] = []
     for column in columns:
         own = [
-            fold if len(fold.test) else replace(fold, validation=NO_ROWS, test=fold.validation) for fold in _in(column)
+            fold if len(fold.test) else replace(fold, validation=NO_ROWS, test=fold.validation)
+            for fold in _in(column, order)
         ]
         if not own or not all(len(fold.train) and len(fold.test) for fold in own):
             raise InputError(f"The split {column.name!r} leaves nothing to train or to test on. Correct it.")
@@ -62,10 +77,12 @@ def parts_of(column: pl.Series) -> pl.Series:
     return column.str.to_lowercase().replace_strict(PARTS, default="train").set(column.is_null(), None)
 
 
-def _in(column: pl.Series) -> Iterator[FoldRows]:
+def _in(column: pl.Series, order: FoldOrder) -> Iterator[FoldRows]:
     values = column.str.to_lowercase()
-    values = values.replace(named_by_value(values.drop_nulls().unique()))
-    distinct = sorted(values.drop_nulls().unique(), key=_natural_order)
+    numbers = named_by_value(values.drop_nulls().unique())
+    values = values.replace(numbers)
+    typed = (values if numbers else column).drop_nulls().unique()
+    distinct = list(dict.fromkeys(name.lower() for name in order(typed)))
 
     def rows(chosen: pl.Series) -> Rows:
         return chosen.arg_true().to_numpy().astype(int)
@@ -81,11 +98,6 @@ def _in(column: pl.Series) -> Iterator[FoldRows]:
             f"The split {column.name!r} has the values {listing(distinct)}. "
             f"Use train, val and test, or the names of up to {MAX_FOLDS} folds."
         )
-
-
-def _natural_order(name: str) -> list[Any]:
-    """A key that sorts `fold_2` before `fold_10`."""
-    return [int(part) if place % 2 else part for place, part in enumerate(re.split(r"([0-9]{1,18})", name))]
 
 
 def _from_table(source: Any, rows: pl.DataFrame, cohort: Cohort) -> pl.DataFrame:

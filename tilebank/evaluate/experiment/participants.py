@@ -67,8 +67,12 @@ class Participants:
         labels: Mapping[str, str] | None = None,
         status: events.EventColumn | None = None,
         without_normal: bool | None = None,
+        among: Cohort | None = None,
     ) -> Self:
-        """Those who are selected and meet the condition. By default the labels decide about normal tissue."""
+        """Those who are selected and meet the condition. By default the labels decide about normal tissue.
+
+        The condition may name the labels of the cohorts that these are `among`.
+        """
         name = name_of(snapshot, cohort)
         everyone = select(snapshot, name)
         roles = dict(labels or {}) | ({"event": status.column} if status else {})
@@ -80,7 +84,10 @@ class Participants:
         if len(selected.ids) < len(everyone.ids):
             found = found.keep(selected.ids, "not selected")
         if where is not None:
-            selected = selected.where(where)
+            if among is None:
+                selected = selected.where(where)
+            else:
+                selected = replace(replace(selected, catalog=among.catalog).where(where), catalog=among.catalog)
             found = found.keep(selected.ids, "not selected by the condition")
         if without_normal and len(gone := normal_tissue.unasked(selected.catalog, selected.ids, selected.selections)):
             found = found.keep(found.slides.join(gone, on=SLIDE, how="anti"), normal_tissue.REASON)

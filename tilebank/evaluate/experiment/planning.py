@@ -26,6 +26,13 @@ def external_cohorts(snapshot: Snapshot, options: ExperimentOptions) -> list[Coh
     given: Any = options.test
     is_one = isinstance(given, str | Cohort) or hasattr(given, "columns")
     tests = [given] if is_one else list(given)
+    for test in tests:
+        is_newer = isinstance(test, Cohort) and test.snapshot.version > snapshot.version
+        if is_newer and len(select(snapshot, test).ids) < len(test.ids):
+            raise InputError(
+                f"The run reads version {snapshot.version} of the store, which lacks slides of the test Cohort. "
+                "Select the training cohort again."
+            )
     members = split_names(name_of(snapshot, each) for each in (options.cohort, *tests))
     if twice := sorted({member for member in members if members.count(member) > 1}):
         raise InputError(
@@ -44,10 +51,17 @@ def selected(
     status: events.EventColumn | None = None,
     without_normal: bool | None = None,
     of_tiles: bool = False,
+    among: Cohort | None = None,
 ) -> Participants:
-    """The labelled slides of a selection. Where samples are tiles, the condition may be on those."""
-    on_tiles = bool(where and of_tiles and words(where) & {*select(snapshot, cohort).catalog.names("tile"), "x", "y"})
-    participants = Participants.of(snapshot, cohort, None if on_tiles else where, labels, status, without_normal)
+    """The labelled slides of a selection. Where samples are tiles, the condition may be on those.
+
+    A condition that several cohorts share is read `among` them all, so it may name a label that only one of them has.
+    """
+    on_tiles = False
+    if where and of_tiles:
+        catalog = (select(snapshot, cohort) if among is None else among).catalog
+        on_tiles = bool(words(where) & {*catalog.names("tile"), "x", "y"})
+    participants = Participants.of(snapshot, cohort, None if on_tiles else where, labels, status, without_normal, among)
     return replace(participants, tile_condition=where if on_tiles else None).labelled()
 
 
@@ -72,10 +86,10 @@ class GivenSplit:
         places = participants.slides.select(SLIDE).join(self.slides.with_row_index(), on=SLIDE, maintain_order="left")
         return self.columns[places["index"]]
 
-    def folds(self, participants: Participants) -> list[FoldRows]:
+    def folds(self, participants: Participants, order: given_splits.FoldOrder) -> list[FoldRows]:
         """Its folds, over the participants' slides."""
         groups = patient_groups(participants.cohort, participants.slides)
-        return given_splits.given_folds(self.columns_for(participants), groups, participants.slides)
+        return given_splits.given_folds(self.columns_for(participants), groups, participants.slides, order)
 
 
 def split_source(options: ExperimentOptions) -> Any:

@@ -103,8 +103,7 @@ class Designer:
                 like = aggregators and replace(aggregators, external=self._external(aggregators, test))
                 self._probes[grids, method, test] = plan_probe(self.snapshot, checked, like)
             experiment = self._probes[grids, method, test].with_models(models)
-            settings = PROTOCOLS[method].settings(checked)
-            fitted = experiment.fingerprint(settings | {"protocol": method, "positive": experiment.positive})
+            fitted = experiment.fingerprint(PROTOCOLS[method].settings(checked))
             numbers = len(experiment.samples.table) * sum(self.snapshot.models[name].dim for name in models)
             memory = PROCESS_BYTES + (0 if method == "abmil" else 16 * numbers)  # abmil reads a batch at a time
             cohorts = ["+".join(split_names(test or self.task.cohort))]

@@ -14,7 +14,7 @@ from tilebank.evaluate.probes.logistic import STRENGTHS
 from tilebank.evaluate.probes.protocols import PROTOCOLS
 from tilebank.evaluate.runs.folders import read_record
 from tilebank.evaluate.study.cells import Cell
-from tilebank.evaluate.study.task import Task
+from tilebank.evaluate.study.task import SHARED_OPTIONS, Task
 from tilebank.names import identifier, split_names
 from tilebank.query.cohort import Cohort, select
 from tilebank.query.engine.sql_text import words
@@ -34,10 +34,13 @@ def as_released(cell: Cell, task: Task, snapshot: Snapshot, out: Path) -> Cell |
         return None
     settings = PROTOCOLS[cell.method].settings(ProbeOptions(**cell.options, out=""))
     spellings = [settings, settings | {"strengths": STRENGTHS_WITH_AVX_512}]
+    # Its probes took nothing from the table `train`.
+    of_train = set(SHARED_OPTIONS) - {"splits" if name == "split" else name for name in task.probe}
+    options = {name: value for name, value in cell.options.items() if name not in of_train}
     try:
         cohort = select(snapshot, [task.cohort, *cell.options["test"]])
         data = _probed_data(task, cohort, cell.stored)
-        for name in (short_hash(cell.options, each, data) for each in spellings):
+        for name in (short_hash(options, each, data) for each in spellings):
             folder = place / f"{cell.method}-{name}"
             found = replace(cell, folder=folder.relative_to(out).as_posix(), marker=f"finished-{name}")
             if found.finished(out) and not _tile_labels_changed(cohort, read_record(folder)["store"]["version"]):

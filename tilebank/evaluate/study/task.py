@@ -11,7 +11,7 @@ from tilebank.evaluate.study import limits
 from tilebank.options import check, declared, require_known
 
 FILE_OPTIONS = ("splits", "split", "genes")
-# These say who takes part and how they are split, so in either table they hold for every method.
+# These say who takes part and how they are split, so they hold for every method of a task.
 SHARED_OPTIONS = ("splits", "group", "test_where")
 # The options that a task, or the study, sets by keys of its own.
 OF_THE_TASK = {"cohort", "label", "where", "tiling", "folds", "seed", "test", "patients", "out", "device"}
@@ -74,7 +74,7 @@ class Task:
             for name, value in table.items():
                 check(f"{where}: `{name}`", known[name], value)
         for name in SHARED_OPTIONS:
-            if len({str(table[name]) for table in self._tables() if name in table}) > 1:
+            if len({str(table[name]) for table in self._used_tables() if name in table}) > 1:
                 raise InputError(f"[train] and [probe] differ in `{name}`, but a task has one set of folds. Give one.")
 
     def train_options(self, model: str, tests: list[str]) -> dict[str, Any]:
@@ -98,8 +98,13 @@ class Task:
         """`train` and `probe`, with `split` under its other name."""
         return [{"splits" if k == "split" else k: v for k, v in table.items()} for table in (self.train, self.probe)]
 
+    def _used_tables(self) -> list[dict[str, Any]]:
+        """The tables of the commands that it runs. It may inherit the other from the study, for other tasks' sake."""
+        commands = {command for command, _ in self.methods}
+        return [table for command, table in zip(("train", "probe"), self._tables(), strict=True) if command in commands]
+
     def _shared(self) -> dict[str, Any]:
-        return {name: table[name] for table in self._tables() for name in SHARED_OPTIONS if name in table}
+        return {name: table[name] for table in self._used_tables() for name in SHARED_OPTIONS if name in table}
 
     def filled(self, text: str) -> str:
         """With each `$name` replaced by its value."""
