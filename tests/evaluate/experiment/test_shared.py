@@ -10,6 +10,8 @@ import tilebank
 from tests.evaluate.study.stores import make_store, write
 from tilebank.errors import InputError, QueryError
 from tilebank.evaluate.runs.tables import read_csv
+from tilebank.evaluate.study.planning import StudyPlanner
+from tilebank.evaluate.study.spec import read_study
 
 IDS = [f"{n:03}" for n in range(40)]
 PARTS = ["train"] * 24 + ["dev"] * 8 + ["test"] * 8
@@ -192,3 +194,21 @@ def test_a_task_takes_no_split_from_the_table_of_a_command_that_it_does_not_run(
     [path] = tmp_path.glob("out/runs/*/*/*/run.json")
     record = json.loads(path.read_text())
     assert record["settings"]["group"] is None and path.parent.name == f"logistic-{record['fingerprint']}"
+
+
+def test_the_fingerprint_follows_a_slide_that_a_split_leaves_out_of_one_fold(tmp_path):
+    store = make_store(tmp_path / "s.bank", {"home": 8}, ["strong"])
+    ids = {"cohort": "home", "patient_id": "000", "slide_id": "second"}
+    store.add(**ids, model="strong", vectors=np.eye(2), xy=[(0, 0), (256, 0)], tile_um=256)
+    store.add_labels(pl.DataFrame({"patient_id": IDS[:8], "y": ["a", "b"] * 4}), cohort="home")
+    parts, found = ["train"] * 4 + ["test"] * 4, set()
+    task = '[[task]]\ncohort = "home"\nlabel = "y"\naggregators = ["mean"]\nprobes = ["logistic"]\nfewest_cases = 1'
+    for second in "train", None:
+        splits = {"slide_id": [*IDS[:8], "second"], "fold_0": [*parts, second], "fold_1": [*parts[::-1], "test"]}
+        pl.DataFrame(splits).write_csv(tmp_path / "splits.csv")
+        quick = "train = { per = 'slide', splits = 'splits.csv' }\nprobe = { per = 'slide', seeds = 1 }"
+        study, _ = read_study(write(tmp_path, ["strong"], task=task, quick=quick), [])
+        planner = StudyPlanner(study, store.bank.snapshot, tmp_path / "out")
+        planner.check(may_be_empty=False)
+        found |= {cell.folder for cell in planner.cells}
+    assert len(found) == 4
