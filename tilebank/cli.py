@@ -21,7 +21,8 @@ COMMANDS = {
     "ingest": "ingest import labels preview encoders",
     "query": "sql derive export similar",
     "evaluate": "train predict heatmap probe benchmark report",
-    "store": "status log tag diff restore remove reassign publish gc forget verify backup repair",
+    "store": "status log tag diff restore remove reassign publish gc verify backup repair",
+    "forget": "forget",
     "exchange": "share pull",
     "demo": "demo",
 }

@@ -8,8 +8,7 @@ import click
 
 import tilebank
 from tilebank.commands.parameters import JSON, STORE, argument, given, option, options_of
-from tilebank.commands.running import confirm, confirm_erasure, print_csv
-from tilebank.evaluate.options import ForgetOptions
+from tilebank.commands.running import confirm, print_csv
 from tilebank.options import File, Flag, Text, Texts
 from tilebank.store.options import GcOptions, RemoveOptions
 
@@ -128,21 +127,6 @@ def gc(store: str, **options: Any) -> None:
     $ tilebank gc study.bank --dry-run
     """
     click.echo(tilebank.open(store).gc(**given(options)))
-
-
-@click.command()
-@STORE
-@options_of(ForgetOptions)
-@YES
-def forget(store: str, yes: bool | None, **options: Any) -> None:
-    """Erase a patient from every version and tag, for good, and print a receipt.
-
-    \b
-    $ tilebank forget study.bank --cohort tcga --patient P1
-    $ tilebank forget study.bank --cohort tcga --patient P1 --runs runs
-    """
-    receipt = tilebank.open(store).forget(**given(options), confirm=lambda plan: yes or confirm_erasure(plan))
-    click.echo(receipt or "The patient may be ingested again.")
 
 
 @click.command()

@@ -22,7 +22,6 @@ from tilebank.query.engine.sql_text import words
 from tilebank.query.labels.catalog import IDS, KEYS, PATIENT, SLIDE, Catalog
 from tilebank.query.listed_ids import as_frame, key_columns
 from tilebank.query.normal_tissue import HOW_TO_ASK, REASON
-from tilebank.query.sql.run import sql
 from tilebank.store.bank import Bank
 from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
@@ -118,6 +117,8 @@ class Cohort:
     @plain_errors
     def where(self, condition: str, params: Any = None) -> "Cohort":
         """The slides that meet a SQL condition on `patients` and `slides`, and so the patients who have one."""
+        from tilebank.query.sql.run import sql  # DataFusion is slow to import
+
         if not isinstance(condition, str):
             raise QueryError(f"A condition is SQL text, such as 'age > 60'. Got {type(condition).__name__}.")
         used = words(condition)

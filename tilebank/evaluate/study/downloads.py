@@ -79,7 +79,8 @@ def _ingest(bank: Bank, task: Task, download: Download, root: Path, device: str 
 
     paths = [matches(pattern)[0] for pattern in download.paths]  # a folder sorts before its archive
     # An option such as "$mpp" stands for that entry of the task's `values`.
-    options: dict[str, Any] = {name: task.values.get(str(value)[1:], value) for name, value in download.options.items()}
+    values = {f"${name}": value for name, value in task.values.items()}
+    options: dict[str, Any] = {name: values.get(str(value), value) for name, value in download.options.items()}
     options |= {name: matches(pattern)[0] for name, pattern in download.files.items()}
     models = [task.swap.get(name, name) for name in split_names(task.models)]
     options |= {"cohort": task.cohort, "models": models, "mean_token": task.mean_token, "device": device}

@@ -13,7 +13,6 @@ from tilebank.errors import QueryError, count, listing
 from tilebank.names import split_names
 from tilebank.output.progress import log
 from tilebank.query.bags.gather import ArrayRows, SlideTiles
-from tilebank.query.engine.session import SqlEngine
 from tilebank.query.engine.sql_text import words
 from tilebank.query.labels.catalog import IDS, KEYS, PATIENT, SLIDE, Catalog
 from tilebank.query.labels.tile_labels import TileLabels
@@ -232,6 +231,8 @@ def _filter_tiles(
     condition: str, pieces: list[SlideTiles], read: LabelReader, names: list[str]
 ) -> Iterable[SlideTiles]:
     """Each slide's tiles that meet a SQL condition."""
+    from tilebank.query.engine.session import SqlEngine  # DataFusion is slow to import
+
     if "over" in words(condition) or "select" in words(condition):
         raise QueryError("A condition on tiles sees one tile at a time. Leave out the window or subquery.")
     ends = np.cumsum([slide.tiles for slide in pieces]) // CONDITION_ROWS

@@ -10,7 +10,6 @@ import polars as pl
 
 from tilebank.errors import QueryError, listing
 from tilebank.names import BEFORE_UUID, NUMBER, identifier
-from tilebank.query.engine.session import SqlEngine
 from tilebank.query.engine.sql_text import code, words
 from tilebank.query.labels.sample_kinds import SAMPLE_KIND, built_in_columns, with_sample_kinds
 from tilebank.store.records import Column, PatientLabels, Slide, SlideLabels, Vectors
@@ -203,6 +202,8 @@ def _in_order(columns: dict[str, Column], names: list[str]) -> list[str]:
 
 def _evaluate(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Series:
     """A derived label's value for each row, as text."""
+    from tilebank.query.engine.session import SqlEngine  # DataFusion is slow to import
+
     query = f'select (\n{column.expression}\n) as value, "#" from {column.level}s'
     if "/" in code(query):  # or a ratio would be cut short in just those cohorts whose values are all whole
         rows = rows.cast({pl.Int64: pl.Float64})
