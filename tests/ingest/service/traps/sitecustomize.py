@@ -16,7 +16,7 @@ def spring(event, arguments):
     path = Path(str(arguments[0]))
     if path.name.startswith("crash"):
         ctypes.string_at(0)
-    cutting = any(frame.f_code.co_name == "_tiles" for frame, _ in traceback.walk_stack(sys._getframe()))
+    cutting = any(frame.f_code.co_name == "_read_tiles" for frame, _ in traceback.walk_stack(sys._getframe()))
     marker = path.with_suffix(".pid")
     if "hang" in path.name and cutting and not marker.exists():  # once, so that a retry succeeds
         signal.signal(signal.SIGUSR1, lambda *_: None)  # wakes it
