@@ -14,7 +14,9 @@ install: .venv/installed
 demo: install
 	$(BIN)/tilebank demo $(if $(SLIDES),--slides "$(SLIDES)")
 
+# Hundreds of tests start a process, and each would compile the package anew where Python writes no bytecode.
 test: install
+	$(BIN)/python -m compileall -q tilebank
 	OMP_NUM_THREADS=1 $(BIN)/pytest $(PYTEST) $(TESTS)
 
 test-wheel: install
