@@ -2,16 +2,14 @@
 
 import json
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import polars as pl
 
 from tilebank.errors import InputError, StoreError, count, listing
 from tilebank.evaluate.metrics import METRICS
-from tilebank.evaluate.report import comparisons, factors, figures
+from tilebank.evaluate.report import comparisons, factors, figures, maps
 from tilebank.evaluate.report.findings import Findings
 from tilebank.evaluate.report.overview import ALL_TASKS, Overview
 from tilebank.evaluate.report.page import Page
@@ -49,8 +47,7 @@ def write_report(folder: Path, bank: Bank | None) -> Results:
     findings = Findings({f"avg({', '.join(members)})": members for members in averages}, singles[0])
     tasks = TaskSections(overview, findings, _snapshot(folder, results.record["store"], bank))
     names = overview.main["task"].unique(maintain_order=True)
-    with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the browser draws the text
+    with figures.styled(overview.models):
         for task in progress(names, unit="task", desc="Reporting"):
             tasks.add(task, shown=len(names) <= 3)
         each_task, page.parts = page.parts, []
@@ -63,7 +60,7 @@ def write_report(folder: Path, bank: Bank | None) -> Results:
         page.heading("Each task")
         page.parts += each_task
         _people(page, tasks)
-        tasks.heatmaps()
+        maps.heatmaps(overview, findings, tasks.snapshot)
         if several:
             comparisons.differences(overview, findings)
             comparisons.agreement(overview, findings)

@@ -1,12 +1,15 @@
-"""The report's charts. They are drawn and saved under `STYLE`."""
+"""The report's charts. They are drawn and saved inside `styled`."""
 
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 import polars as pl
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
 from sklearn.metrics import roc_curve
@@ -24,6 +27,25 @@ COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", *co
 MARKERS = "oDs^vP"
 MIN_SPAN = 0.05  # of an axis or a colour scale of scores, so that a tie does not look like a lead
 Scatter = tuple[dict[str, Any], pl.DataFrame]  # a correlation's row, and its points' `model`, `x` and `score`
+_models: ContextVar[Sequence[str]] = ContextVar("models", default=())
+
+
+@contextmanager
+def styled(models: Sequence[str]) -> Iterator[None]:
+    """Give the figures that are drawn and saved inside one look, and each of the models one colour."""
+    token = _models.set(models)
+    try:
+        with rc_context(STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the browser draws the text
+            yield
+    finally:
+        _models.reset(token)
+
+
+def mark(model: str) -> dict[str, Any]:
+    """A model's `color` and `marker`, which are the same in every figure."""
+    models = _models.get()
+    return _style(models.index(model) if model in models else len(models))
 
 
 def short(text: str, width: int = 46) -> str:
@@ -48,7 +70,7 @@ def _style(number: int) -> dict[str, Any]:
 def dots(frame: pl.DataFrame, axis: str, rows: Sequence[str]) -> Figure:
     """Draw a dot plot with a row for each model.
 
-    `frame` has a `model`, a `value`, a `panel`, and optionally a `series` and an `sd`.
+    `frame` has a `model`, a `value`, a `panel`, and optionally a `series` and an interval from `low` to `high`.
     """
     panels = frame.partition_by("panel")
     place = {name: number for number, name in enumerate(rows)}
@@ -59,7 +81,9 @@ def dots(frame: pl.DataFrame, axis: str, rows: Sequence[str]) -> Figure:
         for number, name in enumerate(series):
             own = (panel.filter(series=name) if name else panel).drop_nulls("value")
             x, y = own["value"].to_numpy(), [place[model] for model in own["model"]]
-            spread = own["sd"].fill_null(0) if "sd" in own else None
+            spread = None
+            if "low" in own:
+                spread = np.nan_to_num([x - own["low"].to_numpy(), own["high"].to_numpy() - x]).clip(0)
             axes.errorbar(x, y, xerr=spread, ls="", ms=5, elinewidth=1, label=name, **_style(number))
             if len(series) == 1:
                 for value, row in zip(x, y, strict=True):

@@ -13,6 +13,7 @@ from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.page import Page
 from tilebank.evaluate.report.results import Results
+from tilebank.names import identifier
 
 TOKENS = {"cls": "the class token alone", "cls+mean": "CLS+mean"}
 ALL_TASKS = "all tasks"
@@ -77,6 +78,14 @@ class Overview:
         """Each model's mean over the tasks that could be scored."""
         return dict(means(self.main, self.everything)["model", "value"].rows()) if self.everything[ALL_TASKS] else {}
 
+    def slug(self, task: str) -> str:
+        """A task's part of a file name."""
+        return f"{list(self.results.tasks).index(task) + 1:02}-{identifier(task)[:40].strip('_')}"
+
+    def anchor(self, task: str) -> str:
+        """What links to a task's section."""
+        return f"task-{self.slug(task)}"
+
     def groups(self, column: str) -> Groups:
         """The scored tasks for each value of `column`, leaving out a group that holds them all."""
         found = self.main.filter(pl.col(column) != "", pl.col("task").is_in(self.everything[ALL_TASKS]))
@@ -98,7 +107,13 @@ class Overview:
         tasks = self.everything[ALL_TASKS]
         kinds = self.groups("kind")
         if len(tasks) == 1:
-            frame = main.select("model", "sd", value="score", panel="task")
+            frame = main.select(
+                "model",
+                value="score",
+                panel="task",
+                low=pl.col("score") - pl.col("sd"),
+                high=pl.col("score") + pl.col("sd"),
+            )
             caption = f"Mean {self.metric} of the folds, and its standard deviation."
         else:
             frame = means(main, self.everything | kinds).with_columns(panel=pl.format("{} ({})", "group", "tasks"))

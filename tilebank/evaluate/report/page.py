@@ -37,9 +37,9 @@ class Page:
         if texts := list(texts):
             self._add("list", texts=texts, style=style)
 
-    def folded(self, title: str, shown: bool = False) -> AbstractContextManager[None]:
+    def folded(self, title: str, shown: bool = False, anchor: str = "") -> AbstractContextManager[None]:
         """Put the parts that are added inside behind a title that opens them."""
-        return self._inside("folded", title=title, shown=shown)
+        return self._inside("folded", title=title, shown=shown, anchor=anchor)
 
     def box(self, style: str) -> AbstractContextManager[None]:
         """Lay out the parts that are added inside by a style of `report.css`."""

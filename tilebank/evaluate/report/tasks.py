@@ -1,11 +1,11 @@
 """The sections about each task: who took part, how well it went, and which patients to look at."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import polars as pl
 
-from tilebank.errors import TilebankError, count, listing
+from tilebank.errors import count, listing
 from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.participants import describe, tally
 from tilebank.evaluate.metrics import METRICS
@@ -14,22 +14,17 @@ from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.findings import MIN_AT_A_SITE, Findings
 from tilebank.evaluate.report.overview import Overview
 from tilebank.evaluate.report.results import Predictions
-from tilebank.evaluate.runs import local_paths
-from tilebank.evaluate.runs.folders import DamagedRunError
 from tilebank.evaluate.runs.run_folder import RunFolder
-from tilebank.evaluate.runs.training_run import Run
 from tilebank.names import identifier, split_names
 from tilebank.output.progress import log
 from tilebank.query.cohort import select
 from tilebank.query.labels.catalog import PATIENT
-from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
 
 SITES = ("site", "scanner", "centre", "center", "hospital", "institution", "tissue_source_site")
 FEW_CASES = 10  # a smaller class gets a warning
 RARE = 0.155  # a task has low prevalence if a class has a smaller share
 MAX_CURVES = 5
-MAX_MAPS = 3
 SHOWN_ERRORS = 8
 TELLING_SITE = (pl.col("p") < 0.01) & (pl.col("cramers v") > 0.3)
 
@@ -69,7 +64,8 @@ class TaskSections:
             log.warning(f"{task}: {flaw}")
             self.warnings.insert(0, f"{task}: {flaw}")
         score = "undefined" if best["score"] is None else f"{best['score']:.3f}"
-        with page.folded(f"{task}: {METRICS[best['metric']].label} {score} with {best['model']}, on {who}", shown):
+        title = f"{task}: {METRICS[best['metric']].label} {score} with {best['model']}, on {who}"
+        with page.folded(title, shown, self.overview.anchor(task)):
             outside = entry["scored"] != entry["cohort"]
             page.text(
                 f"The label is {entry['label']}. The {best['method']} learned from {entry['cohort']}, and is scored on "
@@ -83,7 +79,7 @@ class TaskSections:
             with page.box("beside"):
                 if first and not isinstance(first.objective, Survival):
                     figure = figures.fit(dict(list(models.items())[:MAX_CURVES]))
-                    page.figure(figure, "Predictions averaged over the folds.", f"fit-{self.slug(task)}")
+                    page.figure(figure, "Predictions averaged over the folds.", f"fit-{self.overview.slug(task)}")
                 self._scores(task, scores)
             errors = self.findings.table("errors", task).head(SHOWN_ERRORS)
             hidden = ["task"]
@@ -93,10 +89,6 @@ class TaskSections:
             page.table(errors.drop(hidden, strict=False), caption)
             sites = self.findings.table("sites", task).drop("task", "cramers v", "p", strict=False)
             page.table(sites, f"{best['model']} at each site with {MIN_AT_A_SITE} patients or more.")
-
-    def slug(self, task: str) -> str:
-        """A task's part of a file name."""
-        return f"{list(self.overview.results.tasks).index(task) + 1:02}-{identifier(task)[:40].strip('_')}"
 
     def _scores(self, task: str, scores: pl.DataFrame) -> None:
         """Add the table of each model's scores, and that of the best model's recall of each class."""
@@ -202,67 +194,3 @@ class TaskSections:
                     values = cohort.labels(name, text=True).select(*PATIENT, site=name).drop_nulls().unique()
                     sites[name] = values.filter(pl.len().over(PATIENT) == 1)
         return {name: frame.drop_nulls() for name, frame in sites.items()}
-
-    def heatmaps(self) -> None:
-        """Add the heatmaps of the tasks that ask for them, or else of the one that went best."""
-        page, results, main = self.overview.page, self.overview.results, self.overview.main
-        best_first = main.sort("score", descending=True, nulls_last=True, maintain_order=True)["task"]
-        trained = [task for task in dict.fromkeys(best_first) if results.tasks[task]["method"][0] == "train"]
-        possible = [task for task in trained if len(self.findings.table("cases", task))]
-        if not possible:
-            return
-        page.heading("Heatmaps")
-        if not self.snapshot:
-            page.text("These need the store, which was not at hand. Make the report again with --store.")
-            return
-        page.text(
-            "Red tiles speak for the class, and blue against it. No map comes from a network that learned from that "
-            "patient. Look for ink, folded tissue and blur."
-        )
-        for task in [task for task in possible if results.tasks[task]["heatmaps"]] or possible[:1]:
-            opened = {model: results.run(cell) for model, cell in self.ranked(task)["model", "cell"].rows()}
-            runs = {model: run for model, run in opened.items() if isinstance(run, Run)}
-            cases = self.findings.table("cases", task).unique(PATIENT, keep="first", maintain_order=True)
-            for case in cases.to_dicts():
-                title = f"{task}, {case['case']}: patient {case['patient_id']} is {case['label']}."
-                try:
-                    figure = _heatmap(self.snapshot, runs, case)
-                except DamagedRunError:
-                    raise
-                except TilebankError as error:
-                    cause = str(error)
-                    for run in runs.values():  # its path may be a relative one that passes through a home directory
-                        cause = cause.replace(f"of {run.path} ", "of the run ")
-                    page.text(f"{title} There is no map: {local_paths.shortened(cause)}")
-                    continue
-                title += f" {case['models wrong']} of {count(len(runs), 'model')} called it wrong."
-                page.figure(figure, title, f"heatmap-{self.slug(task)}-{identifier(case['case'])}", "jpeg")
-
-
-def _heatmap(snapshot: Snapshot, runs: dict[str, Run], case: dict[str, Any]) -> Any:
-    """Draw one slide of a case, as the best models see it."""
-    from tilebank.evaluate.heatmaps import drawing, heatmap
-
-    unused = set(next(iter(runs.values())).left_out.filter(cohort=case["cohort"])["slide_id"])
-    own = snapshot.table(Slide).filter(cohort=case["cohort"], patient_id=case["patient_id"])["slide_id"].sort()
-    name = case.get("slide_id") or next((slide for slide in own if slide not in unused), "")
-    slide = heatmap.find_slide(snapshot, name, case["cohort"])
-    maps: list[heatmap.SlideMap] = []
-    causes = []
-    for model, run in runs.items():
-        if len(maps) == MAX_MAPS:
-            break
-        try:
-            maps.append(heatmap.map_slide(snapshot, run, model, slide, None))
-        except DamagedRunError:
-            raise
-        except TilebankError as error:  # PRISM's latents, for one, have no positions
-            causes.append(error)
-    if not maps:
-        raise causes[0]
-    with heatmap.reopened(snapshot, slide) as reader:
-        sheet = heatmap.sheet(slide, maps, reader, top=0)
-        strips = list(maps[0].strips(reader, 6))[:1] if reader else []
-    # Side by side, the models' evidence is enough.
-    panels = [panel for panel in sheet.panels if len(maps) == 1 or panel.scale is not drawing.ATTENTION]
-    return drawing.draw(replace(sheet, panels=panels, strips=strips))
