@@ -158,7 +158,7 @@ class TileColumns(StoredFile):
 
 @dataclass(frozen=True)
 class Attachment(StoredFile):
-    """Bytes about a slide, such as its preview. Never shared."""
+    """Bytes about a slide, such as its preview or its outlines. Never shared."""
 
     KIND, KEY = "attachment", ("cohort", "slide_id", "tiling", "name")
     cohort: str
@@ -199,6 +199,18 @@ class Column(Record):
     def __post_init__(self) -> None:
         if self.name != identifier(self.name):
             raise StoreError(f"The ledger holds an invalid label name, {self.name!r}. Get a fresh copy.")
+
+
+@dataclass(frozen=True)
+class Computation(Record):
+    """What last wrote a tile column of one cohort. A kind of its own, since release 0.2.0 refuses unknown fields."""
+
+    KIND, KEY = "computation", ("cohort", "name")
+    cohort: str
+    name: str
+    columns: list[str]  # `name`, and its companions such as `name_tumor`
+    made_by: dict[str, Any]  # the command, the store's version, and the selection, recipes and seeds
+    blobs: dict[str, str] = field(default_factory=dict)  # in base64; such as cluster centres
 
 
 @dataclass(frozen=True)
@@ -345,12 +357,13 @@ class Withdrawal(Record):
 
 FILE_KINDS: tuple[type[StoredFile], ...] = (Grid, Vectors, TileColumns, Attachment)
 SLIDE_KINDS: tuple[type[Record], ...] = (Slide, *FILE_KINDS, Outcome, SlideLabels)
-_DEFINITION_KINDS = (CohortOrigin, Model, Reference, TilingRule, Column)
+_DEFINITION_KINDS = (CohortOrigin, Model, Reference, TilingRule, Column, Computation)
 CONTENT_KINDS: tuple[type[Record], ...] = (*_DEFINITION_KINDS, PatientLabels, *SLIDE_KINDS)
 _ERASURE_KINDS = (Forgotten, Withdrawal, Lifted, Inherited, SourceKeys)
 UNVERSIONED_KINDS: tuple[type[Record], ...] = (Setting, Tag, Condemned, Damaged, Lost, Selection, *_ERASURE_KINDS)
 
 
+EVERY_TILING = ""  # the tiling of a slide's outlines, which are an attachment under their column's name
 LOST_COMMIT = "lost to damage"  # the action of a commit that stands in for one that `repair` could not save
 UPKEEP = ("verify", "gc", "forget", "repair", LOST_COMMIT)  # the actions that add no data
 

@@ -9,10 +9,9 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from tilebank.errors import ConflictError, ForgottenError, InputError, MissingDataError, StoreError
-from tilebank.names import NUMBER, without_uuid
+from tilebank.errors import ConflictError, ForgottenError, MissingDataError, StoreError
+from tilebank.names import without_uuid
 from tilebank.store.bank import Bank
 from tilebank.store.checks import CondemnedError
 from tilebank.store.io import files
@@ -32,7 +31,7 @@ from tilebank.store.records import (
 )
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.draft import Definition, Draft, other_patient
-from tilebank.store.write.entries import Entry, grid_id, normalised
+from tilebank.store.write.entries import Entry, grid_id, normalised, plain, tile_column
 from tilebank.store.write.labels import arriving
 
 # What to do where the slide already has other vectors of a model.
@@ -109,8 +108,8 @@ class WriteBatch:
             written = self._write(partial(files.write_vectors, folder, item.vectors, item.file), item.vectors.nbytes)
             parts.append(Vectors(*place, item.model, grid.grid, rows, provenance=dict(item.provenance), **written))
         for name, values in entry.sides.items():
-            table = pa.table({column: _plain(array, column) for column, array in values.items()})
-            columns += [_tile_column(slide.cohort, c, table[c]) for c in values]
+            table = pa.table({column: plain(array, column) for column, array in values.items()})
+            columns += [tile_column(slide.cohort, c, table[c]) for c in values]
             written = self._write(partial(files.write_table, folder, table), table.nbytes)
             parts.append(TileColumns(*place, grid.grid, name, rows, list(values), **written))
         for name, content in entry.attachments.items():
@@ -321,20 +320,3 @@ def merge_column(draft: Draft, column: Column) -> None:
             f"{column.name!r} is already a {held.level} label of type {held.dtype}. Choose another name."
         )
     draft.put(replace(column, numeric=column.numeric and held.numeric, whole=column.whole and held.whole))
-
-
-def _plain(values: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
-    """A tile column as it is stored: numbers stay as they are, and all else becomes text."""
-    if pa.types.is_nested(values.type):
-        raise InputError(f"The tile column {name!r} must hold text or numbers. Store lists as a model's vectors.")
-    return values if pa.types.is_integer(values.type) or pa.types.is_floating(values.type) else values.cast(pa.string())
-
-
-def _tile_column(cohort: str, name: str, values: pa.ChunkedArray) -> Column:
-    if values.type != pa.string():
-        return Column(cohort, name, "tile", True, str(values.type))
-    numeric, whole = (
-        pc.all(pc.match_substring_regex(values, pattern), min_count=0).as_py()
-        for pattern in (NUMBER, "^-?[0-9]{1,18}$")
-    )
-    return Column(cohort, name, "tile", numeric, whole=whole)

@@ -11,6 +11,7 @@ import xxhash
 from tilebank.errors import ConflictError
 from tilebank.store.io import files
 from tilebank.store.records import (
+    EVERY_TILING,
     SLIDE_KINDS,
     Attachment,
     CohortOrigin,
@@ -95,7 +96,7 @@ class Draft:
         used = {(vectors.tiling, vectors.grid) for vectors in self.of(key, Vectors)}
         parts: list[Grid | TileColumns] = [*self.of(key, Grid), *self.of(key, TileColumns)]
         self.delete(*(part for part in parts if (part.tiling, part.grid) not in used))
-        tilings = {tiling for tiling, _ in used}
+        tilings = {name for tiling, _ in used for name in (tiling, EVERY_TILING)}
         if not used:
             self.delete(slide)
         self.delete(*(part for part in self.of(key, Attachment) if part.tiling not in tilings))

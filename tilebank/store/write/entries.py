@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from tilebank.errors import InputError
-from tilebank.names import identifier, model_name
+from tilebank.names import NUMBER, identifier, model_name
 from tilebank.store.checks import check_cohort_name
-from tilebank.store.records import Reference, Slide, TilingRule
+from tilebank.store.records import Column, Reference, Slide, TilingRule
 
 MAX_BYTES = 1 << 34  # of one model's vectors for one slide
 MAX_DIMENSIONS = 1 << 18
@@ -63,7 +64,7 @@ def normalised(entry: Entry) -> Entry:
     if not entry.embeddings and not entry.sides:
         raise InputError(f"Slide {slide.slide_id} has no vectors to store.")
     arrays = [_matrix(item.vectors, f"The {item.model} vectors of slide {slide.slide_id}") for item in entry.embeddings]
-    groups = {name: _column_table(columns, slide.slide_id) for name, columns in entry.sides.items() if len(columns)}
+    groups = {name: column_table(columns, slide.slide_id) for name, columns in entry.sides.items() if len(columns)}
     rows = len([*arrays, *groups.values()][0])
     xy = np.full((rows, 2), np.nan) if entry.xy is None else coordinates(entry.xy, slide.slide_id)
     lengths = {len(part) for part in (xy, *arrays, *groups.values(), entry.row_names or xy)}
@@ -129,7 +130,27 @@ def as_json(values: Mapping[str, Any]) -> dict[str, Any]:
         raise InputError(f"{values!r} must be a dict of text, finite numbers, lists and dicts.") from None
 
 
-def _column_table(columns: Mapping[str, Any], slide_id: str) -> pa.Table:
+def plain(values: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    """A tile column as it is stored: numbers and truth values stay as they are, and all else becomes text."""
+    if pa.types.is_nested(values.type):
+        raise InputError(f"The tile column {name!r} must hold text or numbers. Store lists as a model's vectors.")
+    stays = pa.types.is_integer(values.type) or pa.types.is_floating(values.type) or values.type == pa.bool_()
+    return values if stays else values.cast(pa.string())
+
+
+def tile_column(cohort: str, name: str, values: pa.ChunkedArray) -> Column:
+    """The definition of a tile label with these `plain` values."""
+    if values.type != pa.string():
+        return Column(cohort, name, "tile", True, str(values.type))
+    distinct = values.unique()
+    numeric, whole = (
+        pc.all(pc.match_substring_regex(distinct, pattern), min_count=0).as_py()
+        for pattern in (NUMBER, "^-?[0-9]{1,18}$")
+    )
+    return Column(cohort, name, "tile", numeric, whole=whole)
+
+
+def column_table(columns: Mapping[str, Any], slide_id: str) -> pa.Table:
     try:
         return pa.table({identifier(name): values for name, values in columns.items()})
     except (TypeError, ValueError, NotImplementedError) as error:

@@ -3,13 +3,15 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from tilebank.errors import InputError
 from tilebank.names import identifier
 from tilebank.store import tilings
 from tilebank.store.records import Slide, TilingRule
 from tilebank.store.write.batch import WriteBatch
-from tilebank.store.write.entries import Embedding, Entry, coordinates
+from tilebank.store.write.entries import Embedding, Entry, column_table, coordinates
+from tilebank.store.write.tile_columns import group_of
 
 
 def add_arrays(
@@ -32,8 +34,13 @@ def add_arrays(
         raise InputError(f"The tiling {tiling!r} has tiles of {edge:g} µm, not {tile_um:g}. Name another tiling.")
     names = () if tile_labels is None else getattr(tile_labels, "columns", tile_labels)
     # A file for each, so that a later call leaves the other columns alone.
-    groups = {f"label {identifier(name)}": {name: tile_labels[name]} for name in names}
+    groups = {group_of(identifier(name)): {name: _as_text_or_number(tile_labels, name, slide)} for name in names}
     batch.add(Entry(slide, rule, [embedding], xy, edge, sides=groups), "replace" if replace else "refuse")
+
+
+def _as_text_or_number(tile_labels: Any, name: str, slide: Slide) -> pa.ChunkedArray:
+    values = column_table({name: tile_labels[name]}, slide.slide_id)[0]
+    return values.cast(pa.string()) if values.type == pa.bool_() else values
 
 
 def _tiling_of(batch: WriteBatch, slide: Slide, xy: Any, tile_um: float | None) -> str:
