@@ -57,7 +57,7 @@ def heatmap(runs: tuple[str, ...], store: str, **options: Any) -> None:
 @STORE
 @options_of(ProbeOptions)
 def probe(store: str, **options: Any) -> None:
-    """Score frozen vectors with a linear probe, ridge regression or eva's ABMIL.
+    """Score frozen vectors with a linear probe, nearest neighbours, ridge, Cox regression or eva's ABMIL.
 
     \b
     $ tilebank probe study.bank --cohort idc --label label --model uni --model virchow2 --out runs/idc

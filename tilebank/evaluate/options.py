@@ -9,7 +9,7 @@ from tilebank.errors import UsageError
 from tilebank.evaluate import presets
 from tilebank.evaluate.presets import EVA, SGD_PRESETS, Preset, SgdSchedule
 from tilebank.names import FilePath, Frame, Names, Paths, Selected
-from tilebank.options import Choice, Count, File, Flag, Number, Option, Options, Text, Texts
+from tilebank.options import Choice, Count, File, Flag, Number, Option, Options, Text, Texts, declared
 from tilebank.parallel.options import MAX_WORKERS, RAY, SHARD
 from tilebank.store.options import MODELS, TILING, WHERE
 
@@ -97,7 +97,11 @@ PROTOCOL_OPTIONS = {
     "sgd": ("shots", "preset", "steps", "learning_rate", "batch_size", "patience"),
     "ridge": ("genes",),
     "abmil": ("shots", "epochs", "bag_size", "learning_rate", "batch_size", "patience"),
+    "knn": ("shots", "k"),
+    "cox": ("event", "censored"),
 }
+PROTOCOL = Choice("What to fit.", among=PROTOCOL_OPTIONS, unset="logistic, and cox for survival")
+NEIGHBOURS = 5
 SHOTS = Count("Also fit on this many samples a class.", most=MAX_STEPS, repeatable=True)
 SGD_PRESET = Choice("sgd: SGD, or eva's AdamW.", among=SGD_PRESETS, unset=next(iter(SGD_PRESETS)))
 GENES = Option("ridge: a gene list.", "FILE", unset="the 50 most variable in training")
@@ -107,13 +111,16 @@ PROBE_PATIENCE = Count("sgd and abmil: stop after this many epochs without gain.
 @dataclass(frozen=True, kw_only=True)
 class ProbeOptions(ExperimentOptions):
     models: Annotated[Names, replace(MODELS, flags="--model", repeatable=True)]
-    protocol: Annotated[str, Choice("What to fit.", among=PROTOCOL_OPTIONS)] = "logistic"
+    protocol: Annotated[str, PROTOCOL] = None  # type: ignore[assignment]  # it is chosen as the options are checked
+    event: Annotated[str | None, EVENT] = None
+    censored: Annotated[str | None, CENSORED] = None
     seeds: Annotated[int, Count("How many times to repeat, from --seed on.", most=1000)] = 5
     shots: Annotated[Iterable[int], SHOTS] = ()
     mean_token: Annotated[bool, Flag("Also score CLS+mean, and report the better.")] = False
     preset: Annotated[str | None, SGD_PRESET] = None
     steps: Annotated[int | None, Count("sgd: how many steps.", most=MAX_STEPS, unset=SgdSchedule.steps)] = None
     genes: Annotated[FilePath | Names | None, GENES] = None
+    k: Annotated[int | None, Count("knn: how many neighbours vote.", flags="-k", most=1000, unset=NEIGHBOURS)] = None
     epochs: Annotated[int | None, Count("abmil: the most epochs.", most=MAX_STEPS, unset=EVA.epochs)] = None
     bag_size: Annotated[int | None, Count("abmil: tiles in a bag.", most=MAX_STEPS, unset=EVA.bag_size)] = None
     learning_rate: Annotated[float | None, Number("sgd and abmil: the peak rate.", most=MAX_STEPS)] = None
@@ -122,14 +129,22 @@ class ProbeOptions(ExperimentOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        is_survival = bool(_given(self, "event", "censored"))
+        object.__setattr__(self, "protocol", self.protocol or ("cox" if is_survival else "logistic"))
+        if self.protocol == "cox" and not is_survival:
+            raise UsageError("The cox protocol needs --event or --censored. Give the time as --label.")
         given = _given(self, *(name for names in PROTOCOL_OPTIONS.values() for name in names))
         if extra := [name for name in given if name not in PROTOCOL_OPTIONS[self.protocol]]:
-            flag = f"--{extra[0].replace('_', '-')}"
+            flag = next(option.flag(each.name) for each, option in declared(type(self)) if each.name == extra[0])
             raise UsageError(f"{flag} is not an option of the {self.protocol} protocol. Leave it out.")
 
     @property
     def all_seeds(self) -> range:
         return range(self.seed, self.seed + self.seeds)
+
+    @property
+    def neighbours(self) -> int:
+        return self.k or NEIGHBOURS
 
     def sgd_schedule(self) -> SgdSchedule:
         changes = _given(self, "steps", "learning_rate", "batch_size", "patience")

@@ -8,21 +8,21 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import InputError, QueryError, count, listing
-from tilebank.evaluate.experiment import folds, given_splits, planning, targets
+from tilebank.evaluate.experiment import events, folds, given_splits, planning, targets
 from tilebank.evaluate.experiment.experiment import Experiment
 from tilebank.evaluate.experiment.expression import EXPRESSION, Expression
 from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.planning import GivenSplit
 from tilebank.evaluate.experiment.samples import Samples, patient_groups
-from tilebank.evaluate.objectives import Classes, Objective, SeveralNumbers
+from tilebank.evaluate.objectives import Classes, Objective, SeveralNumbers, Survival
 from tilebank.evaluate.options import UNITS, ProbeOptions
 from tilebank.names import as_list, identifier, split_names
 from tilebank.output.progress import log
 from tilebank.query.cohort import Cohort, Cohorts
 from tilebank.store.snapshot import Snapshot
 
-ProbeExperiment = Experiment[Classes | SeveralNumbers]
+ProbeExperiment = Experiment[Classes | SeveralNumbers | Survival]
 AUTOMATIC_SPLIT = "split"  # a label of this name is used unless something else is asked for
 OF_THE_AGGREGATORS = "the aggregators' folds"
 
@@ -55,6 +55,14 @@ def plan_probe(
     for fold in experiment.folds:
         if len(fold.train) < 2 or (is_classes and np.ptp(experiment.targets[fold.train]) == 0):
             raise InputError(f"Fold {fold.number} has only one class or sample to train on. Check the split.")
+        if options.protocol == "cox" and not experiment.targets[fold.train, 1].any():
+            counts = events.describe(experiment.participants[0].counts)
+            raise InputError(f"Fold {fold.number} would train without an event. {counts}. Add patients.")
+        if options.protocol == "knn" and len(fold.train) <= options.neighbours:
+            raise InputError(
+                f"Fold {fold.number} has only {len(fold.train)} samples to train on, so all would be everyone's "
+                f"neighbours. Lower -k from {options.neighbours}."
+            )
     shots = sorted(set(options.shots))
     few = [folds.few_shot(fold, experiment.targets, number) for number in shots for fold in experiment.folds]
     return replace(experiment, folds=[*few, *experiment.folds])
@@ -68,6 +76,7 @@ class _Question:
     labels: dict[str, str]  # the column for each role. Expression has none.
     per: str
     of_tiles: bool  # whether the target is a tile's own, so that it is known only once tiles are listed
+    status: events.EventColumn | None
 
     @classmethod
     def of(cls, everyone: Cohort, options: ProbeOptions) -> "_Question":
@@ -83,12 +92,22 @@ class _Question:
             raise InputError(
                 "abmil learns from bags, so it needs a label of patients or slides. For tiles use logistic."
             )
+        if status := events.EventColumn.of(vars(options)):
+            status.require_fitting_name()
+            if per == "tile":
+                raise InputError("cox predicts the survival of patients, so it takes no tiles. Use a patient's label.")
         roles = SeveralNumbers(tuple(columns)).roles if options.protocol == "ridge" else ["label"]
-        return cls(models, dict(zip(roles, columns, strict=True)), per, "tile" in levels)
+        return cls(models, dict(zip(roles, columns, strict=True)), per, "tile" in levels, status)
 
     @property
     def slide_labels(self) -> dict[str, str]:
         return {} if self.of_tiles else self.labels
+
+    def asked_of(self, participants: Participants) -> Participants:
+        """An aggregator's participants, with this question's labels and samples."""
+        if not self.status:  # a survival task has the same labels for both
+            participants = replace(participants, status=None).with_labels(self.slide_labels)
+        return participants.sampled_per(self.per)
 
     def samples(self, *participants: Participants) -> Samples:
         if self.per == "tile":
@@ -116,6 +135,7 @@ def _alone(snapshot: Snapshot, question: _Question, options: ProbeOptions, tests
     of_tiles, members = question.per == "tile", tuple(dict.fromkeys(split_names(question.models)))
     among = planning.pooled(snapshot, [options.cohort, *tests]) if tests and not options.test_where else None
     select = partial(planning.selected, snapshot, labels=question.slide_labels, of_tiles=of_tiles, among=among)
+    select = partial(select, status=question.status)
     training = select(options.cohort, options.where or None)
     source, is_automatic = _split_source(options, training)
     given = None
@@ -123,11 +143,11 @@ def _alone(snapshot: Snapshot, question: _Question, options: ProbeOptions, tests
         given = GivenSplit.read(source, training)
         if is_automatic and _says_nothing(given.columns):
             given = None
-    training = (given.narrow(training) if given else training).subsample(options.patients, options.seed)
+    training = (given.narrow(training) if given else training).with_events().subsample(options.patients, options.seed)
     training = training.with_models(members, options.tiling, question.per, leave_out=False)
 
     where = options.test_where or options.where or None
-    external = [select(test, where, without_normal=training.keeps_normal_out) for test in tests]
+    external = [select(test, where, without_normal=training.keeps_normal_out).with_events() for test in tests]
     external = [test.with_models(members, training.tiling, question.per, leave_out=False) for test in external]
     experiment = _with_objective(question, options, training, external)
     samples = experiment.samples
@@ -157,10 +177,7 @@ def _alone(snapshot: Snapshot, question: _Question, options: ProbeOptions, tests
 
 def _like(aggregators: Experiment[Objective], question: _Question, options: ProbeOptions) -> ProbeExperiment:
     """The experiment with the aggregators' patients and folds. If it has test cohorts, each fold is scored on those."""
-    training, *external = (
-        replace(each, status=None).with_labels(question.slide_labels).sampled_per(question.per)
-        for each in aggregators.participants
-    )
+    training, *external = map(question.asked_of, aggregators.participants)
     experiment = _with_objective(question, options, training, external)
     samples = experiment.samples
     fixed = folds.carried_over(aggregators.folds, aggregators.samples.table, samples.table)
@@ -176,6 +193,12 @@ def _with_objective(
     """The experiment without its folds. Its classes are those of the training cohort."""
     if options.protocol == "ridge":
         return _for_ridge(question, options, question.samples(training, *tests))
+    if question.status:
+        if options.positive is not None:
+            raise InputError("--positive must name one of two classes, and cox predicts a risk. Leave it out.")
+        samples = question.samples(training, *tests)
+        targets.encode(samples.table, Survival())  # what is no time is refused now
+        return Experiment(options, samples, Survival(), [])
     column = question.labels["label"]
     if not question.of_tiles:
         objective = targets.probe_classes(column, training.slides["label"], options.positive)
@@ -250,6 +273,8 @@ def _drawn(experiment: ProbeExperiment, options: ProbeOptions) -> list[FoldRows]
             f"The classes {listing(experiment.classes[each] for each in rare)} occur in only one {unit} each, so they "
             "cannot be both learned and tested. Leave them out with --where; for a number, use --protocol ridge."
         )
+    if isinstance(experiment.objective, Survival):
+        classes = experiment.targets[:, 1].astype(int)  # each fold gets its share of the events
     if samples.anonymous.any() and not options.group:
         log.warning("Patches without a patient are split one by one. That flatters if several share a patient.")
     return [fold for seed in options.all_seeds for fold in folds.sklearn_folds(classes, groups, options.folds, seed)]

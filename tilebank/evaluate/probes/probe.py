@@ -22,7 +22,7 @@ from tilebank.store.snapshot import Snapshot
 
 @takes(ProbeOptions)
 def probe(bank: Bank, options: ProbeOptions) -> pl.DataFrame:
-    """Score frozen vectors with `logistic`, `sgd`, `ridge` or `abmil`. Writes a run folder and returns its summary.
+    """Score frozen vectors with a small model, the `protocol`. Writes a run folder and returns its summary.
 
     Each of `models` is scored on its own, and may be a concatenation; `mean_token` adds each one's CLS+mean. A sample
     is a tile, a slide or a patient (`per`), by default as the label is. `splits` is a label, a table, or "none"; by
@@ -30,7 +30,8 @@ def probe(bank: Bank, options: ProbeOptions) -> pl.DataFrame:
     names cohorts to report on instead. `shots` adds fits on that many samples a class.
 
     Options of one protocol: `preset` and `steps` (sgd); `epochs` and `bag_size` (abmil); `learning_rate`, `batch_size`
-    and `patience` (both); `genes` (ridge, whose label is "expression" or numeric labels joined by +).
+    and `patience` (both); `genes` (ridge, whose label is "expression" or numeric labels joined by +); `k` (knn);
+    `event` or `censored` (cox, whose label is the time).
     """
     return run_probe(version_to_read(bank, options.cohort), options)
 

@@ -1,4 +1,4 @@
-"""The four protocols. Each takes one model and some folds of an experiment, and yields the scores of each fold."""
+"""The protocols. Each takes one model and some folds of an experiment, and yields the scores of each fold."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
@@ -13,6 +13,7 @@ from tilebank.evaluate.objectives import Classes, SeveralNumbers
 from tilebank.evaluate.options import ProbeOptions
 from tilebank.evaluate.probes.logistic import STRENGTHS, LogisticProbe
 from tilebank.evaluate.probes.ridge import COMPONENTS, ridge_pipeline, variable_genes
+from tilebank.evaluate.survival.cox import PENALTIES, search_cox
 from tilebank.output.progress import log
 
 INNER_FOLDS = 5
@@ -108,6 +109,35 @@ def _with_quarter_aside(experiment: ProbeExperiment, fold: FoldRows) -> tuple[Ro
     return fold.train[inner.train], fold.train[inner.test]
 
 
+def _knn(
+    experiment: ProbeExperiment, options: ProbeOptions, model: str, folds: Sequence[FoldRows]
+) -> Iterator[FoldScores]:
+    from sklearn.neighbors import KNeighborsClassifier
+
+    x = experiment.samples.vectors(model)
+    for fold in folds:
+        k = min(options.neighbours, fold.shots or options.neighbours)  # more would outvote a whole class
+        # It takes the distances a block at a time, so memory does not grow with their number.
+        probe = KNeighborsClassifier(k).fit(x[fold.train], experiment.targets[fold.train])
+        scores = np.zeros((len(fold.test), len(experiment.classes)))
+        scores[:, probe.classes_] = probe.predict_proba(x[fold.test])
+        yield FoldScores(scores, chosen={"k": k})
+
+
+def _cox(
+    experiment: ProbeExperiment, options: ProbeOptions, model: str, folds: Sequence[FoldRows]
+) -> Iterator[FoldScores]:
+    x = experiment.samples.vectors(model)
+    for fold in folds:
+        rows = np.concatenate([fold.train, fold.validation])
+        y, groups = experiment.targets[rows], experiment.samples.groups[rows]
+        has_enough = len(np.unique(groups[y[:, 1] > 0])) > 1
+        inner = sklearn_folds(y[:, 1].astype(int), groups, INNER_FOLDS, None) if has_enough else []
+        probe = search_cox(x[rows], y, [each.train for each in inner])
+        chosen = {"penalty": probe.penalty, "cut": float(np.median(probe.risk(x[rows])))}
+        yield FoldScores(probe.risk(x[fold.test])[:, None], chosen=chosen)
+
+
 @dataclass(frozen=True)
 class Protocol:
     """How a probe is fitted, and its `settings` for the record. Unless it is `seeded`, a split is fitted once."""
@@ -122,4 +152,6 @@ PROTOCOLS = {
     "sgd": Protocol(_sgd, lambda options: asdict(options.sgd_schedule()), seeded=True),
     "ridge": Protocol(_ridge, lambda _: {"components": COMPONENTS}),
     "abmil": Protocol(_abmil, lambda options: asdict(options.abmil_training()), seeded=True),
+    "knn": Protocol(_knn, lambda options: {"k": options.neighbours}),
+    "cox": Protocol(_cox, lambda _: {"penalties": PENALTIES, "inner_folds": INNER_FOLDS}),
 }

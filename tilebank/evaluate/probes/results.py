@@ -8,10 +8,11 @@ import polars as pl
 
 from tilebank.errors import count
 from tilebank.evaluate import metrics
+from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment, with_mean_token
 from tilebank.evaluate.experiment.samples import Samples
-from tilebank.evaluate.objectives import Classes
+from tilebank.evaluate.objectives import Classes, SeveralNumbers
 from tilebank.evaluate.probes.protocols import FoldScores
 from tilebank.output.progress import log
 
@@ -25,10 +26,11 @@ def tables(experiment: ProbeExperiment, fitted: dict[str, list[FoldScores]], met
     ]
     scores, details = (pl.concat(frames, how="vertical_relaxed") for frames in zip(*scored, strict=True))
     if undefined := scores[metric].null_count():
-        log.warning(f"The means leave out {count(undefined, 'fold')} whose test samples all have the same label.")
+        cause = "have no event to compare with" if "risk" in details else "all have the same label"
+        log.warning(f"The means leave out {count(undefined, 'fold')} whose test samples {cause}.")
     return {
         "metrics": scores,
-        "predictions" if experiment.classes else "genes": details,
+        "genes" if isinstance(experiment.objective, SeveralNumbers) else "predictions": events.as_numbers(details),
         "summary": summarise(scores, metric),
         "folds": _sides(experiment.samples, experiment.folds),
     }
@@ -45,9 +47,10 @@ def _score(
     """One row of metrics, and its details: a row for each test sample, or for each gene."""
     truth, objective = experiment.targets[fold.test], experiment.objective
     values: dict[str, Any]
-    if isinstance(objective, Classes):
+    if not isinstance(objective, SeveralNumbers):
         values = objective.metrics(truth, result.scores)
-        values["balanced_accuracy"] = metrics.balanced_accuracy(truth, result.scores.argmax(1))
+        if isinstance(objective, Classes):
+            values["balanced_accuracy"] = metrics.balanced_accuracy(truth, result.scores.argmax(1))
         scores = pl.DataFrame(result.scores, objective.columns, orient="row")
         details = experiment.samples.table[fold.test].hstack(scores)
     else:

@@ -9,7 +9,7 @@ import polars as pl
 
 from tilebank.errors import listing
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment
-from tilebank.evaluate.objectives import Objective
+from tilebank.evaluate.objectives import Objective, Survival
 from tilebank.evaluate.options import ProbeOptions
 from tilebank.evaluate.runs import folders, local_paths, records
 from tilebank.evaluate.runs.folders import OccupiedError
@@ -37,10 +37,12 @@ class ProbeRun(RunFolder):
         settings |= {"per": samples.per, "splits": experiment.split_names, "folds": experiment.fold_count}
         settings |= {"seeds": list(options.all_seeds), "shots": sorted(set(options.shots))}
         if options.genes is not None:
-            settings["genes"] = experiment.objective.names
+            settings["genes"] = experiment.objective.names  # type: ignore[union-attr]
+        if status := training.status:
+            settings["censored" if status.censored else "event"] = status.column
         record = records.heading(experiment.snapshot, cls.kind, folder) | records.describe(experiment, settings, method)
         record |= {"samples": len(samples.table), "patients": samples.ids.filter(~samples.anonymous).n_unique(PATIENT)}
-        record["metric"] = "balanced_accuracy" if experiment.classes else "pearson"
+        record["metric"] = "balanced_accuracy" if experiment.classes else "c_index" if training.status else "pearson"
         if experiment.classes:
             counts = np.bincount(experiment.targets, minlength=len(experiment.classes)).tolist()
             record["classes"] = dict(zip(experiment.classes, counts, strict=True))
@@ -67,9 +69,10 @@ class ProbeRun(RunFolder):
         return ["+".join(self.settings["test"]) or self.settings["cohort"]]
 
     def scored(self, model: str, cohort: str) -> tuple[pl.DataFrame, Objective] | None:
-        if not self.classes:  # ridge keeps no predictions
+        if self.method == "ridge":  # it keeps no predictions
             return None
-        return self.table("predictions.csv").filter(pl.col("shots").is_null(), model=model), self._as_classes()
+        rows = self.table("predictions.csv").filter(pl.col("shots").is_null(), model=model)
+        return rows, self._as_classes() if self.classes else Survival()
 
     @property
     def cohorts(self) -> dict[str, dict[str, Any]]:

@@ -44,6 +44,12 @@ class Designer:
     trainings: dict[Grids, Experiment[Objective]] = field(default_factory=dict)
     _probes: dict[tuple[Grids, str, str], ProbeExperiment] = field(default_factory=dict)
 
+    @property
+    def first_experiment(self) -> Experiment | None:
+        """An experiment that tells who takes part: the aggregators', or else that of a survival probe."""
+        survival = (each for (_, method, _), each in self._probes.items() if method == "cox")
+        return next(iter([*self.trainings.values(), *survival]), None)
+
     def designs(self, model: str) -> list[Design]:
         """All the runs of one model."""
         if not (aggregators := [method for command, method in self.task.methods if command == "train"]):
@@ -95,7 +101,7 @@ class Designer:
     ) -> Iterator[Design]:
         """A probe pools its test cohorts, so each gets a run of its own."""
         for method, test in product(dict.fromkeys(self.task.probes), self.tests or [""]):
-            self._require_metric("ridge" if method == "ridge" else "classification")
+            self._require_metric({"ridge": "ridge", "cox": "survival"}.get(method, "classification"))
             tests = [test] if test else []
             options = self.task.probe_options(model, method, tests)
             checked, (models, grids) = ProbeOptions(**options, out=""), self._stored(model)

@@ -9,7 +9,7 @@ from tilebank.errors import InputError, QueryError, TilebankError, count
 from tilebank.evaluate.experiment import events, planning, targets
 from tilebank.evaluate.experiment.for_probing import with_mean_token
 from tilebank.evaluate.experiment.participants import describe
-from tilebank.evaluate.objectives import Objective
+from tilebank.evaluate.objectives import Objective, Survival
 from tilebank.evaluate.study.cells import Cell, warnings_kept, with_rules
 from tilebank.evaluate.study.designs import Designer
 from tilebank.evaluate.study.released import as_released
@@ -78,7 +78,7 @@ class StudyPlanner:
                     cell = Cell(**vars(design), task=task.name, model=model, stored=stored, tokens=tokens, rules=rules)
                     cells.append(replace(cell, folder=f"runs/{place}/{design.folder}"))
         self.cells += self._with_released(cells, task, designer.snapshot)
-        if experiment := next(iter(designer.trainings.values()), None):
+        if experiment := designer.first_experiment:
             for participants in experiment.participants:
                 if participants.status or normal_tissue.REASON in participants.dropped["reason"]:
                     self.counted.append(f"{task.name}, {participants.summary()}")
@@ -154,6 +154,7 @@ class _CaseCounter:
         )
         if self.objective is None:
             kind = options.get("task", "classification" if task.probes else None)
+            kind = Survival.task if "cox" in task.probes else kind
             self.objective = targets.choose_objective(labelled, kind, options.get("positive"))
             self.without_normal = labelled.keeps_normal_out
         once = targets.respelled(labelled, self.objective).slides.unique([*PATIENT, "label"])

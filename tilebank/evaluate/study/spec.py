@@ -12,12 +12,11 @@ from tilebank.errors import InputError, listing
 from tilebank.evaluate.runs import local_paths
 from tilebank.evaluate.study import limits
 from tilebank.evaluate.study.size import StudySize
-from tilebank.evaluate.study.task import FILE_OPTIONS, Task, is_file
+from tilebank.evaluate.study.task import FILE_OPTIONS, STATUS_OPTIONS, Task, is_file
 from tilebank.names import identifier, model_name, split_names
 from tilebank.options import require_known
 
 EXAMPLES = Path(__file__).with_name("examples")
-STATUS_OPTIONS = {"event", "censored"}
 T = TypeVar("T")
 
 
@@ -150,8 +149,9 @@ def _inherit(earlier: dict[str, Any], table: dict[str, Any]) -> dict[str, Any]:
         for key, value in table.items()
         if key in ("train", "probe", "values", "swap") and isinstance(value, dict)
     }
-    if "train" in merged and (chosen := STATUS_OPTIONS & table["train"].keys()):  # it replaces an inherited one
-        merged["train"] = {key: value for key, value in merged["train"].items() if key not in STATUS_OPTIONS - chosen}
+    for name in merged.keys() & {"train", "probe"}:
+        if chosen := table[name].keys() & STATUS_OPTIONS:  # it replaces an inherited one
+            merged[name] = {key: value for key, value in merged[name].items() if key not in {*STATUS_OPTIONS} - chosen}
     return earlier | table | merged
 
 

@@ -13,6 +13,7 @@ from tilebank.options import check, declared, require_known
 FILE_OPTIONS = ("splits", "split", "genes")
 # These say who takes part and how they are split, so they hold for every method of a task.
 SHARED_OPTIONS = ("splits", "group", "test_where")
+STATUS_OPTIONS = ("event", "censored")
 # The options that a task, or the study, sets by keys of its own.
 OF_THE_TASK = {"cohort", "label", "where", "tiling", "folds", "seed", "test", "patients", "out", "device"}
 OF_THE_TASK |= {"model", "models", "aggregator", "protocol", "mean_token"}
@@ -73,7 +74,7 @@ class Task:
             require_known(table, known, where, "key")
             for name, value in table.items():
                 check(f"{where}: `{name}`", known[name], value)
-        for name in SHARED_OPTIONS:
+        for name in self._shared_names():
             if len({str(table[name]) for table in self._used_tables() if name in table}) > 1:
                 raise InputError(f"[train] and [probe] differ in `{name}`, but a task has one set of folds. Give one.")
 
@@ -104,7 +105,10 @@ class Task:
         return [table for command, table in zip(("train", "probe"), self._tables(), strict=True) if command in commands]
 
     def _shared(self) -> dict[str, Any]:
-        return {name: table[name] for table in self._used_tables() for name in SHARED_OPTIONS if name in table}
+        return {name: table[name] for table in self._used_tables() for name in self._shared_names() if name in table}
+
+    def _shared_names(self) -> tuple[str, ...]:
+        return (*SHARED_OPTIONS, *STATUS_OPTIONS) if "cox" in self.probes else SHARED_OPTIONS
 
     def filled(self, text: str) -> str:
         """With each `$name` replaced by its value."""

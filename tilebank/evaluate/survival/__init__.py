@@ -1,0 +1,1 @@
+"""The statistics of censored times, on plain arrays."""
