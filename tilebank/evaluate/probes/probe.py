@@ -47,9 +47,11 @@ def run_probe(
         run.require_same_as(earlier)
     samples = count(len(experiment.samples.table), experiment.samples.per)
     log.info(f"{options.protocol} on {samples}: {count(len(experiment.folds), 'fold')} for each of {listing(models)}.")
-    tables = results.tables(experiment, {model: _fit(experiment, options, model) for model in models}, run.metric)
+    fitted = {model: _fit(experiment, options, model) for model in models}
+    tables = results.tables(experiment, fitted, run.metric)
     run.write_participants(experiment)
     run.write_tables(**tables)
+    run.save(experiment.folds, {model: [fit.classifier for fit in fits] for model, fits in fitted.items()})
     run.finish()
     return tables["summary"]
 

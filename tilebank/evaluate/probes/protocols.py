@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tilebank.evaluate.classifiers import layer
 from tilebank.evaluate.experiment.folds import NO_ROWS, FoldRows, groups_by_class, sklearn_folds
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment
 from tilebank.evaluate.experiment.samples import Rows
@@ -26,6 +27,7 @@ class FoldScores:
     scores: Rows
     columns: Rows | None = None
     chosen: dict[str, float] = field(default_factory=dict)  # what the fit chose for itself
+    classifier: Rows | None = None  # a linear one, as `classifiers.layer` gives it
 
 
 def _logistic(
@@ -45,7 +47,8 @@ def _logistic(
         probe.fit(x[rows], y)
         scores = np.zeros((len(fold.test), len(experiment.classes)))
         scores[:, probe.classes_] = probe.predict_proba(x[fold.test])
-        yield FoldScores(scores, chosen={"c": probe.C_})
+        classifier = layer(probe.coef_, probe.intercept_, probe.classes_, len(experiment.classes))
+        yield FoldScores(scores, chosen={"c": probe.C_}, classifier=classifier)
 
 
 def _sgd(
@@ -61,7 +64,9 @@ def _sgd(
     x, device = experiment.samples.vectors(model), pick_device(options.device or "cpu")
     layers = sgd.fit_linear(x, experiment.targets, fits, options.sgd_schedule(), device)
     for fold, weights in zip(folds, layers, strict=True):
-        yield FoldScores(sgd.predict_proba(weights, x[fold.test]))
+        classes = len(experiment.classes)
+        classifier = layer(weights[:, :-1], weights[:, -1], np.arange(classes), classes)
+        yield FoldScores(sgd.predict_proba(weights, x[fold.test]), classifier=classifier)
 
 
 def _ridge(

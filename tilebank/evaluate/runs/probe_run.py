@@ -1,5 +1,6 @@
 """The run folder of `probe`."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -8,7 +9,9 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import listing
+from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment
+from tilebank.evaluate.experiment.samples import Rows
 from tilebank.evaluate.objectives import Objective, Survival
 from tilebank.evaluate.options import ProbeOptions
 from tilebank.evaluate.runs import folders, local_paths, records
@@ -17,10 +20,12 @@ from tilebank.evaluate.runs.run_folder import RunFolder
 from tilebank.names import split_names
 from tilebank.query.labels.catalog import IDS, PATIENT
 
+CLASSIFIERS = "classifiers.safetensors"
+
 
 @dataclass(frozen=True, repr=False)
 class ProbeRun(RunFolder):
-    """A folder written by `probe`. It keeps scores and predictions, and no fitted model."""
+    """A folder written by `probe`. It keeps scores, predictions and the linear classifiers."""
 
     kind: ClassVar = "probe"
 
@@ -88,6 +93,19 @@ class ProbeRun(RunFolder):
         if "left_out.csv" in self.hashes:
             return super().left_out
         return pl.DataFrame(schema=dict.fromkeys([*IDS, "reason"], pl.String))
+
+    def save(self, folds: Sequence[FoldRows], classifiers: Mapping[str, Sequence[Rows | None]]) -> None:
+        """Write each model's classifier for each seed and fold, if the protocol has any. Few-shot fits are left out."""
+        from safetensors.numpy import save
+
+        whole = [number for number, fold in enumerate(folds) if not fold.shots]
+        tensors = {"seed": np.array([folds[n].seed for n in whole]), "fold": np.array([folds[n].number for n in whole])}
+        for model, layers in classifiers.items():
+            if layers[0] is None:
+                return
+            stacked = np.array([layers[number] for number in whole])
+            tensors |= {f"{model}.weight": stacked[:, :, :-1].copy(), f"{model}.bias": stacked[:, :, -1].copy()}
+        self.write({CLASSIFIERS: save(tensors)})
 
     def require_same_as(self, earlier: "ProbeRun") -> None:
         """Refuse a folder that holds a probe of other settings, recipes or tiles. Newer data may replace it."""

@@ -1,6 +1,6 @@
 """Copying rows out of data files. Needs NumPy alone and keeps no file open, so it is safe in any worker."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -73,13 +73,23 @@ class SlideTiles(NamedTuple):
         if len(self.vectors) == 1 and out.nbytes <= JOB_BYTES:
             self.vectors[0].read_into(out, rows, kept, unchecked_before)
             return
+        self.read_with(partial(_concatenate, out=out), rows, kept, unchecked_before)
+
+    def read_with(
+        self,
+        consume: Callable[[list[Source], list[Array | None]], None],
+        rows: Array | None,
+        kept: Kept | None = None,
+        unchecked_before: int = 0,
+    ) -> None:
+        """Give `consume` each model's source and its own numbers of these rows, until what it copied proves sound."""
         own_rows = [array.in_file(rows) for array in self.vectors]
         for _ in range(TRIES):
             sources: list[Source] = []
             try:
                 for array, own in zip(self.vectors, own_rows, strict=True):
                     sources.append(source_of(array.ref, own, kept, unchecked_before))
-                _concatenate(sources, own_rows, out)
+                consume(sources, own_rows)
                 failed = [array.ref for array, source in zip(self.vectors, sources, strict=True) if not source.holds()]
             finally:
                 for source in sources:
@@ -90,13 +100,16 @@ class SlideTiles(NamedTuple):
         raise damaged(failed[0].uri, failed[0].slide)
 
 
-def _concatenate(sources: list[Source], rows: list[Array | None], out: Array) -> None:
-    def copy(part: slice) -> None:
-        start = 0
-        for source, own in zip(sources, rows, strict=True):
-            end = start + source.dim
-            source.copy(own, part, out[part, start:end])
-            start = end
+def copy_part(sources: list[Source], rows: list[Array | None], part: slice, out: Array) -> None:
+    """Copy a part of each source's rows, side by side."""
+    start = 0
+    for source, own in zip(sources, rows, strict=True):
+        end = start + source.dim
+        source.copy(own, part, out[:, start:end])
+        start = end
 
+
+def _concatenate(sources: list[Source], rows: list[Array | None], out: Array) -> None:
     step = 1 + JOB_BYTES // out[0].nbytes
-    run_in_threads([partial(copy, slice(start, start + step)) for start in range(0, len(out), step)])
+    parts = (slice(start, start + step) for start in range(0, len(out), step))
+    run_in_threads([partial(copy_part, sources, rows, part, out[part]) for part in parts])
