@@ -176,7 +176,7 @@ class Outcome(Record):
     slide_id: str
     tiling: str
     patient_id: str
-    state: str  # "no tissue", "failed" or "unsupported"
+    state: str  # "no tissue", "no tile chosen", "failed" or "unsupported"
     cause: str
     path: str | None = None
     fingerprint: str | None = None

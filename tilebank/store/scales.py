@@ -5,6 +5,7 @@ import polars as pl
 from tilebank.errors import QueryError, count, listing
 from tilebank.store.records import Grid, Slide, Vectors
 from tilebank.store.snapshot import Snapshot
+from tilebank.store.tilings import names_in
 
 ANOTHER_SCALE = 1.5  # the ratio of two tile sizes from which they are never used together
 
@@ -35,7 +36,7 @@ def tile_sizes(snapshot: Snapshot, vectors: pl.DataFrame) -> pl.DataFrame:
 
 def require_one_scale(snapshot: Snapshot, slides: pl.DataFrame, models: tuple[str, ...], tiling: str) -> None:
     """Refuse slides whose tiles differ in scale, which a tiling of release 0.2.0, or of two stores, can hold."""
-    vectors = snapshot.table(Vectors).filter(pl.col("model").is_in(models), tiling=tiling)
+    vectors = snapshot.table(Vectors).filter(pl.col("model").is_in(models), pl.col("tiling").is_in(names_in(tiling)))
     known = tile_sizes(snapshot, vectors.join(slides.select(Slide.KEY), on=Slide.KEY, how="semi"))
     for (model,), sizes in known.sort("tile_um", *Slide.KEY).group_by("model", maintain_order=True):
         low, high = sizes["tile_um"][0], sizes["tile_um"][-1]

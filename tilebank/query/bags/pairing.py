@@ -30,7 +30,7 @@ LabelReader = Callable[[SlideTiles, list[str]], pl.DataFrame]
 
 @dataclass(frozen=True)
 class ModelChoice:
-    """The models that a query reads, and their one tiling or the joint name of their twin tilings."""
+    """The models that a query reads, and their one tiling or the joint name of several that pair by position."""
 
     models: tuple[str, ...]
     tiling: str
@@ -60,6 +60,7 @@ def choose(snapshot: Snapshot, slides: pl.DataFrame, models: str | Iterable[str]
     if not options:
         return _choice_under(tiling or "", names, files, stand_ins, slides)
     if tiling is not None:
+        tiling = _with_ancestors(snapshot, tiling, dict(held)) or tiling
         own = tilings.by_model(tiling)
         if tiling not in options and own and all(own.get(model) in stored for model, stored in held):
             _require_twins(snapshot, own)
@@ -84,9 +85,16 @@ def choose(snapshot: Snapshot, slides: pl.DataFrame, models: str | Iterable[str]
     return options[fitting[0]]
 
 
+def _with_ancestors(snapshot: Snapshot, tiling: str, held: dict[str, list[str]]) -> str | None:
+    """The name for a chosen tiling in which the models that it lacks come from those that it was chosen from."""
+    lineage = [tiling, *tilings.ancestors(snapshot).get(tiling, ())]
+    own = {model: next((name for name in lineage if name in stored), "") for model, stored in held.items()}
+    return tilings.joint_name(own) if all(own.values()) and tiling in own.values() else None
+
+
 def _joint_names(snapshot: Snapshot, held: dict[str, list[str]]) -> list[str]:
-    """Every way to take each model from one of its tilings, such that these are twins and not all one."""
-    first = tilings.first_twins(snapshot)
+    """Every way to take each model from one of its tilings, such that these pair and are not all one."""
+    first = tilings.families(snapshot)
     found = []
     for family in sorted({first[name] for names in held.values() for name in names}):
         ways = product(*([name for name in names if first[name] == family] for names in held.values()))
@@ -95,7 +103,7 @@ def _joint_names(snapshot: Snapshot, held: dict[str, list[str]]) -> list[str]:
 
 
 def _require_twins(snapshot: Snapshot, own: dict[str, str]) -> None:
-    first = tilings.first_twins(snapshot)
+    first = tilings.families(snapshot)
     if len({first[name] for name in own.values() if name in first}) > 1:
         raise QueryError(f"{listing(sorted({*own.values()}))} differ in more than pixels, so they are never mixed.")
 
@@ -150,16 +158,23 @@ def pair(
     labels = TileLabels(catalog)
     pieces = []
     dropped = 0
-    tiling = tilings.names_in(choice.tiling)[0]  # twins share their tile labels
+    ancestors = tilings.ancestors(snapshot)
+    # Twins share their tile labels, and chosen tiles have their parent's too.
+    tiling = max(tilings.names_in(choice.tiling), key=lambda name: len(ancestors.get(name, ())))
+    parents = ancestors.get(tiling, [])
+    twins = tilings.first_twins(snapshot)
+    wider = {name for name in twins if twins[name] in {twins[parent] for parent in parents}}
     rows = choice.files.sort(*IDS, "model").iter_rows(named=True)
     for ids, group in groupby(rows, lambda row: (row["cohort"], row["patient_id"], row["slide_id"])):
         files = {row["model"]: row for row in group}
-        grids = {row["grid"]: row for row in files.values()}
+        grids = {row["grid"]: row for row in sorted(files.values(), key=lambda row: row["tiling"] not in wider)}
         # The first grid gives the order and the labels, however the models were named.
         order = list(grids)
         if len(grids) > 1:
             order.sort(key=lambda grid: not labels.has((ids[0], ids[2], tiling, grid)))
-            kept = _shared_rows(snapshot, [grids[grid] for grid in order], shared_tiles)
+            if parents:
+                order.sort(key=lambda grid: grids[grid]["tiling"] != tiling)
+            kept = _shared_rows(snapshot, [grids[grid] for grid in order], shared_tiles, wider)
         else:
             kept = {order[0]: None}
         vectors = [
@@ -168,7 +183,7 @@ def pair(
         ]
         xy = ArrayRows(snapshot.locate(grids[order[0]]["xy"]), kept[order[0]])
         pieces.append(SlideTiles(*ids, order[0], xy, vectors))
-        dropped += max(row["rows"] for row in grids.values()) - pieces[-1].tiles
+        dropped += max(row["rows"] for row in grids.values() if row["tiling"] not in wider) - pieces[-1].tiles
     if dropped:
         log.info(f"Left out at least {count(dropped, 'tile')} that not every model has.")
 
@@ -191,8 +206,13 @@ def pair(
     return pieces, read
 
 
-def _shared_rows(snapshot: Snapshot, grids: list[dict[str, Any]], shared_tiles: bool) -> dict[str, NDArray[Any] | None]:
-    """For each of one slide's grids, its rows at the positions that all of them have."""
+def _shared_rows(
+    snapshot: Snapshot, grids: list[dict[str, Any]], shared_tiles: bool, wider: set[str]
+) -> dict[str, NDArray[Any] | None]:
+    """For each of one slide's grids, its rows at the positions that all of them have.
+
+    The first one's tiles were chosen from the `wider` tilings, which are meant to have more.
+    """
     from scipy.spatial import KDTree
 
     first = grids[0]
@@ -213,7 +233,8 @@ def _shared_rows(snapshot: Snapshot, grids: list[dict[str, Any]], shared_tiles: 
         distance, nearest = KDTree(xy).query(places[0][rows[0]], p=np.inf)
         near = np.flatnonzero(distance <= TOLERANCE * min(edges))
         near = near[np.sort(np.unique(nearest[near], return_index=True)[1])]
-        if not shared_tiles and not len(near) == len(xy) == len(places[0]):
+        is_whole = len(near) == len(places[0]) and (len(near) == len(xy) or grid["tiling"] in wider)
+        if not shared_tiles and not is_whole:
             how = (
                 "Pass shared_tiles=True to go on with those"
                 if len(near)

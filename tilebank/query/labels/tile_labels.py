@@ -1,7 +1,7 @@
 """A grid's positions and tile labels, typed as SQL shows them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow as pa
 from tilebank.query.labels.catalog import Catalog
 from tilebank.store import tilings
 from tilebank.store.io.flat_arrays import ArrayRef
-from tilebank.store.records import TileColumns
+from tilebank.store.records import Grid, TileColumns
 
 GridKey = tuple[str, str, str, str]
 
@@ -42,6 +42,33 @@ class TileLabels:
                 held.insert(len(held) if tiling == record.tiling else 0, record)
         return records
 
+    @cached_property
+    def _ancestors(self) -> dict[str, list[str]]:
+        return tilings.ancestors(self.snapshot)
+
+    @cached_property
+    def _parent_grids(self) -> dict[tuple[str, ...], list[Grid]]:
+        grids = defaultdict(list)
+        for grid in self.snapshot.find(Grid, tiling={name for above in self._ancestors.values() for name in above}):
+            grids[grid.key[:3]].append(grid)
+        return grids
+
+    def _inherited(self, grid: GridKey, xy: ArrayRef, names: set[str]) -> dict[str, pa.Array]:
+        """The labels that chosen tiles have in the tilings that they were chosen from."""
+        found: dict[str, pa.Array] = {}
+        for tiling in self._ancestors.get(grid[2], ()):
+            for parent in self._parent_grids[*grid[:2], tiling]:
+                own = dict(self._own((*grid[:2], tiling, parent.grid), names - found.keys()))
+                if own and (rows := tilings.rows_at(self.snapshot.locate(vars(parent)).read(), xy.read())) is not None:
+                    found |= {name: values.take(rows) for name, values in own.items()}
+        return found
+
+    def _own(self, grid: GridKey, names: set[str]) -> Iterator[tuple[str, pa.Array]]:
+        for record in self._records.get(grid, ()):
+            if wanted := names.intersection(record.columns):
+                table = self.snapshot.read_side(record)
+                yield from ((name, table[record.columns.index(name)].combine_chunks()) for name in wanted)
+
     def has(self, grid: GridKey) -> bool:
         return grid in self._records
 
@@ -50,11 +77,10 @@ class TileLabels:
         found = {}
         if not {"x", "y"}.isdisjoint(names):
             found = {name: pa.array(axis, mask=np.isnan(axis)) for name, axis in zip("xy", xy.read().T, strict=True)}
-        if set(names) - found.keys():
-            for record in self._records.get(grid, ()):
-                if wanted := set(names).intersection(record.columns):
-                    table = self.snapshot.read_side(record)
-                    found |= {name: table[record.columns.index(name)].combine_chunks() for name in wanted}
+        if wanted := set(names) - found.keys():
+            found |= self._own(grid, wanted)
+        if wanted := set(names) - found.keys():
+            found |= self._inherited(grid, xy, wanted)
         return {n: found[n].cast(self.types[n]) if n in found else pa.nulls(xy.rows, self.types[n]) for n in names}
 
     def read(self, grid: GridKey, xy: ArrayRef, names: Sequence[str]) -> pl.DataFrame:

@@ -36,6 +36,15 @@ def scans(plan: LogicalPlan, table: str) -> list[str]:
     return re.findall(rf"(?m)^ *TableScan: (?:\w+\.)*{table}\b(.*)", plan.display_indent())
 
 
+def not_null(plan: LogicalPlan) -> set[str]:
+    """The columns that a filter on a table's own rows requires to have a value."""
+    inputs = plan.inputs()
+    if plan.display().startswith("Filter") and inputs[0].display().startswith("TableScan"):
+        terms = [term for term in _conjuncts(plan.to_variant().predicate()) if term.variant_name() == "IsNotNull"]
+        return {(column(term.to_variant().expr()) or "").rpartition(".")[2] for term in terms}
+    return {name for below in inputs for name in not_null(below)}
+
+
 def prune(plan: LogicalPlan, table: str, candidates: pl.DataFrame, engine: SqlEngine | None = None) -> pl.DataFrame:
     """The `candidates` that pass the query's filters on their ids. With an `engine`, its joins too."""
     numbered = candidates.select(pl.col("^(cohort|patient_id|slide_id|tiling)$")).with_row_index("#")

@@ -101,10 +101,12 @@ def _batches(snapshot: Snapshot, cohorts: Collection[str] | None, query: str, pa
         if not (scans := pruning.scans(optimized, "tiles")):
             return engine.batches(plan)
         grids = pruning.prune(optimized, "tiles", table.grids(), engine)
+        named = sorted(used & words(" ".join(scans)) & snapshot.models.keys())
+        if len(scans) == 1 < len(named):
+            grids = table.join_parents(grids, [name for name in named if name in pruning.not_null(optimized)], named)
         on_tiles = TileQuery(engine, table, grids, optimized, widened, params)
         if not is_isolated() and on_tiles.may_overrun():
             return in_own_process()
-        named = sorted(used & words(" ".join(scans)) & snapshot.models.keys())
         _report_lacking(table, grids, named, optimized.display_indent())
     return on_tiles.batches()
 

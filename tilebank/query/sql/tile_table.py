@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,12 @@ import pyarrow as pa
 import pyarrow.dataset
 from datafusion import functions
 
+from tilebank.query.bags.gather import ArrayRows
 from tilebank.query.engine.session import SqlEngine
 from tilebank.query.labels.catalog import IDS, SLIDE, Catalog
 from tilebank.query.labels.tile_labels import TileLabels
 from tilebank.query.sql.vector_references import References
+from tilebank.store import tilings
 from tilebank.store.io.flat_arrays import LOCATION
 from tilebank.store.records import Grid, Vectors
 
@@ -34,14 +36,43 @@ class TileTable:
         vectors = [(name, pa.list_(pa.type_for_alias(model.dtype), model.dim)) for name, model in models]
         self.schema = pa.schema([*((name, pa.string()) for name in KEY), *self.labels.types.items(), *vectors])
 
+    @cached_property
+    def files(self) -> pl.DataFrame:
+        """Where each grid's vectors lie."""
+        return self.snapshot.table(Vectors).select(*Grid.KEY, "model", location=pl.struct(*LOCATION), lender=None)
+
     def grids(self) -> pl.DataFrame:
         grids = self.snapshot.table(Grid).filter(pl.col("cohort").is_in(self.catalog.cohorts))
         return grids.select(*KEY, "grid", "file", "size", "checksum", "offset", "rows").sort(*KEY, "grid")
 
+    def join_parents(self, grids: pl.DataFrame, required: list[str], models: list[str]) -> pl.DataFrame:
+        """Give chosen tiles their parent's vectors, in a query for tiles that have the `required` models.
+
+        Returns the grids that are left. Only a grid whose parent's rows are out of the query is joined, so that no
+        vector counts twice.
+        """
+        pairs = [(name, parent) for name, above in tilings.ancestors(self.snapshot).items() for parent in above]
+        if not pairs or not required:
+            return grids
+        held = self.files.filter(pl.col("model").is_in(models))
+        parents = pl.DataFrame(pairs, ["chosen", "tiling"], orient="row")
+        places = self.snapshot.table(Grid).select(*Grid.KEY, lender=pl.struct(*LOCATION))
+        lent = held.drop("lender").join(places, on=Grid.KEY).join(parents, on="tiling")
+        chosen = held.filter(pl.col("model").is_in(required)).select(*SLIDE, "grid", "model", chosen="tiling")
+        chosen = chosen.join(lent, on=[*SLIDE, "chosen", "model"], how="anti").drop("model").unique()
+        lent = lent.drop("tiling", "grid").join(chosen, on=[*SLIDE, "chosen"]).rename({"chosen": "tiling"})
+        key = [*Grid.KEY, "model"]
+        lent = lent.join(held, on=key, how="anti").unique(key).select(self.files.columns)
+        if lent.is_empty():
+            return grids
+        self.files = pl.concat([self.files, lent], how="vertical_relaxed")
+        complete = self.files.filter(pl.col("model").is_in(required)).filter(pl.len().over(Grid.KEY) == len(required))
+        return grids.join(complete, on=Grid.KEY, how="semi", maintain_order="left")
+
     def lacking(self, grids: pl.DataFrame, models: list[str]) -> pl.DataFrame:
         """The slides with tiles that one of these models has no vectors for."""
         wanted = grids.join(pl.DataFrame({"model": models}, {"model": str}), how="cross")
-        return wanted.join(self.snapshot.table(Vectors), on=[*Grid.KEY, "model"], how="anti").select(*SLIDE, "model")
+        return wanted.join(self.files, on=[*Grid.KEY, "model"], how="anti").select(*SLIDE, "model")
 
     def unpaired(self, grids: pl.DataFrame, models: list[str]) -> list[str]:
         """The slides that hold these models on different grids, and so in different rows."""
@@ -56,7 +87,7 @@ class TileTable:
         )
 
     def references(self, grids: pl.DataFrame, model: str) -> References:
-        files = [file and self.snapshot.locate(file, model) for file in self._files(grids, model)]
+        files = [self._rows(file, model) for file in self._files(grids, model)]
         return References(model, self.schema.field(model).type, files, grids["rows"].to_numpy())
 
     def register(
@@ -81,10 +112,18 @@ class TileTable:
         engine.context.deregister_table("tiles")
         engine.context.register_view("tiles", table)
 
-    def _files(self, grids: pl.DataFrame, model: str) -> list[Any]:
-        """Where each grid's vectors lie, or None."""
-        files = self.snapshot.table(Vectors).filter(model=model).select(*Grid.KEY, location=pl.struct(*LOCATION))
-        return grids.join(files, on=Grid.KEY, how="left", maintain_order="left")["location"].to_list()
+    def _files(self, grids: pl.DataFrame, model: str) -> list[dict[str, Any]]:
+        """Each grid, with the `location` of its vectors, and the grid of the parent that they belong to, if any."""
+        return grids.join(self.files.filter(model=model), on=Grid.KEY, how="left", maintain_order="left").to_dicts()
+
+    def _rows(self, grid: dict[str, Any], model: str) -> ArrayRows | None:
+        if grid["location"] is None:
+            return None
+        ref = self.snapshot.locate(grid["location"], model)
+        if grid["lender"] is None:
+            return ArrayRows(ref)
+        rows = tilings.rows_at(self.snapshot.locate(grid["lender"]).read(), self.snapshot.locate(grid).read())
+        return None if rows is None else ArrayRows(ref, rows)
 
     def _batches(
         self, grids: pl.DataFrame, step: int, references: Mapping[str, References], schema: pa.Schema
@@ -100,6 +139,7 @@ class TileTable:
                 label_arrays = self.labels.arrays(
                     (grid["cohort"], grid["slide_id"], grid["tiling"], grid["grid"]), xy, labels
                 )
+            vectors = {name: self._rows(files[name][number], name) for name in files}
             for start in range(0, tiles, step):
                 rows = min(step, tiles - start)
                 columns = {name: values.slice(start, rows) for name, values in label_arrays.items()}
@@ -110,15 +150,18 @@ class TileTable:
                     if name in references:
                         columns[name] = references[name].of(number, start, rows)
                     else:
-                        columns[name] = self._vectors(files[name][number], name, start, rows)
+                        columns[name] = self._vectors(vectors[name], name, start, rows)
                 yield pa.record_batch(columns, schema) if columns else pa.record_batch({"": pa.nulls(rows)}).select([])
 
-    def _vectors(self, file: dict[str, Any] | None, model: str, start: int, rows: int) -> pa.Array:
+    def _vectors(self, file: ArrayRows | None, model: str, start: int, rows: int) -> pa.Array:
         dtype = self.schema.field(model).type
         if file is None:
             return pa.nulls(rows, dtype)
-        ref = self.snapshot.locate(file, model)
-        if rows == ref.rows:
+        ref = file.ref
+        if file.rows is not None:
+            values = pa.allocate_buffer(rows * ref.width)
+            file.read_into(np.frombuffer(values, ref.dtype).reshape(rows, -1), np.arange(start, start + rows))
+        elif rows == ref.rows:
             values = pa.py_buffer(ref.read().view(np.uint8))
         else:
             if not start:

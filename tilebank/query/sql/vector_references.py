@@ -17,7 +17,7 @@ import pyarrow as pa
 import xxhash
 from datafusion import udf
 
-from tilebank.query.bags.gather import Array
+from tilebank.query.bags.gather import Array, ArrayRows
 from tilebank.query.engine.session import MemoryLimitError, SqlEngine
 from tilebank.query.engine.sql_text import Edit, closing, edited, qualified_start, tokens
 from tilebank.query.sql.vector_functions import MEAN
@@ -36,7 +36,7 @@ _KEYWORDS = _CLAUSES | _ITEM_ENDS | _OPERATOR_WORDS | _BEFORE_TABLE | {"distinct
 class References:
     """One model's vectors, numbered through the rows of the grids that a query reads."""
 
-    def __init__(self, model: str, vector: pa.DataType, files: list[ArrayRef | None], rows: Array) -> None:
+    def __init__(self, model: str, vector: pa.DataType, files: list[ArrayRows | None], rows: Array) -> None:
         self.model, self.vector, self.files = model, vector, files
         self.type = pa.struct({f"#{model}": pa.int64()})
         self.starts = np.r_[0, np.cumsum(rows, dtype=np.int64)]
@@ -103,17 +103,18 @@ class References:
             return values
         grids = np.searchsorted(self.starts, wanted, "right") - 1
         for first, end in _runs(np.diff(grids) != 0):
-            ref = self.files[grids[first]]
-            assert ref is not None, "a grid without a file has no references"
-            _read_rows(ref, wanted[first:end] - self.starts[grids[first]], values[first:end])
+            file = self.files[grids[first]]
+            assert file is not None, "a grid without a file has no references"
+            rows = wanted[first:end] - self.starts[grids[first]]
+            _read_rows(file.ref, rows if file.rows is None else file.rows[rows], values[first:end])
         return values if np.array_equal(wanted, numbers) else values[places]
 
     @cached_property
     def _firsts(self) -> Array:
         """For each vector, the number of the first that is equal to it."""
         hashes = np.zeros(self.starts[-1], "V16")
-        for ref, (first, end) in zip(self.files, pairwise(self.starts), strict=True):
-            if ref is None:
+        for file, (first, end) in zip(self.files, pairwise(self.starts), strict=True):
+            if file is None:
                 continue
             for start in range(first, end, self.step):
                 values = self._gather(np.arange(start, min(start + self.step, end)))
