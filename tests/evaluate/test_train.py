@@ -200,7 +200,10 @@ def test_the_cohort_can_be_the_label(store, tmp_path):
     pooled = {"cohort": "tcga_luad+tcga_lusc", "test": "cptac_lusc+cptac_luad"}
     run = store.train(**pooled, label="cohort", model="m", folds=2, out=tmp_path / "run", **QUICK)
     assert run.metrics["auroc"].min() > 0.9 and set(run.metrics["cohort"]) == set(pooled.values())
-    assert run.summary.filter(metric="auroc")["mean", "low", "high"].rows() == [(1, None, None)] * 2
+    assert (
+        run.summary.filter(metric="auroc")["mean", "low", "high"].rows()
+        == [(1, pytest.approx(12 / (12 + 1.96**2), abs=1e-4), 1)] * 2
+    )
     assert set(run.predictions(pooled["test"]).filter(cohort="cptac_luad")["label"]) == {"tcga_luad"}
 
 

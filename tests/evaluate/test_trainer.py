@@ -116,7 +116,7 @@ def test_regression_predicts_in_the_labels_own_units(device):
     feed, targets = cohort(strengths, device), 5000 + 300 * strengths
     settings = narrow(aggregator="abmil", learning_rate=3e-3, epochs=16)
     network = fit(feed, targets, range(70), [], Regression(), settings).network
-    assert metrics.regression(targets[70:], predict_outputs(network, feed, range(70, 100), settings)[:, 0])["r2"] > 0.7
+    assert metrics.r2(targets[70:], predict_outputs(network, feed, range(70, 100), settings)).value > 0.7
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -127,7 +127,7 @@ def test_survival_ranks_patients_by_risk(device):
     feed, settings = cohort(strengths, device), narrow(aggregator="abmil", learning_rate=3e-3, epochs=16)
     network = fit(feed, targets, range(80), range(80, 100), Survival(), settings).network
     risks = predict_outputs(network, feed, range(140), settings)[:, 0]
-    assert metrics.concordance(*targets[100:].T, risks[100:]) > 0.7 and abs(risks[:80].mean()) < 0.01
+    assert metrics.concordance(targets[100:], risks[100:, None]).value > 0.7 and abs(risks[:80].mean()) < 0.01
 
 
 def test_the_cox_loss_is_the_partial_likelihood_with_breslow_ties():

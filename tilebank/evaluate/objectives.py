@@ -7,19 +7,33 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import softmax
 
-from tilebank.evaluate import metrics
+from tilebank.evaluate.metrics import METRICS, Score, metrics_of
 
 if TYPE_CHECKING:  # reading a run folder needs no torch
     from torch import Tensor
 
 
+class Scored:
+    """What every objective has: the metrics of its `task`."""
+
+    task: ClassVar[str]
+    headline: ClassVar[str]  # the metric that stands for the task
+
+    def score(self, metric: str, targets: NDArray, scores: NDArray) -> Score:
+        return METRICS[metric].score(targets, scores, getattr(self, "positive", 1))
+
+    def metrics(self, targets: NDArray, scores: NDArray) -> dict[str, float]:
+        return {metric: self.score(metric, targets, scores).value for metric in metrics_of(self.task)}
+
+
 @dataclass(frozen=True)
-class Classes:
+class Classes(Scored):
     """Classification. Targets are positions in `names`. Binary metrics are for the class at `positive`."""
 
     names: tuple[str, ...]
     positive: int = 1
     task: ClassVar = "classification"
+    headline: ClassVar = "auroc"
 
     @property
     def columns(self) -> list[str]:
@@ -31,11 +45,8 @@ class Classes:
     def scores(self, outputs: NDArray) -> NDArray:
         return softmax(outputs.astype(np.float64), axis=1)
 
-    def metrics(self, targets: NDArray, scores: NDArray) -> dict[str, float]:
-        return metrics.classification(targets, scores, self.positive)
 
-
-class OneNumber:
+class OneNumber(Scored):
     """An objective whose one output is its score."""
 
     def scores(self, outputs: NDArray) -> NDArray:
@@ -47,13 +58,11 @@ class Regression(OneNumber):
     """Regression of one number. The loss is the absolute error."""
 
     task: ClassVar = "regression"
+    headline: ClassVar = "pearson"
     columns: ClassVar = ["prediction"]
 
     def losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         return (outputs[:, 0] - targets).abs()
-
-    def metrics(self, targets: NDArray, scores: NDArray) -> dict[str, float]:
-        return metrics.regression(targets, scores[:, 0])
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,7 @@ class Survival(OneNumber):
     """
 
     task: ClassVar = "survival"
+    headline: ClassVar = "c_index"
     columns: ClassVar = ["risk"]
 
     def losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
@@ -71,17 +81,15 @@ class Survival(OneNumber):
         at_risk = risk.expand(len(risk), -1).masked_fill(time < time[:, None], -np.inf)
         return event * (at_risk.logsumexp(1) - risk)
 
-    def metrics(self, targets: NDArray, scores: NDArray) -> dict[str, float]:
-        return {"c_index": metrics.concordance(targets[:, 0], targets[:, 1], scores[:, 0])}
-
 
 @dataclass(frozen=True)
-class SeveralNumbers:
+class SeveralNumbers(Scored):
     """What ridge regression predicts: a column of targets for each of `names`, which are labels or genes."""
 
     names: tuple[str, ...]
     choose_most_variable: bool = False  # each fold takes only the genes that vary most in its training spots
     task: ClassVar = "ridge"
+    headline: ClassVar = "pearson"
 
     @property
     def roles(self) -> list[str]:

@@ -102,6 +102,8 @@ PROTOCOL_OPTIONS = {
 }
 PROTOCOL = Choice("What to fit.", among=PROTOCOL_OPTIONS, unset="logistic, and cox for survival")
 NEIGHBOURS = 5
+CLASS_METRICS = ("balanced_accuracy", "auroc", "auprc", "f1")
+METRIC = Choice("For classes, the figure that is reported.", among=CLASS_METRICS, unset=CLASS_METRICS[0])
 SHOTS = Count("Also fit on this many samples a class.", most=MAX_STEPS, repeatable=True)
 SGD_PRESET = Choice("sgd: SGD, or eva's AdamW.", among=SGD_PRESETS, unset=next(iter(SGD_PRESETS)))
 GENES = Option("ridge: a gene list.", "FILE", unset="the 50 most variable in training")
@@ -120,6 +122,7 @@ class ProbeOptions(ExperimentOptions):
     preset: Annotated[str | None, SGD_PRESET] = None
     steps: Annotated[int | None, Count("sgd: how many steps.", most=MAX_STEPS, unset=SgdSchedule.steps)] = None
     genes: Annotated[FilePath | Names | None, GENES] = None
+    metric: Annotated[str | None, METRIC] = None
     k: Annotated[int | None, Count("knn: how many neighbours vote.", flags="-k", most=1000, unset=NEIGHBOURS)] = None
     epochs: Annotated[int | None, Count("abmil: the most epochs.", most=MAX_STEPS, unset=EVA.epochs)] = None
     bag_size: Annotated[int | None, Count("abmil: tiles in a bag.", most=MAX_STEPS, unset=EVA.bag_size)] = None
@@ -131,6 +134,8 @@ class ProbeOptions(ExperimentOptions):
         super().__post_init__()
         is_survival = bool(_given(self, "event", "censored"))
         object.__setattr__(self, "protocol", self.protocol or ("cox" if is_survival else "logistic"))
+        if self.metric and self.protocol in ("ridge", "cox"):
+            raise UsageError(f"--metric is for classes, and {self.protocol} has only one. Leave it out.")
         if self.protocol == "cox" and not is_survival:
             raise UsageError("The cox protocol needs --event or --censored. Give the time as --label.")
         given = _given(self, *(name for names in PROTOCOL_OPTIONS.values() for name in names))

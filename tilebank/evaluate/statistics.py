@@ -94,7 +94,12 @@ def kappas(calls: NDArray) -> NDArray:
     return (observed - expected) / np.where(expected == 1, np.nan, 1 - expected)
 
 
-def wilson(right: int, total: int) -> tuple[float, float]:
+def p_text(p: float) -> str:
+    """A P value as it is printed, which is never as 0."""
+    return "< 0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def wilson(right: float, total: float) -> tuple[float, float]:
     """Wilson's 95% interval of a share."""
     middle = right + Z_95**2 / 2
     half = Z_95 * np.sqrt(right * (total - right) / total + Z_95**2 / 4)

@@ -11,13 +11,13 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tilebank.errors import count, listing
+from tilebank.evaluate.estimates import estimate, headline
 from tilebank.evaluate.experiment import events, targets
 from tilebank.evaluate.experiment.experiment import Experiment
 from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_training import plan_training
 from tilebank.evaluate.experiment.samples import Samples
 from tilebank.evaluate.feed import Feed, pick_device
-from tilebank.evaluate.metrics import METRICS, mean_interval
 from tilebank.evaluate.objectives import Objective
 from tilebank.evaluate.options import TrainOptions
 from tilebank.evaluate.runs import folders
@@ -143,17 +143,17 @@ def _sound_folds(earlier: Run) -> dict[str, str]:
 def _summarise(
     samples: Samples, predictions: pl.DataFrame, folds: list[dict[str, Any]], objective: Objective
 ) -> list[dict]:
-    """Each metric's mean over the folds with its interval, and its value on each bag's mean prediction."""
+    """Each metric's mean over the folds, its interval over patients, and its value on each bag's mean prediction."""
     pooled = predictions.group_by(samples.table.columns, maintain_order=True).agg(pl.all().mean())
     name = samples.participants[0].name
     rows, undefined = [], set()
     for metric, together in targets.score(pooled, objective).items():
         values = np.array([fold[metric] for fold in folds])
-        interval = np.clip(mean_interval(values), *METRICS[metric].limits)
-        if len(set(values[~np.isnan(values)])) == 1:  # an interval of no width would claim certainty
-            interval[1:] = np.nan
+        figure = estimate(predictions, objective, metric)
+        if metric == objective.headline:
+            log.info(headline(name, metric, figure))
         undefined |= set(np.flatnonzero(np.isnan(values)).tolist())
-        row = {"cohort": name, "metric": metric} | dict(zip(("mean", "low", "high"), interval, strict=True))
+        row = {"cohort": name, "metric": metric, "mean": figure.mean, "low": figure.low, "high": figure.high}
         counts = {"folds": int((~np.isnan(values)).sum()), "patients": pooled.n_unique(PATIENT)}
         rows.append(row | counts | {"pooled": together})
     if undefined:

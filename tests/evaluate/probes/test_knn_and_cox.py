@@ -52,7 +52,7 @@ def test_a_status_column_makes_the_probe_cox_and_each_fold_learns_from_its_own_p
         np.testing.assert_allclose(own["risk"], model.risk(x[test]), atol=1e-6)
         np.testing.assert_array_equal(own["label", "event"].cast(float), targets[test])
         assert fold["cut"] == pytest.approx(np.median(model.risk(x[train])), abs=1e-6)
-        assert fold["c_index"] == pytest.approx(concordance(*targets[test].T, own["risk"]))
+        assert fold["c_index"] == pytest.approx(concordance(targets[test], own[["risk"]].to_numpy()).value)
 
 
 @pytest.mark.parametrize(

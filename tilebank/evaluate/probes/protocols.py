@@ -29,6 +29,10 @@ class FoldScores:
     chosen: dict[str, float] = field(default_factory=dict)  # what the fit chose for itself
     classifier: Rows | None = None  # a linear one, as `classifiers.layer` gives it
 
+    def truth(self, experiment: ProbeExperiment, rows: Rows) -> Rows:
+        """Some samples' targets, as far as it scores them."""
+        return experiment.targets[rows] if self.columns is None else experiment.targets[np.ix_(rows, self.columns)]
+
 
 def _logistic(
     experiment: ProbeExperiment, options: ProbeOptions, model: str, folds: Sequence[FoldRows]

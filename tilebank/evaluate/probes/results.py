@@ -1,20 +1,23 @@
 """A probe's tables: scores by fold, their summary, predictions, and who was on which side."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import polars as pl
 
 from tilebank.errors import count
 from tilebank.evaluate import metrics
+from tilebank.evaluate.estimates import Estimate, headline, people_of_samples
 from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment, with_mean_token
 from tilebank.evaluate.experiment.samples import Samples
-from tilebank.evaluate.objectives import Classes, SeveralNumbers
+from tilebank.evaluate.objectives import SeveralNumbers
 from tilebank.evaluate.probes.protocols import FoldScores
 from tilebank.output.progress import log
+from tilebank.query.labels.catalog import PATIENT
+
+Figures = dict[tuple[str, int | None], Estimate]  # by model and shots
 
 
 def tables(experiment: ProbeExperiment, fitted: dict[str, list[FoldScores]], metric: str) -> dict[str, pl.DataFrame]:
@@ -28,12 +31,37 @@ def tables(experiment: ProbeExperiment, fitted: dict[str, list[FoldScores]], met
     if undefined := scores[metric].null_count():
         cause = "have no event to compare with" if "risk" in details else "all have the same label"
         log.warning(f"The means leave out {count(undefined, 'fold')} whose test samples {cause}.")
-    return {
+    figures = _estimates(experiment, fitted, metric)
+    for model in fitted:
+        log.info(headline(model, metric, figures[model, None]))
+    found = {
         "metrics": scores,
         "genes" if isinstance(experiment.objective, SeveralNumbers) else "predictions": events.as_numbers(details),
-        "summary": summarise(scores, metric),
+        "summary": summarise(scores, metric, figures),
         "folds": _sides(experiment.samples, experiment.folds),
     }
+    if isinstance(experiment.objective, SeveralNumbers):  # it keeps no predictions, which a report would compare
+        found["influence"] = pl.concat(_influences(experiment.samples, model, figures[model, None]) for model in fitted)
+    return found
+
+
+def _estimates(experiment: ProbeExperiment, fitted: dict[str, list[FoldScores]], metric: str) -> Figures:
+    people, folds = people_of_samples(experiment.samples), defaultdict(list)
+    for model, results in fitted.items():
+        for fold, result in zip(experiment.folds, results, strict=True):
+            score = experiment.objective.score(metric, result.truth(experiment, fold.test), result.scores)
+            folds[model, fold.shots].append((people[fold.test], score))
+    return {key: Estimate.of_folds(metric, scored) for key, scored in folds.items()}
+
+
+def _influences(samples: Samples, model: str, figure: Estimate) -> pl.DataFrame:
+    """Each scored patient's influence on a model's figure."""
+    ids = samples.ids.with_columns(person=people_of_samples(samples)).unique(
+        "person", keep="first", maintain_order=True
+    )
+    moved = pl.DataFrame({"person": figure.people, "influence": figure.influence})
+    keys = [*PATIENT, "patch"] if samples.anonymous.any() else PATIENT
+    return ids.join(moved, on="person", maintain_order="left").select(pl.lit(model).alias("model"), *keys, "influence")
 
 
 def _keys(fold: FoldRows, **first: str) -> pl.DataFrame:
@@ -45,38 +73,36 @@ def _score(
     experiment: ProbeExperiment, model: str, fold: FoldRows, result: FoldScores
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """One row of metrics, and its details: a row for each test sample, or for each gene."""
-    truth, objective = experiment.targets[fold.test], experiment.objective
-    values: dict[str, Any]
+    truth, objective = result.truth(experiment, fold.test), experiment.objective
     if not isinstance(objective, SeveralNumbers):
-        values = objective.metrics(truth, result.scores)
-        if isinstance(objective, Classes):
-            values["balanced_accuracy"] = metrics.balanced_accuracy(truth, result.scores.argmax(1))
         scores = pl.DataFrame(result.scores, objective.columns, orient="row")
         details = experiment.samples.table[fold.test].hstack(scores)
     else:
-        assert result.columns is not None
-        r = metrics.pearson(truth[:, result.columns], result.scores)
-        values = {"pearson": np.nan if np.isnan(r).all() else np.nanmean(r)}  # a constant gene has no r
-        details = pl.DataFrame({"gene": pl.Series(objective.names)[result.columns], "pearson": r})
+        r = metrics.correlations(truth, result.scores)
+        details = pl.DataFrame({"gene": pl.Series(objective.names).gather(result.columns), "pearson": r})  # type: ignore[arg-type]
+    values = objective.metrics(truth, result.scores)
     keys = _keys(fold, model=model)
     row = keys.with_columns(train=len(fold.train), test=len(fold.test), **values, **result.chosen)
     return row.fill_nan(None), keys.join(details, how="cross", maintain_order="right")
 
 
-def summarise(scores: pl.DataFrame, metric: str) -> pl.DataFrame:
-    """The mean over folds, then over seeds with its standard error. A model with both token rules gets `better` too."""
+def summarise(scores: pl.DataFrame, metric: str, figures: Figures) -> pl.DataFrame:
+    """The mean over folds and seeds, with its interval. A model with both token rules gets `better` too."""
     value = pl.col(metric)
     seeds = scores.group_by("model", "shots", "seed", maintain_order=True).agg(
         value.mean(), fold_sd=pl.when(value.count() > 1).then(value.std(ddof=0)), folds=value.count()
     )
     summary = seeds.group_by("model", "shots", maintain_order=True).agg(
         metric=pl.lit(metric),
-        mean=value.mean(),
         standard_error=(value.std() / value.count().sqrt()).round(12),
         fold_sd=pl.col("fold_sd").mean(),
         seeds=value.count(),
         folds=pl.col("folds").min(),
     )
+    own = [figures[key] for key in summary["model", "shots"].rows()]
+    summary = summary.insert_column(3, pl.Series("mean", [each.mean for each in own]))
+    summary = summary.hstack([pl.Series(end, [getattr(each, end) for each in own]) for end in ("low", "high")])
+    summary = summary.fill_nan(None)
     names = summary["model"].unique(maintain_order=True).to_list()
     pairs = {name: with_mean_token(name) for name in names if with_mean_token(name) in names}
     tokens = dict.fromkeys(pairs, "cls") | dict.fromkeys(pairs.values(), "cls+mean")

@@ -11,7 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 from scipy import stats
 
-from tilebank.evaluate import metrics, statistics
+from tilebank.evaluate import statistics
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.report.results import Predictions, paired
 
@@ -84,12 +84,8 @@ class Findings:
             """The mean score and the mean number of errors of a fold."""
             if name not in known:
                 folds, objective = everyone[name].by_fold(), everyone[name].objective
-                positive = objective.positive if isinstance(objective, Classes) else 0
                 errors = [(p.argmax(1) != y).sum() for y, p in folds] if isinstance(objective, Classes) else []
-                scores = [
-                    metrics.auroc(y, p, positive) if metric == "auroc" else objective.metrics(y, p)[metric]
-                    for y, p in folds
-                ]
+                scores = [objective.score(metric, y, p).value for y, p in folds]
                 known[name] = mean(scores), mean(errors)
             return known[name]
 
@@ -198,5 +194,5 @@ def _sites(predictions: Predictions, label: str, sites: pl.DataFrame) -> Iterato
         truth, scores = part["truth"].to_numpy(), predictions.mean[part["index"]]
         classes = ", ".join(f"{name}: {(truth == number).sum()}" for number, name in enumerate(objective.names))
         row = {"by": label, "site": site, "patients": len(part), "classes": classes}
-        row |= {"right": (scores.argmax(1) == truth).mean(), "auroc": metrics.auroc(truth, scores, objective.positive)}
+        row |= {"right": (scores.argmax(1) == truth).mean(), "auroc": objective.score("auroc", truth, scores).value}
         yield row | link

@@ -13,7 +13,7 @@ from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment
 from tilebank.evaluate.experiment.samples import Rows
 from tilebank.evaluate.objectives import Objective, Survival
-from tilebank.evaluate.options import ProbeOptions
+from tilebank.evaluate.options import CLASS_METRICS, ProbeOptions
 from tilebank.evaluate.runs import folders, local_paths, records
 from tilebank.evaluate.runs.folders import OccupiedError
 from tilebank.evaluate.runs.run_folder import RunFolder
@@ -47,7 +47,7 @@ class ProbeRun(RunFolder):
             settings["censored" if status.censored else "event"] = status.column
         record = records.heading(experiment.snapshot, cls.kind, folder) | records.describe(experiment, settings, method)
         record |= {"samples": len(samples.table), "patients": samples.ids.filter(~samples.anonymous).n_unique(PATIENT)}
-        record["metric"] = "balanced_accuracy" if experiment.classes else "c_index" if training.status else "pearson"
+        record["metric"] = options.metric or (CLASS_METRICS[0] if experiment.classes else experiment.objective.headline)
         if experiment.classes:
             counts = np.bincount(experiment.targets, minlength=len(experiment.classes)).tolist()
             record["classes"] = dict(zip(experiment.classes, counts, strict=True))

@@ -16,7 +16,7 @@ SHARED_OPTIONS = ("splits", "group", "test_where")
 STATUS_OPTIONS = ("event", "censored")
 # The options that a task, or the study, sets by keys of its own.
 OF_THE_TASK = {"cohort", "label", "where", "tiling", "folds", "seed", "test", "patients", "out", "device"}
-OF_THE_TASK |= {"model", "models", "aggregator", "protocol", "mean_token"}
+OF_THE_TASK |= {"model", "models", "aggregator", "protocol", "mean_token", "metric"}
 
 
 def is_file(value: object) -> TypeGuard[str]:

@@ -1,0 +1,208 @@
+"""A model's one figure, the mean of a metric over its folds, with an interval over patients, and tests between two.
+
+Each patient's influences on the folds' metrics are added up, whatever number of slides, tiles, folds and seeds they
+are in, and patients are taken as independent. docs/statistics.md has the method, and how often the intervals hold.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+from scipy import special
+
+from tilebank.evaluate.experiment import targets
+from tilebank.evaluate.experiment.samples import Samples
+from tilebank.evaluate.metrics import METRICS, Score
+from tilebank.evaluate.objectives import Objective
+from tilebank.evaluate.statistics import wilson
+from tilebank.query.labels.catalog import PATIENT
+
+# In cross-validation each patient also trains the models that score the others. That doubles the variance of a model
+# that has learned only noise, and adds little to one that lies many standard errors from chance.
+SHARING_AT_CHANCE, SHARING_FAR_FROM_CHANCE, FAR_FROM_CHANCE = 2.0, 1.2, 3.3
+UNBOUNDED = (-np.inf, np.inf)
+ALONE = "patient unknown"  # a column of a table of predictions, true for a patch that stands for itself
+
+People = NDArray[np.uint64]
+
+
+def people_of(samples: pl.DataFrame) -> People:
+    """A number for each row, equal for those of one person. It holds only within this process."""
+    person = pl.struct(PATIENT).hash()
+    if ALONE in samples:
+        person = pl.when(ALONE).then(pl.struct(*PATIENT, "patch").hash()).otherwise(person)
+    return samples.select(person).to_series().to_numpy()
+
+
+def people_of_samples(samples: Samples) -> People:
+    alone = [pl.Series(ALONE, samples.anonymous)] if samples.anonymous.any() else []
+    return people_of(samples.ids.hstack(alone))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A `mean`, and the `influence` of each of the sorted `people` on it. What the data cannot define is NaN."""
+
+    mean: float
+    people: People
+    influence: NDArray
+    chance: float = np.nan
+    limits: tuple[float, float] = UNBOUNDED
+    cross_validated: bool = False
+    informative: float = np.nan  # how many patients it rests on, where a common class counts for less
+
+    @classmethod
+    def of_folds(
+        cls, metric: str, folds: Sequence[tuple[People, Score]], weights: Sequence[float] | None = None
+    ) -> "Estimate":
+        """The mean of the folds that have a score. Each comes with the person of each of its samples."""
+        weight = np.ones(len(folds)) if weights is None else np.asarray(weights, float)
+        defined = np.isfinite([score.value for _, score in folds])
+        if not defined.any():
+            return cls(np.nan, np.zeros(0, np.uint64), np.zeros(0))
+        members, scores = zip(*(fold for fold, kept in zip(folds, defined, strict=True) if kept), strict=True)
+        weight = weight[defined] / weight[defined].sum()
+        mean, chance = weight @ [(score.value, score.chance) for score in scores]
+        people, person = np.unique(np.concatenate(members), return_inverse=True)
+        row_weights = np.repeat(weight, list(map(len, members)))
+        shares = np.concatenate([score.scarcity / score.scarcity.sum() for score in scores]) * row_weights
+        # A fold's distance from the mean is its patients' doing too. With one patient a fold, it is all there is.
+        apart = np.repeat([score.value - mean for score in scores], list(map(len, members))) * shares
+        influence = np.concatenate([score.influence for score in scores]) * row_weights + apart
+        return cls(
+            float(mean),
+            people,
+            np.bincount(person, influence),
+            float(chance),
+            METRICS[metric].limits,
+            cross_validated=any(not np.array_equal(folds[0][0], each) for each, _ in folds[1:]),
+            informative=1 / (np.bincount(person, shares) ** 2).sum(),
+        )
+
+    @classmethod
+    def average(cls, parts: Sequence["Estimate"]) -> "Estimate":
+        """The mean of several, such as a model's tasks. A patient who is in more than one counts once."""
+        lows, highs = zip(*(part.limits for part in parts), strict=True)
+        return replace(
+            _weighted_sum(parts, [1 / len(parts)] * len(parts)),
+            chance=float(np.mean([part.chance for part in parts])),
+            limits=(min(lows), max(highs)),
+            informative=min(part.informative for part in parts),
+        )
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        """The difference, paired on the patients whom both have."""
+        return replace(_weighted_sum([self, other], [1, -1]), chance=0)
+
+    @cached_property
+    def standard_error(self) -> float:
+        if (patients := len(self.people)) < 2:
+            return np.nan
+        variance = self.influence @ self.influence * patients / (patients - 1)
+        if variance < 1e-24:
+            return 0.0
+        if self.cross_validated:
+            nearness = np.nan_to_num(np.exp(-((self.mean - self.chance) ** 2) / variance / FAR_FROM_CHANCE**2))
+            variance *= SHARING_FAR_FROM_CHANCE + (SHARING_AT_CHANCE - SHARING_FAR_FROM_CHANCE) * nearness
+        return float(np.sqrt(variance))
+
+    @property
+    def _degrees_of_freedom(self) -> float:
+        """Satterthwaite's: few, where a few patients make most of the variance."""
+        squares, patients = self.influence**2, len(self.people)
+        unevenness = (squares**2).sum() / squares.sum() ** 2 - 1 / patients
+        return 2 / max(unevenness, 2 / (patients - 1))
+
+    @cached_property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval. It is even on the logit or log scale, so it keeps within the metric's limits."""
+        bottom, top = self.limits
+        above, below = self.mean - bottom, top - self.mean
+        if np.isnan(self.standard_error):
+            return np.nan, np.nan
+        if not self.standard_error or min(above, below) <= 0:  # a perfect score, for one, still proves only so much
+            share = wilson(above / (top - bottom) * self.informative, self.informative)
+            return _within(self.limits, *share) if np.isfinite(top - bottom) else (np.nan, np.nan)
+        half = special.stdtrit(self._degrees_of_freedom, 0.975) * self.standard_error * np.array([-1, 1])
+        if np.isfinite(top - bottom):
+            return _within(self.limits, *special.expit(np.log(above / below) + half * (1 / above + 1 / below)))
+        if np.isfinite(bottom):
+            low, high = bottom + above * np.exp(half / above)
+        else:
+            low, high = top - below * np.exp(-half / below) if np.isfinite(top) else self.mean + half
+        return float(low), float(high)
+
+    @property
+    def low(self) -> float:
+        return self.interval[0]
+
+    @property
+    def high(self) -> float:
+        return self.interval[1]
+
+    @property
+    def doubt(self) -> str | None:
+        """Why it shows no skill, if it does not."""
+        if self.high < self.chance:
+            return "is below chance"
+        return "cannot be told from chance" if self.low <= self.chance else None
+
+    def __str__(self) -> str:
+        return figure_text(self.mean, self.low, self.high)
+
+
+def _within(limits: tuple[float, float], low: float, high: float) -> tuple[float, float]:
+    bottom, top = limits
+    return float(bottom + (top - bottom) * low), float(bottom + (top - bottom) * high)
+
+
+def _weighted_sum(parts: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
+    pairs = list(zip(weights, parts, strict=True))
+    people, influences = parts[0].people, [weight * part.influence for weight, part in pairs]
+    if all(np.array_equal(people, part.people) for part in parts[1:]):
+        influence = np.sum(influences, axis=0)
+    else:
+        people, person = np.unique(np.concatenate([part.people for part in parts]), return_inverse=True)
+        influence = np.bincount(person, np.concatenate(influences))
+    mean = sum(weight * part.mean for weight, part in pairs)
+    return Estimate(mean, people, influence, cross_validated=any(part.cross_validated for part in parts))
+
+
+def p_value(a: Estimate, b: Estimate) -> float:
+    """The two-sided P of the difference between two figures."""
+    difference = a - b
+    if not difference.standard_error > 0:
+        return 1.0 if difference.standard_error == 0 and abs(difference.mean) < 1e-12 else np.nan
+    return float(2 * special.stdtr(difference._degrees_of_freedom, -abs(difference.mean) / difference.standard_error))
+
+
+def figure_text(mean: float | None, low: float | None, high: float | None) -> str:
+    """A figure with its interval, as far as they are defined: `0.944 (0.925 to 0.958)`."""
+    if mean is None or np.isnan(mean):
+        return "undefined"
+    return f"{mean:.3f}" if low is None or np.isnan(low) else f"{mean:.3f} ({low:.3f} to {high:.3f})"
+
+
+def rows_by_fold(predictions: pl.DataFrame) -> list[NDArray]:
+    """The row numbers of each seed and fold."""
+    keys = [pl.col(name) for name in ("seed", "fold") if name in predictions] or [pl.lit(0)]
+    rows = predictions.with_row_index("row").group_by(*keys, maintain_order=True).agg("row")["row"]
+    return [each.to_numpy() for each in rows]
+
+
+def estimate(predictions: pl.DataFrame, objective: Objective, metric: str) -> Estimate:
+    """One metric of a table of ids, labels and predictions, which has a row for each sample, `seed` and `fold`."""
+    truth, scores = targets.encode(predictions, objective), targets.predicted(predictions, objective)
+    people, folds = people_of(predictions), rows_by_fold(predictions)
+    return Estimate.of_folds(metric, [(people[at], objective.score(metric, truth[at], scores[at])) for at in folds])
+
+
+def headline(who: str, metric: str, figure: Estimate) -> str:
+    """The sentence that gives a result on the terminal."""
+    text = f"{who}: {METRICS[metric].label} {figure}"
+    if np.isfinite(figure.low):
+        text += f", with a 95% interval over {len(figure.people):,} patients"
+    return f"{text}. That {figure.doubt}." if figure.doubt else f"{text}."
