@@ -32,7 +32,7 @@ from tilebank.store.snapshot import Snapshot
 
 
 def with_features(run: Run, participants: Participants, model: Any = None, trust_model: bool = False) -> Participants:
-    """The participants who have the run's features. Another recipe or tiling is refused, and so is a flawed run."""
+    """The participants who have the run's features. Another recipe, tiling or tile condition is refused."""
     if run.flaw:
         column = run.settings["event"]
         raise InputError(
@@ -58,6 +58,7 @@ def with_features(run: Run, participants: Participants, model: Any = None, trust
                 "that one encoder made both. If it did, pass --trust-model."
             )
     per_slide = next(iter(run.cohorts.values()))["per"] == "slide"
+    participants = participants.pinned_to(run.tile_condition)
     participants = participants.with_models(models, tiling["name"], "slide" if per_slide else None)
     if changes := differences(tiling, held["tiling"]):
         raise QueryError(f"The run is pinned to another tiling ({listing(changes)}). Ingest the slides with its rule.")

@@ -18,8 +18,10 @@ from tilebank.query import normal_tissue, splits
 from tilebank.query.bags import pairing
 from tilebank.query.bags.bags import Bags
 from tilebank.query.bags.matrices import Matrix, TileMatrix, pool
+from tilebank.query.engine import conditions
 from tilebank.query.engine.sql_text import words
 from tilebank.query.labels.catalog import IDS, KEYS, PATIENT, SLIDE, Catalog
+from tilebank.query.labels.tile_filter import NO_TILE, TileFilter, tile_columns
 from tilebank.query.listed_ids import as_frame, key_columns
 from tilebank.query.normal_tissue import HOW_TO_ASK, REASON
 from tilebank.store.bank import Bank
@@ -53,6 +55,27 @@ def select(snapshot: Snapshot, cohort: "Cohorts | None" = None, where: str | Non
     return chosen.where(where) if where else chosen
 
 
+def meeting(cohort: "Cohort", condition: str, params: Any = None) -> "Cohort":
+    """`Cohort.where`, before any tile is tested: the slides that have no chosen tile are still in."""
+    from tilebank.query.sql.run import sql  # DataFusion is slow to import
+
+    if not isinstance(condition, str):
+        raise QueryError(f"A condition is SQL text, such as 'age > 60'. Got {type(condition).__name__}.")
+    of_slides, of_tiles = conditions.split(condition, tile_columns(cohort.catalog), params)
+    catalog, rows = cohort.catalog, cohort.ids
+    if of_slides is not None:
+        query = f"select cohort, slide_id from slides join patients using (cohort, patient_id) where (\n{of_slides}\n)"
+        rows = sql(cohort.snapshot, query, params, cohorts=catalog.cohorts)
+    kept = cohort._narrow(rows, SLIDE, f"where {condition}")
+    kept = replace(kept, selections=(*cohort.selections, normal_tissue.SelectionStep(kept.ids, condition, params)))
+    if "cohort" in words(of_slides or "") and len(kept.ids):  # the cohorts that are left decide the labels' types
+        kept = replace(kept, catalog=Catalog(cohort.snapshot, set(kept.ids["cohort"])))
+    if of_tiles is None:
+        return kept
+    both = cohort.tile_filter.condition.also(of_tiles) if cohort.tile_filter else of_tiles
+    return replace(kept, tile_filter=TileFilter(kept.catalog, both))
+
+
 def version_to_read(bank: Bank, cohort: "Cohorts | None") -> Snapshot:
     """The version that a `Cohort` is pinned to, less any patient erased since, or else the handle's own."""
     if not isinstance(cohort, Cohort):
@@ -80,6 +103,8 @@ class Cohort:
     steps: tuple[str, ...] = ()
     bank: Bank | None = None  # the handle that a user made it from, which tells of later erasures
     selections: tuple[normal_tissue.SelectionStep, ...] = ()
+    tile_filter: TileFilter | None = None  # chooses among the slides' tiles
+    emptied: tuple[pl.DataFrame, ...] = ()  # the ids of the slides that dropped out, as they had no chosen tile
 
     @property
     def snapshot(self) -> Snapshot:
@@ -116,24 +141,12 @@ class Cohort:
 
     @plain_errors
     def where(self, condition: str, params: Any = None) -> "Cohort":
-        """The slides that meet a SQL condition on `patients` and `slides`, and so the patients who have one."""
-        from tilebank.query.sql.run import sql  # DataFusion is slow to import
+        """The patients, slides and tiles that meet a SQL condition. A slide that is left with no tile drops out.
 
-        if not isinstance(condition, str):
-            raise QueryError(f"A condition is SQL text, such as 'age > 60'. Got {type(condition).__name__}.")
-        used = words(condition)
-        if "tiles" not in used and (per_tile := used & set(self.catalog.names("tile"))):
-            raise QueryError(
-                f"{per_tile.pop()} is a label of tiles. Give the condition to .bags() or .tiles() as where=."
-            )
-        query = f"select cohort, slide_id from slides join patients using (cohort, patient_id) where (\n{condition}\n)"
-        kept = self._narrow(
-            sql(self.snapshot, query, params, cohorts=self.catalog.cohorts), SLIDE, f"where {condition}"
-        )
-        kept = replace(kept, selections=(*self.selections, normal_tissue.SelectionStep(kept.ids, condition, params)))
-        if "cohort" in used and len(kept.ids):  # the cohorts that are left decide the labels' types
-            return replace(kept, catalog=Catalog(self.snapshot, set(kept.ids["cohort"])))
-        return kept
+        Bags, tile matrices and pooled vectors hold only the chosen tiles, as do the commands that are given it.
+        """
+        kept = meeting(self, condition, params)
+        return kept if kept.tile_filter is self.tile_filter else kept._with_tiles()
 
     def keep(self, rows: Any) -> "Cohort":
         """The patients or slides that a frame lists, such as a SQL result, or the patients in a list of ids."""
@@ -165,9 +178,10 @@ class Cohort:
 
     @plain_errors
     def having(self, models: Names, tiling: str | None = None) -> "Cohort":
-        """Only the slides that have all these models."""
+        """Only the slides that have all these models, and under a condition on tiles a chosen tile of theirs."""
         choice = pairing.choose(self.snapshot, self.ids, models, tiling)
-        return replace(self, ids=choice.complete, steps=(*self.steps, f"having {'+'.join(choice.models)}"))
+        kept = replace(self, ids=choice.complete, steps=(*self.steps, f"having {'+'.join(choice.models)}"))
+        return kept._with_tiles(choice)
 
     @plain_errors
     def subsample(self, n: int, stratify: Strata = None, seed: int = 0) -> "Cohort":
@@ -254,7 +268,7 @@ class Cohort:
         cohort = self.described_by([label] if label else [])
         values = cohort._per(per, [label] if label else [])
         choice = pairing.choose(self.snapshot, cohort.ids, models, tiling)
-        pieces, _ = pairing.pair(self.catalog, choice, per, where, shared_tiles)
+        pieces, _ = pairing.pair(self.catalog, choice, per, where, shared_tiles, tiles=self.tile_filter)
         labels = values[self.catalog.label(label)] if label else None
         if label and labels is not None and labels.dtype == pl.String and classes is None:
             classes = self._classes(labels.name)
@@ -277,7 +291,7 @@ class Cohort:
         names = list(dict.fromkeys(map(self.catalog.label, [labels] if isinstance(labels, str) else labels)))
         per_tile = [name for name in names if self.level(name) == "tile"]
         choice = pairing.choose(self.snapshot, self.described_by(names).ids, models, tiling)
-        pieces, read = pairing.pair(self.catalog, choice, None, where, shared_tiles)
+        pieces, read = pairing.pair(self.catalog, choice, None, where, shared_tiles, tiles=self.tile_filter)
         slides = self.labels(*(name for name in names if name not in per_tile))
         return TileMatrix(pieces, slides, read, per_tile, choice.models, choice.tiling)
 
@@ -306,7 +320,8 @@ class Cohort:
             return self
         whole = _whole(snapshot, snapshot.origins.keys() & self.catalog.cohorts)
         ids = whole.ids.join(self.ids, on=SLIDE, how="semi", maintain_order="left")
-        return replace(self, catalog=whole.catalog, ids=ids)
+        tiles = self.tile_filter and TileFilter(whole.catalog, self.tile_filter.condition)
+        return replace(self, catalog=whole.catalog, ids=ids, tile_filter=tiles, emptied=())._with_tiles()
 
     def require_of(self, snapshot: Snapshot) -> None:
         if snapshot.folder.root != self.snapshot.folder.root:
@@ -317,7 +332,7 @@ class Cohort:
 
     def whole_names(self) -> list[str]:
         """The names of its cohorts, for a command that acts on all of a cohort. A part of one is refused."""
-        if len(self.ids) < len(self.catalog.all_slides):
+        if self.tile_filter or len(self.ids) < len(self.catalog.all_slides):
             raise QueryError(
                 f"This acts on whole cohorts, and the Cohort is only a part of {'+'.join(self.catalog.cohorts)}. "
                 "Give the name, to act on all of it."
@@ -373,6 +388,18 @@ class Cohort:
                     f"forget has erased {count(erased, 'patient')} of this cohort since it was made. Select it again."
                 )
 
+    def _with_tiles(self, choice: pairing.ModelChoice | None = None) -> "Cohort":
+        """Without the slides that have no chosen tile, of any model or of these."""
+        if (tiles := self.tile_filter) is None:
+            return self
+        ids = pairing.slides_with_tiles(tiles, self.ids, choice) if choice else tiles.with_tiles(self.ids)
+        if (gone := self.ids.join(ids, on=SLIDE, how="anti")).is_empty():
+            return self
+        patients = len(self) - ids.n_unique(PATIENT)
+        others = f", and {count(patients, 'patient')} with no other" if patients else ""
+        log.info(f"Left out {count(len(gone), 'slide')} in which {NO_TILE}{others}.")
+        return replace(self, ids=ids, emptied=(*self.emptied, gone))
+
     def _narrow(self, rows: pl.DataFrame, key: list[str], step: str) -> "Cohort":
         ids = self.ids.join(rows.select(key).cast(pl.String), on=key, how="semi", maintain_order="left")
         return replace(self, ids=ids, steps=(*self.steps, step))
@@ -390,6 +417,7 @@ class Cohort:
                 *self.steps,
                 *(
                     f"{model} ({tiling}): {count(n, 'slide')}, {count(tiles, 'tile')}"
+                    + (" before the condition" if self.tile_filter else "")
                     for model, tiling, n, tiles in sizes
                 ),
                 f"labels: {listing((n for level in (*KEYS, 'tile') for n in self.catalog.names(level)), 20)}",

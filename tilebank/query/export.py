@@ -42,7 +42,9 @@ def export(bank: Bank, options: ExportOptions) -> pl.DataFrame:
         chosen = chosen.subsample(options.patients, options.stratify, options.seed)
     snapshot = chosen.snapshot
     choice = pairing.choose(snapshot, chosen.ids, options.model, options.tiling)
-    pieces, read_labels = pairing.pair(chosen.catalog, choice, None, None, options.shared_tiles, any_scale=True)
+    pieces, read_labels = pairing.pair(
+        chosen.catalog, choice, None, None, options.shared_tiles, any_scale=True, tiles=chosen.tile_filter
+    )
     slides = _with_names(
         pl.DataFrame([slide_tiles[:3] for slide_tiles in pieces], dict.fromkeys(IDS, str), orient="row")
         .join(choice.files.unique(SLIDE).select(*SLIDE, "layout", "tile_um"), on=SLIDE, maintain_order="left")

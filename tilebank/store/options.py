@@ -6,7 +6,7 @@ from typing import Annotated
 from tilebank.names import Names, Selected
 from tilebank.options import Flag, Number, Option, Options, Text, Texts
 
-WHERE = Text("Only the patients and slides that meet this condition.", "SQL")
+WHERE = Text("Only the patients, slides and tiles that meet this condition.", "SQL")
 TILING = Text("The tiling, if more than one fits.", "NAME")
 MODELS = Texts("A model, or a concatenation: conch+virchow2.", "M")
 SOME_COHORTS = Option("Only this cohort, or these: luad+lusc.", "NAME")

@@ -147,7 +147,8 @@ def _alone(snapshot: Snapshot, question: _Question, options: ProbeOptions, tests
     training = training.with_models(members, options.tiling, question.per, leave_out=False)
 
     where = options.test_where or options.where or None
-    external = [select(test, where, without_normal=training.keeps_normal_out).with_events() for test in tests]
+    external = [select(test, where, without_normal=training.keeps_normal_out, like=training) for test in tests]
+    external = [test.with_events() for test in external]
     external = [test.with_models(members, training.tiling, question.per, leave_out=False) for test in external]
     experiment = _with_objective(question, options, training, external)
     samples = experiment.samples

@@ -76,6 +76,7 @@ def _external(
         {"label": options.label},
         status=training.status,
         without_normal=training.keeps_normal_out,
+        like=training,
     )
     test = planning.without_copies(planning.of_known_classes(test, objective), training)
     per = "slide" if training.per == "slide" else options.per

@@ -13,8 +13,10 @@ from tilebank.names import Names, split_names
 from tilebank.output.progress import log
 from tilebank.query import normal_tissue
 from tilebank.query.bags import pairing
-from tilebank.query.cohort import Cohort, Cohorts, Strata, select
+from tilebank.query.cohort import Cohort, Cohorts, Strata, meeting, select
+from tilebank.query.engine.conditions import TileCondition
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
+from tilebank.query.labels.tile_filter import NO_TILE, TileFilter
 from tilebank.store.records import Outcome, Slide
 from tilebank.store.snapshot import Snapshot
 
@@ -50,7 +52,7 @@ class Participants:
     dropped: pl.DataFrame  # ids and a reason
     labels: Mapping[str, str] = field(default_factory=dict)  # the store's column for each role, such as `event`
     steps: tuple[str, ...] = ()  # by which a `Cohort` that was given had been selected
-    tile_condition: str | None = None
+    tile_filter: TileFilter | None = None
     models: tuple[str, ...] = ()
     tiling: str | None = None
     per: str = "patient"
@@ -81,17 +83,43 @@ class Participants:
             without_normal = normal_tissue.describes_tumor(everyone.catalog, found.labels.values())
         selected = everyone if isinstance(cohort, str) else select(snapshot, cohort)
         found = replace(found, dropped=found._without_slides(), steps=selected.steps, without_normal=without_normal)
+        for emptied in selected.emptied:
+            found = found.keep(found.slides.join(emptied, on=SLIDE, how="anti"), NO_TILE)
         if len(selected.ids) < len(everyone.ids):
             found = found.keep(selected.ids, "not selected")
         if where is not None:
             if among is None:
-                selected = selected.where(where)
+                selected = meeting(selected, where)
             else:
-                selected = replace(replace(selected, catalog=among.catalog).where(where), catalog=among.catalog)
+                selected = replace(meeting(replace(selected, catalog=among.catalog), where), catalog=among.catalog)
             found = found.keep(selected.ids, "not selected by the condition")
         if without_normal and len(gone := normal_tissue.unasked(selected.catalog, selected.ids, selected.selections)):
             found = found.keep(found.slides.join(gone, on=SLIDE, how="anti"), normal_tissue.REASON)
-        return found
+        return replace(found, tile_filter=selected.tile_filter)
+
+    @property
+    def tile_condition(self) -> TileCondition | None:
+        return self.tile_filter.condition if self.tile_filter else None
+
+    def pinned_to(self, condition: TileCondition | None) -> Self:
+        """The same slides under the tile condition that a model learns with, or learned with. Any other is refused."""
+        own = self.tile_condition
+        if own and own.key != (condition and condition.key):
+            pinned = f"the tiles where {condition.text}" if condition else "all tiles"
+            raise QueryError(
+                f"The model is pinned to {pinned}, so it cannot score {self.name} on those where {own.text}. "
+                "Leave that out of the condition, or train with it."
+            )
+        if condition is None:
+            return self
+        tiles = self.tile_filter or TileFilter(self.everyone.catalog, condition)
+        for cohort in self.slides["cohort"].unique().sort():
+            tiles.require_columns([cohort])
+        return replace(self, tile_filter=tiles)
+
+    def with_tiles(self) -> Self:
+        """Leave out the slides that have no chosen tile of any model, so that every model gets the same folds."""
+        return self.keep(self.tile_filter.with_tiles(self.slides), NO_TILE) if self.tile_filter else self
 
     def with_labels(self, labels: Mapping[str, str]) -> Self:
         """The same slides with these labels of patients or slides, by role."""
@@ -114,7 +142,7 @@ class Participants:
     @cached_property
     def cohort(self) -> Cohort:
         """Those who are still in."""
-        return replace(self.everyone, ids=self.slides.select(IDS))
+        return replace(self.everyone, ids=self.slides.select(IDS), tile_filter=self.tile_filter)
 
     @cached_property
     def patients(self) -> pl.DataFrame:
@@ -174,6 +202,8 @@ class Participants:
             if len(choice.lacking) and len(choice.complete):
                 log.warning(f"{pairing.describe_lacking(choice.lacking)}. These are left out.")
             rest = self.keep(choice.complete, f"no {'+'.join(choice.models)} vectors")
+        if self.tile_filter and (leave_out or choice.lacking.is_empty()):
+            rest = rest.keep(pairing.slides_with_tiles(self.tile_filter, rest.slides, choice), NO_TILE)
         return replace(rest, models=choice.models, tiling=choice.tiling or None).sampled_per(
             per or self._natural_unit()
         )

@@ -1,7 +1,7 @@
 """The steps by which `train` and `probe` both get from their options to an experiment."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
@@ -16,7 +16,6 @@ from tilebank.evaluate.options import ExperimentOptions
 from tilebank.names import split_names
 from tilebank.query import splits
 from tilebank.query.cohort import Cohort, Cohorts, select
-from tilebank.query.engine.sql_text import words
 from tilebank.query.labels.catalog import PATIENT, SLIDE
 from tilebank.store.snapshot import Snapshot
 
@@ -52,17 +51,17 @@ def selected(
     without_normal: bool | None = None,
     of_tiles: bool = False,
     among: Cohort | None = None,
+    like: Participants | None = None,
 ) -> Participants:
-    """The labelled slides of a selection. Where samples are tiles, the condition may be on those.
+    """The labelled slides of a selection. A test cohort chooses its tiles `like` the training cohort.
 
     A condition that several cohorts share is read `among` them all, so it may name a label that only one of them has.
     """
-    on_tiles = False
-    if where and of_tiles:
-        catalog = (select(snapshot, cohort) if among is None else among).catalog
-        on_tiles = bool(words(where) & {*catalog.names("tile"), "x", "y"})
-    participants = Participants.of(snapshot, cohort, None if on_tiles else where, labels, status, without_normal, among)
-    return replace(participants, tile_condition=where if on_tiles else None).labelled()
+    participants = Participants.of(snapshot, cohort, where, labels, status, without_normal, among).labelled()
+    # A sample that is a tile does not change with the others that are chosen, so its test may choose otherwise.
+    if like and not (of_tiles and participants.tile_filter):
+        participants = participants.pinned_to(like.tile_condition)
+    return participants.with_tiles()
 
 
 @dataclass(frozen=True)

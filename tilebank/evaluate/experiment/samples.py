@@ -18,6 +18,7 @@ from tilebank.query.bags.bags import Bags
 from tilebank.query.bags.matrices import TileMatrix
 from tilebank.query.cohort import Cohort, select
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
+from tilebank.query.labels.tile_filter import NO_TILE, TileFilter
 from tilebank.store import tilings
 from tilebank.store.records import Slide, Vectors
 
@@ -96,7 +97,9 @@ class Samples:
         if not others:
             return first.cohort
         pooled = select(first.everyone.snapshot, [each.name for each in self.participants])
-        return replace(pooled, ids=pl.concat(each.slides.select(IDS) for each in self.participants).sort(IDS))
+        ids = pl.concat(each.slides.select(IDS) for each in self.participants).sort(IDS)
+        tiles = TileFilter(pooled.catalog, first.tile_condition) if first.tile_condition else None
+        return replace(pooled, ids=ids, tile_filter=tiles)
 
     def rows_of(self, participants: Participants) -> Rows:
         """The row numbers of one of the cohorts."""
@@ -150,11 +153,13 @@ class Samples:
     @cached_property
     def files(self) -> pl.DataFrame:
         """A row per slide and model, with hashes of the slide's file and of its vectors."""
-        snapshot = self.cohort.snapshot
-        files = snapshot.table(Vectors).filter(pl.col("model").is_in(self.participants[0].models))
-        files = files.filter(pl.col("tiling").is_in(tilings.names_in(self.tiling)))
-        files = files.join(self.cohort.ids, on=SLIDE).select(*IDS, "model", "content")
-        return files.join(snapshot.table(Slide).select(*SLIDE, "fingerprint"), on=SLIDE).sort(*IDS, "model")
+        files = self._vectors_of(self.cohort.ids).select(*IDS, "model", "content")
+        slides = self.cohort.snapshot.table(Slide).select(*SLIDE, "fingerprint")
+        return files.join(slides, on=SLIDE).sort(*IDS, "model")
+
+    def _vectors_of(self, slides: pl.DataFrame) -> pl.DataFrame:
+        files = self.cohort.snapshot.table(Vectors).filter(pl.col("model").is_in(self.participants[0].models))
+        return files.filter(pl.col("tiling").is_in(tilings.names_in(self.tiling))).join(slides, on=SLIDE)
 
     @cached_property
     def labelled_hash(self) -> str:
@@ -163,7 +168,14 @@ class Samples:
 
     def digest(self, *frames: pl.DataFrame) -> str:
         """A hash of which samples these are, of their vectors, and of these frames. Run folders record it."""
-        parts = self.files.drop("fingerprint"), self.ids, *frames
+        slides, tiles = self.cohort.ids, self.cohort.tile_filter
+        if self.per == "tile":  # the ids say which are chosen. Finished runs also hashed the slides that have none.
+            emptied = (each.dropped.filter(reason=NO_TILE).select(IDS) for each in self.participants)
+            slides = pl.concat([slides, *emptied])
+        files = self._vectors_of(slides)
+        parts = [files.select(*IDS, "model", "content").sort(*IDS, "model"), self.ids, *frames]
+        if tiles and self.per != "tile":
+            parts += [pl.DataFrame({"condition": [tiles.condition.key]}), tiles.hashes(files)]
         return xxhash.xxh3_64_hexdigest("\n".join(part.write_csv() for part in parts).encode())
 
 
@@ -175,9 +187,8 @@ def patient_groups(cohort: Cohort, rows: pl.DataFrame, label: str | None = None)
 def _tiles_of(cohort: Cohort, participants: Sequence[Participants], labels: list[str]) -> TileMatrix:
     """The tiles of all the participants, each under their own condition."""
     first = participants[0]
-    if len(conditions := {each.tile_condition for each in participants}) == 1:
-        return cohort.tiles(first.models, labels, where=conditions.pop(), tiling=first.tiling)
-    everything, kept = cohort.tiles(first.models, labels, tiling=first.tiling), []
-    for each in participants:
-        kept += each.cohort.tiles(first.models, where=each.tile_condition, tiling=first.tiling).pieces
+    if len({each.tile_condition for each in participants}) == 1:
+        return cohort.tiles(first.models, labels, tiling=first.tiling)
+    everything = replace(cohort, tile_filter=None).tiles(first.models, labels, tiling=first.tiling)
+    kept = [piece for each in participants for piece in each.cohort.tiles(first.models, tiling=first.tiling).pieces]
     return replace(everything, pieces=sorted(kept, key=lambda piece: (piece.cohort, piece.patient_id, piece.slide_id)))

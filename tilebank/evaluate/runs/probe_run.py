@@ -121,4 +121,6 @@ class ProbeRun(RunFolder):
         training = {name: value for name, value in self.training.items() if name != "strengths"}
         recipes = {name: model | {"origin": None} for name, model in self.models.items()}
         settings = local_paths.shortened(self.settings)
+        if self.tile_condition and settings["per"] != "tile":  # a Cohort's is not among the settings
+            settings["tile condition"] = self.tile_condition.key
         return {"settings": settings, "training": training, "models": recipes, "tiling": self.tiling}

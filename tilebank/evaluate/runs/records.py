@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,8 @@ def describe(experiment: Experiment, settings: Mapping[str, Any], method: dict[s
         "normal_tissue": LEFT_OUT if training.keeps_normal_out else "kept",
         "cohorts": cohorts,
     }
+    if training.tile_condition:
+        record["tile_condition"] = asdict(training.tile_condition)
     return json.loads(json.dumps(record))  # as it will be read back
 
 

@@ -14,6 +14,7 @@ from tilebank.evaluate.runs import folders, unhashed
 from tilebank.evaluate.runs.folders import RECORD, DamagedRunError, RunRecord
 from tilebank.evaluate.runs.tables import csv_bytes, read_csv
 from tilebank.output.progress import log
+from tilebank.query.engine.conditions import TileCondition
 from tilebank.query.labels.catalog import IDS
 
 
@@ -43,6 +44,12 @@ class RunFolder(ABC):
     def tiling(self) -> dict[str, Any]:
         """The tiling's `name` and `rule`."""
         return self.record["tiling"]
+
+    @property
+    def tile_condition(self) -> TileCondition | None:
+        """The condition that chose the tiles which it learned from."""
+        kept = self.record.get("tile_condition")
+        return TileCondition(kept["text"], tuple(kept["columns"])) if kept else None
 
     @property
     def training(self) -> dict[str, Any]:

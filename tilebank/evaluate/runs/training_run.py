@@ -104,7 +104,8 @@ class Run(RunFolder):
         changes = records.differences(earlier._terms, self._terms)
         if not changes and earlier.record["data"] != self.record["data"]:
             version = earlier.record["store"]["version"]
-            changes = [f"its patients, labels, vectors or splits differ; it read version {version}"]
+            tiles = "chosen tiles, " if self.tile_condition else ""
+            changes = [f"its patients, labels, {tiles}vectors or splits differ; it read version {version}"]
             if earlier.status and earlier.status.is_contradicted:
                 changes = [f"it took {earlier.status.column} for the event"]
         if changes:
@@ -116,6 +117,7 @@ class Run(RunFolder):
     def _terms(self) -> dict[str, Any]:
         """The parts of its fingerprint that a message can show."""
         chosen = {"seed": self.settings["seed"], "label": self.label, "model": "+".join(self.models)}
+        chosen["tile condition"] = self.tile_condition and self.tile_condition.key
         return chosen | {
             name: self.record[name] for name in ("task", "classes", "folds", "models", "tiling", "training")
         }

@@ -8,7 +8,7 @@ from pathlib import Path
 from tilebank.errors import InputError, QueryError, TilebankError, count
 from tilebank.evaluate.experiment import events, planning, targets
 from tilebank.evaluate.experiment.for_probing import with_mean_token
-from tilebank.evaluate.experiment.participants import describe
+from tilebank.evaluate.experiment.participants import Participants, describe
 from tilebank.evaluate.objectives import Objective, Survival
 from tilebank.evaluate.study.cells import Cell, warnings_kept, with_rules
 from tilebank.evaluate.study.designs import Designer
@@ -135,7 +135,7 @@ class _CaseCounter:
 
     task: Task
     objective: Objective | None = None
-    without_normal: bool | None = None
+    training: Participants | None = None
 
     def count(self, snapshot: Snapshot, cohort: str) -> dict[str, int]:
         """Count one cohort, unless the label is of tiles. A patient whose slides differ counts in each class."""
@@ -149,14 +149,15 @@ class _CaseCounter:
             where,
             {"label": task.label},
             status=events.EventColumn.of(options),
-            without_normal=self.without_normal,
+            without_normal=self.training.keeps_normal_out if self.training else None,
             of_tiles=task.probe.get("per") == "tile",
+            like=self.training,
         )
         if self.objective is None:
             kind = options.get("task", "classification" if task.probes else None)
             kind = Survival.task if "cox" in task.probes else kind
             self.objective = targets.choose_objective(labelled, kind, options.get("positive"))
-            self.without_normal = labelled.keeps_normal_out
+            self.training = labelled
         once = targets.respelled(labelled, self.objective).slides.unique([*PATIENT, "label"])
         counts = targets.class_counts(once, self.objective)
         return {name: number for name, number in counts.items() if name in getattr(self.objective, "names", ())}

@@ -13,8 +13,9 @@ from tilebank.errors import QueryError, count, listing
 from tilebank.names import split_names
 from tilebank.output.progress import log
 from tilebank.query.bags.gather import ArrayRows, SlideTiles
-from tilebank.query.engine.sql_text import words
+from tilebank.query.engine.conditions import TileCondition
 from tilebank.query.labels.catalog import IDS, KEYS, PATIENT, SLIDE, Catalog
+from tilebank.query.labels.tile_filter import OF_TILES, TileFilter, tile_columns
 from tilebank.query.labels.tile_labels import TileLabels
 from tilebank.store import tilings
 from tilebank.store.io.flat_arrays import LOCATION
@@ -23,7 +24,6 @@ from tilebank.store.scales import require_one_scale
 from tilebank.store.snapshot import Snapshot
 
 TOLERANCE = 0.01  # of a tile's edge
-CONDITION_ROWS = 1 << 18  # tiles tested at a time
 
 LabelReader = Callable[[SlideTiles, list[str]], pl.DataFrame]
 
@@ -142,8 +142,12 @@ def pair(
     where: str | None,
     shared_tiles: bool,
     any_scale: bool = False,
+    tiles: TileFilter | None = None,
 ) -> tuple[list[SlideTiles], LabelReader]:
-    """Each slide's tiles, and a function that reads their labels. No patient or slide, as `per` says, may be empty."""
+    """Each slide's tiles, and a function that reads their labels. No patient or slide, as `per` says, may be empty.
+
+    The tiles meet both `where` and `tiles`, which is a cohort's own condition.
+    """
     snapshot = catalog.snapshot
     if len(choice.lacking):
         held = "slide_id in (select slide_id from features where model = '{}')"
@@ -158,10 +162,8 @@ def pair(
     labels = TileLabels(catalog)
     pieces = []
     dropped = 0
-    ancestors = tilings.ancestors(snapshot)
-    # Twins share their tile labels, and chosen tiles have their parent's too.
-    tiling = max(tilings.names_in(choice.tiling), key=lambda name: len(ancestors.get(name, ())))
-    parents = ancestors.get(tiling, [])
+    tiling = _narrowest(snapshot, choice)
+    parents = tilings.ancestors(snapshot).get(tiling, [])
     twins = tilings.first_twins(snapshot)
     wider = {name for name in twins if twins[name] in {twins[parent] for parent in parents}}
     rows = choice.files.sort(*IDS, "model").iter_rows(named=True)
@@ -191,8 +193,13 @@ def pair(
         frame = labels.read((slide.cohort, slide.slide_id, tiling, slide.grid), slide.xy.ref, ["x", "y", *names])
         return frame if slide.xy.rows is None else frame[slide.xy.rows]
 
+    if tiles:
+        _require_choosable(tiles, choice)
+        pieces = list(_filter_tiles(tiles, pieces, tiling))
     if where is not None:
-        pieces = list(_filter_tiles(where, pieces, read, sorted(words(where) & set(catalog.names("tile")))))
+        pieces = list(
+            _filter_tiles(TileFilter(catalog, TileCondition.of(where, tile_columns(catalog))), pieces, tiling)
+        )
     pieces = [slide for slide in pieces if slide.tiles]
     if per is not None:
         key = KEYS[per]
@@ -200,8 +207,7 @@ def pair(
         if len(empty := choice.complete.select(key).unique().join(filled, on=key, how="anti").sort(key)):
             raise QueryError(
                 f"No tile is left for {count(len(empty), per)} ({listing(empty[key[1]], 10)}). "
-                "Loosen the condition on tiles, or leave them out: "
-                '.keep(store.sql("select distinct cohort, slide_id from tiles where ...")).'
+                "Loosen the condition on tiles, or leave them out with .where(condition).having(models)."
             )
     return pieces, read
 
@@ -248,22 +254,32 @@ def _shared_rows(
     return {grid["grid"]: ArrayRows.compact(own, len(xy)) for grid, own, xy in zip(grids, rows, places, strict=True)}
 
 
-def _filter_tiles(
-    condition: str, pieces: list[SlideTiles], read: LabelReader, names: list[str]
-) -> Iterable[SlideTiles]:
-    """Each slide's tiles that meet a SQL condition."""
-    from tilebank.query.engine.session import SqlEngine  # DataFusion is slow to import
+def _narrowest(snapshot: Snapshot, choice: ModelChoice) -> str:
+    """The tiling that gives the tiles and their labels. Twins share those, and chosen tiles have their parent's too."""
+    ancestors = tilings.ancestors(snapshot)
+    return max(tilings.names_in(choice.tiling), key=lambda name: len(ancestors.get(name, ())))
 
-    if "over" in words(condition) or "select" in words(condition):
-        raise QueryError("A condition on tiles sees one tile at a time. Leave out the window or subquery.")
-    ends = np.cumsum([slide.tiles for slide in pieces]) // CONDITION_ROWS
-    for _, group in groupby(zip(ends, pieces, strict=True), lambda item: item[0]):
-        chunk = [slide for _, slide in group]
-        sizes = [slide.tiles for slide in chunk]
-        ids = pl.DataFrame([slide[:3] for slide in chunk], IDS, orient="row")[np.repeat(np.arange(len(chunk)), sizes)]
-        tiles = pl.concat([read(slide, names) for slide in chunk]).hstack(ids).with_row_index("#")
-        passed = np.zeros(len(tiles), bool)
-        found = SqlEngine({"tiles": tiles}).frame(f'select "#" from tiles where (\n{condition}\n)')
-        passed[found["#"].to_numpy()] = True
-        for slide, mask in zip(chunk, np.split(passed, np.cumsum(sizes)[:-1]), strict=True):
-            yield slide.only(np.flatnonzero(mask))
+
+def slides_with_tiles(tiles: TileFilter, slides: pl.DataFrame, choice: ModelChoice) -> pl.DataFrame:
+    """The slides in which a condition chooses a tile of these models."""
+    _require_choosable(tiles, choice)
+    return tiles.with_tiles(slides, choice.files.filter(tiling=_narrowest(tiles.catalog.snapshot, choice)))
+
+
+def _filter_tiles(tiles: TileFilter, pieces: list[SlideTiles], tiling: str) -> Iterable[SlideTiles]:
+    """Each slide's tiles that meet a condition."""
+    keys = [(slide.cohort, slide.slide_id, tiling, slide.grid) for slide in pieces]
+    masks = tiles.masks({key: slide.xy.ref for key, slide in zip(keys, pieces, strict=True)})
+    for key, slide in zip(keys, pieces, strict=True):
+        yield slide.only(np.flatnonzero(masks[key] if slide.xy.rows is None else masks[key][slide.xy.rows]))
+
+
+def _require_choosable(tiles: TileFilter, choice: ModelChoice) -> None:
+    """Refuse models among whose vectors a condition cannot choose, as it would take all or none."""
+    if len(whole := choice.files.filter(~OF_TILES)):
+        raise QueryError(
+            f"{whole['model'][0]} has a vector for each {whole['layout'][0]}, so the condition {tiles.condition.text} "
+            "cannot choose among its tiles. Use a model of tiles."
+        )
+    if len(choice.files):
+        tiles.require_columns(tiles.catalog.cohorts, _narrowest(tiles.catalog.snapshot, choice))

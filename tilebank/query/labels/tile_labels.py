@@ -1,7 +1,7 @@
 """A grid's positions and tile labels, typed as SQL shows them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -71,6 +71,12 @@ class TileLabels:
 
     def has(self, grid: GridKey) -> bool:
         return grid in self._records
+
+    def names_under(self, cohorts: Collection[str], tiling: str) -> set[str]:
+        """The tile labels that some grid of these cohorts has under a tiling."""
+        lineage = {tiling, *self._ancestors.get(tiling, ())}
+        own = (records for key, records in self._records.items() if key[0] in cohorts and key[2] in lineage)
+        return {name for records in own for record in records for name in record.columns}
 
     def arrays(self, grid: GridKey, xy: ArrayRef, names: Sequence[str]) -> dict[str, pa.Array]:
         """Some of `x`, `y` and the tile labels. One that the grid lacks is null."""
