@@ -1,5 +1,6 @@
 """HTML pages, from the package's templates. Every value is escaped, and a page loads nothing from outside."""
 
+import hashlib
 from base64 import b64encode
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from tilebank.output.files import write_file
+from tilebank.output.spreadsheets import FORMULA
 
 
 def data_url(content: bytes, media_type: str) -> str:
@@ -23,4 +25,8 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    script = Path(__file__).with_name("page.js").read_text("utf-8")
+    # The page lets the browser run this script, by its hash, and no other.
+    values |= {"script": script, "script_hash": b64encode(hashlib.sha256(script.encode()).digest()).decode()}
+    values["formula"] = FORMULA
     write_file(path, environment.get_template(template).render(values).encode())

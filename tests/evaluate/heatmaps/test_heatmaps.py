@@ -17,7 +17,8 @@ from tests.ingest.slides import glass
 from tilebank.demo.synthetic import write_slide
 from tilebank.errors import InputError, QueryError, SlideError
 from tilebank.evaluate.heatmaps import heatmap
-from tilebank.evaluate.heatmaps.drawing import RASTER_PX, Panel, raster
+from tilebank.evaluate.heatmaps.drawing import Panel, raster
+from tilebank.evaluate.heatmaps.ground import Ground
 from tilebank.evaluate.heatmaps.heatmap import find_slide, frame_without_file
 from tilebank.evaluate.heatmaps.saliency import explain
 from tilebank.models.aggregators import Aggregator
@@ -37,7 +38,8 @@ def on_spot(xy, tile_um):
 
 @pytest.fixture(scope="module")
 def scan(tmp_path_factory):
-    image = np.full((HEIGHT, WIDTH, 3), (225, 170, 205), np.uint8)
+    image = np.full((HEIGHT, WIDTH, 3), (165, 110, 175), np.uint8)
+    image[:, np.arange(WIDTH) % 64 < 32] = 200, 140, 190
     x, y = (SPOT / MPP).astype(int)
     image[y - 30 : y + 30, x - 30 : x + 30] = 0, 160, 0
     path = tmp_path_factory.mktemp("scan") / "scan.tif"
@@ -75,10 +77,13 @@ def test_the_hot_area_and_top_tiles_cover_a_planted_spot(store, scan, tmp_path, 
 
     slide = heatmap.find_slide(store.bank.snapshot, "s1", None)
     with heatmap.reopened(store.bank.snapshot, slide, scan) as reader:
-        positive = heatmap.sheet(slide, heatmap.slide_maps(store.bank.snapshot, run, slide), reader, top=1)
-    picture, pixel = raster(positive.panels[0], positive.box), WIDTH * MPP / RASTER_PX
+        positive = heatmap.sheet(
+            store.bank.snapshot, slide, heatmap.slide_maps(store.bank.snapshot, run, slide), reader, top=1
+        )
+    box = positive.ground.box
+    picture, pixel = raster(positive.panels[0], positive.ground), (box[2] - box[0]) / positive.ground.size[0]
     rows, columns = np.nonzero(picture > np.nanmax(picture) / 6)
-    edges = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]) * pixel
+    edges = np.array([columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]) * pixel + box[:2] * 2
     assert (edges[:2] < SPOT).all() and (edges[2:] > SPOT).all()
     # Of overlapping tiles, those that matter less may fall below the threshold.
     np.testing.assert_allclose(edges, [*xy[hot].min(0), *xy[hot].max(0) + tile_um], atol=pixel + tile_um - step)
@@ -89,7 +94,9 @@ def test_the_hot_area_and_top_tiles_cover_a_planted_spot(store, scan, tmp_path, 
 def test_a_negative_slide_is_not_stretched_to_look_positive(study):
     snapshot, run = study[0].bank.snapshot, study[1]("long", epochs=24)
     slides = (heatmap.find_slide(snapshot, name, None) for name in ("a-000", "a-001"))
-    positive, negative = (list(heatmap.slide_maps(snapshot, run, slide)[0].panels()) for slide in slides)
+    positive, negative = (
+        heatmap.sheet(snapshot, slide, heatmap.slide_maps(snapshot, run, slide)).panels for slide in slides
+    )
     assert positive[0].values.max() > 0.9 and negative[0].values.max() < 0.2 and negative[0].values.min() < -0.5
     assert "spot is yes" in negative[0].scale.meaning and "not what it found" in negative[1].scale.meaning
 
@@ -111,7 +118,8 @@ def test_evidence_is_the_papers_gradient_map():
 
 def test_overlapping_tiles_are_averaged():
     panel = Panel("", np.array([[0.0, 0], [100, 0]]), 200, np.array([1.0, 0]), None)
-    np.testing.assert_array_equal(raster(panel, (0, 0, 400, 200))[0, 150::300], [1, 0.5, 0, np.nan])
+    ground = Ground((0, 0, 400, 200), Image.new("RGB", (1200, 600)), "")
+    np.testing.assert_array_equal(raster(panel, ground)[0, 150::300], [1, 0.5, 0, np.nan])
 
 
 def test_several_runs_are_mapped_without_the_slide_by_folds_that_never_saw_it(study, cli, tmp_path):

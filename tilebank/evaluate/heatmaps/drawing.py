@@ -1,56 +1,52 @@
-"""Drawing tile maps beside their slide. Positions are in µm from the slide's top-left corner."""
+"""Drawing a value of each tile over the slide's tissue. Positions are in µm from the slide's top-left corner.
 
-import math
+For any tile column: `draw(Sheet(title, Ground.of(snapshot, slide, reader, xy, um), [Panel.of(name, xy, um, values)]))`.
+"""
+
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Self
 
+import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.colors import Colormap, LinearSegmentedColormap, LogNorm, Normalize
-from matplotlib.figure import Figure, SubFigure
-from mpl_toolkits.axes_grid1.anchored_artists import AnchoredSizeBar
 from numpy.typing import NDArray
+from PIL import Image, ImageDraw, ImageFont
 
-# The middle is grey, so that tissue without evidence differs from glass.
-EVIDENCE = LinearSegmentedColormap.from_list("evidence", ["#08306b", "#4292c6", "#e6e6e6", "#ef6548", "#7f0000"])
-RASTER_PX = 1200
-PANEL_INCHES = 4.2
+from tilebank.evaluate.heatmaps.ground import PANEL_PX, Ground
+from tilebank.evaluate.heatmaps.scales import Categories, Numbers, Scale, scale_for
+from tilebank.output.pictures import scale_bar
+
+TEXT_PX = 32  # which is 11 px when a panel is shown 310 px wide
+LINE_PX = 42
+GAP_PX = 32
 COLUMNS = 4
-
-
-@dataclass(frozen=True)
-class ColourScale:
-    """A map's colours and legend. They are fixed, so that a colour means the same on every slide."""
-
-    colours: Colormap | str
-    norm: Normalize
-    ticks: dict[float, str]
-    meaning: str
-
-
-def evidence_scale(against: str, towards: str, meaning: str) -> ColourScale:
-    """The scale from blue at -1 to red at +1, with a name for each end."""
-    return ColourScale(EVIDENCE, Normalize(-1, 1), {-1: f"-1\n{against}", 0: "0\nnone", 1: f"+1\n{towards}"}, meaning)
-
-
-ATTENTION = ColourScale(
-    "viridis",
-    LogNorm(0.1, 100),
-    {0.1: "≤0.1×", 1: "1×", 10: "10×", 100: "≥100×"},
-    "Attention, in multiples of an even share: where the model looked, not what it found",
-)
+TILES_ACROSS = 3  # the tile images under one panel
+INK = "#1b1b1f"
+VEIL = 0.72  # how much of a tile's colour lies over the tissue
+SHADING = 0.55  # how much the darkest tissue darkens that colour
 
 
 @dataclass(frozen=True)
 class Panel:
-    """One map: a value for each tile, whose top-left corner is its row of `xy`."""
+    """One map: a value for each tile, whose top-left corner is its row of `xy`. A tile with NaN stays uncoloured.
+
+    The tiles of the rows `marked` are numbered from 1.
+    """
 
     title: str
     xy: NDArray
     tile_um: float
     values: NDArray
-    scale: ColourScale
+    scale: Scale
+    marked: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, name: str, xy: NDArray, tile_um: float, values: Sequence[object] | NDArray) -> Self:
+        """The map of a tile column of numbers, texts or booleans. None and NaN are missing."""
+        return cls(name, xy, tile_um, *scale_for(values, name))
 
 
 @dataclass(frozen=True)
@@ -63,91 +59,165 @@ class Strip:
 
 @dataclass(frozen=True)
 class Sheet:
-    """The whole picture of one slide.
-
-    `box` is the (left, top, right, bottom) that every panel shows, and that the thumbnail covers.
-    """
+    """The whole picture of one slide."""
 
     title: str
-    box: Sequence[float]
-    thumbnail: NDArray | None
+    ground: Ground
     panels: list[Panel]
-    strips: list[Strip]
+    strips: list[Strip] = field(default_factory=list)
 
 
-def raster(panel: Panel, box: Sequence[float]) -> NDArray:
-    """The mean value of the tiles over each pixel of the box, and NaN where there is none."""
-    origin, size = np.array(box[:2]), np.subtract(box[2:], box[:2])
-    shape = np.ceil(size / size.max() * RASTER_PX).astype(int)
-    start = np.rint((panel.xy - origin) / size * shape).astype(int)
-    end = np.maximum(np.rint((panel.xy + panel.tile_um - origin) / size * shape).astype(int), start + 1)
-    sums, counts = np.zeros((2, shape[1], shape[0]))
-    for (left, top), (right, bottom), value in zip(start.clip(0), end.clip(0), panel.values, strict=True):
-        sums[top:bottom, left:right] += value
-        counts[top:bottom, left:right] += 1
+def raster(panel: Panel, ground: Ground) -> NDArray:
+    """The value over each pixel, or NaN. Where tiles overlap, it is their mean, or the last one's category."""
+    sums, counts = np.zeros((2, *ground.size[::-1]), np.float32)
+    known = ~np.isnan(panel.values)
+    mixes = not isinstance(panel.scale, Categories)
+    squares = ground.squares(panel.xy[known], panel.tile_um).tolist()
+    for (left, top, right, bottom), value in zip(squares, panel.values[known].tolist(), strict=True):
+        at = slice(top, bottom), slice(left, right)
+        sums[at] = sums[at] * mixes + value
+        counts[at] = counts[at] * mixes + 1
     return sums / np.where(counts, counts, np.nan)
 
 
-def plain(text: str, width: int = 58) -> str:
-    """Wrap a text, and escape its dollar signs so that matplotlib does not read it as mathematics."""
-    return "\n".join(textwrap.fill(line, width) for line in text.split("\n")).replace("$", r"\$")
+def overlay(panel: Panel, ground: Ground) -> Image.Image:
+    """The tiles' colours over the tissue. That is in grey, since its own pink would pass for red."""
+    values = raster(panel, ground)
+    covered = ~np.isnan(values)
+    pixels = np.array(ground.picture.convert("L").convert("RGB"))
+    tissue = pixels[covered].astype(np.float32)
+    colours = panel.scale.rgb(values[covered]) * (1 - SHADING + SHADING * tissue / 255)
+    pixels[covered] = VEIL * colours + (1 - VEIL) * tissue
+    picture = Image.fromarray(pixels)
+    pen = ImageDraw.Draw(picture)
+    squares = ground.squares(panel.xy[list(panel.marked)], panel.tile_um).tolist()
+    for number, (left, top, right, bottom) in reversed(list(enumerate(squares, 1))):
+        pen.rectangle((left - 1, top - 1, right, bottom), outline=INK, width=2)
+        # A small tile's number stands above it, so as not to hide its colour.
+        y = (top + bottom) / 2 if bottom - top > TEXT_PX or top < TEXT_PX else top - TEXT_PX / 2 - 4
+        pen.text(((left + right) / 2, y), str(number), INK, _font(), "mm", stroke_width=3, stroke_fill="white")
+    return picture
 
 
-def label_axes(axes: Axes, title: str, width_um: float) -> None:
-    """Give a picture of the slide its title and scale bar, in place of ticks."""
-    power = 10 ** math.floor(math.log10(width_um / 4))
-    length = max(step * power for step in (1, 2, 5) if step * power <= width_um / 4)
-    name = f"{length / 1000:g} mm" if length >= 1000 else f"{length:g} µm"
-    bar = AnchoredSizeBar(axes.transData, length, name, "lower left", size_vertical=width_um / 200, sep=3, pad=0.3)
-    bar.patch.set(alpha=0.7, linewidth=0)
-    axes.add_artist(bar)
-    axes.set(xticks=[], yticks=[], anchor="N")
-    axes.set_title(plain(title), fontsize=9)
+def draw_slide(ground: Ground) -> Image.Image:
+    """The tissue in its own colours, with a scale bar."""
+    return _framed(ground.picture, ground)
 
 
-def draw_maps(figure: SubFigure, sheet: Sheet, rows: int, columns: int) -> None:
-    """Draw the slide and its panels in a grid."""
-    left, top, right, bottom = sheet.box
-    extent = left, right, bottom, top
-    first, *others = figure.subplots(rows, columns, squeeze=False).flat
-    if sheet.thumbnail is None:
-        tissue = ~np.isnan(raster(sheet.panels[0], sheet.box))
-        first.imshow(tissue, extent=extent, cmap="Greys", vmin=0, vmax=3)
-    else:
-        first.imshow(sheet.thumbnail, extent=extent)
-    label_axes(first, "Slide" if sheet.thumbnail is not None else "Tiles (the slide file is not at hand)", right - left)
-    for axes, panel in zip(others, sheet.panels, strict=False):
-        scale = panel.scale
-        values = raster(panel, sheet.box)
-        values = values.clip(min(scale.ticks), max(scale.ticks))
-        image = axes.imshow(values, extent=extent, cmap=scale.colours, norm=scale.norm, interpolation="nearest")
-        label_axes(axes, panel.title, right - left)
-        legend = figure.colorbar(image, cax=axes.inset_axes((0.12, -0.09, 0.76, 0.045)), orientation="horizontal")
-        legend.set_ticks(list(scale.ticks), labels=[plain(text, 16) for text in scale.ticks.values()], fontsize=8)
-        legend.set_label(plain(scale.meaning), fontsize=8)
-    for axes in others[len(sheet.panels) :]:
-        axes.remove()
+def draw_map(panel: Panel, ground: Ground) -> Image.Image:
+    """A panel's map, with a scale bar and a legend."""
+    legend = _swatches(panel.scale) if isinstance(panel.scale, Categories) else _colour_bar(panel.scale)
+    return _stacked([_framed(overlay(panel, ground), ground), legend], 16)
 
 
-def draw(sheet: Sheet) -> Figure:
-    """Draw the sheet's maps, and its strips of tiles under them."""
-    left, top, right, bottom = sheet.box
-    rows = math.ceil((len(sheet.panels) + 1) / COLUMNS)
-    columns = math.ceil((len(sheet.panels) + 1) / rows)
-    width = PANEL_INCHES * columns
-    most = max((len(strip.tiles) for strip in sheet.strips), default=0)
-    panel_height = PANEL_INCHES * min(max((bottom - top) / (right - left), 0.3), 1.4) + 1.6
-    heights = [rows * panel_height] + [width / max(most, 6) + 0.6] * len(sheet.strips)
-    figure = Figure((width, sum(heights) + 0.3), dpi=150, layout="constrained")
-    figure.suptitle(plain(sheet.title, 45 * columns), fontsize=11)
-    maps, *parts = figure.subfigures(len(heights), squeeze=False, height_ratios=heights).flat
-    draw_maps(maps, sheet, rows, columns)
-    for part, strip in zip(parts, sheet.strips, strict=True):
-        part.suptitle(plain(strip.title, 55 * columns), fontsize=9)
-        slots = part.subplots(1, max(most, 6))
-        for axes in slots:
-            axes.set_axis_off()
-        for axes, (image, caption) in zip(slots, strip.tiles, strict=False):
-            axes.imshow(image)
-            axes.set_title(caption, fontsize=7, pad=2)
-    return figure
+def draw(sheet: Sheet, maps: Sequence[Image.Image] = ()) -> Image.Image:
+    """Draw the slide and its maps side by side, above the strips of tiles. `maps` spares drawing the panels again."""
+    ground = sheet.ground
+    maps = maps or [draw_map(panel, ground) for panel in sheet.panels]
+    cards = [
+        (panel.title, [picture, _text(panel.scale.meaning)]) for panel, picture in zip(sheet.panels, maps, strict=True)
+    ]
+    if ground.shows_tissue:
+        cards.insert(0, (ground.title, [draw_slide(ground)]))
+    rows = -(-len(cards) // COLUMNS)
+    columns = -(-len(cards) // rows)
+    width = columns * (PANEL_PX + GAP_PX) - GAP_PX
+    parts = [_text(sheet.title if ground.shows_tissue else f"{sheet.title}\n{ground.title}", width)]
+    for first in range(0, len(cards), columns):
+        row = cards[first : first + columns]
+        parts.append(
+            _stacked([_beside([_text(title) for title, _ in row]), _beside([_stacked(own) for _, own in row])])
+        )
+    edge, across = (PANEL_PX + GAP_PX) // TILES_ACROSS - GAP_PX, TILES_ACROSS * columns
+    for strip in sheet.strips:
+        tiles = [
+            _stacked([Image.fromarray(tile).resize((edge, edge)), _text(text, edge)]) for tile, text in strip.tiles
+        ]
+        lines = [_beside(tiles[first : first + across]) for first in range(0, len(tiles), across)]
+        parts.append(_stacked([_text(strip.title, width), *lines]))
+    return _stacked(parts, GAP_PX, margin=GAP_PX)
+
+
+def _framed(picture: Image.Image, ground: Ground) -> Image.Image:
+    """A picture of the ground with a thin frame, and a scale bar under it."""
+    framed = Image.new("RGB", (PANEL_PX, picture.height + LINE_PX + 4), "white")
+    framed.paste(picture)
+    pen = ImageDraw.Draw(framed)
+    pen.rectangle((0, 0, picture.width - 1, picture.height - 1), outline="#c8c8cf", width=2)
+    share, name = scale_bar(ground.box[2] - ground.box[0])
+    end, middle = round(share * picture.width), picture.height + LINE_PX // 2 + 4
+    pen.rectangle((0, middle - 4, end - 1, middle + 3), INK)
+    pen.text((end + 14, middle), name, INK, _font(), "lm")
+    return framed
+
+
+def _colour_bar(scale: Numbers) -> Image.Image:
+    """The legend of numbers. The first and last ticks are its ends."""
+    bar = _as_shown(scale.rgb(scale.norm.inverse(np.linspace(0, 1, PANEL_PX))))
+    width = PANEL_PX // 2 - GAP_PX * 2
+    texts = [_wrapped(text, width) for text in scale.ticks.values()]
+    legend = Image.new("RGB", (PANEL_PX, 36 + LINE_PX * max(map(len, texts))), "white")
+    legend.paste(Image.fromarray(np.tile(bar, (26, 1, 1))))
+    pen = ImageDraw.Draw(legend)
+    for value, lines in zip(scale.ticks, texts, strict=True):
+        x = round(float(scale.norm(value)) * (PANEL_PX - 1))
+        pen.line((x, 26, x, 34), INK, 2)
+        for number, line in enumerate(lines):
+            pen.text((x, 36 + number * LINE_PX), line, INK, _font(), {0: "la", PANEL_PX - 1: "ra"}.get(x, "ma"))
+    return legend
+
+
+def _swatches(scale: Categories) -> Image.Image:
+    """The legend of categories."""
+    entries = []
+    for name, colour in zip(scale.names, _as_shown(scale.rgb(np.arange(len(scale.names)))), strict=True):
+        swatch = Image.new("RGB", (TEXT_PX, TEXT_PX), tuple(colour))
+        entries.append(_beside([_stacked([swatch], margin=2), _text(name, PANEL_PX // 2 - 3 * GAP_PX)], 12))
+    return _stacked([_beside(entries[first : first + 2]) for first in range(0, len(entries), 2)] or [_text("")], 4)
+
+
+def _as_shown(colours: NDArray) -> NDArray:
+    """Colours as they look over pale tissue."""
+    return (VEIL * colours * (1 - 0.1 * SHADING) + (1 - VEIL) * 230).astype(np.uint8)
+
+
+@cache
+def _font() -> ImageFont.FreeTypeFont:
+    """Matplotlib's font. Pillow's own lacks µ and accents."""
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), TEXT_PX)
+
+
+def _wrapped(text: str, width: int) -> list[str]:
+    """The lines of a text, none wider than `width` pixels."""
+    lines = []
+    for paragraph in text.splitlines():
+        for letters in range(2 * width // TEXT_PX, 0, -1):
+            wrapped = textwrap.wrap(paragraph, letters)
+            if all(_font().getlength(line) <= width for line in wrapped):
+                break
+        lines += wrapped
+    return lines
+
+
+def _text(text: str, width: int = PANEL_PX) -> Image.Image:
+    lines = _wrapped(text, width)
+    picture = Image.new("RGB", (width, LINE_PX * len(lines)), "white")
+    for number, line in enumerate(lines):
+        ImageDraw.Draw(picture).text((0, number * LINE_PX), line, INK, _font())
+    return picture
+
+
+def _stacked(parts: Sequence[Image.Image], gap: int = 8, margin: int = 0) -> Image.Image:
+    tops = np.cumsum([margin] + [part.height + gap for part in parts]).tolist()
+    whole = Image.new("RGB", (max(part.width for part in parts) + 2 * margin, tops[-1] - gap + margin), "white")
+    for part, top in zip(parts, tops, strict=False):
+        whole.paste(part, (margin, top))
+    return whole
+
+
+def _beside(parts: Sequence[Image.Image], gap: int = GAP_PX) -> Image.Image:
+    lefts = np.cumsum([0] + [part.width + gap for part in parts]).tolist()
+    whole = Image.new("RGB", (lefts[-1] - gap, max(part.height for part in parts)), "white")
+    for part, left in zip(parts, lefts, strict=False):
+        whole.paste(part, (left, 0))
+    return whole

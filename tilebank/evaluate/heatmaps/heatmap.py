@@ -3,8 +3,7 @@
 import io
 import json
 import os
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,11 @@ from tilebank.errors import InputError, QueryError, UsageError, count, listing
 from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.samples import Samples
 from tilebank.evaluate.feed import pick_device
-from tilebank.evaluate.heatmaps.drawing import ATTENTION, EVIDENCE, Panel, Sheet, Strip, draw, evidence_scale
+from tilebank.evaluate.heatmaps.drawing import Panel, Sheet, Strip, draw
+from tilebank.evaluate.heatmaps.ground import Ground
 from tilebank.evaluate.heatmaps.saliency import Saliency, average, explain
+from tilebank.evaluate.heatmaps.scales import ATTENTION, EVIDENCE, evidence_scale
+from tilebank.evaluate.heatmaps.top_tiles import top_tiles
 from tilebank.evaluate.options import AnyRun, HeatmapOptions
 from tilebank.evaluate.predict import trained_on, with_features
 from tilebank.evaluate.runs.tables import write_csv
@@ -34,9 +36,6 @@ from tilebank.store import tilings
 from tilebank.store.bank import Bank
 from tilebank.store.records import Grid, Outcome, Slide
 from tilebank.store.snapshot import Snapshot
-
-TILE_PX = 448
-THUMBNAIL_PX = 1200
 
 
 @dataclass(frozen=True)
@@ -69,35 +68,47 @@ class SlideMap:
             columns["attention"] = self.saliency.attention[:, 0]
         return pl.DataFrame(columns)
 
-    def panels(self) -> Iterator[Panel]:
-        """The maps of evidence, and that of attention if the network has any."""
-        names, label = self.subjects, self.run.label
-        source = ": ".join(dict.fromkeys([self.name, "+".join(self.run.models)]))
-        title = f"{source}, fold {listing(self.folds, 10)}"
-        for column in self.shown:
-            name, value = names[column], self.saliency.bag[column]
-            if len(names) > 1:
-                against = names[1 - column] if len(names) == 2 else "another class"
-                scale = evidence_scale(against, name, f"Evidence that {label} is {name}; not a probability")
-                result = f"Probability that {label} is {name}, from this slide: {value:.2f}"
-            else:
-                subject = label if name == "prediction" else name
-                scale = evidence_scale("lower", "higher", f"Evidence for a higher {subject}")
-                result = f"Predicted {subject} from this slide: {value:.4g}"
-            yield Panel(f"{title}\n{result}", self.xy, self.tile_um, self.saliency.evidence[:, column], scale)
-        if self.saliency.attention is not None:
-            yield Panel(f"{title}\nAttention", self.xy, self.tile_um, self.saliency.attention[:, 0], ATTENTION)
+    @property
+    def source(self) -> str:
+        """The run, its model and the folds, in words."""
+        return ": ".join(dict.fromkeys([self.name, "+".join(self.run.models)])) + f", fold {listing(self.folds, 10)}"
 
-    def strips(self, reader: Any, top: int) -> Iterator[Strip]:
-        """For each class, the images of the `top` tiles that score highest alone."""
-        for column in sorted(range(len(self.subjects)), key=lambda column: column not in self.shown):
-            scores = self.saliency.alone[:, column]
-            tiles = []
-            for row in np.argsort(-scores, kind="stable")[:top]:
-                x, y = self.xy[row]
-                tiles.append((reader.tile(x, y, self.tile_um, TILE_PX), f"{scores[row]:.2f}\n{x:.0f}, {y:.0f}"))
-            what = f"probability of {self.subjects[column]}" if len(self.subjects) > 1 else self.subjects[column]
-            yield Strip(f"{self.name}: {self.tile_um:g} µm tiles with the highest {what} alone (x, y in µm)", tiles)
+    def evidence(self, column: int) -> Panel:
+        """The map of the evidence for one of the `subjects`."""
+        names, label = self.subjects, self.run.label
+        name, value = names[column], self.saliency.bag[column]
+        if len(names) > 1:
+            against = names[1 - column] if len(names) == 2 else "another class"
+            scale = evidence_scale(against, name, f"Evidence that {label} is {name}; not a probability")
+            result = f"Probability of {name} from this slide alone: {value:.2f}"
+        else:
+            subject = label if name == "prediction" else name
+            scale = evidence_scale("lower", "higher", f"Evidence for a higher {subject}")
+            result = f"Predicted {subject} from this slide alone: {value:.4g}"
+        return Panel(f"{self.source}\n{result}", self.xy, self.tile_um, self.saliency.evidence[:, column], scale)
+
+    def attention(self) -> list[Panel]:
+        """The map of attention, if the network has any."""
+        if self.saliency.attention is None:
+            return []
+        return [Panel(f"{self.source}\nAttention", self.xy, self.tile_um, self.saliency.attention[:, 0], ATTENTION)]
+
+    def with_top_tiles(self, column: int, reader: Any, top: int) -> tuple[Panel, list[Strip]]:
+        """The map of `evidence` with its `top` reddest tiles numbered, and their images if there is a reader."""
+        panel = self.evidence(column)
+        if not (reader and top):
+            return panel, []
+        found = top_tiles(reader, self.xy, self.tile_um, panel.values, top)
+        subject = self.subjects[column]
+        if len(self.subjects) == 1:
+            subject = f"a higher {self.run.label if subject == 'prediction' else subject}"
+        title = f"{self.name}: no tile of tissue speaks for {subject}."
+        if found.rows:
+            title = f"{self.name}: the tiles with the most evidence for {subject}, each {self.tile_um:g} µm wide."
+        if found.glass:
+            title += f" Passed over: {count(found.glass, 'tile')} with little but glass."
+        captions = [f"{number}: {panel.values[row]:+.2f}" for number, row in enumerate(found.rows, 1)]
+        return replace(panel, marked=found.rows), [Strip(title, list(zip(found.images, captions, strict=True)))]
 
     def geojson(self, frame: QuPathFrame) -> bytes:
         """Tiles as QuPath reads them, with every value as a measurement."""
@@ -164,16 +175,28 @@ def slide_maps(
     return [map_slide(snapshot, r, n, slide, device, **features) for n, r in zip(names, unique.values(), strict=True)]
 
 
-def sheet(slide: Slide, maps: list[SlideMap], reader: Any = None, top: int = 8) -> Sheet:
-    """Put a slide's maps together for `drawing.draw`. `reader` comes from `reopened`."""
+def sheet_title(slide: Slide) -> str:
+    """What stands above a slide's maps."""
     title = f"Slide {slide.slide_id}, patient {slide.patient_id} ({slide.cohort})\n"
-    title += "Drawn by folds that never trained on this patient. For research only."
-    panels = [panel for each in maps for panel in each.panels()]
-    if reader is None:
-        corners = np.concatenate([each.xy + shift for each in maps for shift in (-each.tile_um, 2 * each.tile_um)])
-        return Sheet(title, (*corners.min(0), *corners.max(0)), None, panels, [])
-    strips = [strip for each in maps for strip in each.strips(reader, top)] if top else []
-    return Sheet(title, (0, 0, *reader.size_um), reader.thumbnail(THUMBNAIL_PX), panels, strips)
+    return title + "Drawn by folds that never trained on this patient. For research only."
+
+
+def sheet(snapshot: Snapshot, slide: Slide, maps: list[SlideMap], reader: Any = None, top: int = 8) -> Sheet:
+    """Put a slide's maps together for `drawing.draw`. `reader` comes from `reopened`."""
+    panels, strips = [], []
+    for each in maps:
+        for column in sorted(range(len(each.subjects)), key=lambda column: column not in each.shown):
+            panel, tiles = each.with_top_tiles(column, reader, top)
+            panels += [panel] * (column in each.shown)
+            strips += tiles
+        panels += each.attention()
+    return Sheet(sheet_title(slide), ground_of(snapshot, slide, maps, reader), panels, strips)
+
+
+def ground_of(snapshot: Snapshot, slide: Slide, maps: list[SlideMap], reader: Any) -> Ground:
+    """The part of the slide that holds the tiles of all these maps."""
+    xy = np.concatenate([each.xy for each in maps])
+    return Ground.of(snapshot, slide, reader, xy, max(each.tile_um for each in maps))
 
 
 def frame_without_file(slide: Slide) -> QuPathFrame:
@@ -210,12 +233,10 @@ def heatmap(bank: Bank, options: HeatmapOptions) -> pl.DataFrame:
         maps = slide_maps(
             snapshot, options.run, record, options.device, model=options.model, trust_model=options.trust_model
         )
-        figure = draw(sheet(record, maps, reader, options.top))
+        figure = draw(sheet(snapshot, record, maps, reader, options.top))
         frame = QuPathFrame.of(reader) if reader else frame_without_file(record)
     picture = io.BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        figure.savefig(picture, format="png")
+    figure.save(picture, "png", compress_level=2)
     path = folder / f"{file_name(stem, set())}.png"
     write_file(path, picture.getvalue())
     files: list[tuple[str | None, str | None, str]] = [(None, None, str(path))]

@@ -175,8 +175,7 @@ def _cases(models: dict[str, Predictions]) -> dict[str, list[Row]]:
     picks = {"most agreed" if len(models) > 1 else "most confident": (of_truth.min(0) + interesting).argmax()}
     if len(models) > 1:
         picks["most disputed"] = of_truth.std(0).argmax()
-    if errors:
-        picks["worst error"] = errors[0]
+    picks |= zip(("worst error", "second worst error", "third worst error"), errors, strict=False)
     return {"errors": list(map(row, errors)), "cases": [{"case": why} | row(int(at)) for why, at in picks.items()]}
 
 

@@ -1,87 +1,172 @@
-"""The section of heatmaps."""
+"""The section of heatmaps: every slide of the patients whom the models got most right and most wrong."""
 
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from tilebank.errors import TilebankError, count
+import polars as pl
+
+from tilebank.errors import InputError, TilebankError, count, listing
 from tilebank.evaluate.report.findings import Findings
 from tilebank.evaluate.report.overview import Overview
+from tilebank.evaluate.report.page import Page
 from tilebank.evaluate.runs import local_paths
 from tilebank.evaluate.runs.folders import DamagedRunError
 from tilebank.evaluate.runs.training_run import Run
 from tilebank.names import identifier
 from tilebank.query.labels.catalog import PATIENT
-from tilebank.store.records import Slide
+from tilebank.store.records import Grid, Slide
 from tilebank.store.snapshot import Snapshot
 
-MAX_MAPS = 3
+if TYPE_CHECKING:
+    from tilebank.evaluate.heatmaps.heatmap import SlideMap
+
+MAX_MODELS = 3
+TOP_TILES = 6
+HOW_TO_READ = (
+    "Each map shows the evidence for the class that was called: red tiles speak for it, and blue tiles against it. "
+    "Colours compare the tiles of one slide, and are not probabilities. No map comes from a network that learned from "
+    "that patient. Attention shows where a model looked, not what it found. Look for ink, folded tissue and blur."
+)
 
 
 def heatmaps(overview: Overview, findings: Findings, snapshot: Snapshot | None) -> None:
     """Add the heatmaps of the tasks that ask for them, or else of the one that went best."""
-    page, results, main = overview.page, overview.results, overview.main
-    best_first = main.sort("score", descending=True, nulls_last=True, maintain_order=True)["task"]
-    trained = [task for task in dict.fromkeys(best_first) if results.tasks[task]["method"][0] == "train"]
+    page, results = overview.page, overview.results
+    best_first = overview.main.sort("score", descending=True, nulls_last=True, maintain_order=True)
+    trained = [task for task in dict.fromkeys(best_first["task"]) if results.tasks[task]["method"][0] == "train"]
     possible = [task for task in trained if len(findings.table("cases", task))]
     if not possible:
         return
     page.heading("Heatmaps")
     if not snapshot:
-        page.text("These need the store, which was not at hand. Make the report again with --store.")
-        return
-    page.text(
-        "Red tiles speak for the class, and blue against it. No map comes from a network that learned from that "
-        "patient. Look for ink, folded tissue and blur."
-    )
+        return page.text("These need the store, which was not at hand. Make the report again with --store.")
+    if not snapshot.table(Grid)["layout"].eq("tiles").any():
+        return page.text("There are none, since the store's vectors have no positions on their slides.")
+    page.text(HOW_TO_READ)
     for task in [task for task in possible if results.tasks[task]["heatmaps"]] or possible[:1]:
-        opened = {
-            model: results.run(cell)
-            for model, cell in main.filter(task=task)
-            .sort("score", descending=True, nulls_last=True, maintain_order=True)["model", "cell"]
-            .rows()
-        }
+        opened = {model: results.run(cell) for model, cell in best_first.filter(task=task)["model", "cell"].rows()}
         runs = {model: run for model, run in opened.items() if isinstance(run, Run)}
-        cases = findings.table("cases", task).unique(PATIENT, keep="first", maintain_order=True)
-        for case in cases.to_dicts():
-            title = f"{task}, {case['case']}: patient {case['patient_id']} is {case['label']}."
+        cases = findings.table("cases", task)
+        for case in cases.unique(
+            [*PATIENT, *{"slide_id"} & {*cases.columns}], keep="first", maintain_order=True
+        ).to_dicts():
+            name = f"heatmap-{overview.slug(task)}-{identifier(case['case'])}"
+            _Case(page, snapshot, runs, case, name).add()
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One row of the table of cases. `runs` has the best model first, and `name` starts the names of its files."""
+
+    page: Page
+    snapshot: Snapshot
+    runs: dict[str, Run]
+    row: dict[str, Any]
+    name: str
+
+    def add(self) -> None:
+        """Add the case's score and its slides. The slide that speaks most for the call comes first."""
+        page, row = self.page, self.row
+        # `forget --runs` finds a patient by these words.
+        page.subheading(f"{row['task']}, {row['case']}: patient {row['patient_id']} is {row['label']}.")
+        mapped, unmapped = [], []
+        for slide in self._slides():
             try:
-                figure = _heatmap(snapshot, runs, case)
+                mapped.append((slide, self._maps(slide)))
             except DamagedRunError:
                 raise
             except TilebankError as error:
-                cause = str(error)
-                for run in runs.values():  # its path may be a relative one that passes through a home directory
-                    cause = cause.replace(f"of {run.path} ", "of the run ")
-                page.text(f"{title} There is no map: {local_paths.shortened(cause)}")
-                continue
-            title += f" {case['models wrong']} of {count(len(runs), 'model')} called it wrong."
-            page.figure(figure, title, f"heatmap-{overview.slug(task)}-{identifier(case['case'])}", "jpeg")
+                unmapped.append(f"Slide {slide.slide_id} has no map. {self._without_paths(str(error))}")
+        mapped.sort(key=lambda each: -each[1][0].saliency.bag[each[1][0].subjects.index(row["called"])])
+        verdict = self._verdict([each.name for _, maps in mapped for each in maps] or list(self.runs)[:1])
+        page.text(verdict, "verdict")
+        for number, (slide, maps) in enumerate(mapped, 1):
+            place = f" ({number} of {len(mapped)})" if len(mapped) > 1 else ""
+            page.subheading(f"Slide {slide.slide_id}{place}", 4)
+            self._draw(slide, maps, verdict, self.name if number == 1 else f"{self.name}-{number}")
+        for text in unmapped if mapped or unmapped else ["The store no longer holds their slides."]:
+            page.text(text, "note")
+
+    def _own(self, table: pl.DataFrame) -> pl.DataFrame:
+        """A table's rows of this patient, or of this slide where each slide has its own label."""
+        return table.filter(**{key: self.row[key] for key in (*PATIENT, "slide_id") if key in self.row})
+
+    def _slides(self) -> list[Slide]:
+        ids = self._own(self.snapshot.table(Slide))["slide_id"].to_list()
+        return sorted(self.snapshot.find(Slide, cohort=self.row["cohort"], slide_id=ids), key=lambda s: s.slide_id)
+
+    def _verdict(self, models: list[str]) -> str:
+        """What was called, and with which probability by each of these models."""
+        row, called = self.row, self.row["called"]
+        scores = [
+            f"{self._own(self.runs[model].predictions())[f'p_{called}'].mean():.2f} by {model}"  # type: ignore[str-bytes-safe]
+            for model in dict.fromkeys(models)
+        ]
+        whose = "slide's" if "slide_id" in row else "patient's"
+        text = f"Called {called}, {'rightly' if called == row['label'] else 'wrongly'}. "
+        text += f"The {whose} probability of {called} is {listing(scores)}."
+        if len(self.runs) > 1:
+            text += f" {row['models wrong']} of {count(len(self.runs), 'model')} called it wrong."
+        return text
+
+    def _maps(self, slide: Slide) -> list["SlideMap"]:
+        """A slide as the best models see it. It is an error if none does."""
+        from tilebank.evaluate.heatmaps.heatmap import map_slide
+
+        maps: list[SlideMap] = []
+        causes = []
+        for model, run in self.runs.items():
+            if len(maps) == MAX_MODELS:
+                break
+            try:
+                _require_used(run, slide)
+                maps.append(map_slide(self.snapshot, run, model, slide, None))
+            except DamagedRunError:
+                raise
+            except TilebankError as error:  # PRISM's latents, for one, have no positions
+                causes.append(error)
+        if not maps:
+            raise causes[0]
+        return maps
+
+    def _without_paths(self, cause: str) -> str:
+        for run in self.runs.values():  # its path may be a relative one that passes through a home directory
+            cause = cause.replace(f"of {run.path} ", "of the run ")
+        return local_paths.shortened(cause)
+
+    def _draw(self, slide: Slide, maps: list["SlideMap"], verdict: str, name: str) -> None:
+        """Add a slide's pictures, and keep them as one file, laid out as `heatmap` does."""
+        from tilebank.evaluate.heatmaps import drawing, heatmap
+
+        page, (best, *others) = self.page, maps
+        called = best.subjects.index(self.row["called"])
+        with heatmap.reopened(self.snapshot, slide) as reader:
+            ground = heatmap.ground_of(self.snapshot, slide, maps, reader)
+            first, strips = best.with_top_tiles(called, reader, TOP_TILES)
+        # Side by side, the models' evidence is enough.
+        panels = [
+            first,
+            *([each.evidence(each.subjects.index(self.row["called"])) for each in others] or best.attention()),
+        ]
+        pictures = [drawing.draw_map(panel, ground) for panel in panels]
+        sheet = drawing.Sheet(f"{heatmap.sheet_title(slide)}\n{verdict}", ground, panels, strips)
+        page.keep_picture(name, drawing.draw(sheet, pictures))
+        about = f"Slide {slide.slide_id}"
+        if not ground.shows_tissue:
+            page.text(ground.title, "note")
+        with page.box("maps"):
+            if ground.shows_tissue:
+                page.picture(drawing.draw_slide(ground), ground.title, about)
+            for panel, picture in zip(panels, pictures, strict=True):
+                page.picture(picture, panel.title, about)
+        for strip in strips:
+            page.text(strip.title, "note")
+            with page.box("tiles"):
+                for tile, caption in strip.tiles:
+                    page.picture(tile, caption, f"{about}, tile")
 
 
-def _heatmap(snapshot: Snapshot, runs: dict[str, Run], case: dict[str, Any]) -> Any:
-    """Draw one slide of a case, as the best models see it."""
-    from tilebank.evaluate.heatmaps import drawing, heatmap
-
-    unused = set(next(iter(runs.values())).left_out.filter(cohort=case["cohort"])["slide_id"])
-    own = snapshot.table(Slide).filter(cohort=case["cohort"], patient_id=case["patient_id"])["slide_id"].sort()
-    name = case.get("slide_id") or next((slide for slide in own if slide not in unused), "")
-    slide = heatmap.find_slide(snapshot, name, case["cohort"])
-    maps: list[heatmap.SlideMap] = []
-    causes = []
-    for model, run in runs.items():
-        if len(maps) == MAX_MAPS:
-            break
-        try:
-            maps.append(heatmap.map_slide(snapshot, run, model, slide, None))
-        except DamagedRunError:
-            raise
-        except TilebankError as error:  # PRISM's latents, for one, have no positions
-            causes.append(error)
-    if not maps:
-        raise causes[0]
-    with heatmap.reopened(snapshot, slide) as reader:
-        sheet = heatmap.sheet(slide, maps, reader, top=0)
-        strips = list(maps[0].strips(reader, 6))[:1] if reader else []
-    # Side by side, the models' evidence is enough.
-    panels = [panel for panel in sheet.panels if len(maps) == 1 or panel.scale is not drawing.ATTENTION]
-    return drawing.draw(replace(sheet, panels=panels, strips=strips))
+def _require_used(run: Run, slide: Slide) -> None:
+    """Refuse a slide that took no part in the score, such as one of normal tissue."""
+    if len(reasons := run.left_out.filter(cohort=slide.cohort, slide_id=slide.slide_id)["reason"]):
+        raise InputError(f"It took no part in the score: {reasons[0]}.")

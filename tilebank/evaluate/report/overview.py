@@ -13,6 +13,7 @@ from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.page import Page
 from tilebank.evaluate.report.results import Results
+from tilebank.evaluate.report.tables import Table
 from tilebank.names import identifier
 
 TOKENS = {"cls": "the class token alone", "cls+mean": "CLS+mean"}
@@ -86,6 +87,10 @@ class Overview:
         """What links to a task's section."""
         return f"task-{self.slug(task)}"
 
+    @cached_property
+    def _links(self) -> dict[str, str]:
+        return {task: self.anchor(task) for task in self.main["task"].unique()}
+
     def groups(self, column: str) -> Groups:
         """The scored tasks for each value of `column`, leaving out a group that holds them all."""
         found = self.main.filter(pl.col(column) != "", pl.col("task").is_in(self.everything[ALL_TASKS]))
@@ -99,7 +104,7 @@ class Overview:
         models = [m for m in self.models if m in long["model"]]
         columns = {"Over": rows["group"], "Tasks": rows["tasks"]}
         columns |= {m: pl.Series([found.get((g, m)) for g in rows["group"]], dtype=long["value"].dtype) for m in models}
-        self.page.table(pl.DataFrame(columns), caption, name, models)
+        self.page.table(pl.DataFrame(columns), caption, name, models, self._links)
 
     def ranking(self, rare: list[str]) -> None:
         """Add the figures and tables that rank the models. `rare` are the tasks of low prevalence."""
@@ -143,8 +148,10 @@ class Overview:
         low, high = np.nanmin(values, 1, keepdims=True), np.nanmax(values, 1, keepdims=True)
         shade = 0.5 + (values - (low + high) / 2) / np.maximum(high - low, figures.MIN_SPAN)
         figure = figures.grid(values, tasks, self.models, "{:.2f}".format, shade)
+        self.page.keep_figure("tasks", figure)
+        frame = pl.DataFrame({"Task": tasks} | dict(zip(self.models, values.T, strict=True))).fill_nan(None)
         caption = f"The {self.metric} of each task, by kind and then from easy to hard. Darker is better within a row."
-        self.page.figure(figure, caption, "tasks")
+        self.page.laid_out(Table.of(frame, self.models, self._links, digits=2).tinted(shade), caption, "tasks")
         if self.metric == "AUROC":
             bands = []
             for (kind, own), (band, limits) in product((kinds or self.everything).items(), BANDS.items()):

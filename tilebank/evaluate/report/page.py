@@ -1,19 +1,26 @@
-"""An HTML page with no script and no link to the outside, and the same figures and tables as files."""
+"""An HTML page that needs no script and nothing from outside, and the same figures and tables as files."""
 
 import io
+import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from PIL import Image
 
+from tilebank.evaluate.report.tables import Table
 from tilebank.evaluate.runs.tables import csv_bytes
 from tilebank.names import identifier
 from tilebank.output.files import write_file
 from tilebank.output.pages import data_url, write_page
+from tilebank.output.pictures import jpeg
+
+LEAST_TEXT_PX = 10
 
 
 class Page:
@@ -23,12 +30,17 @@ class Page:
         self.parts: list[dict[str, Any]] = []
         self.headings: dict[str, str] = {}  # by anchor
         self.files: dict[str, pl.DataFrame | bytes] = {}
+        self._section = "table"
 
     def heading(self, title: str) -> None:
         """Start a section, unless one has this title already."""
         if (anchor := identifier(title)) not in self.headings:
             self._add("heading", anchor=anchor, title=title)
             self.headings[anchor] = title
+        self._section = anchor
+
+    def subheading(self, title: str, level: int = 3) -> None:
+        self._add("subheading", title=title, level=level)
 
     def text(self, text: str, style: str = "text") -> None:
         self._add("text", text=text, style=style)
@@ -39,25 +51,32 @@ class Page:
 
     def folded(self, title: str, shown: bool = False, anchor: str = "") -> AbstractContextManager[None]:
         """Put the parts that are added inside behind a title that opens them."""
+        self._section = anchor or self._section
         return self._inside("folded", title=title, shown=shown, anchor=anchor)
 
     def box(self, style: str) -> AbstractContextManager[None]:
         """Lay out the parts that are added inside by a style of `report.css`."""
         return self._inside("box", style=style)
 
-    def table(self, frame: pl.DataFrame, caption: str = "", name: str = "", ranked: Sequence[str] = ()) -> None:
-        """Add a table. In each row the best among `ranked` is bold and the second underlined. A `name` saves it."""
-        if frame.is_empty():
-            return
-        self.save(name, frame)
-        styles = {column.name: "n" if column.dtype.is_numeric() else "t" for column in frame}
-        upright = ranked if len(ranked) > 8 else ()  # many models' names fit only upright
-        columns = [("up" if column in upright else style, column) for column, style in styles.items()]
-        rows = []
-        for row in frame.iter_rows(named=True):
-            tags = _emphasis({column: row[column] for column in ranked})
-            rows.append([(styles[column], _shown(value), tags.get(column)) for column, value in row.items()])
-        self._add("table", caption=caption, columns=columns, rows=rows)
+    def table(
+        self,
+        frame: pl.DataFrame,
+        caption: str = "",
+        name: str = "",
+        ranked: Sequence[str] = (),
+        links: Mapping[str, str] | None = None,
+    ) -> None:
+        """Add a table. In each row the best among `ranked` is bold and the second underlined. A `name` saves it.
+
+        `links` gives the anchor that a text of the first column leads to.
+        """
+        if len(frame):
+            self.save(name, frame)
+            self.laid_out(Table.of(frame, ranked, links or {}), caption, name)
+
+    def laid_out(self, table: Table, caption: str, name: str) -> None:
+        """Add a table as it is. Without a `name`, it is saved from the page under that of its section."""
+        self._add("table", table=table, caption=caption, name=name or self._section)
 
     def _add(self, kind: str, **values: Any) -> None:
         self.parts.append({"kind": kind, **values})
@@ -76,17 +95,29 @@ class Page:
         if name and len(frame):
             self.files[f"tables/{name}.csv"] = frame
 
-    def figure(self, figure: Figure, caption: str, name: str, kind: str = "svg") -> None:
-        """Add a figure, and keep it for `report/figures`. For a picture of tissue, `kind` is `jpeg`."""
+    def figure(self, figure: Figure, caption: str, name: str) -> None:
+        """Add a chart, and keep it for `report/figures`."""
+        content = self.keep_figure(name, figure)
+        source = data_url(content, "image/svg+xml")
+        self._add("figure", caption=caption, name=name, alt=caption or name, source=source, least=_least_width(content))
+
+    def keep_figure(self, name: str, figure: Figure) -> bytes:
+        """Keep a chart for `report/figures`, and return its SVG."""
         buffer = io.BytesIO()
-        options: Any = {"metadata": {"Date": None}, "bbox_inches": "tight"} if kind == "svg" else {"dpi": 100}
-        figure.savefig(buffer, format=kind, **options)
-        content = buffer.getvalue()
-        if kind == "svg":  # XML forbids control characters
-            content = re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", b"", content)
-        self.files[f"figures/{name}.{kind}"] = content
-        source = data_url(content, "image/svg+xml" if kind == "svg" else f"image/{kind}")
-        self._add("figure", caption=caption, alt=caption or name, source=source)
+        figure.savefig(buffer, format="svg", metadata={"Date": None}, bbox_inches="tight")
+        content = re.sub(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", b"", buffer.getvalue())  # XML forbids them
+        self.files[f"figures/{name}.svg"] = content
+        return content
+
+    def picture(self, picture: Image.Image | NDArray, caption: str, subject: str) -> None:
+        """Add a picture of tissue. Where it is enlarged or saved, it is named by its `subject` and caption."""
+        alt = f"{subject}: {caption}".replace("\n", ". ")
+        source = data_url(jpeg(picture if isinstance(picture, Image.Image) else Image.fromarray(picture)), "image/jpeg")
+        self._add("picture", caption=caption, name=identifier(alt)[:120], alt=alt, source=source)
+
+    def keep_picture(self, name: str, picture: Image.Image) -> None:
+        """Keep a picture of tissue for `report/figures`."""
+        self.files[f"figures/{name}.jpeg"] = jpeg(picture)
 
     def write(self, folder: Path, title: str, notice: str) -> Path:
         """Write `report.html` and the files beside it, and return the page's path."""
@@ -104,17 +135,8 @@ class Page:
         return folder / "report.html"
 
 
-def _emphasis(scores: dict[str, Any]) -> dict[str, str]:
-    """The tag of the best and of the second-best score, by column, as they are shown. The last gets none."""
-    shown = {column: round(score, 3) for column, score in scores.items() if isinstance(score, float)}
-    best_first = sorted(set(shown.values()), reverse=True)[: len(scores) - 1]
-    tags = dict(zip(best_first, ("b", "u"), strict=False))
-    return {column: tags[score] for column, score in shown.items() if score in tags}
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, int):
-        return f"{value:,}"
-    if isinstance(value, float):
-        return f"{value:.3f}"
-    return "\N{EN DASH}" if value is None else str(value)
+def _least_width(svg: bytes) -> int:
+    """The width in pixels at which a chart's smallest text can still be read. A narrower window scrolls."""
+    width = float(re.findall(rb'<svg [^>]*?width="([\d.]+)pt"', svg)[0])
+    sizes = re.findall(rb'<text style="[^"]*?font(?:-size)?: [^"]*?([\d.]+)px', svg)
+    return round(width * min(LEAST_TEXT_PX / min(map(float, sizes), default=math.inf), 4 / 3))

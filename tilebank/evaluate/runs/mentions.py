@@ -321,7 +321,7 @@ class _FolderSearch:
         for table, rows in theirs.items():
             if table.name == "cases.csv" and "task" in rows and "case" in rows:
                 for task, case in rows["task", "case"].drop_nulls().rows():
-                    name = rf"heatmap-\d+-{re.escape(identifier(task)[:40].strip('_'))}-{identifier(case)}\.jpeg"
+                    name = rf"heatmap-\d+-{re.escape(identifier(task)[:40].strip('_'))}-{identifier(case)}(-\d+)?\.jpeg"
                     figures = table.parent.parent / "figures"
                     yield from (path for path in files if re.fullmatch(name, path.name) and path.parent == figures)
 
