@@ -23,6 +23,7 @@ NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
 LONGEST_FILE_NAME = 200  # bytes, which leaves room for an extension
 TCGA_PATIENT = r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}"
+TCGA_SITE = r"(?i)^\s*TCGA[-._]([0-9A-Z]{2})[-._][0-9A-Z]{4}(?:$|[^0-9A-Z])"  # its group is the tissue source site
 _TCGA_SLIDE = r"-\d\d[A-Z]?-\d\d-[0-9A-Z]{3}"
 BEFORE_UUID = rf"^({TCGA_PATIENT}{_TCGA_SLIDE})[^0-9A-Za-z]"  # its group is the barcode of a longer slide id
 _BARCODE = re.compile(rf"({TCGA_PATIENT})(?![0-9A-Za-z])")

@@ -22,6 +22,7 @@ from tilebank.evaluate.trainer import predict_outputs
 from tilebank.names import model_name, split_names
 from tilebank.options import takes
 from tilebank.output.progress import log
+from tilebank.query import people
 from tilebank.query.cohort import Cohorts, version_to_read
 from tilebank.query.labels.catalog import PATIENT
 from tilebank.store import tilings
@@ -76,6 +77,9 @@ def trained_on(run: Run, snapshot: Snapshot, slides: pl.DataFrame) -> pl.DataFra
     renamed = {name: names[origin] for name, origin in snapshot.origins.items() if origin in names}
     then = pl.col("cohort").replace_strict(renamed, default=None, return_dtype=pl.String)
     found = [slides.join(seen, left_on=[then, "patient_id"], right_on=PATIENT).select(*PATIENT, "fold")]
+    told_here = people.links(snapshot).with_columns(cohort=then)
+    theirs = pl.concat([people.named_links(used), told_here]).join(seen.select(*PATIENT, "fold"), on=PATIENT)
+    found.append(people.same_people(snapshot, slides, theirs))
     for kind, column in (Slide, "fingerprint"), (Vectors, "content"):
         # Copies of a slide are never on two sides of a fold. What is on two sides is a placeholder.
         links = used.select(*PATIENT, column).join(splits, on=PATIENT)

@@ -5,6 +5,7 @@ import re
 import polars as pl
 
 from tilebank.errors import InputError
+from tilebank.exchange.pseudonyms import is_site_token
 from tilebank.exchange.transfer import TransferPlan
 from tilebank.names import SHORTEST_TELLING_ID, UUID, person
 from tilebank.query.cohort import Cohort
@@ -126,6 +127,7 @@ def _loaded(chosen: Cohort, plan: TransferPlan) -> dict[str, tuple[pl.Series, pl
             rows = rows.join(catalog.all_slides.select(*SLIDE, "patient_id"), on=SLIDE)
         for name in names:
             sent = sorted({row[name] for _, by_id in parts for row in by_id.values() if name in row})
+            sent = [value for value in sent if not is_site_token(value)]
             # One person may be in two cohorts, with one value.
             found[name] = pl.Series(sent, dtype=pl.String), rows.select(patient="patient_id", value=name)
     return found

@@ -13,9 +13,11 @@ import polars as pl
 
 from tilebank.errors import LedgerError, QueryError, StoreError, listing
 from tilebank.exchange.options import ShareOptions
+from tilebank.exchange.pseudonyms import has_site_tokens
 from tilebank.names import as_list, identifier, split_names
 from tilebank.output.progress import log
 from tilebank.query.cohort import Cohort, select
+from tilebank.query.labels.sites import SITE
 from tilebank.store.bank import Bank
 from tilebank.store.maintain.mentions import reworded, without_forgotten
 from tilebank.store.records import Column, Event, Selection
@@ -112,7 +114,8 @@ class ShareRequest:
 
     def _recall(self, share: Snapshot) -> Selection:
         """The selection that a share was made with, as far as the store or the share itself can tell."""
-        labels = sorted({column.name for column in share.find(Column)})
+        unnamed = {SITE} if has_site_tokens(share) else set()
+        labels = sorted({column.name for column in share.find(Column)} - unnamed)
         held = Selection("", sorted(share.origins), sorted(share.models), labels, closed=True)
         selection = self.source.get(Selection, self.settings.get(SELECTION, "")) or held
         for pinned in (None, self.pinned):

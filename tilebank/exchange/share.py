@@ -14,6 +14,7 @@ import polars as pl
 from tilebank.errors import ConflictError, InputError, QueryError, count, listing
 from tilebank.exchange.identifiers import refuse_identifiers
 from tilebank.exchange.options import ShareOptions
+from tilebank.exchange.pseudonyms import pseudonym, pseudonymised, with_site_tokens
 from tilebank.exchange.selections import ShareRequest
 from tilebank.exchange.sending import (
     earlier_share,
@@ -29,7 +30,8 @@ from tilebank.options import takes
 from tilebank.output.progress import log, size, text_table
 from tilebank.query.cohort import Cohort, select
 from tilebank.query.labels.catalog import SLIDE
-from tilebank.query.labels.sample_kinds import SAMPLE_KIND, BuiltIn
+from tilebank.query.labels.sample_kinds import SAMPLE_KIND, is_built_in
+from tilebank.query.labels.sites import SITE
 from tilebank.query.normal_tissue import normal_slides
 from tilebank.store.bank import Bank
 from tilebank.store.io.folder import Folder
@@ -119,7 +121,7 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
     """Write a self-contained store of a selection, or bring an earlier share at `destination` up to date.
 
     Only the `labels` named go with it. `pseudonym_key` is a file, made if missing, whose key replaces the ids.
-    As that hides a barcode, `sample_kind` then goes too if some slide is normal tissue.
+    As that hides a barcode, its `site` then goes as a token, and `sample_kind` if some slide is normal tissue.
     In an update, an argument that is left out keeps its earlier value, and `confirm` must agree to a wider selection.
     """
     snapshot = bank.refresh()
@@ -132,7 +134,7 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
     if not earlier and _with_vectors(chosen, wanted.models)[1].is_empty():  # withdrawals may empty an earlier share
         raise empty_selection()
     key = _key(Path(wanted.key_file), target, earlier is not None) if wanted.key_file else None
-    key_id = _pseudonym(key, "origin") if key else None
+    key_id = pseudonym(key, "origin") if key else None
     if earlier:
         require_same_ids(earlier, key_id)
     held = set(earlier.table(Slide).select(SLIDE).rows()) if earlier else set()
@@ -157,6 +159,9 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
         labels=_labels(chosen, levels, slides),
     )
     if key:
+        plan = replace(plan, labels=with_site_tokens(snapshot, plan.labels, slides, key, levels.get(SITE)))
+        if any(SITE in names for names, _ in plan.labels.values()):
+            levels.setdefault(SITE, "patient")
         refuse_identifiers(chosen, plan)
 
     as_shared = [slides[place] for place in chosen.ids.select(SLIDE).rows()]
@@ -182,7 +187,7 @@ def _hides_normal_tissue(chosen: Cohort) -> bool:
 
     A user's own label of that name goes only if it is named.
     """
-    built_in = {column.cohort for column in chosen.catalog.columns if isinstance(column, BuiltIn)}
+    built_in = {column.cohort for column in chosen.catalog.columns if is_built_in(column, SAMPLE_KIND)}
     normal = chosen.ids.join(normal_slides(chosen.catalog), on=SLIDE, how="semi")
     return len(normal) > 0 and set(chosen.ids["cohort"]) <= built_in
 
@@ -211,10 +216,11 @@ def _slides(
     snapshot = chosen.snapshot
     selected = set(chosen.ids.select(SLIDE).rows())
     slides = {
-        slide.key: _pseudonymised(for_transfer(snapshot, slide), key)
+        slide.key: for_transfer(snapshot, slide)
         for slide in snapshot.find(Slide, cohort=chosen.catalog.cohorts)
         if slide.key in selected
     }
+    slides = pseudonymised(snapshot, slides, key) if key else slides
     tokens = withdrawn_tokens(snapshot, earlier)
     if withdrawn := {place for place, slide in slides.items() if slide.withdrawn(tokens)}:
         log.warning(
@@ -295,19 +301,6 @@ def _key(path: Path, target: Folder, is_update: bool) -> bytes:
     if len(key) < 16:
         raise InputError(f"{path} is too short for a key. Name a file that does not exist yet, and one is made.")
     return hashlib.blake2b(key).digest()
-
-
-def _pseudonym(key: bytes, *parts: str) -> str:
-    return hashlib.blake2b("\0".join(parts).encode(), key=key, digest_size=10).hexdigest()
-
-
-def _pseudonymised(slide: Slide, key: bytes | None) -> Slide:
-    """The slide under keyed pseudonyms and without its fingerprint, or as it is if there is no key."""
-    if key is None:
-        return slide
-    patient = "P" + _pseudonym(key, "patient", slide.cohort, slide.patient_id)
-    name = "S" + _pseudonym(key, "slide", slide.cohort, slide.slide_id)
-    return replace(slide, patient_id=patient, slide_id=name, patient_guessed=False, fingerprint=None)
 
 
 def _markdown(value: object) -> str:

@@ -14,7 +14,7 @@ from tilebank.errors import MissingDataError, QueryError, count, listing
 from tilebank.names import Frame, Names, split_names
 from tilebank.options import plain_errors
 from tilebank.output.progress import log
-from tilebank.query import normal_tissue, splits
+from tilebank.query import grouping, normal_tissue, people, splits
 from tilebank.query.bags import pairing
 from tilebank.query.bags.bags import Bags
 from tilebank.query.bags.matrices import Matrix, TileMatrix, pool
@@ -193,31 +193,21 @@ class Cohort:
 
     @plain_errors
     def groups(self, group: str | None = None) -> pl.DataFrame:
-        """A `group` number per patient, equal for those who share a copy of a slide or a value of `group`."""
-        links = [splits.copies(self.snapshot, self.ids)]
+        """A `group` number per patient, equal for one person, for copies of a slide and for a value of `group`."""
+        persons = self.patient_ids.with_columns(link=people.person_key(self.patient_ids, self.snapshot))
+        links = [persons, splits.copies(self.snapshot, self.ids)]
         if group is not None:
-            links.append(self.labels(group).select(*PATIENT, link=self.catalog.label(group)))
-        return self.patient_ids.with_columns(group=splits.connect(self.patient_ids, links))
+            links += grouping.label_links(self.catalog, self.labels(group), self.catalog.label(group))
+        return self.patient_ids.with_columns(group=people.connect(self.patient_ids, links))
 
     @plain_errors
     def folds(self, k: int = 5, stratify: Strata = None, seed: int = 0, group: str | None = None) -> list[Fold]:
         """`k` (train, test) pairs that test each patient once. No value of `group`, say a site, is on both sides."""
-        groups = self.groups(group)["group"].to_numpy()
-        units = len(set(groups))
-        if not isinstance(k, int | np.integer) or not 2 <= k <= units:
-            joined = f", in {count(units, 'group')} that cannot be split" if units < len(self) else ""
-            raise QueryError(
-                f"Cannot make {k} folds of {count(len(self), 'patient')}{joined}. There must be 2 or more, none empty."
-            )
-        folds = splits.assign_folds(
-            k, self._strata(stratify), groups, splits.patient_hashes(self.patient_ids, "folds", seed)
-        )
-
-        def side(name: str, fold: int) -> Cohort:
-            chosen = self.patient_ids.filter((folds == fold) == (name == "test"))
-            return self._narrow(chosen, PATIENT, f"{name} side of fold {fold} of {k}, seed {seed}")
-
-        return [Fold(side("train", fold), side("test", fold)) for fold in range(k)]
+        pairs = draw_folds(self, k, stratify, seed, group)
+        people.warn_of_namesakes(self.snapshot, self.patient_ids)
+        if group is not None:
+            grouping.describe(self.catalog, self.ids, self.catalog.label(group))
+        return pairs
 
     def split(self, parts: Any = "split") -> dict[str, "Cohort"]:
         """A supplied split, checked for leaks.
@@ -423,3 +413,23 @@ class Cohort:
                 f"labels: {listing((n for level in (*KEYS, 'tile') for n in self.catalog.names(level)), 20)}",
             ]
         )
+
+
+def draw_folds(cohort: Cohort, k: int, stratify: Strata, seed: int, group: str | None = None) -> list[Fold]:
+    """`Cohort.folds` without its warnings, for a command that gives them once."""
+    groups = cohort.groups(group)["group"].to_numpy()
+    units = len(set(groups))
+    if not isinstance(k, int | np.integer) or not 2 <= k <= units:
+        joined = f", in {count(units, 'group')} that cannot be split" if units < len(cohort) else ""
+        raise QueryError(
+            f"Cannot make {k} folds of {count(len(cohort), 'patient')}{joined}. There must be 2 or more, none empty."
+        )
+    folds = splits.assign_folds(
+        k, cohort._strata(stratify), groups, splits.patient_hashes(cohort.patient_ids, "folds", seed)
+    )
+
+    def side(name: str, fold: int) -> Cohort:
+        chosen = cohort.patient_ids.filter((folds == fold) == (name == "test"))
+        return cohort._narrow(chosen, PATIENT, f"{name} side of fold {fold} of {k}, seed {seed}")
+
+    return [Fold(side("train", fold), side("test", fold)) for fold in range(k)]

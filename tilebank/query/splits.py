@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from tilebank.errors import QueryError, count
 from tilebank.output.progress import log
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
+from tilebank.query.people import person_key, warn_of_namesakes
 from tilebank.store.records import Slide, Vectors
 from tilebank.store.snapshot import Snapshot
 
@@ -77,27 +78,6 @@ def assign_folds(
     return folds
 
 
-def connect(patients: pl.DataFrame, links: Iterable[pl.DataFrame]) -> NDArray[np.int64]:
-    """A group number for each patient, equal for those whom a chain of equal `link` values joins."""
-    parent = list(range(len(patients)))
-
-    def root(node: int) -> int:
-        while parent[node] != node:
-            parent[node] = parent[parent[node]]
-            node = parent[node]
-        return node
-
-    numbered = patients.select(PATIENT).with_row_index("number")
-    for frame in links:
-        for first, *others in (
-            frame.drop_nulls("link").join(numbered, on=PATIENT).group_by("link").agg("number")["number"]
-        ):
-            for other in others:
-                low, high = sorted((root(first), root(other)))
-                parent[high] = low
-    return np.unique([root(node) for node in range(len(parent))], return_inverse=True)[1]
-
-
 def copies(snapshot: Snapshot, slides: pl.DataFrame) -> pl.DataFrame:
     """The ids of those slides that another patient has a copy of, and a `link` that is equal for copies."""
     chosen = slides.select(SLIDE)
@@ -134,16 +114,19 @@ def _patients(*per: str) -> pl.Expr:
 
 
 def require_apart(snapshot: Snapshot, parts: dict[str, pl.DataFrame]) -> None:
-    """Refuse a split that has one patient, or two copies of one slide, in two of its parts."""
+    """Refuse a split that has one person, or two copies of one slide, in two of its parts."""
     slides = pl.concat(frame.select(*IDS, part=pl.lit(name)) for name, frame in parts.items())
     sides = pl.col("part").n_unique()
-    if len(twice := slides.filter(sides.over(PATIENT) > 1).sort(PATIENT)):
-        cohort, patient = twice.select(PATIENT).row(0)
-        where = " and ".join(twice.filter(cohort=cohort, patient_id=patient)["part"].unique().sort())
+    people = slides.with_columns(person_key(slides, snapshot))
+    if len(twice := people.filter(sides.over("person") > 1).sort(PATIENT)):
+        first = twice.filter(person=twice["person"][0])
+        patient, cohort = first["patient_id"][0], "+".join(first["cohort"].unique().sort())
+        where = " and ".join(first["part"].unique().sort())
         raise QueryError(
-            f"The split has {count(twice.n_unique(PATIENT), 'patient')} on both sides: {patient} of cohort {cohort} "
+            f"The split has {count(twice.n_unique('person'), 'patient')} on both sides: {patient} of cohort {cohort} "
             f"is in {where}. Give all slides of a patient one part."
         )
+    warn_of_namesakes(snapshot, slides)
     linked = copies(snapshot, slides).join(slides, on=IDS, maintain_order="left")
     if len(across := linked.filter(sides.over("link") > 1)):
         first = across.filter(link=across["link"][0]).select(*SLIDE, "part").rows()

@@ -19,6 +19,7 @@ from tilebank.errors import (
 from tilebank.names import split_names
 from tilebank.options import takes
 from tilebank.output.progress import log
+from tilebank.query.people import aliases
 from tilebank.search.options import SimilarOptions
 from tilebank.store.bank import Bank
 from tilebank.store.published import neighbours
@@ -71,7 +72,8 @@ def similar(bank: Bank, options: SimilarOptions) -> pl.DataFrame:
     if len(vector) != stored.dim or not 0 < np.linalg.norm(vector) < np.inf:
         raise QueryError(f"The query must be {stored.dim} finite numbers, not all zero, to have a cosine distance.")
     if source and not options.same_patient:
-        grids = grids.filter((grids["cohort"] != source["cohort"]) | (grids["patient_id"] != source["patient_id"]))
+        own = aliases(snapshot, source["cohort"], source["patient_id"])
+        grids = grids.join(own, on=own.columns, how="anti", maintain_order="left")
         if grids.is_empty():
             raise QueryError(f"No other patient has {stored.model} tiles to search. Add --same-patient.")
 

@@ -1,4 +1,4 @@
-"""Which samples train, validate and test. A patient, or a copy of their slide, is never on two sides.
+"""Which samples train, validate and test. A person, or a copy of their slide, is never on two sides.
 
 There are three ways to assign folds, each of which published results rest on. All return `FoldRows`s.
 """
@@ -14,8 +14,9 @@ from tilebank.errors import InputError, listing
 from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.samples import Rows, patient_groups
 from tilebank.evaluate.objectives import Classes, Objective
-from tilebank.query.cohort import Cohort
+from tilebank.query.cohort import Cohort, draw_folds
 from tilebank.query.labels.catalog import PATIENT, SLIDE
+from tilebank.query.people import person_key
 
 NO_ROWS = np.arange(0)
 STAMP_SEED = 1337
@@ -41,7 +42,7 @@ class FoldRows:
 
 def hashed_folds(participants: Participants, k: int, seed: int, group: str | None) -> list[FoldRows]:
     """`Cohort.folds`, in which a patient's place depends on a hash of their id. Rows are the participants' slides."""
-    pairs = participants.cohort.folds(k, participants.strata, seed, group)
+    pairs = draw_folds(participants.cohort, k, participants.strata, seed, group)
     slides = participants.slides
     return [
         FoldRows(n, _rows(slides, train.ids), NO_ROWS, _rows(slides, test.ids)) for n, (train, test) in enumerate(pairs)
@@ -55,11 +56,13 @@ def stamp_folds(participants: Participants, k: int, seed: int) -> list[FoldRows]
     slides, patients = participants.slides, participants.patients.sort("patient_id", "cohort")
     if slides.n_unique([*PATIENT, "label"]) > len(patients):
         raise InputError("The stamp preset needs one label per patient. Use the default preset.")
-    labels, state, folds = patients["label"].to_numpy(), STAMP_SEED + seed, list[FoldRows]()
+    patients = patients.with_columns(person_key(patients, participants.cohort.snapshot))
+    people = patients.unique("person", keep="first", maintain_order=True)
+    labels, state, folds = people["label"].to_numpy(), STAMP_SEED + seed, list[FoldRows]()
     try:
         for rest, test in StratifiedKFold(k, shuffle=True, random_state=state).split(labels, labels):
             parts = *train_test_split(rest, stratify=labels[rest], random_state=state), test
-            train, validation, test = (_rows(slides, patients[part]) for part in parts)
+            train, validation, test = (_rows(slides, patients.join(people[part], on="person")) for part in parts)
             folds.append(FoldRows(len(folds), train, validation, test))
     except ValueError as error:
         raise InputError(f"STAMP's splits do not fit this cohort ({error}) Use the default preset.") from None
@@ -90,7 +93,7 @@ def with_validation(fold: FoldRows, participants: Participants, objective: Objec
     training: Cohort = replace(participants.cohort, ids=participants.cohort.ids[fold.train])
     if len(fold.validation) or len(training) < 5 * MIN_VALIDATING:
         return fold
-    train, validation = training.folds(5, participants.strata, seed)[0]
+    train, validation = draw_folds(training, 5, participants.strata, seed)[0]
     labels = participants.patients.join(validation.patient_ids, on=PATIENT)["label"]
     if isinstance(objective, Classes) and any((labels == n).sum() < MIN_VALIDATING_OF_A_CLASS for n in objective.names):
         return fold

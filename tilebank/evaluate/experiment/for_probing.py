@@ -50,6 +50,7 @@ def plan_probe(
     experiment = _like(aggregators, question, options) if aggregators else _alone(snapshot, question, options, tests)
     for participants in experiment.participants:
         log.info(participants.summary(experiment.class_counts(participants)))
+    planning.warn_of_namesakes(experiment.participants)
 
     is_classes = isinstance(experiment.objective, Classes)
     for fold in experiment.folds:
@@ -137,6 +138,7 @@ def _alone(snapshot: Snapshot, question: _Question, options: ProbeOptions, tests
     select = partial(planning.selected, snapshot, labels=question.slide_labels, of_tiles=of_tiles, among=among)
     select = partial(select, status=question.status)
     training = select(options.cohort, options.where or None)
+    training = planning.with_known_group(training, None if tests else options.group)
     source, is_automatic = _split_source(options, training)
     given = None
     if source is not None and not of_tiles:
@@ -148,7 +150,7 @@ def _alone(snapshot: Snapshot, question: _Question, options: ProbeOptions, tests
 
     where = options.test_where or options.where or None
     external = [select(test, where, without_normal=training.keeps_normal_out, like=training) for test in tests]
-    external = [test.with_events() for test in external]
+    external = [planning.without_training_people(test, training).with_events() for test in external]
     external = [test.with_models(members, training.tiling, question.per, leave_out=False) for test in external]
     experiment = _with_objective(question, options, training, external)
     samples = experiment.samples

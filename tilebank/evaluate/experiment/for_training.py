@@ -28,6 +28,7 @@ def plan_training(snapshot: Snapshot, options: TrainOptions) -> Experiment[Objec
     if status := events.EventColumn.of(vars(options)):
         status.require_fitting_name()
     labelled = planning.selected(snapshot, options.cohort, options.where, {"label": options.label}, status=status)
+    labelled = planning.with_known_group(labelled, options.group)
     given = None
     if (source := planning.split_source(options)) is not None:
         given = GivenSplit.read(source, labelled)
@@ -61,6 +62,7 @@ def plan_training(snapshot: Snapshot, options: TrainOptions) -> Experiment[Objec
     )
     for participants in experiment.participants:
         log.info(participants.summary(experiment.class_counts(participants)))
+    planning.warn_of_namesakes(experiment.participants)
     _check_folds(experiment)
     return experiment
 
@@ -78,7 +80,8 @@ def _external(
         without_normal=training.keeps_normal_out,
         like=training,
     )
-    test = planning.without_copies(planning.of_known_classes(test, objective), training)
+    test = planning.without_training_people(planning.of_known_classes(test, objective), training)
+    test = planning.without_copies(test, training)
     per = "slide" if training.per == "slide" else options.per
     samples = Samples.of_bags(test.with_models(training.models, training.tiling, per).with_events())
     require_one_scale(snapshot, pl.concat([training.cohort.ids, samples.cohort.ids]), training.models, samples.tiling)

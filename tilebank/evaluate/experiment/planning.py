@@ -1,6 +1,6 @@
 """The steps by which `train` and `probe` both get from their options to an experiment."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from tilebank.evaluate.experiment.samples import patient_groups
 from tilebank.evaluate.objectives import Classes, Objective, SeveralNumbers
 from tilebank.evaluate.options import ExperimentOptions
 from tilebank.names import split_names
-from tilebank.query import splits
+from tilebank.query import grouping, people, splits
 from tilebank.query.cohort import Cohort, Cohorts, select
 from tilebank.query.labels.catalog import PATIENT, SLIDE
 from tilebank.store.snapshot import Snapshot
@@ -91,6 +91,24 @@ class GivenSplit:
         return given_splits.given_folds(self.columns_for(participants), groups, participants.slides, order)
 
 
+def with_known_group(participants: Participants, group: str | None) -> Participants:
+    """Those whom folds by `group` can place: a patient of unknown site could be of any, so they are left out."""
+    if not group:
+        return participants
+    catalog = participants.everyone.catalog
+    label = catalog.label(group)
+    if participants.everyone.level(label) == "tile":
+        raise InputError(f"{label} is a label of tiles, and --group takes one of patients or slides.")
+    unknown = grouping.without_site(catalog, participants.cohort.ids, label)
+    participants = participants.keep(participants.slides.join(unknown, on=PATIENT, how="anti"), f"no {label}")
+    grouping.describe(catalog, participants.cohort.ids, label)
+    return participants
+
+
+def warn_of_namesakes(cohorts: Sequence[Participants]) -> None:
+    people.warn_of_namesakes(cohorts[0].everyone.snapshot, pl.concat(each.cohort.patient_ids for each in cohorts))
+
+
 def split_source(options: ExperimentOptions) -> Any:
     """The label or table of `splits`, or None where folds are to be drawn."""
     return None if isinstance(options.splits, str) and options.splits == given_splits.NONE else options.splits
@@ -102,6 +120,19 @@ def of_known_classes(test: Participants, objective: Objective | SeveralNumbers) 
         return test
     test = targets.respelled(test, objective)
     return test.keep(pl.col("label").is_in(objective.names), f"label is none of {listing(objective.names)}")
+
+
+def without_training_people(test: Participants, training: Participants) -> Participants:
+    """A test cohort without those who are also patients of the training cohort."""
+    snapshot = training.everyone.snapshot
+    seen = people.person_key(test.slides, snapshot).is_in(set(people.person_key(training.slides, snapshot)))
+    if seen.all():
+        raise InputError(
+            f"Every patient of {test.name} is also in {training.name} ({listing(test.patients['patient_id'], 3)}), so "
+            f"it is no external cohort. Pool the two, which keeps each person in one fold: "
+            f"--cohort {training.name}+{test.name}."
+        )
+    return test.keep(test.slides.filter(~seen), f"also a patient of {training.name}")
 
 
 def without_copies(test: Participants, training: Participants) -> Participants:

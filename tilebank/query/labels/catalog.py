@@ -12,6 +12,7 @@ from tilebank.errors import QueryError, listing
 from tilebank.names import BEFORE_UUID, NUMBER, identifier
 from tilebank.query.engine.sql_text import code, words
 from tilebank.query.labels.sample_kinds import SAMPLE_KIND, built_in_columns, with_sample_kinds
+from tilebank.query.labels.sites import SITE, from_barcodes, site_columns
 from tilebank.store.records import Column, PatientLabels, Slide, SlideLabels, Vectors
 from tilebank.store.snapshot import Snapshot
 
@@ -34,7 +35,7 @@ class Catalog:
         self.cohorts = sorted(snapshot.origins if cohorts is None else cohorts)
         self.own = pl.col("cohort").is_in(self.cohorts)
         labels = snapshot.labels() if columns is None else columns
-        self.columns = [*labels, *built_in_columns(snapshot, labels)]
+        self.columns = [*labels, *site_columns(snapshot, labels), *built_in_columns(snapshot, labels)]
         self.levels = {column.name: column.level for column in self.columns}
         self._texts: dict[tuple[str, ...], pl.DataFrame] = {}
 
@@ -102,7 +103,7 @@ class Catalog:
         if not wanted:
             return rows
         absent = set(wanted) - set(self.names(level))  # these have no type, so they compare with anything
-        labels = typed(self.text(level, wanted), wanted).with_columns(pl.lit(None).alias(name) for name in absent)
+        labels = self._typed(self.text(level, wanted), wanted).with_columns(pl.lit(None).alias(name) for name in absent)
         return rows.join(labels, on=KEYS[level], how="left", maintain_order="left")
 
     def text(self, level: str, names: Iterable[str]) -> pl.DataFrame:
@@ -121,7 +122,22 @@ class Catalog:
             parts.append(self._derive(cohort, names)[level].select(frame.columns))
         return pl.concat(parts)
 
+    def _typed(self, frame: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
+        """Labels with their types. A barcode's site is text, even where it is `05`."""
+        return typed(frame, [name for name in names if name != SITE or self._barcode_sites.is_empty()])
+
+    @cached_property
+    def _barcode_sites(self) -> pl.DataFrame:
+        return from_barcodes(self.snapshot, self, self._loaded(self.levels[SITE], [SITE]))
+
     def _stored(self, level: str, names: list[str]) -> pl.DataFrame:
+        """The labels that were loaded, and those that ids tell."""
+        labels = self._loaded(level, names)
+        if SITE in names and self.levels.get(SITE) == level and len(self._barcode_sites):
+            labels = labels.update(self._barcode_sites, on=KEYS[level], how="full")
+        return with_sample_kinds(self, labels) if level == "slide" and SAMPLE_KIND in names else labels
+
+    def _loaded(self, level: str, names: list[str]) -> pl.DataFrame:
         records = self.snapshot.table(PatientLabels if level == "patient" else SlideLabels).filter(self.own)
         if level == "slide":  # the row of a bare TCGA barcode only waits for further scans, once one has its labels
             scans = self.all_slides.select(SLIDE)
@@ -130,9 +146,7 @@ class Catalog:
         if not names:
             return records.select(KEYS[level])
         labels = _decoded(records, KEYS[level], names)
-        if level == "slide":
-            labels = self._with_inherited(labels, names)
-        return with_sample_kinds(self, labels) if level == "slide" and SAMPLE_KIND in names else labels
+        return self._with_inherited(labels, names) if level == "slide" else labels
 
     def _with_inherited(self, labels: pl.DataFrame, names: list[str]) -> pl.DataFrame:
         """Slide labels in which a slide without a value has the one that a table gave its patient."""
@@ -153,7 +167,7 @@ class Catalog:
             stored = self._stored(level, [name for name in order if self.levels[name] == level]).filter(cohort=cohort)
             frames[level] = ids.join(stored, on=KEYS[level], how="full", coalesce=True).sort(KEYS[level])
         for column in (own[name] for name in order if name in own and own[name].expression):
-            tables = {level: typed(frame, set(order) & set(frame.columns)) for level, frame in frames.items()}
+            tables = {level: self._typed(frame, set(order) & set(frame.columns)) for level, frame in frames.items()}
             if column.level == "slide":
                 tables["slide"] = tables["slide"].join(tables["patient"], on=PATIENT, how="left", maintain_order="left")
             values = _evaluate(

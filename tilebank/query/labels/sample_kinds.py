@@ -41,7 +41,11 @@ class LabelSource(Protocol):
 
 @dataclass(frozen=True)
 class BuiltIn(Column):
-    """Stands for `sample_kind` among the labels of a cohort."""
+    """Stands for `sample_kind` or `site` among the labels of a cohort."""
+
+
+def is_built_in(column: Column, name: str) -> bool:
+    return isinstance(column, BuiltIn) and column.name == name
 
 
 def built_in_columns(snapshot: Snapshot, labels: list[Column]) -> list[Column]:
@@ -74,7 +78,7 @@ def stating_labels(catalog: LabelSource) -> list[str]:
     own = [column for column in catalog.columns if column.cohort in catalog.cohorts and column.level != "tile"]
     if not (found := {column.name for column in own}.intersection(STATING_LABELS)):
         return []
-    circular = {name for _, name in with_dependents({c.key for c in own if isinstance(c, BuiltIn)}, own)}
+    circular = {name for _, name in with_dependents({c.key for c in own if is_built_in(c, SAMPLE_KIND)}, own)}
     return [name for name in STATING_LABELS if name in found - circular]
 
 
@@ -89,7 +93,7 @@ def sample_kinds(catalog: LabelSource) -> pl.Series:
 
 def with_sample_kinds(catalog: LabelSource, labels: pl.DataFrame) -> pl.DataFrame:
     """Stored slide labels, with `sample_kind` filled in for the cohorts that have no label of that name."""
-    cohorts = [column.cohort for column in catalog.columns if isinstance(column, BuiltIn)]
+    cohorts = [column.cohort for column in catalog.columns if is_built_in(column, SAMPLE_KIND)]
     if not cohorts:
         return labels
     key = ["cohort", "slide_id"]
