@@ -156,8 +156,9 @@ def test_training_is_that_of_a_store_without_them(tcga, store, tmp_path):
     counts = run.record["cohorts"]["x"]
     assert (counts["left_out"], counts["slides_left_out"]) == ({"normal tissue": 1}, {"normal tissue": 6})
     assert set(run.left_out["slide_id"]) == NORMALS
-    tested = plan_training(tcga.bank.snapshot, TrainOptions(**TRAIN, test="away", out="")).participants[1]
-    assert set(tested.slides["slide_id"]) == TUMORS
+    options = TrainOptions(**TRAIN, where="patient_id not like '%1'", test="away", out="")
+    tested = plan_training(tcga.bank.snapshot, options).participants[1]
+    assert set(tested.slides["slide_id"]) == {slide for slide in TUMORS if slide[11] == "1"}
 
 
 def test_a_run_predicts_as_it_was_trained(tcga, tmp_path):
@@ -202,7 +203,7 @@ def test_an_export_with_a_patients_label(tcga, tmp_path, labels, expected):
 
 def test_the_kind_travels_under_pseudonyms(tcga, tmp_path):
     shared = tcga.share(tmp_path / "share", cohort="x", labels="msi", pseudonym_key=tmp_path / "key")
-    assert shared.labels == tcga.share(tmp_path / "share").labels == ["msi", "sample_kind"]
+    assert shared.labels == tcga.share(tmp_path / "share").labels == ["msi", "sample_kind", "site"]
     partner = tilebank.open(tmp_path / "share").cohort("x")
     assert len(partner.ids) == 19 and len(slides_of(partner.bags("a", label="msi"))) == 12
 

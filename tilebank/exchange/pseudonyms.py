@@ -51,7 +51,7 @@ def with_site_tokens(snapshot: Snapshot, labels: Labels, slides: Slides, key: by
         if slide := slides.get((cohort, slide_id)):
             names, rows = found.setdefault((cohort, level), ([], {}))
             values = rows.get(shared_id := getattr(slide, f"{level}_id"), {})
-            if not named_at or values.get(SITE) == source:
+            if not named_at or values.get(SITE, "").zfill(2) == source:  # a spreadsheet writes 05 as 5
                 rows[shared_id] = values | {SITE: f"site-{pseudonym(key, SITE, source)}"}
                 names += [] if SITE in names else [SITE]
     return found

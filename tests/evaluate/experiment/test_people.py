@@ -166,7 +166,7 @@ def test_sites_and_people_survive_pseudonyms(twice, tmp_path):
 
 @pytest.mark.parametrize("named", [(), ["site"]])
 def test_an_own_site_is_shared_only_if_named(store, tmp_path, named):
-    fill(store, "a", BARCODES[:4], site=["Mayo", "Mayo", "22", None])
+    fill(store, "a", BARCODES[:4], site=["5", None, "Mayo", "Mayo"])
     store.share(tmp_path / "out", labels=named, pseudonym_key=tmp_path / "key")
     sites = tilebank.open(tmp_path / "out").cohort().patients["site"].sort()
     assert sites.unique_counts().to_list() == [2, 2]
