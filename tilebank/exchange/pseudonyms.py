@@ -9,8 +9,9 @@ from dataclasses import replace
 from tilebank.exchange.transfer import Labels
 from tilebank.query import people
 from tilebank.query.labels.sites import SITE, source_sites
-from tilebank.store.records import PatientLabels, Slide, SlideLabels
+from tilebank.store.records import Slide
 from tilebank.store.snapshot import Snapshot
+from tilebank.store.write.labels import RECORDS
 
 Slides = Mapping[tuple[str, ...], Slide]  # as they travel, by their keys at home
 _SITE_TOKEN = re.compile(r"site-[0-9a-f]{20}")
@@ -62,5 +63,5 @@ def is_site_token(value: str) -> bool:
 
 
 def has_site_tokens(share: Snapshot) -> bool:
-    records = (*share.find(PatientLabels), *share.find(SlideLabels))
+    records = (record for kind in RECORDS.values() for record in share.find(kind))
     return any(is_site_token(record.values.get(SITE, "")) for record in records)

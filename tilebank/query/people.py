@@ -61,8 +61,8 @@ def links(snapshot: Snapshot) -> pl.DataFrame:
         slides = snapshot.table(Slide)
         found = [named_links(slides)]
         shared = slides.filter(pl.col("data").str.contains(f'"{PERSON_TOKEN}', literal=True))
-        tokens = pl.col("data").str.json_decode(pl.Struct({"tokens": pl.List(pl.String)})).struct.field("tokens")
-        tokens = shared.select(*PATIENT, link=tokens).explode("link")
+        listed = pl.col("data").str.json_decode(pl.Struct({"tokens": pl.List(pl.String)})).struct.field("tokens")
+        tokens = shared.select(*PATIENT, link=listed).explode("link")
         found.append(tokens.filter(pl.col("link").str.starts_with(PERSON_TOKEN)))
         catalog = Catalog(snapshot)
         if catalog.levels.get(PERSON_LABEL) in KEYS:

@@ -119,9 +119,9 @@ def require_apart(snapshot: Snapshot, parts: dict[str, pl.DataFrame]) -> None:
     sides = pl.col("part").n_unique()
     people = slides.with_columns(person_key(slides, snapshot))
     if len(twice := people.filter(sides.over("person") > 1).sort(PATIENT)):
-        first = twice.filter(person=twice["person"][0])
-        patient, cohort = first["patient_id"][0], "+".join(first["cohort"].unique().sort())
-        where = " and ".join(first["part"].unique().sort())
+        own = twice.filter(person=twice["person"][0])
+        patient, cohort = own["patient_id"][0], "+".join(own["cohort"].unique().sort())
+        where = " and ".join(own["part"].unique().sort())
         raise QueryError(
             f"The split has {count(twice.n_unique('person'), 'patient')} on both sides: {patient} of cohort {cohort} "
             f"is in {where}. Give all slides of a patient one part."
