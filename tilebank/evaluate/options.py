@@ -29,6 +29,8 @@ SPLITS = Option(
 )
 GROUP = Text("Keep each value of this label, such as a site, in one test fold.", "COLUMN")
 
+COVARIATE = Texts("A clinical column: compare those alone, the slides alone, and both.", "COLUMN", repeatable=True)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ExperimentOptions(Options):
@@ -48,6 +50,7 @@ class ExperimentOptions(Options):
     group: Annotated[str | None, GROUP] = None
     splits: Annotated[FilePath | Frame | None, SPLITS] = None
     split: FilePath | Frame | None = None  # another name for `splits`
+    covariate: Annotated[Names, COVARIATE] = ()
     seed: Annotated[int, Count("The seed of folds, samples and weights.", least=0, most=2**31 - 1)] = 0
     device: Annotated[str | None, DEVICE] = None
 
@@ -136,6 +139,8 @@ class ProbeOptions(ExperimentOptions):
         object.__setattr__(self, "protocol", self.protocol or ("cox" if is_survival else "logistic"))
         if self.metric and self.protocol in ("ridge", "cox"):
             raise UsageError(f"--metric is for classes, and {self.protocol} has only one. Leave it out.")
+        if self.covariate and self.preset == "eva":
+            raise UsageError("The eva preset may choose its epoch on test patients. Leave it out for --covariate.")
         if self.protocol == "cox" and not is_survival:
             raise UsageError("The cox protocol needs --event or --censored. Give the time as --label.")
         given = _given(self, *(name for names in PROTOCOL_OPTIONS.values() for name in names))

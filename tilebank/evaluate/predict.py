@@ -111,6 +111,8 @@ def predict(bank: Bank, options: PredictOptions) -> pl.DataFrame:
     tissue is left out if training left it out.
     """
     run, snapshot = Run.open(options.run), version_to_read(bank, options.cohort)
+    if run.settings.get("covariate"):
+        log.warning("These scores are of the slides alone. The run's covariates served only its comparison.")
     objective, folds = run.objective, len(run.folds)
     out = None if options.out is None else Path(options.out).expanduser()
     if out is not None:

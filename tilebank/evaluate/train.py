@@ -1,7 +1,7 @@
 """`train`: cross-validate an aggregator on a cohort, test it on others, and write a run folder."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -11,14 +11,15 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tilebank.errors import count, listing
+from tilebank.evaluate.clinical import covariates, risk_groups
 from tilebank.evaluate.estimates import estimate, headline
 from tilebank.evaluate.experiment import events, targets
-from tilebank.evaluate.experiment.experiment import Experiment
+from tilebank.evaluate.experiment.experiment import Experiment, short_hash
 from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_training import plan_training
 from tilebank.evaluate.experiment.samples import Samples
 from tilebank.evaluate.feed import Feed, pick_device
-from tilebank.evaluate.objectives import Objective
+from tilebank.evaluate.objectives import Objective, Survival
 from tilebank.evaluate.options import TrainOptions
 from tilebank.evaluate.runs import folders
 from tilebank.evaluate.runs.folders import DamagedRunError
@@ -47,6 +48,7 @@ def run_training(snapshot: Snapshot, options: TrainOptions) -> Run:
     folder, record = folders.claim(options.out, Run.kind)
     pick_device(options.device)
     experiment = plan_training(snapshot, options)
+    comparison = covariates.Comparison.of(experiment)
     run = Run.of(folder, experiment, options)
     if record and _has_networks(earlier := Run(folder, record)):
         run.require_same_as(earlier)
@@ -67,14 +69,19 @@ def run_training(snapshot: Snapshot, options: TrainOptions) -> Run:
     first = [name for name in (*PATIENT, "fold", "label", "event", *experiment.objective.columns) if name in table]
     table = table.select(*first, *(name for name in table.columns if name not in first))
     run.write_tables(predictions=table, metrics=pl.DataFrame(metrics), summary=pl.DataFrame(summary))
+    if isinstance(experiment.objective, Survival):
+        risk_groups.write(run, _risk_cuts(run, experiment))
+    for stale in covariates.FIGURES, covariates.PREDICTIONS:  # the tables describe the latest command
+        (folder / stale).unlink(missing_ok=True)
+    if comparison:
+        _compare(run, experiment, comparison, predictions)
     run.finish()
     return Run.open(folder)
 
 
 def _predictions(run: Run, experiment: Experiment[Objective], samples: Samples) -> list[pl.DataFrame]:
     """Each fold's predictions for its held-out samples, or for a whole test cohort. Missing folds are trained first."""
-    bags, objective, tables = samples.bags(), experiment.objective, []
-    feed = cache(partial(Feed, bags.sizes, bags.read, experiment.options.device))  # a finished run needs none
+    feed, objective, tables = _feed(samples, experiment), experiment.objective, []
     for fold in experiment.folds:
         if weights_name(fold.number) not in run.hashes:
             _train_fold(run, experiment, fold, feed())
@@ -99,12 +106,63 @@ def _train_fold(run: Run, experiment: Experiment[Objective], fold: FoldRows, fee
     log.info(f"{title}: {count(len(history), 'epoch')} on {count(len(fold.train), 'bag')}{stopping}.")
 
 
-def _saved_outputs(run: Run, fold: int, samples: Samples, rows: NDArray, feed: Callable[[], Feed]) -> NDArray:
+def _risk_cuts(run: Run, experiment: Experiment[Objective]) -> pl.DataFrame:
+    """The median risk that each fold's network gives the samples that it learned from."""
+    samples, cuts = experiment.samples, []
+    feed = _feed(samples, experiment)
+    for fold in experiment.folds:
+        risks = _saved_outputs(run, fold.number, samples, np.r_[fold.train, fold.validation], feed, "training-")
+        cuts.append({"model": next(iter(run.compared)), "seed": 0, "fold": fold.number, "cut": float(np.median(risks))})
+    return pl.DataFrame(cuts)
+
+
+def _compare(
+    run: Run, experiment: Experiment[Objective], comparison: covariates.Comparison, predictions: list[pl.DataFrame]
+) -> None:
+    """Compare the slides with the clinical columns. `predictions` has a table for each cohort and fold."""
+    objective, folds = experiment.objective, len(experiment.folds)
+    alone = [np.vstack([targets.predicted(each, objective) for each in predictions[n::folds]]) for n in range(folds)]
+    scores = covariates.SlideScores(alone, list(_inner_scores(run, experiment, comparison.inner_fits)))
+    comparison.write(run, dict.fromkeys(run.compared, scores), objective.headline)
+
+
+def _inner_scores(run: Run, experiment: Experiment[Objective], fits: list[FoldRows]) -> Iterator[NDArray]:
+    """Every cohort's scores by a network of each inner fold. Only its outputs are kept."""
+    cohorts = experiment.samples, *experiment.external
+    feeds, digests = [_feed(each, experiment) for each in cohorts], [each.digest() for each in cohorts]
+
+    def outputs(inner: FoldRows) -> NDArray:
+        title, seed = f"Fold {inner.number}, for the covariates", experiment.options.seed << 16 | inner.number
+        parts = experiment.targets, inner.train, inner.validation
+        network = fit(feeds[0](), *parts, experiment.objective, run.preset, seed=seed, title=title).network
+        everyone = (np.arange(len(each.table)) for each in cohorts)
+        return np.vstack([predict_outputs(network, f(), r, run.preset) for f, r in zip(feeds, everyone, strict=True)])
+
+    for inner in fits:
+        key = short_hash(digests, inner.train.tolist(), inner.validation.tolist())
+        name = f"fold-{inner.number}/outputs-inner-{key}.npy"
+        yield experiment.objective.scores(_saved(run, name, partial(outputs, inner)))
+
+
+def _feed(samples: Samples, experiment: Experiment[Objective]) -> Callable[[], Feed]:
+    """The samples' feed, made when it is first called for: a finished run needs none."""
+    bags = samples.bags()
+    return cache(partial(Feed, bags.sizes, bags.read, experiment.options.device))
+
+
+def _saved_outputs(
+    run: Run, fold: int, samples: Samples, rows: NDArray, feed: Callable[[], Feed], part: str = ""
+) -> NDArray:
     """A fold's outputs for these samples, computed once for each state of their vectors."""
-    name = f"fold-{fold}/outputs-{samples.digest()}.npy"
+    name = f"fold-{fold}/outputs-{part}{samples.digest()}.npy"
+    return _saved(run, name, lambda: predict_outputs(run.network(fold), feed(), rows, run.preset))
+
+
+def _saved(run: Run, name: str, compute: Callable[[], NDArray]) -> NDArray:
+    """The array that the run has under this name, which is computed first if it has none."""
     if name in run.hashes:
         return np.load(io.BytesIO(run.read(name)))
-    outputs, content = predict_outputs(run.network(fold), feed(), rows, run.preset), io.BytesIO()
+    outputs, content = compute(), io.BytesIO()
     np.save(content, outputs)
     run.write({name: content.getvalue()})
     return outputs

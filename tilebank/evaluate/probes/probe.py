@@ -1,9 +1,12 @@
 """`probe`: several models on the same samples and folds, written to one folder."""
 
+from dataclasses import replace
+
 import polars as pl
 import xxhash
 
 from tilebank.errors import count, listing
+from tilebank.evaluate.clinical import covariates, risk_groups
 from tilebank.evaluate.experiment.experiment import Experiment
 from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment, compared_models, plan_probe
@@ -42,6 +45,7 @@ def run_probe(
     """`probe`, on one version of a store. In a study it takes the `aggregators`' patients and folds."""
     folder, record = folders.claim(options.out, ProbeRun.kind)
     experiment, models = plan_probe(snapshot, options, aggregators), compared_models(snapshot, options)
+    comparison = covariates.Comparison.of(experiment)
     run = ProbeRun.of(folder, experiment, options, models, PROTOCOLS[options.protocol].settings(options))
     if record and (earlier := ProbeRun(folder, record)).is_complete:
         run.require_same_as(earlier)
@@ -52,8 +56,22 @@ def run_probe(
     run.write_participants(experiment)
     run.write_tables(**tables)
     run.save(experiment.folds, {model: [fit.classifier for fit in fits] for model, fits in fitted.items()})
+    if "cut" in tables["metrics"]:
+        risk_groups.write(run, tables["metrics"].select("model", "seed", "fold", "cut"))
+    if comparison:
+        scores = {model: _slide_scores(comparison, options, model, fitted[model]) for model in models}
+        comparison.write(run, scores, run.metric)
     run.finish()
     return tables["summary"]
+
+
+def _slide_scores(
+    comparison: covariates.Comparison, options: ProbeOptions, model: str, fitted: list[FoldScores]
+) -> covariates.SlideScores:
+    experiment = comparison.experiment
+    alone = [fit.scores for fold, fit in zip(experiment.folds, fitted, strict=True) if not fold.shots]
+    inner = _fit(replace(experiment, folds=comparison.inner_fits), options, model)
+    return covariates.SlideScores(alone, [fit.scores for fit in inner])
 
 
 def _fit(experiment: ProbeExperiment, options: ProbeOptions, model: str) -> list[FoldScores]:

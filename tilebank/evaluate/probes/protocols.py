@@ -125,7 +125,7 @@ def _knn(
 
     x = experiment.samples.vectors(model)
     for fold in folds:
-        k = min(options.neighbours, fold.shots or options.neighbours)  # more would outvote a whole class
+        k = min(options.neighbours, fold.shots or len(fold.train))  # more than the shots would outvote a whole class
         # It takes the distances a block at a time, so memory does not grow with their number.
         probe = KNeighborsClassifier(k).fit(x[fold.train], experiment.targets[fold.train])
         scores = np.zeros((len(fold.test), len(experiment.classes)))

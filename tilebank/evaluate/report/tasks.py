@@ -10,7 +10,7 @@ from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.participants import describe, tally
 from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.objectives import Classes, Survival
-from tilebank.evaluate.report import figures
+from tilebank.evaluate.report import covariates, figures, survival
 from tilebank.evaluate.report.findings import MIN_AT_A_SITE, Findings
 from tilebank.evaluate.report.overview import Overview
 from tilebank.evaluate.report.results import Predictions
@@ -81,6 +81,10 @@ class TaskSections:
                     figure = figures.fit(dict(list(models.items())[:MAX_CURVES]))
                     page.figure(figure, "Predictions averaged over the folds.", f"fit-{self.overview.slug(task)}")
                 self._scores(task, scores)
+            runs = {m: (results.run(cell), results.cells[cell]["stored"]) for m, cell in scores["model", "cell"].rows()}
+            if first and isinstance(first.objective, Survival):
+                survival.add(page, runs, entry["scored"], self.overview.slug(task))
+            covariates.add(page, runs, entry["scored"], best["metric"], self.overview.slug(task))
             errors = self.findings.table("errors", task).head(SHOWN_ERRORS)
             hidden = ["task"]
             if len(scores) == 1:

@@ -17,7 +17,7 @@ from tilebank.evaluate.options import CLASS_METRICS, ProbeOptions
 from tilebank.evaluate.runs import folders, local_paths, records
 from tilebank.evaluate.runs.folders import OccupiedError
 from tilebank.evaluate.runs.run_folder import RunFolder
-from tilebank.names import split_names
+from tilebank.names import as_list, split_names
 from tilebank.query.labels.catalog import IDS, PATIENT
 
 CLASSIFIERS = "classifiers.safetensors"
@@ -43,6 +43,8 @@ class ProbeRun(RunFolder):
         settings |= {"seeds": list(options.all_seeds), "shots": sorted(set(options.shots))}
         if options.genes is not None:
             settings["genes"] = experiment.objective.names  # type: ignore[union-attr]
+        if options.covariate:
+            settings["covariate"] = as_list(options.covariate)
         if status := training.status:
             settings["censored" if status.censored else "event"] = status.column
         record = records.heading(experiment.snapshot, cls.kind, folder) | records.describe(experiment, settings, method)

@@ -18,6 +18,7 @@ from tilebank.evaluate.runs import folders, records, unhashed
 from tilebank.evaluate.runs.folders import RECORD, DamagedRunError, OccupiedError
 from tilebank.evaluate.runs.run_folder import RunFolder
 from tilebank.models.architecture import Architecture
+from tilebank.names import as_list
 from tilebank.output.progress import log
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Run(RunFolder):
         training, *tests = (each.name for each in experiment.participants)
         settings = {name: value for name, value in vars(options).items() if name not in ("out", "device", "splits")}
         settings |= {"cohort": training, "test": tests, "split": "+".join(experiment.split_names) or None}
+        settings["covariate"] = as_list(options.covariate)
         settings["positive"] = None if options.positive is None else str(options.positive)
         record = records.heading(experiment.snapshot, cls.kind, folder)
         record |= records.describe(experiment, settings, asdict(options.training()))

@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from tilebank.errors import InputError, listing
+from tilebank.evaluate.clinical.covariates import Comparison
 from tilebank.evaluate.experiment.experiment import Experiment, short_hash
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment, plan_probe
 from tilebank.evaluate.experiment.for_training import plan_training
@@ -91,6 +92,7 @@ class Designer:
         scored = [
             experiment.positive,
             [(test.participants[0].name, test.labelled_hash) for test in experiment.external],
+            *_covariates(experiment),
         ]
         cohorts = [each.name for each in experiment.participants[1:] or experiment.participants]
         folder, marker = f"{method}-{size or 'all'}-{trained}", f"finished-{short_hash(trained, scored)}"
@@ -110,6 +112,8 @@ class Designer:
                 self._probes[grids, method, test] = plan_probe(self.snapshot, checked, like)
             experiment = self._probes[grids, method, test].with_models(models)
             fitted = experiment.fingerprint(PROTOCOLS[method].settings(checked))
+            if compared := _covariates(experiment):
+                fitted = short_hash(fitted, compared)
             numbers = len(experiment.samples.table) * sum(self.snapshot.models[name].dim for name in models)
             memory = PROCESS_BYTES + (0 if method == "abmil" else 16 * numbers)  # abmil reads a batch at a time
             cohorts = ["+".join(split_names(test or self.task.cohort))]
@@ -138,3 +142,8 @@ class Designer:
         choices = [name for name in metrics_of(kind) if METRICS[name].higher_is_better]
         if (metric := self.task.metric) not in ("", *choices):
             raise InputError(f"A {kind} task has no {metric}. Choose a `metric` from {listing(choices)}.")
+
+
+def _covariates(experiment: Experiment) -> list[str]:
+    """A hash of the experiment's covariates, which are checked. Nothing, if it has none."""
+    return [comparison.digest] if (comparison := Comparison.of(experiment)) else []

@@ -30,7 +30,7 @@ STRENGTHS_WITH_AVX_512 = (*STRENGTHS[:13], 1389.495494373136, *STRENGTHS[14:])
 def as_released(cell: Cell, task: Task, snapshot: Snapshot, out: Path) -> Cell | None:
     """The cell in the folder where that release finished it, if there is one and its result still holds."""
     place = (out / cell.folder).parent
-    if cell.finished(out) or not any(place.glob(f"{cell.method}-*/finished-*")):
+    if cell.finished(out) or "covariate" in cell.options or not any(place.glob(f"{cell.method}-*/finished-*")):
         return None
     settings = PROTOCOLS[cell.method].settings(ProbeOptions(**cell.options, out=""))
     spellings = [settings, settings | {"strengths": STRENGTHS_WITH_AVX_512}]

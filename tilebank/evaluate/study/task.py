@@ -108,7 +108,7 @@ class Task:
         return {name: table[name] for table in self._used_tables() for name in self._shared_names() if name in table}
 
     def _shared_names(self) -> tuple[str, ...]:
-        return (*SHARED_OPTIONS, *STATUS_OPTIONS) if "cox" in self.probes else SHARED_OPTIONS
+        return (*SHARED_OPTIONS, "covariate", *(STATUS_OPTIONS if "cox" in self.probes else ()))
 
     def filled(self, text: str) -> str:
         """With each `$name` replaced by its value."""

@@ -1,0 +1,37 @@
+"""What a task's slides add to its clinical columns."""
+
+from collections.abc import Mapping
+
+import polars as pl
+
+from tilebank.errors import listing
+from tilebank.evaluate.clinical.covariates import FIGURES, INPUTS
+from tilebank.evaluate.estimates import figure_text
+from tilebank.evaluate.metrics import METRICS
+from tilebank.evaluate.report.page import Page
+from tilebank.evaluate.runs.run_folder import RunFolder
+from tilebank.evaluate.statistics import p_text
+from tilebank.names import as_list
+
+
+def add(page: Page, runs: Mapping[str, tuple[RunFolder, str]], cohort: str, metric: str, slug: str) -> None:
+    """Add a row for each model that was run with covariates. `runs` has each one's run, and its name there."""
+    found = {
+        model: run.table(FIGURES).filter(model=name, scored=cohort)
+        for model, (run, name) in runs.items()
+        if FIGURES in run.hashes
+    }
+    if not found:
+        return
+    rows = []
+    for model, table in found.items():
+        own = {row["inputs"]: row for row in table.filter(metric=metric).to_dicts()}
+        p = own["both"]["p_against_clinical"]
+        figures = {INPUTS[name]: figure_text(row["mean"], row["low"], row["high"]) for name, row in own.items()}
+        rows.append({"model": model, **figures, "P, both against clinical": None if p is None else p_text(p)})
+    columns = listing(as_list(runs[next(iter(found))][0].settings["covariate"]), 20)
+    page.table(
+        pl.DataFrame(rows),
+        f"What the slides add to {columns}: {METRICS[metric].label} with its 95% interval, on the same folds.",
+    )
+    page.save(f"covariates-{slug}", pl.concat(found.values(), how="vertical_relaxed"))
