@@ -63,8 +63,9 @@ def _kind_of_input(options: dict[str, Any], paths: tuple[str, ...]) -> str | Non
         if kind:
             raise click.UsageError(f"{flag} does not go with --{kind}.")
         raise click.UsageError(f"{flag} needs --{next(kind for kind in taken if foreign[0] in taken[kind])}.")
-    # Slide encoders read the store, so they alone need no path.
-    if "" in paths or (not paths and (kind or resolve_all(options["models"])[0])):
+    # Slide encoders read the store, and so need no path. Nor do stored tiles.
+    needs_path = not paths and not {"tiling", "where"} & options.keys()
+    if "" in paths or (needs_path and (kind or resolve_all(options["models"])[0])):
         raise click.UsageError("Missing argument 'PATH...'.")
     return kind
 

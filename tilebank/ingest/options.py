@@ -62,6 +62,8 @@ DRY_RUN = Flag("Check the headers and weights, estimate tiles, disk and time, an
 READERS = Count("Processes that decode, for each worker.", most=256, unset="one for each core")
 WORKERS = Count("Processes that encode.", most=MAX_WORKERS, unset="one for each GPU")
 TIMEOUT = Number("Fail a slide whose reader is silent for this long.", "SECONDS", least=0.1, most=1_000_000)
+STORED_TILING = Text("Encode the tiles that are stored under this tiling. PATH is then optional.", "NAME")
+CHOSEN = Text("With --tiling: only the tiles, slides or patients that meet this condition.", "SQL")
 SETTLE = Number("A file that is still for this long has arrived.", "SECONDS", least=0, most=1_000_000)
 
 
@@ -72,6 +74,8 @@ class SlideOptions(EncodingOptions):
     slide_table: Annotated[Table | None, SLIDE_TABLE] = None
     dry_run: Annotated[bool, DRY_RUN] = False
     replace: Annotated[bool, Flag("Store a slide anew if its file, mpp or patient has changed.")] = False
+    tiling: Annotated[str | None, STORED_TILING] = None
+    where: Annotated[str | None, CHOSEN] = None
     tile_um: Annotated[float | str | None, TILE_UM] = None
     background: Annotated[str | None, like(Tiling, "background")] = None
     overlap: Annotated[float | None, like(Tiling, "overlap")] = None

@@ -11,7 +11,7 @@ from tilebank.ingest.options import NATIVE
 from tilebank.ingest.tiling import Tiling
 from tilebank.models.encoder import Encoder, EncoderRecord, SlideEncoder
 from tilebank.models.tile.runner import Runner
-from tilebank.store.records import Vectors
+from tilebank.store.records import TilingRule, Vectors
 from tilebank.store.snapshot import Snapshot
 
 
@@ -22,6 +22,15 @@ class TilingTarget:
     tiling: Tiling
     models: tuple[str, ...]
     guide: Tiling | None = None  # a tiling of fewer pixels whose tiles it takes, so that their models concatenate
+    stored_as: TilingRule | None = None  # where the tiles are not those that `tiling` would lay
+
+    @property
+    def record(self) -> TilingRule:
+        return self.stored_as or TilingRule(self.tiling.name, self.tiling.rule)
+
+    @property
+    def name(self) -> str:
+        return self.record.tiling
 
 
 @dataclass(frozen=True)

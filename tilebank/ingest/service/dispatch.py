@@ -59,12 +59,13 @@ def dispatch(
     # Most of a slide is glass.
     tiles = sum(max(job.most_tiles for job in jobs) for jobs in passes) // 3 // cluster.size
     here = Extractor(setup.bank, runner, readers, meter.advance)
-    left = {jobs[0].slide.slide_id: {job.target.tiling.name: job for job in jobs} for jobs in passes}
+    left = {jobs[0].slide.slide_id: list(jobs) for jobs in passes}
     items = here(passes, tiles) if cluster.in_process else _run_on_cluster(setup, cluster, passes, tiles)
     for item in items:
         if not isinstance(item, SlideResult):
             meter.seconds.update(item)
-        elif job := left[item.slide.slide_id].pop(item.tiling, None):
+        elif job := next((job for job in left[item.slide.slide_id] if job.target.name == item.tiling), None):
+            left[item.slide.slide_id].remove(job)
             done = not left[item.slide.slide_id]
             if cluster.in_process:  # the extractor has counted its tiles already
                 meter.advance(0, 0, slides=int(done))
@@ -88,9 +89,7 @@ def _run_on_cluster(setup: WorkerSetup, cluster: Cluster, passes: list[SlidePass
                 chunks += [[jobs] for jobs in chunk]
             else:
                 cause = f"Each worker that took it {item}. Check the workers' memory, and run it again."
-                results = [
-                    SlideResult(job.slide, FAILED, cause=cause, tiling=job.target.tiling.name) for job in chunk[0]
-                ]
+                results = [SlideResult(job.slide, FAILED, cause=cause, tiling=job.target.name) for job in chunk[0]]
                 record(setup.bank, results)
                 yield from results
 

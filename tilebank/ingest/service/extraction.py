@@ -20,7 +20,6 @@ from tilebank.ingest.tiles.previews import draw_preview
 from tilebank.ingest.writer import Stored, Writer, Written
 from tilebank.models.tile.runner import Encoded, Runner
 from tilebank.store.bank import Bank
-from tilebank.store.records import TilingRule
 from tilebank.store.write.entries import Entry
 
 BLANK_PREVIEW_PX = 160  # it lies in the ledger, since a slide without vectors has no files
@@ -37,7 +36,7 @@ class _FinishedJob:
 
     @classmethod
     def of(cls, job: SlideJob, result: SlideResult, entry: Entry | None = None) -> "_FinishedJob":
-        return cls(job, result.under(job.target.tiling.name), entry)
+        return cls(job, result.under(job.target.name), entry)
 
 
 @dataclass
@@ -109,7 +108,7 @@ class Extractor:
             for job in planned:
                 part = self._part(job)
                 if isinstance(part, SlideResult):
-                    settled.append(part.under(job.target.tiling.name))
+                    settled.append(part.under(job.target.name))
                 else:
                     jobs.append(job)
                     parts.append(part)
@@ -121,16 +120,20 @@ class Extractor:
         snapshot = self.bank.snapshot
         name = job.slide.slide_id
         tiling = job.target.tiling
-        stored = Stored(snapshot, job.slide.cohort).vectors(slide_id=name, tiling=tiling.name, model=job.target.models)
-        held = stored[name, tiling.name]
+        stored = Stored(snapshot, job.slide.cohort).vectors(
+            slide_id=name, tiling=job.target.name, model=job.target.models
+        )
+        held = stored[name, job.target.name]
         if job.mode == "add" and len(held) == len(job.target.models):
             return SlideResult(
                 job.slide, DONE, held[job.target.models[0]].rows
             )  # a rival, or a lost worker, was quicker
         if not job.grid:
             return TilingPart(tiling, job.positions, guide=job.target.guide)
+        if job.chosen is not None:
+            return TilingPart(tiling, job.positions, job.chosen)
         try:
-            overview = job.mode == "repair" or job.grid.tiling != tiling.name
+            overview = job.mode == "repair" or job.grid.tiling != job.target.name  # a twin has its own preview
             return TilingPart(tiling, job.positions, snapshot.read(job.grid), overview=overview)
         except MissingDataError as error:
             return SlideResult.of(job.slide, error)
@@ -212,7 +215,7 @@ class Extractor:
         slide = replace(job.slide, details=job.slide.details | {LEVELS_CHECKED: True})
         if not job.grid:
             slide.details[f"tiles {tiling.name}"] = {verdict: len(xy) for verdict, xy in by_verdict.items()}
-        entry = Entry(slide, TilingRule(tiling.name, tiling.rule), items, by_verdict["kept"], tiling.tile_um)
+        entry = Entry(slide, job.target.record, items, by_verdict["kept"], tiling.tile_um)
         if part.overview:
             entry = replace(
                 entry,

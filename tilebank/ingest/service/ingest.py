@@ -28,6 +28,7 @@ from tilebank.ingest.service.results import (
 )
 from tilebank.ingest.service.running import IngestLoop
 from tilebank.ingest.service.slide_encoders import check_inputs
+from tilebank.ingest.service.stored_tiles import StoredTiles
 from tilebank.ingest.tables.slide_table import read_slide_table
 from tilebank.ingest.tiles.prefetch import ReaderPool
 from tilebank.models import weights
@@ -53,7 +54,8 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
     tile_choice = TileChoice.of(**options.of_tiling)
     paths = as_paths(options.paths)
     shard = Shard.parse(options.shard)
-    cohort = cohort_name(options.cohort)
+    stored_tiles = StoredTiles.asked_for(bank, options)
+    cohort = stored_tiles.cohort if stored_tiles else cohort_name(options.cohort)
     check_cohort_name(cohort)
     encoders, slide_encoders = resolve_all(options.models)
     if not encoders and not slide_encoders:
@@ -67,6 +69,8 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
     with ExitStack() as stack:
         pool = stack.enter_context(closing(ReaderPool(options.readers, options.timeout)))
         files = pool.find(paths)
+        if stored_tiles and (paths or encoders):
+            files = stored_tiles.files(pool, files if paths else None)
         if not watch:
             if not files and (encoders or paths):
                 raise InputError(f"Found no slides in {listing(paths)}. Give slide files, or folders that hold them.")
@@ -79,19 +83,28 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
         runner = Runner([encoder for encoder in encoders if encoder not in absent], **options.of_runner)
         snapshot = bank.refresh()
         require_recipes(snapshot, runner.outputs)
-        chosen = tile_choice.choose(encoders, slide_encoders)
-        targets = tile_choice.targets(runner, encoders, slide_encoders)
-        tile_choice.require_choice(snapshot, targets)
-        for target in targets:
-            if held := snapshot.get(TilingRule, target.tiling.name):
-                require_same(held, TilingRule(target.tiling.name, target.tiling.rule))
+        planner: IngestPlanner
+        slide_tilings: dict[str, str | None]
+        if stored_tiles:
+            planner = stored_tiles.planner(runner, encoders, slide_encoders, pool, options.replace)
+            slide_tilings = {e.name: stored_tiles.tiling_of(e, planner.targets) for e in slide_encoders}
+            tiles = stored_tiles.describe(planner.targets)
+        else:
+            chosen = tile_choice.choose(encoders, slide_encoders)
+            targets = tile_choice.targets(runner, encoders, slide_encoders)
+            tile_choice.require_choice(snapshot, targets)
+            planner = IngestPlanner(cohort, targets, pool, table, options.mpp, options.replace, options.replace)
+            slide_tilings = {e.name: chosen[e.name][0].name if chosen[e.name] else None for e in slide_encoders}
+            tiles = describe_tiles([*encoders, *slide_encoders], chosen)
+        for target in planner.targets:
+            if held := snapshot.get(TilingRule, target.name):
+                require_same(held, target.record)
         check_inputs(snapshot, [] if absent else slide_encoders, runner.outputs)
-        planner = IngestPlanner(cohort, targets, pool, table, options.mpp, options.replace, overrule=options.replace)
         if options.dry_run:
             plan = planner.plan(snapshot, in_shard(files)) if encoders else IngestPlan()
             models = {model for job in plan.jobs for model in job.target.models} & runner.outputs.keys()
             require_repeatable(snapshot, runner, models, files)
-            log.info(describe_tiles([*encoders, *slide_encoders], chosen))
+            log.info(tiles)
             log.info(estimate(plan.jobs, runner, absent, pool.most))
             to_do = [SlideResult(job.slide, TO_DO, job.most_tiles) for job in plan.jobs]
             return _report(by_file([*plan.results, *to_do]), "Nothing was written.")
@@ -101,14 +114,16 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
         setup = WorkerSetup(
             bank, entry, encoders, options.of_runner, options.readers, options.timeout, options.workers, options.ray
         )
-        slide_tilings = {e.name: chosen[e.name][0].name if chosen[e.name] else None for e in slide_encoders}
+        if stored_tiles:
+            log.info(tiles)
         run = IngestLoop(bank, planner, runner, setup, slide_encoders, slide_tilings, stack)
         if watch:
             log.info(f"Watching {listing(paths)}. Stop with Ctrl-C.")
             return as_frame(
                 run.watch(Inbox(lambda: in_shard(pool.find(paths)), options.slide_table, table, options.settle))
             )
-        named = [file.slide_id for file in files] or [s.slide_id for s in bank.snapshot.find(Slide, cohort=cohort)]
+        everyone = stored_tiles.slide_ids if stored_tiles else [s.slide_id for s in snapshot.find(Slide, cohort=cohort)]
+        named = [file.slide_id for file in files] or everyone
         results = run.process(in_shard(files)) if encoders else run.encode_stored([n for n in named if n in shard])
         # Where no shard has anything to do, the first one makes up for a publisher that was killed.
         if shard.count == 1 or ((shard.index == 0 or run.has_committed()) and run.all_settled(named)):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from tilebank.ingest.encoding.tile_choice import TilingTarget
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.service.results import SlideResult
+from tilebank.ingest.tiles.cutting import Positions
 from tilebank.ingest.tiles.prefetch import Header
 from tilebank.store.records import Grid, Slide, Vectors
 
@@ -20,9 +21,12 @@ class SlideJob:
     target: TilingTarget  # with the models that it lacks
     grid: Grid | None = None  # to reuse: the tiling's own, or its guide's
     mode: str = "add"  # or "repair" or "replace", which go ahead though the vectors are there
+    chosen: Positions | None = field(default=None, compare=False)  # the only tiles of `grid` to encode
 
     @property
     def positions(self) -> int:
+        if self.chosen is not None:
+            return len(self.chosen)
         return self.grid.rows if self.grid else self.header.positions
 
     @property
@@ -43,6 +47,7 @@ class IngestPlan:
     found: list[Slide] = field(default_factory=list)  # stored slides whose file was unknown, or has moved
     checked: list[Slide] = field(default_factory=list)  # stored slides whose pyramid turned out to be sound
     misread: list[Vectors] = field(default_factory=list)  # to drop
+    stale: list[Vectors] = field(default_factory=list)  # to drop, since other tiles are chosen now
 
     @property
     def passes(self) -> list[SlidePass]:

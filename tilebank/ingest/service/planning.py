@@ -17,7 +17,7 @@ from tilebank.ingest.tables.slide_table import SlideTable
 from tilebank.ingest.tiles.prefetch import Header, ReaderPool
 from tilebank.ingest.writer import Stored
 from tilebank.output.progress import log, progress
-from tilebank.store.records import Attachment, Event, Grid, Outcome, Slide, TileColumns
+from tilebank.store.records import Attachment, Event, Grid, Outcome, Slide, TileColumns, Vectors
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.batch import merge_slide
 from tilebank.store.write.draft import Draft
@@ -27,7 +27,7 @@ _MEASURES = ("width", "height", "mpp")
 
 
 @dataclass
-class _StoredSlide:
+class StoredSlide:
     """What the store has of one slide under one tiling."""
 
     slide: Slide | None = None
@@ -67,16 +67,16 @@ class IngestPlanner:
         slides = list(self._one_per_name(list(self._identified(snapshot, files, first, plan)), first, plan))
         self._warn_of_duplicates(snapshot, [slide for _, slide in slides])
         slides = self._without_misread(snapshot, slides, first, plan)
-        plan.results = [result.under(target.tiling.name) for result in plan.results for target in self.targets]
+        plan.results = [result.under(target.name) for result in plan.results for target in self.targets]
         scales = self._given_scales([slide.slide_id for _, slide in slides], first)
         for target, held in zip(self.targets, (first, *others), strict=True):
             for vectors in plan.misread:
-                if vectors.tiling == target.tiling.name:
-                    held[vectors.slide_id] = _StoredSlide(held[vectors.slide_id].slide)
+                if vectors.tiling == target.name:
+                    held[vectors.slide_id] = StoredSlide(held[vectors.slide_id].slide)
                 elif target.guide and vectors.tiling == target.guide.name:
                     held[vectors.slide_id].guide_grid = None
             plan.results += [
-                result.under(target.tiling.name) for result in self._plan_target(target, slides, held, scales, plan)
+                result.under(target.name) for result in self._plan_target(target, slides, held, scales, plan)
             ]
         overridden = {job.slide.slide_id: 0 for job in plan.jobs if _differ(job.header.mpp, job.header.stated_mpp)}
         if overridden:
@@ -89,12 +89,12 @@ class IngestPlanner:
         """New patients and paths of stored slides, and the end of failures that no longer hold."""
         stale = []
         for target in self.targets:
-            results = [result for result in plan.results if result.tiling == target.tiling.name]
+            results = [result for result in plan.results if result.tiling == target.name]
             done = {result.slide.slide_id for result in results if result.state == DONE}
             done -= {result.slide.slide_id for result in results if result.state != DONE}
-            outcomes = snapshot.find(Outcome, cohort=self.cohort, slide_id=done, tiling=target.tiling.name)
+            outcomes = snapshot.find(Outcome, cohort=self.cohort, slide_id=done, tiling=target.name)
             stale += [outcome for outcome in outcomes if set(outcome.details.get("models", ())) <= set(target.models)]
-        touched = [*plan.found, *plan.checked, *plan.misread, *stale]
+        touched = [*plan.found, *plan.checked, *plan.misread, *plan.stale, *stale]
         draft = Draft(snapshot, {*plan.patients, *(item.key[1] for item in touched)})
         for slide in plan.found:
             merge_slide(draft, replace(slide, patient_guessed=True), "keep")
@@ -105,13 +105,15 @@ class IngestPlanner:
             if held := draft.get(Slide, self.cohort, name):
                 draft.put(replace(held, patient_id=patient, patient_guessed=False))
         draft.delete(*stale, *plan.misread)
+        # Another shard may have put new vectors in their place since.
+        draft.delete(*(vectors for vectors in plan.stale if draft.get(Vectors, *vectors.key) == vectors))
         return draft.events()
 
     def _plan_target(
         self,
         target: TilingTarget,
         slides: list[tuple[SlideFile, Slide]],
-        held: dict[str, _StoredSlide],
+        held: dict[str, StoredSlide],
         scales: dict[str, float | None],
         plan: IngestPlan,
     ) -> Iterator[SlideResult]:
@@ -132,12 +134,12 @@ class IngestPlanner:
             if isinstance(header, SlideError):
                 yield SlideResult.of(slide, header)
                 continue
-            stored = _StoredSlide() if anew else held[slide.slide_id]
+            stored = StoredSlide() if anew else held[slide.slide_id]
             if result := self._add_job(target, file, slide, header, stored, anew, plan):
                 yield result
 
     def _without_misread(
-        self, snapshot: Snapshot, slides: list[tuple[SlideFile, Slide]], held: dict[str, _StoredSlide], plan: IngestPlan
+        self, snapshot: Snapshot, slides: list[tuple[SlideFile, Slide]], held: dict[str, StoredSlide], plan: IngestPlan
     ) -> list[tuple[SlideFile, Slide]]:
         """The slides, less those that are stored from the wrong places and may not be replaced."""
         stored = [
@@ -177,10 +179,10 @@ class IngestPlanner:
                     SlideResult(slide, FAILED, cause=f"The name of {path} is blank or not UTF-8. Rename it.")
                 )
 
-    def _held(self, snapshot: Snapshot, target: TilingTarget, slide_ids: Collection[str]) -> dict[str, _StoredSlide]:
-        held = {slide_id: _StoredSlide() for slide_id in slide_ids}
+    def _held(self, snapshot: Snapshot, target: TilingTarget, slide_ids: Collection[str]) -> dict[str, StoredSlide]:
+        held = {slide_id: StoredSlide() for slide_id in slide_ids}
         stored = Stored(snapshot, self.cohort)
-        keys = {"slide_id": slide_ids, "tiling": target.tiling.name}
+        keys = {"slide_id": slide_ids, "tiling": target.name}
         for slide in snapshot.find(Slide, cohort=self.cohort, slide_id=slide_ids):
             held[slide.slide_id].slide = slide
         for outcome in snapshot.find(Outcome, cohort=self.cohort, **keys):
@@ -202,7 +204,7 @@ class IngestPlanner:
         return held
 
     def _identified(
-        self, snapshot: Snapshot, files: Sequence[SlideFile], held: dict[str, _StoredSlide], plan: IngestPlan
+        self, snapshot: Snapshot, files: Sequence[SlideFile], held: dict[str, StoredSlide], plan: IngestPlan
     ) -> Iterator[tuple[SlideFile, Slide]]:
         """Each file with its record and fingerprint. A file that is untouched since it was stored is not opened."""
         cohort = Stored(snapshot, self.cohort)
@@ -238,7 +240,7 @@ class IngestPlanner:
                 yield file, replace(slide, fingerprint=found)
 
     def _one_per_name(
-        self, slides: list[tuple[SlideFile, Slide]], held: dict[str, _StoredSlide], plan: IngestPlan
+        self, slides: list[tuple[SlideFile, Slide]], held: dict[str, StoredSlide], plan: IngestPlan
     ) -> Iterator[tuple[SlideFile, Slide]]:
         """Yield one file for each slide id.
 
@@ -267,7 +269,7 @@ class IngestPlanner:
         if copies := {" = ".join(sorted(names[s.fingerprint])) for s in new if len(names[s.fingerprint]) > 1}:
             log.warning(f"Duplicates, with the same content under several names: {listing(sorted(copies))}.")
 
-    def _given_scales(self, slide_ids: list[str], held: dict[str, _StoredSlide]) -> dict[str, float | None]:
+    def _given_scales(self, slide_ids: list[str], held: dict[str, StoredSlide]) -> dict[str, float | None]:
         """The mpp that the user gives each slide: the table's, or else --mpp.
 
         Where --mpp serves some slides, those that are stored at their header's mpp keep it.
@@ -286,7 +288,7 @@ class IngestPlanner:
         return {name: self.table.mpp(name) or (None if name in spared else self.mpp) for name in slide_ids}
 
     def _compare_with_store(
-        self, target: TilingTarget, slide: Slide, held: _StoredSlide, mpp: float | None, plan: IngestPlan
+        self, target: TilingTarget, slide: Slide, held: StoredSlide, mpp: float | None, plan: IngestPlan
     ) -> SlideResult | bool:
         """A result, if the slide need not be opened. Otherwise, whether it takes the place of a stored one."""
         stored = held.slide
@@ -323,7 +325,7 @@ class IngestPlanner:
         file: SlideFile,
         slide: Slide,
         header: Header,
-        held: _StoredSlide,
+        held: StoredSlide,
         anew: bool,
         plan: IngestPlan,
     ) -> SlideResult | None:
@@ -354,7 +356,7 @@ def _with_positions(grids: list[Grid]) -> list[Grid]:
     return [grid for grid in grids if grid.layout == "tiles"]
 
 
-def _stored_scale(held: _StoredSlide) -> float | None:
+def _stored_scale(held: StoredSlide) -> float | None:
     """The scale that a stored slide has to keep. Another tool's claim does not overrule the header."""
     return held.slide.mpp if held.slide and (held.grid or held.slide.details.get("mpp_source")) else None
 

@@ -18,11 +18,12 @@ from tilebank.store.write.draft import Draft
 STORED = "stored"
 DONE = "already stored"
 NO_TISSUE = "no tissue"
+NONE_CHOSEN = "no tile chosen"
 FAILED = "failed"
 UNSUPPORTED = "unsupported"
 FORGOTTEN = "forgotten"
 TO_DO = "to do"
-STATE_PRIORITY = (FORGOTTEN, FAILED, UNSUPPORTED, STORED, TO_DO, DONE, NO_TISSUE)
+STATE_PRIORITY = (FORGOTTEN, FAILED, UNSUPPORTED, STORED, TO_DO, DONE, NO_TISSUE, NONE_CHOSEN)
 COLUMNS = {"slide_id": pl.String, "patient_id": pl.String, "state": pl.String, "tiles": pl.Int64, "cause": pl.String}
 
 
@@ -93,7 +94,7 @@ def as_frame(results: Iterable[SlideResult]) -> pl.DataFrame:
 
 def record(bank: Bank, results: Iterable[SlideResult], gone: Sequence[Slide] = ()) -> None:
     """Commit why slides were not stored. `gone` are stored slides that a file without tissue replaces."""
-    outcomes = [result.outcome() for result in results if result.state in (NO_TISSUE, FAILED, UNSUPPORTED)]
+    outcomes = [result.outcome() for result in results if result.state in (NO_TISSUE, NONE_CHOSEN, FAILED, UNSUPPORTED)]
 
     def change(snapshot: Snapshot) -> list[Event]:
         draft = Draft(snapshot, {outcome.slide_id for outcome in outcomes})

@@ -14,7 +14,17 @@ from tilebank.ingest.service.inbox import Inbox
 from tilebank.ingest.service.jobs import IngestPlan
 from tilebank.ingest.service.meter import ProgressMeter
 from tilebank.ingest.service.planning import IngestPlanner
-from tilebank.ingest.service.results import DONE, FAILED, NO_TISSUE, STORED, SlideResult, by_file, record, tally
+from tilebank.ingest.service.results import (
+    DONE,
+    FAILED,
+    NO_TISSUE,
+    NONE_CHOSEN,
+    STORED,
+    SlideResult,
+    by_file,
+    record,
+    tally,
+)
 from tilebank.ingest.service.slide_encoders import encode_slides
 from tilebank.ingest.writer import Stored
 from tilebank.models.encoder import SlideEncoder
@@ -52,7 +62,7 @@ class IngestLoop:
         require_repeatable(self.bank.snapshot, self.runner, models, files)
         self.repeated |= models
         for result in by_file(plan.results):
-            if result.cause and result.state != NO_TISSUE:
+            if result.cause and result.state not in (NO_TISSUE, NONE_CHOSEN):
                 log.warning(str(result))
         self.bank.commit(lambda snapshot: self.planner.corrections(snapshot, plan), "ingest")
         record(self.bank, plan.results)
@@ -123,7 +133,7 @@ class IngestLoop:
         snapshot = self.bank.refresh()
         cohort = self.planner.cohort
         wanted: list[tuple[str, str | None]] = [
-            (m, target.tiling.name) for target in self.planner.targets for m in target.models
+            (m, target.name) for target in self.planner.targets for m in target.models
         ]
         done = set(slide_ids)
         for model, tiling in [*wanted, *self.slide_tilings.items()]:

@@ -122,9 +122,12 @@ class ReaderPool:
         return self._call_each([(file.path, file.fingerprint) for file in files])
 
     def headers(
-        self, tiling: Tiling, slides: list[tuple[SlideFile, float | None, float | None]]
+        self, tiling: Tiling | None, slides: list[tuple[SlideFile, float | None, float | None]]
     ) -> Iterator[Header | SlideError]:
-        """Read the header of each (file, the user's mpp, the mpp at which it is already stored)."""
+        """Read the header of each (file, the user's mpp, the mpp at which it is already stored).
+
+        Without a `tiling`, no grid is laid over the slides.
+        """
         return self._call_each([(slide[0].path, partial(_header, tiling, *slide)) for slide in slides])
 
     def misread(self, slides: list[tuple[SlideFile, float | None, list[Tiling]]]) -> Iterator[list[str] | SlideError]:
@@ -268,7 +271,7 @@ def _blamed_on(path: Path) -> Iterator[None]:
 # The rest runs in the children.
 
 
-def _header(tiling: Tiling, file: SlideFile, mpp: float | None, stored_mpp: float | None) -> Header:
+def _header(tiling: Tiling | None, file: SlideFile, mpp: float | None, stored_mpp: float | None) -> Header:
     if stored_mpp and not mpp:
         with suppress(SlideError):  # the header's own scale, which may differ by axis, if that is what was stored
             header = _header(tiling, file, None, None)
@@ -278,7 +281,7 @@ def _header(tiling: Tiling, file: SlideFile, mpp: float | None, stored_mpp: floa
     with open_slide(file, given) as slide:
         stated = sum(slide.scan.mpp) / 2 if slide.scan.mpp else None
         stated = stated if stated and CREDIBLE_MPP[0] <= stated <= CREDIBLE_MPP[1] else None
-        positions = math.prod(grid_shape(slide, tiling))
+        positions = math.prod(grid_shape(slide, tiling)) if tiling else 0
         return Header(slide.width, slide.height, slide.mpp, given, stated, slide.reader, positions)
 
 
