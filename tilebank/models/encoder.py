@@ -94,6 +94,11 @@ class SlideEncoder(EncoderRecord):
     expects: Sequence[str] = ()  # the catalogue's outputs that those must be; empty for any
     also_takes: Sequence[str] = ()  # others that may stand in for the first of `expects`
 
+    @property
+    def chooses_tiles(self) -> bool:
+        """Whether it needs its second model only for the few tiles that it chooses by its first."""
+        return self.loader == "eagle" and len(self.reads) == 2
+
 
 @dataclass(frozen=True)
 class Output:

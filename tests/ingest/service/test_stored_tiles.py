@@ -118,7 +118,9 @@ def test_another_tools_grid_and_the_files_that_do_not_fit(tmp_path):
     rows = ingest(store, (), tiling="theirs", models="next=mean_rgb")
     assert rows["good"]["state"] == "stored" and "unknown to the store. Give it" in rows["absent"]["cause"]
     make_slide(good, mpp=2.0, seed=1)
-    assert "is not the file that good was" in ingest(store, good, tiling="theirs", models="x2=mean_rgb")["good"]["cause"]
+    assert (
+        "is not the file that good was" in ingest(store, good, tiling="theirs", models="x2=mean_rgb")["good"]["cause"]
+    )
     assert not store.bank.snapshot.find(Vectors, model="x2")
 
 

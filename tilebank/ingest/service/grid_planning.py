@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import xxhash
-
 from tilebank.errors import ConflictError, MissingDataError, SlideError, count, listing
 from tilebank.ingest.encoding.tile_choice import TilingTarget
 from tilebank.ingest.fitting import SlideHeader
@@ -22,6 +20,7 @@ from tilebank.output.progress import log, progress
 from tilebank.store import tilings
 from tilebank.store.records import Grid, Slide, TilingRule, Vectors
 from tilebank.store.snapshot import Snapshot
+from tilebank.store.write.entries import positions_id
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,9 @@ class GridPlanner(IngestPlanner):
                     result = SlideResult(slides[name], DONE, own[target.models[0]].rows)
                 elif cause := self._flaw(snapshot, grids.get(name)):
                     result = SlideResult(slides[name], FAILED, cause=cause, details={"models": list(missing)})
-                elif self.chooser and not len(chosen.get(name, ())):
+                elif self.chooser and name not in chosen:
+                    result = SlideResult(slides[name], FAILED, cause="Its files are damaged. Run `tilebank verify`.")
+                elif self.chooser and not len(chosen[name]):
                     result = SlideResult(slides[name], NONE_CHOSEN, 0, "No tile meets the condition.")
                 else:
                     lacking[name].append(replace(target, models=missing))
@@ -68,7 +69,9 @@ class GridPlanner(IngestPlanner):
         for file, slide, header in self._fitting(snapshot, needed, slides, grids, refused):
             grid = grids[slide.slide_id]
             for target in lacking[slide.slide_id]:
-                sized = replace(target, tiling=replace(target.tiling, tile_um=grid.tile_um or 0), stored_as=target.record)
+                sized = replace(
+                    target, tiling=replace(target.tiling, tile_um=grid.tile_um or 0), stored_as=target.record
+                )
                 xy = chosen.get(slide.slide_id)
                 plan.jobs.append(SlideJob(slide, file, header, sized, grid, chosen=xy))
         plan.results += [
@@ -98,11 +101,13 @@ class GridPlanner(IngestPlanner):
         name = self.chooser.tiling.tiling
         earlier = [g for g in snapshot.find(Grid, cohort=self.cohort, tiling=name) if g.layout == "tiles"]
         wanted = {*self.slide_ids, *(grid.slide_id for grid in earlier)}
-        chosen = self.chooser.choose([g for g in grids.values() if g.slide_id in wanted and not self._flaw(snapshot, g)])
+        chosen = self.chooser.choose(
+            [g for g in grids.values() if g.slide_id in wanted and not self._flaw(snapshot, g)]
+        )
         changed = {
             grid.slide_id
             for grid in earlier
-            if grid.slide_id in chosen and grid.grid != xxhash.xxh3_128_hexdigest(chosen[grid.slide_id])
+            if grid.slide_id in chosen and grid.grid != positions_id(chosen[grid.slide_id])
         }
         if not changed:
             return chosen
@@ -110,7 +115,9 @@ class GridPlanner(IngestPlanner):
         plan.stale = snapshot.find(Vectors, cohort=self.cohort, slide_id=changed, tiling=[name, *below])
         named = {*self.slide_models, *(model for target in self.targets for model in target.models)}
         slides = f"{count(len(changed), 'slide')} ({listing(sorted(changed))})"
-        others = sorted({vectors.model for vectors in plan.stale if vectors.model not in named or vectors.tiling != name})
+        others = sorted(
+            {vectors.model for vectors in plan.stale if vectors.model not in named or vectors.tiling != name}
+        )
         if others and not self.replace:
             raise ConflictError(
                 f"Other tiles are chosen now in {slides}, where {name} holds {listing(others)} for the earlier choice. "

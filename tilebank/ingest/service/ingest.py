@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import polars as pl
 
@@ -13,6 +14,7 @@ from tilebank.ingest.options import SlideOptions
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.service.dispatch import WorkerSetup
 from tilebank.ingest.service.estimate import describe_tiles, estimate
+from tilebank.ingest.service.focusing import set_apart
 from tilebank.ingest.service.inbox import Inbox
 from tilebank.ingest.service.jobs import IngestPlan
 from tilebank.ingest.service.planning import IngestPlanner
@@ -100,8 +102,12 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
             if held := snapshot.get(TilingRule, target.name):
                 require_same(held, target.record)
         check_inputs(snapshot, [] if absent else slide_encoders, runner.outputs)
+        targets, focuses = set_apart(planner.targets, runner, encoders, slide_encoders, slide_tilings)
+        planner = replace(planner, targets=targets)
+        for focus in focuses:
+            log.info(f"{'+'.join(focus.target.models)} encodes only the tiles that {focus.reader.name} chooses.")
         if options.dry_run:
-            plan = planner.plan(snapshot, in_shard(files)) if encoders else IngestPlan()
+            plan = planner.plan(snapshot, in_shard(files)) if targets else IngestPlan()
             models = {model for job in plan.jobs for model in job.target.models} & runner.outputs.keys()
             require_repeatable(snapshot, runner, models, files)
             log.info(tiles)
@@ -116,7 +122,7 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
         )
         if stored_tiles:
             log.info(tiles)
-        run = IngestLoop(bank, planner, runner, setup, slide_encoders, slide_tilings, stack)
+        run = IngestLoop(bank, planner, runner, setup, slide_encoders, slide_tilings, focuses, stack)
         if watch:
             log.info(f"Watching {listing(paths)}. Stop with Ctrl-C.")
             return as_frame(

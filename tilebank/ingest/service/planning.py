@@ -61,7 +61,7 @@ class IngestPlanner:
     def plan(self, snapshot: Snapshot, files: Sequence[SlideFile]) -> IngestPlan:
         """Decide what to do with these files. A slide may have a job or a result for each tiling."""
         plan = IngestPlan()
-        files = list(self._with_valid_names(self._as_first_named(snapshot, files), plan))
+        files = list(self._with_valid_names(self.as_first_named(snapshot, files), plan))
         names = {file.slide_id for file in files}
         first, *others = (self._held(snapshot, target, names) for target in self.targets)
         slides = list(self._one_per_name(list(self._identified(snapshot, files, first, plan)), first, plan))
@@ -158,7 +158,7 @@ class IngestPlanner:
                 refused.add(slide.slide_id)
         return [(file, slide) for file, slide in slides if slide.slide_id not in refused]
 
-    def _as_first_named(self, snapshot: Snapshot, files: Sequence[SlideFile]) -> list[SlideFile]:
+    def as_first_named(self, snapshot: Snapshot, files: Sequence[SlideFile]) -> list[SlideFile]:
         """Give each stored DICOM series the name under which it was stored.
 
         A series is named after its folder only while it is alone there.

@@ -10,6 +10,7 @@ from tilebank.errors import InputError
 from tilebank.ingest.encoding.repeating import require_repeatable
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.service.dispatch import WorkerSetup, dispatch
+from tilebank.ingest.service.focusing import Focus
 from tilebank.ingest.service.inbox import Inbox
 from tilebank.ingest.service.jobs import IngestPlan
 from tilebank.ingest.service.meter import ProgressMeter
@@ -25,9 +26,10 @@ from tilebank.ingest.service.results import (
     record,
     tally,
 )
-from tilebank.ingest.service.slide_encoders import encode_slides
+from tilebank.ingest.service.slide_encoders import encode_slides, stored_inputs
 from tilebank.ingest.writer import Stored
 from tilebank.models.encoder import SlideEncoder
+from tilebank.models.slide.runner import SlideRunner
 from tilebank.models.tile.runner import Runner
 from tilebank.output.progress import log
 from tilebank.parallel.cluster import Cluster
@@ -49,6 +51,7 @@ class IngestLoop:
     setup: WorkerSetup
     slide_encoders: Sequence[SlideEncoder]
     slide_tilings: Mapping[str, str | None]  # by slide encoder; with None it takes any tiling that has its inputs
+    focuses: Sequence[Focus]
     stack: ExitStack  # holds the cluster, which starts when the first slide needs it
     cluster: Cluster | None = None
     watching: bool = False
@@ -57,24 +60,36 @@ class IngestLoop:
 
     def process(self, files: Sequence[SlideFile]) -> list[SlideResult]:
         """Plan, encode and store these files. Returns a result for each."""
-        plan = self.planner.plan(self.bank.refresh(), files)
+        if self.planner.targets:
+            results = self._carry_out(self.planner, files)
+        else:  # every model is for chosen tiles
+            names = [file.slide_id for file in files]
+            results = [SlideResult(Slide(self.planner.cohort, n, self.planner.table.patient(n)), DONE) for n in names]
+        for focus in self.focuses:
+            results = _updated(results, self._encode_chosen(focus, files, _stored_ids(results)))
+        return _updated(results, self.encode_stored(_stored_ids(results))) if self.slide_encoders else results
+
+    def _encode_chosen(self, focus: Focus, files: Sequence[SlideFile], slide_ids: list[str]) -> list[SlideResult]:
+        if not slide_ids or not self.bank.started:
+            return []
+        snapshot = self.bank.refresh()
+        planned = {name: (output.dim, output.recipe) for name, output in self.runner.outputs.items()}
+        runner = SlideRunner(focus.reader, stored_inputs(snapshot) | planned)
+        planner = focus.planner(snapshot, self.planner, runner, slide_ids)
+        wanted = set(planner.slide_ids)
+        return self._carry_out(planner, [f for f in planner.as_first_named(snapshot, files) if f.slide_id in wanted])
+
+    def _carry_out(self, planner: IngestPlanner, files: Sequence[SlideFile]) -> list[SlideResult]:
+        plan = planner.plan(self.bank.refresh(), files)
         models = {model for job in plan.jobs for model in job.target.models} - self.repeated
         require_repeatable(self.bank.snapshot, self.runner, models, files)
         self.repeated |= models
         for result in by_file(plan.results):
             if result.cause and result.state not in (NO_TISSUE, NONE_CHOSEN):
                 log.warning(str(result))
-        self.bank.commit(lambda snapshot: self.planner.corrections(snapshot, plan), "ingest")
+        self.bank.commit(lambda snapshot: planner.corrections(snapshot, plan), "ingest")
         record(self.bank, plan.results)
-        results = by_file([*plan.results, *self._extract(plan)] if plan.jobs else plan.results)
-        if not self.slide_encoders:
-            return results
-        stored = [result.slide.slide_id for result in results if result.state in (STORED, DONE)]
-        news = {result.slide.slide_id: result for result in self.encode_stored(stored) if result.state != DONE}
-        return [
-            replace(news[r.slide.slide_id], tiles=r.tiles) if r.slide.slide_id in news and not r.cause else r
-            for r in results
-        ]
+        return by_file([*plan.results, *self._extract(plan)] if plan.jobs else plan.results)
 
     def encode_stored(self, slide_ids: Sequence[str]) -> list[SlideResult]:
         """Run the slide encoders, which open no slide."""
@@ -158,7 +173,7 @@ class IngestLoop:
         if meter.tiles:
             log.info(meter.summary())
         # The store may know a slide's patient from a clinical table.
-        stored = [result.slide.slide_id for result in results if result.state in (STORED, DONE)]
+        stored = _stored_ids(results)
         held = {s.key: s for s in self.bank.refresh().find(Slide, cohort=self.planner.cohort, slide_id=stored)}
         return [replace(result, slide=held.get(result.slide.key, result.slide)) for result in results]
 
@@ -168,3 +183,16 @@ class IngestLoop:
             publish(self.bank)
             self.publish_at = time.monotonic() + PUBLISH_EVERY_S
         return due
+
+
+def _stored_ids(results: Sequence[SlideResult]) -> list[str]:
+    return [result.slide.slide_id for result in results if result.state in (STORED, DONE)]
+
+
+def _updated(results: Sequence[SlideResult], later: Sequence[SlideResult]) -> list[SlideResult]:
+    """The results after a later step, which may have stored a slide or failed on it."""
+    news = {result.slide.slide_id: result for result in later if result.state != DONE}
+    return [
+        replace(news[r.slide.slide_id], tiles=r.tiles) if r.slide.slide_id in news and not r.cause else r
+        for r in results
+    ]

@@ -11,6 +11,7 @@ import xxhash
 
 from tilebank.errors import EncoderError, MissingDataError, SlideError, count
 from tilebank.ingest.encoding.repeating import not_repeated, repeats
+from tilebank.ingest.service.focusing import chosen_tiles, chosen_tiling
 from tilebank.ingest.service.results import FAILED, SlideResult
 from tilebank.ingest.writer import Stored, Writer
 from tilebank.models.encoder import Output, SlideEncoder
@@ -21,8 +22,9 @@ from tilebank.store.bank import Bank
 from tilebank.store.records import Event, Grid, Model, Outcome, Reference, Slide, TilingRule, Vectors
 from tilebank.store.references import reference_of, require_repeated
 from tilebank.store.snapshot import Snapshot
+from tilebank.store.tilings import rows_at
 from tilebank.store.write.draft import Draft, require_same
-from tilebank.store.write.entries import Embedding, Entry
+from tilebank.store.write.entries import Embedding, Entry, positions_id
 
 POSITIONAL = ("longnet", "titan")
 Place = tuple[str, str]  # a slide's id, and a tiling
@@ -31,7 +33,7 @@ Place = tuple[str, str]  # a slide's id, and a tiling
 def check_inputs(snapshot: Snapshot, encoders: Sequence[SlideEncoder], planned: Mapping[str, Output]) -> None:
     """Refuse a slide encoder whose tile vectors are neither stored nor about to be, or come from another encoder."""
     for encoder in encoders:
-        require_inputs(encoder, _inputs(snapshot) | {name: (o.dim, o.recipe) for name, o in planned.items()})
+        require_inputs(encoder, stored_inputs(snapshot) | {name: (o.dim, o.recipe) for name, o in planned.items()})
 
 
 def encode_slides(
@@ -52,7 +54,7 @@ def encode_slides(
         if not slides and slide_ids is None:
             raise EncoderError(f"Cohort {cohort} has no slides for {encoder.name} to encode. Ingest them first.")
         if slides:
-            failures |= _encode(bank, SlideRunner(encoder, _inputs(snapshot), device), slides, keys, tiling)
+            failures |= _encode(bank, SlideRunner(encoder, stored_inputs(snapshot), device), slides, keys, tiling)
     if tiling:
         keys["tiling"] = tiling
     bank.commit(partial(_note_failures, [encoder.name for encoder in encoders], keys, failures), "encode slides")
@@ -79,7 +81,7 @@ def _note_failures(
     return draft.events()
 
 
-def _inputs(snapshot: Snapshot) -> dict[str, Input]:
+def stored_inputs(snapshot: Snapshot) -> dict[str, Input]:
     return {name: (model.dim, model.recipe) for name, model in snapshot.models.items()}
 
 
@@ -95,6 +97,13 @@ def _encode(
             require_same(held, Model(output.name, output.dim, "float16", output.recipe))
     wanted = {name: value for name, value in keys.items() if name != "cohort"} | ({"tiling": tiling} if tiling else {})
     stored = Stored(snapshot, keys["cohort"]).vectors(**wanted, model=[*encoder.reads, *names])
+    rules = {rule.tiling: rule for rule in snapshot.find(TilingRule)}
+    if encoder.chooses_tiles:
+        first, second = encoder.reads
+        chosen = {name: chosen_tiling(rule, runner).tiling for name, rule in rules.items()}
+        few = Stored(snapshot, keys["cohort"]).vectors(**wanted | {"tiling": [*chosen.values()]}, model=second)
+        for (slide_id, name), models in stored.items():
+            stored[slide_id, name] = (few[slide_id, chosen[name]] if first in models else {}) | models
     ready = {place: models for place, models in stored.items() if models.keys() >= set(encoder.reads)}
     # Only ids, so that replacing its vectors can never replace a slide that was stored anew meanwhile.
     by_id = {s.slide_id: Slide(s.cohort, s.slide_id, s.patient_id, s.patient_guessed) for s in slides}
@@ -104,7 +113,6 @@ def _encode(
     failures = {(grid.slide_id, tiling or grid.tiling): lacking for grid in unready}
     todo = {place: models for place, models in sorted(ready.items()) if not _is_done(models, names, encoder.reads)}
     grids = {grid.key: grid for grid in snapshot.find(Grid, **keys)} if todo else {}
-    rules = {rule.tiling: rule for rule in snapshot.find(TilingRule)}
     if todo:
         _require_repeatable(snapshot, runner)
     sizes: list[tuple[float | None, int | None]] = []  # of the encoded slides' tiles, in µm and in pixels
@@ -156,8 +164,13 @@ def _require_repeatable(snapshot: Snapshot, runner: SlideRunner) -> None:
 
 
 def _run(snapshot: Snapshot, runner: SlideRunner, grid: Grid, inputs: list[Vectors]) -> list[Encoded]:
-    vectors = np.concatenate([snapshot.read(record) for record in inputs], axis=1)
-    return runner.encode(vectors, snapshot.read(grid) / (grid.tile_um or 1) + 1e-6)  # so that 2.9999999 is tile 3
+    parts, xy = [snapshot.read(record) for record in inputs], snapshot.read(grid)
+    if inputs[0].tiling != inputs[-1].tiling:  # the second model has only the chosen tiles
+        chosen = chosen_tiles(snapshot, runner, inputs[0])
+        if positions_id(chosen) != inputs[-1].grid:
+            raise SlideError(f"{runner.encoder.name} chooses other tiles now. Name {inputs[-1].model} as well.")
+        parts[0], xy = parts[0][rows_at(xy, chosen)], chosen
+    return runner.encode(np.hstack(parts), xy / (grid.tile_um or 1) + 1e-6)  # so that 2.9999999 is tile 3
 
 
 def _is_done(models: Mapping[str, Vectors], names: Sequence[str], reads: Sequence[str]) -> bool:
@@ -176,7 +189,7 @@ def _entries(
 ) -> Iterator[Entry]:
     encoder = runner.encoder
     placed = grid.layout == "tiles"
-    if any(record.grid != grid.grid for record in inputs):
+    if any(record.grid != grid.grid for record in inputs if record.tiling == grid.tiling):
         raise SlideError(f"Its {' and '.join(encoder.reads)} tiles lie at different places. Ingest them together.")
     if encoder.loader in POSITIONAL and not (placed and grid.tile_um):
         raise SlideError(f"{encoder.name} needs the tiles' positions and size. Store the vectors with both.")

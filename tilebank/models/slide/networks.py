@@ -145,9 +145,11 @@ class Chief(nn.Module):
 class Eagle(Chief):
     """The second model's mean over the 25 tiles that CHIEF scores highest by the first."""
 
+    def choose(self, vectors: Tensor) -> Tensor:
+        return self.score(self.hidden(vectors[:, :768]).relu()).topk(min(25, len(vectors))).indices
+
     def forward(self, vectors: Tensor, positions: Tensor) -> Encoding:
-        best = self.score(self.hidden(vectors[:, :768]).relu()).topk(min(25, len(vectors))).indices
-        return vectors[best, 768:].mean(0), None
+        return vectors[self.choose(vectors), 768:].mean(0), None
 
 
 class GatedFeedForward(nn.Module):

@@ -140,6 +140,13 @@ class SlideRunner:
             raise SlideError(f"{self.encoder.name} gave values that are not finite in float16. Check its input.")
         return [Encoded(array.astype(np.float16), {"device": device, "precision": "float32"}) for array in arrays]
 
+    def choose(self, vectors: np.ndarray) -> np.ndarray:
+        """The rows that an encoder which `chooses_tiles` takes, by its first model. Always on the CPU, so they repeat."""
+        import torch
+
+        with torch.no_grad():
+            return np.sort(self._loaded[0].cpu().choose(torch.tensor(vectors, dtype=torch.float32)).numpy())
+
     @cached_property
     def references(self) -> list[np.ndarray | None]:
         """For each output, its first vectors for the drawn bag, or None if there is no network."""

@@ -109,10 +109,15 @@ def coordinates(xy: ArrayLike, slide_id: str) -> NDArray[np.float64]:
     return array + 0.0  # -0.0 would hash apart from 0.0
 
 
+def positions_id(xy: NDArray[np.float64]) -> str:
+    """The id of the grid of these positions, which are sorted by (y, x)."""
+    return xxhash.xxh3_128_hexdigest(xy)
+
+
 def grid_id(entry: Entry) -> str:
     """A hash that is equal for entries whose rows pair up. Unplaced rows without names pair with nothing else."""
     if entry.layout == "tiles":
-        return xxhash.xxh3_128_hexdigest(entry.xy)
+        return positions_id(entry.xy)
     if entry.grid:
         return entry.grid
     if entry.layout == "unplaced" and entry.row_names is None:
