@@ -7,11 +7,14 @@ import polars as pl
 import pytest
 
 import tilebank
+from tests.ingest.importers.test_import import resnet  # noqa: F401
 from tests.ingest.service.tools import ingest, make_slides, states
 from tests.ingest.slides import make_slide, reference_tile
 from tests.models.makers import stub
 from tilebank.errors import ConflictError, InputError, QueryError, UsageError
-from tilebank.store.records import Vectors
+from tilebank.ingest.encoding.reencoding import cosines
+from tilebank.store.records import Grid, Vectors
+from tilebank.store.write.tile_columns import write_tile_columns
 
 OWN = "256um-224px"
 TUMOR = {"tiling": OWN, "where": "region = 'tumor'", "models": "dear=mean_rgb"}
@@ -34,7 +37,10 @@ def store(template, tmp_path):
 
 def mark(store, condition):
     region = f"case when {condition} then 'tumor' else 'stroma' end as region"
-    store.add_tile_labels(store.sql(f"select slide_id, x, y, {region} from tiles where tiling = '{OWN}'"), cohort="c")
+    rows = store.sql(f"select slide_id, {region} from tiles where tiling = '{OWN}' order by y, x")
+    grids = store.bank.snapshot.find(Grid, tiling=OWN)
+    tables = ((grid, rows.filter(slide_id=grid.slide_id).select("region").to_arrow()) for grid in grids)
+    write_tile_columns(store.bank, "region", ["c"], tables, {"command": "annotate"})
 
 
 def places(store, model):
@@ -81,7 +87,7 @@ def test_a_changed_column_leaves_no_earlier_choice(store, template):
 
 
 def test_a_condition_on_patients_takes_whole_slides_in_shards(store):
-    options = {"tiling": OWN, "where": "age > 50", "models": ["dear=mean_rgb", "mean:dear"]}
+    options = {"tiling": OWN, "where": "age > 50", "models": ["dear=mean_rgb", "mean_dear=mean_pool:dear"]}
     rows = ingest(store, (), **options, shard="0/2") | ingest(store, (), **options, shard="1/2")
     assert states(rows) == {"b": "stored", "c": "stored"}
     held = store.sql("select slide_id, tiling, model, tiles from features where model like '%dear'").rows()
@@ -140,3 +146,15 @@ def test_refusals(store, options, error, message):
     with pytest.raises(error, match=message):
         store.ingest(cohort="c", models="dear=mean_rgb", **options)
     assert store.refresh().bank.snapshot.version == version
+
+
+@pytest.mark.usefixtures("resnet")
+@pytest.mark.parametrize("tool", ["trident/20x_256px_0px_overlap/features_resnet18", "stamp2/resnet18-49b04e14"])
+def test_real_grids_get_the_vectors_of_the_tools_that_made_them(data, tmp_path, tool):
+    store = tilebank.open(tmp_path / "bank", create=True)
+    slide = data / "slides/CMU-1-Small-Region.svs"
+    store.import_features(data / "features" / tool, cohort="c", model="theirs", slides=slide)
+    store.ingest(cohort="c", models="resnet18", tiling=store.sql("select tiling from features").item())
+    similarity = cosines(*np.hsplit(store.cohort("c").tiles("theirs+resnet18").vectors, 2))
+    assert np.median(similarity.diagonal()) > 0.97
+    assert (similarity.argmax(1) == np.arange(len(similarity))).mean() > 0.9

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import xxhash
 
@@ -26,6 +26,7 @@ from tilebank.store.records import Grid, Slide, TilingRule, Vectors
 from tilebank.store.snapshot import Snapshot
 
 if TYPE_CHECKING:
+    from tilebank.query.cohort import Cohorts
     from tilebank.query.labels.tile_filter import TileFilter
 
 SETTLED_BY_THE_STORE = ("mpp", "slide_table", "watch")
@@ -55,7 +56,7 @@ class StoredTiles:
                 f"--{given[0].replace('_', '-')} does not go with --tiling, which takes the slides as they are stored."
             )
         snapshot = bank.refresh()
-        selected = select(snapshot, options.cohort)
+        selected = select(snapshot, cast("Cohorts", options.cohort))
         if len(selected.catalog.cohorts) != 1:
             raise UsageError("Ingest one cohort at a time.")
         (cohort,) = selected.catalog.cohorts
@@ -171,7 +172,7 @@ def _by_condition(snapshot: Snapshot, cohort: str, source: TilingRule, tiles: "T
     tiles.require_columns([cohort], source.tiling)
 
     def choose(grids: Sequence[Grid]) -> dict[str, Positions]:
-        places = {(*grid.key[:2], grid.tiling, grid.grid): snapshot.locate(vars(grid)) for grid in grids}
+        places = {(cohort, g.slide_id, g.tiling, g.grid): snapshot.locate(vars(g)) for g in grids}
         return {key[1]: places[key].read()[mask] for key, mask in tiles.masks(places).items()}
 
     tiling = _tiling_where(source, tiles.condition)

@@ -122,7 +122,7 @@ class ReaderPool:
         return self._call_each([(file.path, file.fingerprint) for file in files])
 
     def headers(
-        self, tiling: Tiling | None, slides: list[tuple[SlideFile, float | None, float | None]]
+        self, tiling: Tiling | None, slides: Sequence[tuple[SlideFile, float | None, float | None]]
     ) -> Iterator[Header | SlideError]:
         """Read the header of each (file, the user's mpp, the mpp at which it is already stored).
 

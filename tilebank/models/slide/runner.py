@@ -141,7 +141,7 @@ class SlideRunner:
         return [Encoded(array.astype(np.float16), {"device": device, "precision": "float32"}) for array in arrays]
 
     def choose(self, vectors: np.ndarray) -> np.ndarray:
-        """The rows that an encoder which `chooses_tiles` takes, by its first model. Always on the CPU, so they repeat."""
+        """The rows that an encoder which `chooses_tiles` takes, by its first model. The CPU repeats them."""
         import torch
 
         with torch.no_grad():

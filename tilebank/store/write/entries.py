@@ -109,7 +109,7 @@ def coordinates(xy: ArrayLike, slide_id: str) -> NDArray[np.float64]:
     return array + 0.0  # -0.0 would hash apart from 0.0
 
 
-def positions_id(xy: NDArray[np.float64]) -> str:
+def positions_id(xy: Any) -> str:
     """The id of the grid of these positions, which are sorted by (y, x)."""
     return xxhash.xxh3_128_hexdigest(xy)
 
