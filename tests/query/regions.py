@@ -33,3 +33,12 @@ def with_regions(path, patients):
         store.add_labels(rows.select("patient_id", "msi", "age", "seen").unique(), cohort=cohort)
         store.add_labels(rows.select("slide_id", "stain").unique(), cohort=cohort)
     return store, truth
+
+
+def store_again(store, rows, labelled=True):
+    """Store one slide's rows of the table."""
+    ids = rows["cohort", "patient_id", "slide_id"].row(0, named=True)
+    labels = rows["region", "ink"] if labelled else None
+    store.add(
+        vectors=rows["m"].to_numpy(), xy=rows["x", "y"].to_numpy(), model="m", tile_um=256, tile_labels=labels, **ids
+    )

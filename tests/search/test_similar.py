@@ -53,6 +53,16 @@ def indexed(store, monkeypatch):
     return store
 
 
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_condition_on_tiles_searches_only_those_and_still_finds_k(indexed, exact):
+    query = vectors("s0")[0]
+    found = indexed.similar(model="m", vector=query, where="x >= 1500 and slide_id != 's4'", k=40, exact=exact)
+    # The others point away from the query.
+    check(found, query, {slide: np.where(XY[:, :1] >= 1500, vectors(slide), -query) for slide in list(SLIDES)[:4]})
+    assert len(found) == 40
+    assert len(indexed.similar(model="m", slide="s0", where="x = 0 and y = 0")) == 3
+
+
 def check(found, query, slides):
     """`slides` maps those that may be found to their vectors."""
     distances = cosine_distances(np.float64(query)[None], np.concatenate(list(slides.values()), dtype="f8"))[0]

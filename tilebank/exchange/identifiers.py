@@ -137,7 +137,7 @@ def _of_tiles(plan: TransferPlan) -> dict[str, tuple[pl.Series, pl.DataFrame]]:
     """For each tile column that holds text, the values that would go, and each patient's values."""
     parts: dict[str, list[pl.DataFrame]] = {}
     for group in plan.column_groups:
-        table = pl.DataFrame(plan.source.read_side(group).select(plan.tile_columns.keys() & group.columns))
+        table = pl.DataFrame(plan.read_side(group).select(plan.tile_columns.keys() & group.columns))
         patient = pl.lit(plan.slides[group.key[:2]].patient_id)
         for column in table.select(pl.col(pl.String)).iter_columns():
             values = column.drop_nulls().unique().to_frame("value")

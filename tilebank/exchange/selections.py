@@ -17,13 +17,14 @@ from tilebank.exchange.pseudonyms import has_site_tokens
 from tilebank.names import as_list, identifier, split_names
 from tilebank.output.progress import log
 from tilebank.query.cohort import Cohort, select
+from tilebank.query.engine.conditions import TileCondition
 from tilebank.query.labels.sites import SITE
 from tilebank.store.bank import Bank
 from tilebank.store.maintain.mentions import reworded, without_forgotten
 from tilebank.store.records import Column, Event, Selection
 from tilebank.store.snapshot import Snapshot, keyed_hash
 
-SELECTION, CONDITION = "selection", "condition"  # a share's settings
+SELECTION, CONDITION, TILES = "selection", "condition", "tiles"  # a share's settings
 
 
 class ShareRequest:
@@ -63,7 +64,7 @@ class ShareRequest:
             before,
             cohorts=chosen.catalog.cohorts,
             models=self.models or [name for name in before.models if name in source.models],
-            where=self.where or before.where,
+            where=_with_tiles_of(chosen, self.where or before.where),
             key_file=self.key_file or before.key_file,
             closed=before.closed and not self.anew,
         )
@@ -77,8 +78,18 @@ class ShareRequest:
         if self.labels is not None:
             names = {chosen.catalog.label(name) for name in self.labels}
             wanted = replace(wanted, labels=sorted(names & chosen.catalog.levels.keys()))
+        if self.settings.get(TILES) and not chosen.tile_filter and not self.where:
+            raise QueryError(
+                "The share holds chosen tiles, and their condition is not known here or no longer runs, so only "
+                "withdrawals were sent. Give --where again (`true` for all tiles)."
+            )
         self._tell_of_others(wanted)
         return chosen, wanted
+
+    def tile_mark(self, chosen: Cohort) -> dict[str, str]:
+        """The setting by which a share says which condition chose its tiles, if that changes."""
+        mark = chosen.tile_filter.mark if chosen.tile_filter else ""
+        return {} if mark == self.settings.get(TILES, "") else {TILES: mark}
 
     def remember(self, wanted: Selection, vectors: pl.DataFrame) -> dict[str, str]:
         """Record the selection at home, where that can be written. Returns the settings by which the share names it."""
@@ -149,3 +160,11 @@ class ShareRequest:
         except (StoreError, OSError):
             if selection.where or selection.key_file:
                 log.warning("The store is read-only, so give --where and --pseudonym-key again with each update.")
+
+
+def _with_tiles_of(chosen: Cohort, where: str | None) -> str | None:
+    """A condition together with that on a Cohort's tiles, which updates must keep to as well."""
+    if chosen.tile_filter is None:
+        return where
+    own = chosen.tile_filter.condition
+    return own.also(TileCondition(where, ())).text if where else own.text

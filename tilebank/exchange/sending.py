@@ -181,7 +181,7 @@ def _purge(snapshot: Snapshot, plan: TransferPlan, key_id: str | None, settings:
     stale = [r for kind in kinds for r in snapshot.find(kind) if repr(r) not in wanted]
     gone = {(record.KIND, record.key[0]) for record in stale}
     slides = {slide.key: slide for slide in plan.slides.values()}
-    vectors = {plan.place(record).key for record in plan.vectors}
+    vectors = {(record.key, record.grid) for record in map(plan.place, plan.vectors)}
     groups = {
         plan.place(group).key: [c for c in group.columns if c in plan.tile_columns] for group in plan.column_groups
     }
@@ -191,7 +191,7 @@ def _purge(snapshot: Snapshot, plan: TransferPlan, key_id: str | None, settings:
         same = given is not None and (held.fingerprint, held.mpp) == (given.fingerprint, given.mpp)
         for record in draft.of(held.key, Vectors):
             names = {("cohort", record.cohort), ("model", record.model), ("tiling", record.tiling)}
-            if not same or record.key not in vectors or names & gone:
+            if not same or (record.key, record.grid) not in vectors or names & gone:
                 draft.delete(record)
         draft.delete(*(group for group in draft.of(held.key, TileColumns) if group.columns != groups.get(group.key)))
         if same:

@@ -14,8 +14,9 @@ import polars as pl
 from tilebank.errors import ConflictError, InputError, QueryError, count, listing
 from tilebank.exchange.identifiers import refuse_identifiers
 from tilebank.exchange.options import ShareOptions
+from tilebank.exchange.parts import GridParts, added_tiles
 from tilebank.exchange.pseudonyms import pseudonym, pseudonymised, with_site_tokens
-from tilebank.exchange.selections import ShareRequest
+from tilebank.exchange.selections import TILES, ShareRequest
 from tilebank.exchange.sending import (
     earlier_share,
     empty_selection,
@@ -51,9 +52,10 @@ class Widening:
     slides: pl.DataFrame  # cohort, patient_id, slide_id
     models: list[str]
     labels: list[str]
+    tiles: int = 0  # of slides that the share has a part of
 
     def __bool__(self) -> bool:
-        return bool(len(self.slides) or self.models or self.labels)
+        return bool(len(self.slides) or self.models or self.labels or self.tiles)
 
     def __str__(self) -> str:
         added = [
@@ -62,6 +64,8 @@ class Widening:
             for (cohort,), rows in self.slides.group_by("cohort", maintain_order=True)
         ]
         added += [*(f"the model {name}" for name in self.models), *(f"the label {name}" for name in self.labels)]
+        if self.tiles:
+            added.append(f"{count(self.tiles, 'more tile')} of the slides that it holds")
         return f"This widens the share by {'; '.join(added)}."
 
 
@@ -142,7 +146,10 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
     if options.model:
         for name in wanted.models:
             _warn_of_gaps(chosen, name)
+    if chosen.tile_filter:
+        _warn_of_unchosen(chosen, wanted.models)
     chosen, vectors = _with_vectors(_only(chosen, slides), wanted.models)
+    parts = GridParts(chosen.tile_filter, _vectors_of(chosen, wanted.models)) if chosen.tile_filter else None
 
     known = {name for level in ("patient", "slide", "tile") for name in chosen.catalog.names(level)}
     levels = {name: chosen.catalog.levels[name] for name in wanted.labels if name in known}
@@ -157,6 +164,7 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
         tile_columns={name: name for name, level in levels.items() if level == "tile"},
         origins={name: snapshot.origins[name] + suffix for name in sorted(set(chosen.ids["cohort"]))},
         labels=_labels(chosen, levels, slides),
+        parts=parts,
     )
     if key:
         plan = replace(plan, labels=with_site_tokens(snapshot, plan.labels, slides, key, levels.get(SITE)))
@@ -170,7 +178,7 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
         for name in ("patient_id", "slide_id")
     )
     new = chosen.ids.filter(pl.Series([slide.key not in held for slide in as_shared], dtype=pl.Boolean))
-    widening = _widening(snapshot, request.before, wanted, new, set(vectors["model"])) if request.before else None
+    widening = _widening(request, chosen, wanted, new, vectors)
     withdrawn = len({record.patient for record in snapshot.erasures})
     shared = Shared(_contents(plan, vectors), list(levels), ids, key is not None, withdrawn, widening=widening)
     if options.dry_run:
@@ -178,7 +186,9 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
     if widening and not options.confirm(widening):
         raise ConflictError(f"{widening} Nothing was added. To send it, share with `confirm=lambda added: True`.")
     log.info(f"This leaves the store:\n{shared.plan}")
-    moved = write_share(plan, target, shared.card, key_id, request.remember(wanted, vectors))
+    moved = write_share(
+        plan, target, shared.card, key_id, request.remember(wanted, vectors) | request.tile_mark(chosen)
+    )
     return replace(shared, moved=replace(moved, purged=moved.purged + removed))
 
 
@@ -193,9 +203,21 @@ def _hides_normal_tissue(chosen: Cohort) -> bool:
 
 
 def _with_vectors(chosen: Cohort, models: list[str]) -> tuple[Cohort, pl.DataFrame]:
-    """The slides that have one of these models, and their vectors' records."""
-    vectors = chosen.snapshot.table(Vectors).filter(pl.col("model").is_in(models)).join(chosen.ids, on=SLIDE)
+    """The slides that have one of these models, and their vectors' records. Only chosen tiles count."""
+    vectors = _vectors_of(chosen, models)
+    if chosen.tile_filter:
+        vectors = GridParts(chosen.tile_filter, vectors).vectors
     return replace(chosen, ids=chosen.ids.join(vectors, on=SLIDE, how="semi", maintain_order="left")), vectors
+
+
+def _vectors_of(chosen: Cohort, models: list[str]) -> pl.DataFrame:
+    return chosen.snapshot.table(Vectors).filter(pl.col("model").is_in(models)).join(chosen.ids, on=SLIDE)
+
+
+def _warn_of_unchosen(chosen: Cohort, models: list[str]) -> None:
+    """Name the models that stay behind under a condition on tiles, such as those with one vector for a whole slide."""
+    if lost := set(_vectors_of(chosen, models)["model"]) - set(_with_vectors(chosen, models)[1]["model"]):
+        log.warning(f"The condition chooses no tile of {listing(sorted(lost))}, so those vectors stay here.")
 
 
 def _only(chosen: Cohort, slides: Mapping[tuple[str, ...], Slide]) -> Cohort:
@@ -237,22 +259,31 @@ def _slides(
 
 
 def _widening(
-    snapshot: Snapshot, before: Selection, wanted: Selection, new: pl.DataFrame, models: set[str]
+    request: ShareRequest, chosen: Cohort, wanted: Selection, new: pl.DataFrame, vectors: pl.DataFrame
 ) -> Widening | None:
     """What the earlier selection would not send today. `new` are the slides that the share lacks."""
-    if wanted == before:
+    snapshot, before = chosen.snapshot, request.before
+    if before is None or wanted == before:
         return None
-    if len(new) and not before.closed:
+    held, covered = vectors.join(new, on=SLIDE, how="anti"), None
+    has_other_tiles = bool(request.settings.get(TILES) and request.tile_mark(chosen))
+    if has_other_tiles or (len(new) and not before.closed):
         with suppress(QueryError):  # the earlier condition no longer runs, so it covers nothing
             covered = select(snapshot, snapshot.origins.keys() & before.cohorts, before.where)
-            new = new.join(_with_vectors(covered, before.models)[0].ids, on=SLIDE, how="anti", maintain_order="left")
-    return Widening(new, sorted(models - set(before.models)), sorted({*wanted.labels} - {*before.labels})) or None
+    if covered is not None and not before.closed:
+        new = new.join(_with_vectors(covered, before.models)[0].ids, on=SLIDE, how="anti", maintain_order="left")
+    earlier = None if covered is None else covered.tile_filter
+    tiles = added_tiles(held, chosen.tile_filter, earlier) if has_other_tiles else 0
+    models, labels = set(vectors["model"]) - set(before.models), {*wanted.labels} - {*before.labels}
+    return Widening(new, sorted(models), sorted(labels), tiles) or None
 
 
 def _contents(plan: TransferPlan, vectors: pl.DataFrame) -> pl.DataFrame:
     """A row of totals for each cohort, tiling and model of the share."""
     rows = [(name, model.dim, model.licence or "not recorded") for name, model in plan.source.models.items()]
     models = pl.DataFrame(rows, {"model": str, "dim": int, "licence": str}, orient="row")
+    if plan.parts:
+        vectors = vectors.with_columns(pl.col("tiling").replace({n: r.tiling for n, r in plan.parts.tilings.items()}))
     keys = ["cohort", "tiling", "model", "dim"]
     totals = {
         "patients": pl.n_unique("patient_id"),

@@ -15,6 +15,7 @@ import polars as pl
 import pyarrow as pa
 
 from tilebank.errors import ConflictError, StoreError, count, listing
+from tilebank.exchange.parts import GridParts
 from tilebank.output.progress import progress
 from tilebank.store.bank import Bank
 from tilebank.store.io.files import COPY_THREADS, read_checked
@@ -56,19 +57,35 @@ class TransferPlan:
     derived: Sequence[Column] = ()
     owners: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by cohort: the patients of slides to come
     own_copy: bool = False  # the source is a copy of the destination, so neither follows the other
+    parts: GridParts | None = None  # where only some tiles of each grid go
 
     @cached_property
     def vectors(self) -> list[Vectors]:
         """The source's records of the vectors to move."""
         found = self.source.find(Vectors, model=self.models.keys(), slide_id={key[1] for key in self.slides})
-        return [vectors for vectors in found if vectors.key[:2] in self.slides]
+        return [each for each in found if each.key[:2] in self.slides and (not self.parts or self.parts.has(each))]
 
     def place(self, record: Grid | Vectors | TileColumns) -> Any:
         """A record under the destination's names."""
         slide = self.slides[record.key[:2]]
         names: dict[str, Any] = {"model": self.models[record.model]} if isinstance(record, Vectors) else {}
         tiling = self.tilings.get(record.tiling, record.tiling)
+        if self.parts:
+            tiling = self.parts.tilings[record.tiling].tiling
+            names |= {"grid": self.parts.grid_id(record), "rows": int(self.parts.mask(record).sum())}
         return replace(record, cohort=slide.cohort, slide_id=slide.slide_id, tiling=tiling, **names)
+
+    def read_side(self, group: TileColumns) -> pa.Table:
+        """The rows of a group of tile columns that go."""
+        table = self.source.read_side(group)
+        return table.filter(self.parts.mask(group)) if self.parts else table
+
+    def is_held(self, vectors: Vectors, held: Vectors) -> bool:
+        """Whether the destination's record has the same tiles and values as would go."""
+        placed = self.place(vectors)
+        if self.parts and held.grid == placed.grid:
+            placed = replace(placed, content=self.parts.content(vectors))
+        return same_content(held, placed)
 
     @cached_property
     def column_groups(self) -> list[TileColumns]:
@@ -88,6 +105,8 @@ class TransferPlan:
                 found["reference", name] = replace(reference, model=self.models[name])
         for rule in self.source.find(TilingRule, tiling={vectors.tiling for vectors in self.vectors}):
             found["tiling", rule.tiling] = TilingRule(self.tilings.get(rule.tiling, rule.tiling), rule.rule)
+            if self.parts:
+                found["tiling", rule.tiling] = self.parts.tilings[rule.tiling]
         return found
 
 
@@ -150,7 +169,7 @@ class Transfer:
         self.bank.commit(lambda snapshot: self._corrected(snapshot).events(), "pull")
         # In the destination's order, which under pseudonyms says nothing about the real ids.
         order = sorted(self._jobs, key=lambda key: self.plan.slides[key[:2]].key)
-        sizes = {key: sum(record.size for record in records) for key, records in self._jobs.items()}
+        sizes = {key: sum(map(self._size, records)) for key, records in self._jobs.items()}
         with progress(unit="B", total=sum(sizes.values()), unit_scale=True) as bar:
             for chunk in _chunks(order, sizes):
                 with WriteBatch(self.bank, "pull") as batch, ThreadPoolExecutor(COPY_THREADS) as pool:
@@ -159,6 +178,9 @@ class Transfer:
         overwritten: Counter[str] = Counter()
         self.bank.commit(lambda snapshot: self._labels(snapshot, overwritten), "pull")
         return Moved(len({key[:2] for key in self._jobs}), sum(sizes.values()), overwritten.total())
+
+    def _size(self, record: Vectors | TileColumns) -> int:
+        return record.size * self.plan.place(record).rows // record.rows if self.plan.parts else record.size
 
     def _corrected(self, snapshot: Snapshot) -> Draft:
         """A draft in which slides that are already here take their source's patients, unless made here."""
@@ -183,7 +205,7 @@ class Transfer:
             grid = held and draft.get(Grid, *held.key[:3], held.grid)
             if not held or not grid or draft.snapshot.damaged & {held.file, grid.file}:
                 yield vectors
-            elif not same_content(held, placed):
+            elif not self.plan.is_held(vectors, held):
                 if self.existing == "replace":
                     yield vectors
                 else:
@@ -215,7 +237,7 @@ class Transfer:
 
     def _merged_columns(self, group: TileColumns, held: TileColumns | None) -> pa.Table:
         """The chosen columns over those that are here, or under them in a cohort that was made here."""
-        table = self.plan.source.read_side(group)
+        table = self.plan.read_side(group)
         names = self.plan.tile_columns
         here = self.bank.snapshot
         given = {names[column]: table[column] for column in group.columns if column in names}
@@ -237,16 +259,18 @@ class Transfer:
         for record in (grid, *self._jobs[key]):
             _refuse_link(source, record)
         slide = plan.slides[key[:2]]
-        xy = source.read(grid) if grid.layout == "tiles" else None
+        rows = plan.parts.mask(grid) if plan.parts else slice(None)
+        xy = source.read(grid)[rows] if grid.layout == "tiles" else None
         entry = Entry(slide, plan.definitions["tiling", grid.tiling], [], xy, grid.tile_um, grid.layout)
-        entry = replace(entry, origin=plan.origins[slide.cohort], grid=grid.grid)
+        entry = replace(entry, origin=plan.origins[slide.cohort], grid=plan.place(grid).grid)
         for record in self._jobs[key]:
             if isinstance(record, Vectors):
                 model = plan.definitions["model", record.model]
                 file = read_checked(source.folder, record)
                 about = (model.recipe, model.licence, record.provenance, model.origin)
                 reference = plan.definitions.get(("reference", record.model))
-                item = Embedding(model.model, source.array_in(file, record), *about, file, reference)
+                whole = None if plan.parts else file
+                item = Embedding(model.model, source.array_in(file, record)[rows], *about, whole, reference)
                 batch.add(replace(entry, embeddings=[item]), self.existing)
             else:
                 table = self._merged_columns(record, self.bank.snapshot.get(TileColumns, *plan.place(record).key))

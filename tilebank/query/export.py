@@ -18,10 +18,11 @@ from tilebank.query.bags import pairing
 from tilebank.query.cohort import Cohort, select, version_to_read
 from tilebank.query.export_formats import FORMATS, ExportedSlide
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
+from tilebank.query.labels.tile_filter import NO_TILE
 from tilebank.query.options import ExportOptions
 from tilebank.store import tilings
 from tilebank.store.bank import Bank
-from tilebank.store.records import Slide
+from tilebank.store.records import Slide, TilingRule
 
 
 @takes(ExportOptions)
@@ -55,7 +56,11 @@ def export(bank: Bank, options: ExportOptions) -> pl.DataFrame:
     )
     _require_geometry(slides, format)
     levels = _labels_named(chosen, labels, format)
-    rule = tilings.rule_of(snapshot, choice.tiling)
+    tiling = TilingRule(choice.tiling, tilings.rule_of(snapshot, choice.tiling))
+    if chosen.tile_filter:
+        tiling = chosen.tile_filter.tiling_of(tiling)
+        if emptied := choice.files.n_unique(SLIDE) - len(pieces):
+            log.info(f"Left out {count(emptied, 'slide')} in which {NO_TILE} under the tiling {choice.tiling}.")
     dim = sum(snapshot.models[name].dim for name in choice.models)
     dtype = np.result_type(*(snapshot.models[name].dtype for name in choice.models))
 
@@ -65,7 +70,7 @@ def export(bank: Bank, options: ExportOptions) -> pl.DataFrame:
             vectors = np.empty((slide_tiles.tiles, dim), dtype)
             slide_tiles.read_into(vectors, None)
             tiles = read_labels(slide_tiles, levels["tile"])
-            own = {"tiling": choice.tiling, "rule": rule, "tile_um": slide["tile_um"]}
+            own = {"tiling": tiling.tiling, "rule": tiling.rule, "tile_um": slide["tile_um"]}
             own |= {"mpp": slide["mpp"], "name": slide["name"] if slide["name"] != slide["file_name"] else None}
             tiles = tiles.select(*(pl.lit(slide[name]).alias(name) for name in IDS), pl.all())
             size = (slide["width"], slide["height"])

@@ -13,6 +13,9 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tilebank.store import tilings
+from tilebank.store.records import TilingRule
+
 # Paths and contents, the vectors' first. They are made in memory: h5py and torch cannot cope with a full disk.
 Files = Iterator[tuple[str, BytesIO]]
 
@@ -44,7 +47,12 @@ class ExportedSlide:
 
     @property
     def tile_px(self) -> int | None:
-        return self.own["rule"].get("tile_px")
+        return self.cutting.get("tile_px")
+
+    @property
+    def cutting(self) -> dict[str, Any]:
+        """The rule that laid the grid, also where only some of its tiles are chosen."""
+        return tilings.root_of(TilingRule(self.own["tiling"], self.own["rule"])).rule
 
 
 @dataclass(frozen=True)
@@ -102,7 +110,7 @@ def _trident(item: ExportedSlide) -> Files:
         "patch_size_level0": item.edge_px,
         "level0_magnification": magnification,
         "target_magnification": magnification * tile_px / item.edge_px,
-        "overlap": round(item.own["rule"].get("overlap", 0) * tile_px),
+        "overlap": round(item.cutting.get("overlap", 0) * tile_px),
         "level0_width": item.size[0],
         "level0_height": item.size[1],
         "name": item.file_name,

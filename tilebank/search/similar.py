@@ -23,14 +23,16 @@ from tilebank.query.people import aliases
 from tilebank.search.options import SimilarOptions
 from tilebank.store.bank import Bank
 from tilebank.store.published import neighbours
-from tilebank.store.published.neighbours import Searcher
+from tilebank.store.published.neighbours import Chosen, Searcher
 from tilebank.store.records import Model, Reference, Slide, TilingRule
 from tilebank.store.references import reference_of, require_repeated
 from tilebank.store.scales import require_one_scale
+from tilebank.store.tilings import root_of
 from tilebank.store.write.entries import as_json
 
 if TYPE_CHECKING:
     from tilebank.query.cohort import Cohorts
+    from tilebank.query.labels.tile_filter import TileFilter
 
 RESULT = ("cohort", "patient_id", "slide_id", "x", "y", "distance")
 
@@ -49,7 +51,7 @@ def similar(bank: Bank, options: SimilarOptions) -> pl.DataFrame:
     snapshot = bank.snapshot
     stored = snapshot.model(options.model)
     tiles = neighbours.searcher(snapshot, stored.model)
-    grids = _selected(tiles, options.cohort, options.where)
+    grids, tile_filter = _selected(tiles, options.cohort, options.where)
     source = None
     if options.slide is not None:
         source = _source(tiles, grids, options.slide, options.slide_cohort, tiling)
@@ -77,6 +79,10 @@ def similar(bank: Bank, options: SimilarOptions) -> pl.DataFrame:
         if grids.is_empty():
             raise QueryError(f"No other patient has {stored.model} tiles to search. Add --same-patient.")
 
+    chosen = None
+    if tile_filter:
+        grids, chosen = _with_chosen_tiles(tiles, grids, tile_filter)
+
     exact = options.exact or bank.ref is not None or grids["rows"].sum() < neighbours.INDEX_FROM
     if not exact and tiles.wants_index:
         try:
@@ -86,20 +92,24 @@ def similar(bank: Bank, options: SimilarOptions) -> pl.DataFrame:
             raise
         except StoreError as error:
             log.warning(f"{error} Tiles without an index are searched exactly.")
-    found = tiles.nearest(vector, grids["number"].to_list(), options.k, exact)
+    found = tiles.nearest(vector, grids["number"].to_list(), options.k, exact, chosen)
     found = tiles.grids[found["number"]].select("cohort", "patient_id", "slide_id", "tile_um").hstack(found)
     if options.sheet:
         _draw(tiles, found, source if options.at is not None else None, image, Path(options.sheet))
     return found.select(RESULT)
 
 
-def _selected(tiles: Searcher, cohort: "Cohorts | None", where: str | None) -> pl.DataFrame:
-    """The grids to search. Selected slides that lack the model are named."""
+def _selected(tiles: Searcher, cohort: "Cohorts | None", where: str | None) -> "tuple[pl.DataFrame, TileFilter | None]":
+    """The grids to search, and any condition on their tiles. Selected slides that lack the model are named."""
     grids, slides = tiles.grids, tiles.snapshot.table(Slide)
+    tile_filter = None
     if cohort is not None or where:
         from tilebank.query.cohort import select  # a search of everything needs no SQL engine
 
-        slides = select(tiles.snapshot, cohort, where).ids
+        selected = select(tiles.snapshot, cohort, where)
+        slides, tile_filter = selected.ids, selected.tile_filter
+        if slides.is_empty():
+            raise QueryError("The selection has no slides. Check its conditions.")
         grids = grids.join(slides, on=Slide.KEY, how="semi", maintain_order="left")
     if grids.is_empty():
         raise QueryError(f"None of the selected slides has {tiles.model} vectors. See `tilebank status`.")
@@ -107,7 +117,17 @@ def _selected(tiles: Searcher, cohort: "Cohorts | None", where: str | None) -> p
         log.warning(
             f"Not searched, for lack of {tiles.model}: {count(len(lacking), 'slide')} ({listing(lacking['slide_id'])})."
         )
-    return grids
+    return grids, tile_filter
+
+
+def _with_chosen_tiles(tiles: Searcher, grids: pl.DataFrame, chooser: "TileFilter") -> tuple[pl.DataFrame, Chosen]:
+    """The grids that have a chosen tile, and which those are."""
+    chooser.require_choosable(grids.with_columns(model=pl.lit(tiles.model)), grids["tiling"][0])
+    masks = chooser.of_grids(grids)
+    keys = {number: key for number, key in zip(grids["number"], masks, strict=True) if masks.any(key)}
+    if not keys:
+        raise QueryError(f"No {tiles.model} tile that may be searched meets the condition. Loosen it.")
+    return grids.filter(pl.col("number").is_in(list(keys))), lambda number: masks[keys[number]]
 
 
 def _one_tiling(grids: pl.DataFrame, tiling: str | None, what: str) -> pl.DataFrame:
@@ -195,7 +215,7 @@ def _encode(
     fitting = [o for o in runner.outputs.values() if o.dim == model.dim and model.recipe in ({}, as_json(o.recipe))]
     if not fitting:
         raise QueryError(f"This encoder's recipe or width is not that of {model.model}. {advice}")
-    edge = tiling.rule.get("tile_px", 224) if tiling else 224
+    edge = root_of(tiling).rule.get("tile_px", 224) if tiling else 224
     name = fitting[0].name
     if held and (given := reference_of(model.model, runner.reference(name))):
         require_repeated(held, given)

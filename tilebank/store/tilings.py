@@ -18,12 +18,19 @@ from tilebank.store.snapshot import Snapshot
 def first_twins(snapshot: Snapshot) -> dict[str, str]:
     """For each tiling, the one with the fewest pixels among it and its twins."""
     rules = snapshot.find(TilingRule)
-    sized = [rule for rule in rules if isinstance(rule.rule.get("tile_px"), int) and _cut_here(rule.rule)]
+    # The same part of two twins is a pair of twins, in a share that has neither whole.
+    cut = [TilingRule(rule.tiling, _part_as_cut(rule)) for rule in rules]
+    sized = [rule for rule in cut if isinstance(rule.rule.get("tile_px"), int) and _cut_here(rule.rule)]
     first: dict[str, str] = {}
     twins = {rule.tiling: rule.tiling for rule in rules}
     for rule in sorted(sized, key=lambda rule: (rule.rule["tile_px"], rule.tiling)):
         twins[rule.tiling] = first.setdefault(json.dumps(rule.rule | {"tile_px": None}, sort_keys=True), rule.tiling)
     return twins
+
+
+def _part_as_cut(tiling: TilingRule) -> dict[str, Any]:
+    parent = parent_of(tiling)
+    return parent.rule | {"part": tiling.rule["part"]} if parent and "part" in tiling.rule else tiling.rule
 
 
 def _cut_here(rule: Mapping[str, Any]) -> bool:

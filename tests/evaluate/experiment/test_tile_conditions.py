@@ -9,7 +9,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import tilebank
-from tests.query.regions import with_regions
+from tests.query.regions import store_again, with_regions
 from tilebank.errors import InputError, QueryError
 from tilebank.evaluate.runs.tables import read_csv
 from tilebank.evaluate.study.planning import StudyPlanner
@@ -29,11 +29,8 @@ def made(tmp_path_factory):
 def cut(made, tmp_path_factory):
     """A store of the tumour tiles alone."""
     store, truth = tilebank.open(tmp_path_factory.mktemp("cut") / "s.bank", create=True), made[1]
-    for key, rows in truth.filter(truth["cohort"] != "bare", region="tumor").group_by(
-        "cohort", "patient_id", "slide_id"
-    ):
-        ids = dict(zip(("cohort", "patient_id", "slide_id"), key, strict=True))
-        store.add(vectors=rows["m"].to_numpy(), xy=rows["x", "y"].to_numpy(), model="m", tile_um=256, **ids)
+    for rows in truth.filter(truth["cohort"] != "bare", region="tumor").partition_by("cohort", "slide_id"):
+        store_again(store, rows, labelled=False)
     for cohort in "home", "away":
         store.add_labels(truth.filter(cohort=cohort)["patient_id", "msi", "age"].unique(), cohort=cohort)
     return store
@@ -108,9 +105,7 @@ def test_a_corrected_column_is_noticed_by_resume_and_by_a_study(made, run, tmp_p
         rows = made[1].filter(cohort="home", slide_id="04a")
         first = pl.col("region").is_first_distinct() & (pl.col("region") == "stroma")
         changed = {name: pl.when(first).then(pl.lit(value)).otherwise(name) for name, value in values.items()}
-        rows = rows.with_columns(**changed)
-        store.add(vectors=rows["m"].to_numpy(), xy=rows["x", "y"].to_numpy(), model="m", tile_um=256, cohort="home",
-                  patient_id="04", slide_id="04a", tile_labels=rows["region", "ink"])  # fmt: skip
+        store_again(store, rows.with_columns(**changed))
 
     options = {"cohort": "home", "test": "away", "out": shutil.copytree(run.path, tmp_path / "run"), **QUICK}
     before = folders()

@@ -20,7 +20,7 @@ from tilebank.query.cohort import Cohort, select
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
 from tilebank.query.labels.tile_filter import NO_TILE, TileFilter
 from tilebank.store import tilings
-from tilebank.store.records import Slide, Vectors
+from tilebank.store.records import Slide, TilingRule, Vectors
 
 Rows = NDArray[Any]
 SAMPLE_KEYS = (*IDS, "patch", "spot", "x", "y")
@@ -135,7 +135,8 @@ class Samples:
     def anonymous(self) -> Rows:
         """For each sample, whether it is a patch whose patient is unknown."""
         snapshot = self.cohort.snapshot
-        if "patch" not in self.table or not tilings.rule_of(snapshot, self.tiling).get("patches"):
+        tiling = tilings.root_of(TilingRule(self.tiling, tilings.rule_of(snapshot, self.tiling)))
+        if "patch" not in self.table or not tiling.rule.get("patches"):
             return np.zeros(len(self.table), bool)
         slides = snapshot.table(Slide).select(*SLIDE, "patient_guessed")
         return self.table.select(SLIDE).join(slides, on=SLIDE, maintain_order="left")["patient_guessed"].to_numpy()

@@ -15,7 +15,7 @@ from tilebank.output.progress import log
 from tilebank.query.bags.gather import ArrayRows, SlideTiles
 from tilebank.query.engine.conditions import TileCondition
 from tilebank.query.labels.catalog import IDS, KEYS, PATIENT, SLIDE, Catalog
-from tilebank.query.labels.tile_filter import OF_TILES, TileFilter, tile_columns
+from tilebank.query.labels.tile_filter import TileFilter, tile_columns
 from tilebank.query.labels.tile_labels import TileLabels
 from tilebank.store import tilings
 from tilebank.store.io.flat_arrays import LOCATION
@@ -194,7 +194,7 @@ def pair(
         return frame if slide.xy.rows is None else frame[slide.xy.rows]
 
     if tiles:
-        _require_choosable(tiles, choice)
+        tiles.require_choosable(choice.files, tiling)
         pieces = list(_filter_tiles(tiles, pieces, tiling))
     if where is not None:
         pieces = list(
@@ -262,8 +262,9 @@ def _narrowest(snapshot: Snapshot, choice: ModelChoice) -> str:
 
 def slides_with_tiles(tiles: TileFilter, slides: pl.DataFrame, choice: ModelChoice) -> pl.DataFrame:
     """The slides in which a condition chooses a tile of these models."""
-    _require_choosable(tiles, choice)
-    return tiles.with_tiles(slides, choice.files.filter(tiling=_narrowest(tiles.catalog.snapshot, choice)))
+    tiling = _narrowest(tiles.catalog.snapshot, choice)
+    tiles.require_choosable(choice.files, tiling)
+    return tiles.with_tiles(slides, choice.files.filter(tiling=tiling))
 
 
 def _filter_tiles(tiles: TileFilter, pieces: list[SlideTiles], tiling: str) -> Iterable[SlideTiles]:
@@ -272,14 +273,3 @@ def _filter_tiles(tiles: TileFilter, pieces: list[SlideTiles], tiling: str) -> I
     masks = tiles.masks({key: slide.xy.ref for key, slide in zip(keys, pieces, strict=True)})
     for key, slide in zip(keys, pieces, strict=True):
         yield slide.only(np.flatnonzero(masks[key] if slide.xy.rows is None else masks[key][slide.xy.rows]))
-
-
-def _require_choosable(tiles: TileFilter, choice: ModelChoice) -> None:
-    """Refuse models among whose vectors a condition cannot choose, as it would take all or none."""
-    if len(whole := choice.files.filter(~OF_TILES)):
-        raise QueryError(
-            f"{whole['model'][0]} has a vector for each {whole['layout'][0]}, so the condition {tiles.condition.text} "
-            "cannot choose among its tiles. Use a model of tiles."
-        )
-    if len(choice.files):
-        tiles.require_columns(tiles.catalog.cohorts, _narrowest(tiles.catalog.snapshot, choice))

@@ -14,8 +14,10 @@ from tilebank.query.engine.conditions import TileCondition, columns_in
 from tilebank.query.engine.sql_text import words
 from tilebank.query.labels.catalog import IDS, SLIDE, Catalog
 from tilebank.query.labels.tile_labels import GridKey, TileLabels
+from tilebank.store import tilings
 from tilebank.store.io.flat_arrays import ArrayRef
-from tilebank.store.records import Grid
+from tilebank.store.records import Grid, TilingRule
+from tilebank.store.snapshot import keyed_hash
 
 CONDITION_ROWS = 1 << 19  # tiles tested at a time
 NO_TILE = "no tile meets the condition"
@@ -40,6 +42,15 @@ class TileFilter:
         self._bits: dict[GridKey, NDArray[np.uint8]] = {}
         self.require_columns(catalog.cohorts)
 
+    @property
+    def mark(self) -> str:
+        """What stands for the condition outside this store. It does not give the condition away."""
+        return keyed_hash(self.catalog.snapshot.secret, "tiles", self.condition.key)[:8]
+
+    def tiling_of(self, whole: TilingRule) -> TilingRule:
+        """The tiling under which the chosen tiles leave the store, so that nothing takes them for the whole grid."""
+        return tilings.chosen_from(whole, f"part-{self.mark}", part=self.mark)
+
     def require_columns(self, cohorts: Collection[str], tiling: str | None = None) -> None:
         """Refuse cohorts that have a column of the condition nowhere, or nowhere under this tiling."""
         if not (needed := set(self.condition.columns) - {*POSITION}):
@@ -53,6 +64,16 @@ class TileFilter:
                 f"Cohort {listing(sorted(cohorts))} has no tile column {listing(lacking)}{under}, which the condition "
                 f"{self.condition.text} needs. Add it, as `tilebank annotate` does, or select other slides."
             )
+
+    def require_choosable(self, files: pl.DataFrame, tiling: str) -> None:
+        """Refuse vectors, each with its `model` and `layout`, of which the condition would take all or none."""
+        if len(whole := files.filter(~OF_TILES)):
+            raise QueryError(
+                f"{whole['model'][0]} has a vector for each {whole['layout'][0]}, so the condition "
+                f"{self.condition.text} cannot choose among its tiles. Use a model of tiles."
+            )
+        if len(files):
+            self.require_columns(self.catalog.cohorts, tiling)
 
     def masks(self, grids: Mapping[GridKey, ArrayRef]) -> "ChosenRows":
         """Test these grids, given with their positions, as far as they are not tested yet."""

@@ -37,6 +37,9 @@ ROW = (1 << 32) - 1  # the low half of a row address; the high half is the fragm
 CANDIDATES = 300  # at least; the index keeps one bit a value, so its best are ranked again by the stored vectors
 
 
+Chosen = Callable[[int], np.ndarray]  # for the number of a grid, whether each of its tiles is searched
+
+
 class _VectorIndex(NamedTuple):
     """The published table's index of one model, and the grids that it is valid for."""
 
@@ -127,20 +130,24 @@ class Searcher:
         indexed = sum(self._rows[number]["rows"] for number in self._published.covered)
         return 1 - indexed / self.total
 
-    def nearest(self, query: np.ndarray, numbers: Sequence[int], k: int, exact: bool) -> pl.DataFrame:
+    def nearest(
+        self, query: np.ndarray, numbers: Sequence[int], k: int, exact: bool, chosen: Chosen | None = None
+    ) -> pl.DataFrame:
         """The `number` of the grid, `row`, `x`, `y` and `distance` of the k nearest tiles in these grids."""
         query = (query / np.linalg.norm(query)).astype(np.float32)
         found = []
         try:
             with panics_as_errors():
-                found = [] if exact else self._candidates(query, numbers, k)
+                found = [] if exact else self._candidates(query, numbers, k, chosen)
         except LANCE_ERRORS as error:
             log.warning(f"The index cannot be read ({cause(error)}), so this search is exact.")
             self.reopen()
         if rest := [number for number in numbers if not found or number not in self._published.covered]:
             # Lance rounds the query to the stored type, so take a few more than k.
-            compare = self._compare_copies if self.snapshot.folder.remote else self._compare
-            found += compare(query, rest, 2 * k + 10)
+            if chosen or self.snapshot.folder.remote:
+                found += self._compare_copies(query, rest, 2 * k + 10, chosen)
+            else:
+                found += self._compare(query, rest, 2 * k + 10)
         return self._ranked(query, found, k)
 
     def _compare(self, query: np.ndarray, numbers: list[int], k: int) -> list[tuple[int, int]]:
@@ -158,25 +165,31 @@ class Searcher:
                 return [(numbers[address >> 32], address & ROW) for address in addresses]
         raise damaged(changed[0].uri, changed[0].slide)
 
-    def _compare_copies(self, query: np.ndarray, numbers: list[int], k: int) -> list[tuple[int, int]]:
-        """The nearest tiles on S3, from the cached copies: only those can be checked."""
+    def _compare_copies(
+        self, query: np.ndarray, numbers: list[int], k: int, chosen: Chosen | None
+    ) -> list[tuple[int, int]]:
+        """The nearest of chosen tiles, or on S3, from copies in memory: there, only those can be checked."""
 
         def nearest_rows(number: int) -> list[tuple[float, int, int]]:
             stored = self.locate(number).read()
-            blocks = (stored[at : at + 4096].astype(np.float32) for at in range(0, len(stored), 4096))
+            rows = np.flatnonzero(chosen(number)) if chosen else np.arange(len(stored))
+            blocks = (stored[rows[at : at + 4096]].astype(np.float32) for at in range(0, len(rows), 4096))
             distances = np.concatenate([_distances(block, query) for block in blocks])
-            return [(distances[row], number, int(row)) for row in np.argsort(distances)[:k] if distances[row] >= 0]
+            return [(distances[at], number, int(rows[at])) for at in np.argsort(distances)[:k] if distances[at] >= 0]
 
         best: list[tuple[float, int, int]] = []
         for rows in _in_threads(nearest_rows, numbers):
             best = sorted(best + rows)[:k]
         return [(number, row) for _, number, row in best]
 
-    def _candidates(self, query: np.ndarray, numbers: Sequence[int], k: int) -> list[tuple[int, int]]:
+    def _candidates(
+        self, query: np.ndarray, numbers: Sequence[int], k: int, chosen: Chosen | None
+    ) -> list[tuple[int, int]]:
         """What the index proposes among the grids that it covers. Nothing, if they are better searched exactly."""
         dataset, covered, segment, listing = self._published
         allowed = {covered[number]: number for number in numbers if number in covered}
-        share = sum(self._rows[number]["rows"] for number in allowed.values()) / self.total
+        sizes = (chosen(number).sum() if chosen else self._rows[number]["rows"] for number in allowed.values())
+        share = sum(sizes) / self.total
         if share <= PROBED_SHARE:
             return []
         if index_seal.listing(self.snapshot.folder, segment) != listing:
@@ -189,7 +202,12 @@ class Searcher:
         # Lance's own filter lists every allowed row first. Asking for more and sifting them gives the same, far sooner.
         while True:
             addresses = self._scan(dataset, query, asked, probes)
-            kept = addresses[np.isin(addresses >> 32, list(allowed))][:wanted].tolist()
+            passed = np.isin(addresses >> 32, list(allowed))
+            if chosen:
+                for fragment in np.unique(addresses[passed] >> 32).tolist():
+                    own = addresses >> 32 == fragment
+                    passed[own] = chosen(allowed[fragment])[addresses[own] & ROW]
+            kept = addresses[passed][:wanted].tolist()
             if len(kept) == wanted or len(addresses) < asked:
                 return [(allowed[address >> 32], address & ROW) for address in kept] if len(kept) >= k else []
             asked *= 8
