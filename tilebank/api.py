@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     import tilebank.ingest.spots.ingest
     import tilebank.query.derived
     import tilebank.query.export
+    import tilebank.search.cluster
     import tilebank.search.similar
     import tilebank.store.maintain.editing
     import tilebank.store.maintain.gc
@@ -196,6 +197,7 @@ class Store:
     preview = Method(tilebank.ingest.preview.preview)
     export = Method(tilebank.query.export.export)
     similar = Method(tilebank.search.similar.similar)
+    cluster = Method(tilebank.search.cluster.cluster)
     train = Method(tilebank.evaluate.train.train)
     predict = Method(tilebank.evaluate.predict.predict)
     heatmap = Method(tilebank.evaluate.heatmaps.heatmap.heatmap)

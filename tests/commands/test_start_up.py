@@ -54,6 +54,7 @@ def test_commands_without_a_network_import_nothing_heavy(here):
         verify new.bank
         publish new.bank
         similar study.bank --model m --slide c-000
+        cluster study.bank --model m --column kind -k 2
         import study.bank exported --cohort d --model n
         encoders
         ingest study.bank slides --cohort e --model mean_rgb --readers 1

@@ -30,10 +30,11 @@ def train(store: str, **options: Any) -> None:
 @STORE
 @options_of(PredictOptions)
 def predict(run: str, store: str, **options: Any) -> None:
-    """Score each patient of a cohort with a trained run.
+    """Score each patient of a cohort with a trained run, or each tile with a probe.
 
     \b
     $ tilebank predict runs/msi partner.bank --cohort kiel --out kiel.csv
+    $ tilebank predict runs/tissue study.bank --cohort tcga --column tissue
     """
     predictions = tilebank.open(store).predict(run, **given(options))
     if options["out"] is None:

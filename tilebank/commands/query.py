@@ -10,7 +10,7 @@ from tilebank.commands.parameters import STORE, argument, given, option, options
 from tilebank.commands.running import print_csv
 from tilebank.options import Choice, File, Flag, Number, Text
 from tilebank.query.options import ExportOptions
-from tilebank.search.options import SimilarOptions
+from tilebank.search.options import ClusterOptions, SimilarOptions
 
 FORMAT = Choice(
     "How to write.", among=("table", "csv", "json", "parquet"), unset="table on a terminal, as FILE is named, or csv"
@@ -83,3 +83,17 @@ def similar(store: str, **options: Any) -> None:
     if (options["slide"] is None) == (options["image"] is None):
         raise click.UsageError("Give either --slide or --image.")
     print_csv(tilebank.open(store).similar(**given(options)))
+
+
+@click.command()
+@STORE
+@options_of(ClusterOptions)
+def cluster(store: str, **options: Any) -> None:
+    """Find tissue types by k-means, and store them as a tile column.
+
+    Running it again assigns new slides to the same centres.
+
+    \b
+    $ tilebank cluster study.bank --model uni --column kind -k 12 --cohort tcga
+    """
+    print_csv(tilebank.open(store).cluster(**given(options)))

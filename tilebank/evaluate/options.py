@@ -182,13 +182,14 @@ class OpenRun(Protocol):
 
 
 AnyRun = FilePath | OpenRun
+RUNS_MODEL = Texts("This store's name for the run's model, or which of a probe's models.", "M")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ApplyOptions(Options):
     """How a trained run is applied to a store."""
 
-    model: Annotated[Names | None, Texts("This store's name for the run's model, if it has another.", "M")] = None
+    model: Annotated[Names | None, RUNS_MODEL] = None
     trust_model: Annotated[bool, Flag("Take another store's model without a recipe for the run's.")] = False
     device: Annotated[str | None, DEVICE] = None
 
@@ -200,6 +201,7 @@ class PredictOptions(ApplyOptions):
     cohort: Annotated["Cohorts", Option("The cohort to score, or several: luad+lusc.", "NAME")]
     out: Annotated[FilePath | None, File("Write the CSV here instead of printing it.", "FILE")] = None
     where: Annotated[str | None, WHERE] = None
+    column: Annotated[str | None, Text("Store a tile probe's scores as this tile column.", "NAME")] = None
 
 
 SLIDE_FILE = File("The slide's file, if it moved or its vectors were imported.", "PATH")

@@ -1,5 +1,6 @@
-"""`predict`: apply a run's networks to any store that has the same features."""
+"""`predict`: apply a run's networks, or a probe's classifiers, to any store that has the same features."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,17 +9,18 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import InputError, QueryError, UsageError, count, listing
+from tilebank.evaluate import probe_scores
 from tilebank.evaluate.experiment import events, targets
 from tilebank.evaluate.experiment.experiment import features
 from tilebank.evaluate.experiment.participants import Participants
-from tilebank.evaluate.experiment.samples import Samples
-from tilebank.evaluate.feed import Feed
+from tilebank.evaluate.experiment.samples import Rows, Samples
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.options import PredictOptions
+from tilebank.evaluate.runs.folders import read_record
 from tilebank.evaluate.runs.records import differences
+from tilebank.evaluate.runs.saved_probe import SavedProbe
 from tilebank.evaluate.runs.tables import write_csv
 from tilebank.evaluate.runs.training_run import FILES, Run
-from tilebank.evaluate.trainer import predict_outputs
 from tilebank.names import model_name, split_names
 from tilebank.options import takes
 from tilebank.output.progress import log
@@ -31,8 +33,31 @@ from tilebank.store.records import Slide, Vectors
 from tilebank.store.scales import require_one_scale
 from tilebank.store.snapshot import Snapshot
 
+Fitted = Run | SavedProbe
 
-def with_features(run: Run, participants: Participants, model: Any = None, trust_model: bool = False) -> Participants:
+
+def open_fitted(options: PredictOptions) -> Fitted:
+    """The run of `train` or `probe` that is to predict. What it cannot do is refused."""
+    path = Path(options.run if isinstance(options.run, str | os.PathLike) else options.run.path).expanduser()
+    record = read_record(path)
+    run = SavedProbe.open(path, record, options.model) if record["kind"] == SavedProbe.kind else Run.open(options.run)
+    if _is_of_tiles(run) and options.column is None:
+        raise UsageError(f"The probe in {path} scores tiles. Give --column NAME, the tile column for its scores.")
+    if options.column is not None and not _is_of_tiles(run):
+        raise UsageError(
+            f"The run in {path} scores whole slides or patients, so it gives no tile column. Leave out --column, or "
+            "give a `probe` of a tile label, or one made with --per tile."
+        )
+    return run
+
+
+def _is_of_tiles(run: Fitted) -> bool:
+    return isinstance(run, SavedProbe) and run.per == "tile"
+
+
+def with_features(
+    run: Fitted, participants: Participants, model: Any = None, trust_model: bool = False
+) -> Participants:
     """The participants who have the run's features. Another recipe, tiling or tile condition is refused."""
     if run.flaw:
         column = run.settings["event"]
@@ -45,6 +70,8 @@ def with_features(run: Run, participants: Participants, model: Any = None, trust
         named = {model_name(new): own[old] for old, new in zip(trained, models, strict=False)}
         tiling = tiling | {"name": tilings.joint_name(named)}
     held = features(snapshot, models, tiling["name"])
+    if own:  # twins differ in pixels, so their joint rule has none, though one model of a probe has
+        held["tiling"]["rule"].pop("tile_px", None)
     if len(held["models"]) != len(trained):
         raise InputError(f"The run was trained on {'+'.join(trained)}. Give --model as many models, in that order.")
     for (name, old), new in zip(trained.items(), held["models"].values(), strict=True):
@@ -59,7 +86,8 @@ def with_features(run: Run, participants: Participants, model: Any = None, trust
                 "that one encoder made both. If it did, pass --trust-model."
             )
     per_slide = next(iter(run.cohorts.values()))["per"] == "slide"
-    participants = participants.pinned_to(run.tile_condition)
+    if not _is_of_tiles(run):  # there the condition only chose what to learn from, such as the annotated tiles
+        participants = participants.pinned_to(run.tile_condition)
     participants = participants.with_models(models, tiling["name"], "slide" if per_slide else None)
     if changes := differences(tiling, held["tiling"]):
         raise QueryError(f"The run is pinned to another tiling ({listing(changes)}). Ingest the slides with its rule.")
@@ -69,9 +97,9 @@ def with_features(run: Run, participants: Participants, model: Any = None, trust
     return participants
 
 
-def trained_on(run: Run, snapshot: Snapshot, slides: pl.DataFrame) -> pl.DataFrame:
+def trained_on(run: Fitted, snapshot: Snapshot, slides: pl.DataFrame) -> pl.DataFrame:
     """The patient and `fold` wherever a fold learned from one of these slides' patients, under any name."""
-    used, splits = run.table("slides.csv"), run.table("splits.csv")
+    used, splits = run.table("slides.csv"), run.splits
     seen = splits.filter(pl.col("part") != "test")
     names = {origin: name for name, origin in run.record["origins"].items()}
     renamed = {name: names[origin] for name, origin in snapshot.origins.items() if origin in names}
@@ -90,8 +118,10 @@ def trained_on(run: Run, snapshot: Snapshot, slides: pl.DataFrame) -> pl.DataFra
     return pl.concat(found).unique()
 
 
-def _to_score(run: Run, snapshot: Snapshot, cohort: Cohorts, where: str | None) -> Participants:
+def _to_score(run: Fitted, snapshot: Snapshot, cohort: Cohorts, where: str | None) -> Participants:
     """The selected patients, with the run's labels if they have them. Those only serve the metrics."""
+    if _is_of_tiles(run):
+        return Participants.of(snapshot, cohort, where, without_normal=run.leaves_normal_out)
     try:
         labelled = Participants.of(snapshot, cohort, where, {"label": run.label}, run.status, run.leaves_normal_out)
     except QueryError:
@@ -109,11 +139,13 @@ def predict(bank: Bank, options: PredictOptions) -> pl.DataFrame:
 
     `model` is this store's name for the run's model, if it has another. A patient without tiles gets no row. Normal
     tissue is left out if training left it out.
+
+    A probe of tiles needs a `column`. It stores each tile's likeliest class there and its probabilities as
+    `column_CLASS`, and returns each slide's shares of the classes. Of a probe's several models, `model` chooses one.
     """
-    run, snapshot = Run.open(options.run), version_to_read(bank, options.cohort)
+    run, snapshot = open_fitted(options), version_to_read(bank, options.cohort)
     if run.settings.get("covariate"):
         log.warning("These scores are of the slides alone. The run's covariates served only its comparison.")
-    objective, folds = run.objective, len(run.folds)
     out = None if options.out is None else Path(options.out).expanduser()
     if out is not None:
         if out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".tsv", ".json"):
@@ -123,29 +155,20 @@ def predict(bank: Bank, options: PredictOptions) -> pl.DataFrame:
             raise InputError(f"{out} is a folder, or one of the run's own files. Give another file as --out.")
     participants = _to_score(run, snapshot, options.cohort, options.where)
     seen = trained_on(run, snapshot, participants.cohort.ids)
-    unusable = seen.filter(pl.len().over(PATIENT) == folds)
+    unusable = seen.filter(pl.len().over(PATIENT) == len(run.folds))
     participants = with_features(run, participants, options.model, options.trust_model)
     participants = participants.keep(
         participants.slides.join(unusable, on=PATIENT, how="anti"), "every fold trained on them"
     )
     log.info(participants.summary())
     if known := seen.join(participants.slides, on=PATIENT, how="semi").n_unique(PATIENT):
-        log.info(f"{count(known, 'patient')} took part in the run, and only the fold that held each out scores them.")
+        log.info(f"{count(known, 'patient')} took part in the run, and only folds that held them out score them.")
 
-    samples = Samples.of_bags(participants)
-    table, feed = samples.table, Feed(samples.bags().sizes, samples.bags().read, options.device)
-    sums, votes = np.zeros((len(table), len(objective.columns))), np.zeros(len(table), int)
-    for fold in range(folds):
-        bags = table.with_row_index().join(seen.filter(fold=fold), on=PATIENT, how="anti")["index"].sort().to_numpy()
-        if len(bags):
-            sums[bags] += objective.scores(predict_outputs(run.network(fold), feed, bags, run.preset))
-            votes[bags] += 1
-    table = table.with_columns(**dict(zip(objective.columns, (sums / votes[:, None]).T, strict=True)))
-    if isinstance(objective, Classes):
-        table = table.with_columns(predicted=np.array(objective.names)[sums.argmax(1)])
-    table = table.with_columns(folds=votes)
-    if "censored" in run.settings:  # an older run gives the event as typed, like its own table
-        table = events.as_numbers(table)
+    if isinstance(run, SavedProbe) and options.column is not None:
+        steps = [*participants.steps, *([f"where {options.where}"] if options.where else [])]
+        table = probe_scores.as_tile_column(bank, run, participants, seen, options.column, steps)
+    else:
+        table = _table(run, Samples.of_bags(participants), seen, options.device)
     if out is not None:
         write_csv(table, out)
     if "label" in table.columns:
@@ -153,7 +176,37 @@ def predict(bank: Bank, options: PredictOptions) -> pl.DataFrame:
     return table
 
 
-def _report_metrics(run: Run, table: pl.DataFrame) -> None:
+def _table(run: Fitted, samples: Samples, seen: pl.DataFrame, device: str | None) -> pl.DataFrame:
+    """The samples with their scores."""
+    objective = run.objective
+    if isinstance(run, SavedProbe):
+        scores, votes = probe_scores.of_samples(run, samples, seen)
+    else:
+        scores, votes = _network_scores(run, samples, seen, device)
+    table = samples.table.with_columns(**dict(zip(objective.columns, scores.T, strict=True)))
+    if isinstance(objective, Classes):
+        table = table.with_columns(predicted=np.array(objective.names)[scores.argmax(1)])
+    table = table.with_columns(folds=votes)
+    # An older run gives the event as typed, like its own table.
+    return events.as_numbers(table) if "censored" in run.settings else table
+
+
+def _network_scores(run: Run, samples: Samples, seen: pl.DataFrame, device: str | None) -> tuple[Rows, Rows]:
+    """Each bag's mean scores, and the number of folds that gave them."""
+    from tilebank.evaluate.feed import Feed
+    from tilebank.evaluate.trainer import predict_outputs
+
+    table, feed = samples.table.with_row_index(), Feed(samples.bags().sizes, samples.bags().read, device)
+    sums, votes = np.zeros((len(table), len(run.objective.columns))), np.zeros(len(table), int)
+    for fold in run.folds:
+        bags = table.join(seen.filter(fold=fold), on=PATIENT, how="anti")["index"].sort().to_numpy()
+        if len(bags):
+            sums[bags] += run.objective.scores(predict_outputs(run.network(fold), feed, bags, run.preset))
+            votes[bags] += 1
+    return sums / votes[:, None], votes
+
+
+def _report_metrics(run: Fitted, table: pl.DataFrame) -> None:
     objective = run.objective
     if isinstance(objective, Classes):
         table = table.filter(pl.col("label").is_in(objective.names))

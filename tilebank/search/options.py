@@ -1,4 +1,4 @@
-"""The options of `similar`."""
+"""The options of `similar` and `cluster`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from tilebank.errors import UsageError
 from tilebank.models.encoder import Encoder
-from tilebank.names import FilePath
+from tilebank.names import FilePath, Names
 from tilebank.options import Count, File, Flag, Option, Options, Text
-from tilebank.store.options import SOME_COHORTS, TILING, WHERE
+from tilebank.store.options import MODELS, SOME_COHORTS, TILING, WHERE
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike
@@ -56,5 +56,35 @@ class SimilarOptions(Options):
         queries = [query for query in (self.slide, self.image, self.vector) if query is not None]
         if len(queries) != 1 or (self.at is not None and self.slide is None):
             raise UsageError("Give one query: --slide (with --at X,Y for one of its tiles), --image, or a vector.")
-        if self.sheet and Path(self.sheet).suffix.lower() not in (".png", ".jpg", ".jpeg"):
-            raise UsageError(f"The contact sheet {self.sheet} must be a .png or .jpg file.")
+        _require_picture(self.sheet)
+
+
+CLUSTERS = 12
+MAX_CLUSTERS = 200
+CLUSTER_SHEET = File(
+    "Draw each cluster's typical tiles in this .png or .jpg file.", "FILE", unset="clusters-COLUMN.png"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterOptions(Options):
+    model: Annotated[Names, MODELS]
+    column: Annotated[str, Text("The tile column to write.", "NAME")]
+    k: Annotated[int | None, Count("How many clusters.", flags="-k", least=2, most=MAX_CLUSTERS, unset=CLUSTERS)] = None
+    cohort: Annotated["Cohorts | None", SOME_COHORTS] = None
+    where: Annotated[str | None, WHERE] = None
+    tiling: Annotated[str | None, TILING] = None
+    seed: Annotated[int | None, Count("The seed of the sample and the starts.", least=0, most=2**31 - 1, unset=0)] = (
+        None
+    )
+    refit: Annotated[bool, Flag("Find new centres, though the column has some. Its numbers change meaning.")] = False
+    sheet: Annotated[FilePath | None, CLUSTER_SHEET] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_picture(self.sheet)
+
+
+def _require_picture(sheet: FilePath | None) -> None:
+    if sheet and Path(sheet).suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise UsageError(f"The contact sheet {sheet} must be a .png or .jpg file.")

@@ -10,7 +10,7 @@ import polars as pl
 
 from tilebank.evaluate.experiment.experiment import Experiment
 from tilebank.evaluate.objectives import Classes, Objective
-from tilebank.evaluate.runs import folders, unhashed
+from tilebank.evaluate.runs import folders, records, unhashed
 from tilebank.evaluate.runs.folders import RECORD, DamagedRunError, RunRecord
 from tilebank.evaluate.runs.tables import csv_bytes, read_csv
 from tilebank.output.progress import log
@@ -69,6 +69,10 @@ class RunFolder(ABC):
     def positive(self) -> str | None:
         """The positive one of two classes."""
         return self.record.get("positive")
+
+    @property
+    def leaves_normal_out(self) -> bool:
+        return self.record.get("normal_tissue") == records.LEFT_OUT
 
     @property
     def hashes(self) -> dict[str, str]:

@@ -83,10 +83,6 @@ class Run(RunFolder):
         return events.EventColumn.of(self.settings)
 
     @property
-    def leaves_normal_out(self) -> bool:
-        return self.record.get("normal_tissue") == records.LEFT_OUT
-
-    @property
     def method(self) -> str:
         return self.training["architecture"]["kind"]
 
