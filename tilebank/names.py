@@ -21,6 +21,12 @@ RESERVED = frozenset({"cohort", "patient_id", "slide_id", "tiling", "x", "y", "p
 # A label value that counts as a number.
 NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 
+# What a split may call each of its parts.
+PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
+PARTS |= dict.fromkeys(("val", "valid", "validation", "dev"), "validation")
+BOTH_PARTS = "\t"  # joins the parts of one who is listed in several
+MAX_FOLDS = 200
+
 LONGEST_FILE_NAME = 200  # bytes, which leaves room for an extension
 TCGA_PATIENT = r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}"
 TCGA_SITE = r"(?i)^\s*TCGA[-._]([0-9A-Z]{2})[-._][0-9A-Z]{4}(?:$|[^0-9A-Z])"  # its group is the tissue source site

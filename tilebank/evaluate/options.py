@@ -23,8 +23,8 @@ MAX_STEPS = 1_000_000  # and epochs, tiles in a bag and samples in a batch
 DEVICE = Text("cpu, cuda or cuda:N.", "NAME", unset="a GPU if there is one")
 TESTS = Option("An external cohort to score.", "COHORT", repeatable=True)
 SPLITS = Option(
-    "Your own split: a label or a table of train, val and test, or of folds.",
-    "COLUMN|FILE|none",
+    "Your own split: a label, a table or a folder of train, val and test, or of folds.",
+    "COLUMN|FILE|FOLDER|none",
     flags="--splits --split",
 )
 GROUP = Text("Keep each value of this label, such as a site, in one test fold.", "COLUMN")
@@ -51,6 +51,7 @@ class ExperimentOptions(Options):
     splits: Annotated[FilePath | Frame | None, SPLITS] = None
     split: FilePath | Frame | None = None  # another name for `splits`
     covariate: Annotated[Names, COVARIATE] = ()
+    drop_leaks: Annotated[bool, Flag("Take test samples that leak out of your split, and count them.")] = False
     seed: Annotated[int, Count("The seed of folds, samples and weights.", least=0, most=2**31 - 1)] = 0
     device: Annotated[str | None, DEVICE] = None
 

@@ -16,7 +16,7 @@ from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.samples import Rows, Samples
 from tilebank.evaluate.objectives import Classes, Objective, SeveralNumbers
 from tilebank.evaluate.options import ExperimentOptions, ProbeOptions
-from tilebank.query.labels.catalog import PATIENT
+from tilebank.query.labels.catalog import IDS, PATIENT
 from tilebank.store import tilings
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.draft import without_paths
@@ -92,6 +92,13 @@ class Experiment(Generic[Goal]):
             for part, rows in fold.parts.items()
         ]
         return pl.concat(parts).sort("fold", *PATIENT, "part")
+
+    @cached_property
+    def leaks(self) -> pl.DataFrame:
+        """The slides that `drop_leaks` took out of a `part` of a `fold`."""
+        none = pl.DataFrame(schema=dict.fromkeys([*IDS, "part"], pl.String) | {"fold": pl.Int64})
+        gone = {fold.number: fold.leaks for fold in self.folds if fold.leaks is not None}
+        return pl.concat([none, *(rows.with_columns(fold=pl.lit(n, pl.Int64)) for n, rows in gone.items())])
 
     @cached_property
     def data_hash(self) -> str:

@@ -5,7 +5,7 @@ There are three ways to assign folds, each of which published results rest on. A
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
@@ -15,7 +15,7 @@ from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.samples import Rows, patient_groups
 from tilebank.evaluate.objectives import Classes, Objective
 from tilebank.query.cohort import Cohort, draw_folds
-from tilebank.query.labels.catalog import PATIENT, SLIDE
+from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
 from tilebank.query.people import person_key
 
 NO_ROWS = np.arange(0)
@@ -34,6 +34,7 @@ class FoldRows:
     test: Rows
     seed: int = 0
     shots: int | None = None
+    leaks: pl.DataFrame | None = field(default=None, compare=False)  # the ids of slides taken out, and their `part`
 
     @property
     def parts(self) -> dict[str, Rows]:
@@ -123,15 +124,33 @@ def few_shot(fold: FoldRows, classes: Rows, shots: int) -> FoldRows:
     return replace(fold, train=train, validation=NO_ROWS, shots=shots)
 
 
-def require_apart(folds: Sequence[FoldRows], groups: Rows, ids: pl.DataFrame, split: str) -> None:
+def without_leaks(fold: FoldRows, groups: Rows, ids: pl.DataFrame) -> FoldRows:
+    """Keep training as it is. Validation loses whoever trains, and the test loses whoever trains or validates."""
+    # Some splits repeat their test list as the validation list. It stays the one that is reported.
+    is_repeat = np.array_equal(fold.validation, fold.test)
+    seen = fold.train if is_repeat else np.concatenate([fold.train, fold.validation])
+    leaking = {
+        "validation": np.isin(groups[fold.validation], groups[fold.train]) | is_repeat,
+        "test": np.isin(groups[fold.test], groups[seen]),
+    }
+    slides = ids.select(name if name in ids else pl.lit(None, pl.String).alias(name) for name in IDS)
+    gone = (slides[fold.parts[part][rows]].with_columns(part=pl.lit(part)) for part, rows in leaking.items())
+    validation, test = (fold.parts[part][~rows] for part, rows in leaking.items())
+    return replace(fold, validation=validation, test=test, leaks=pl.concat(gone).unique(maintain_order=True))
+
+
+def require_apart(
+    folds: Sequence[FoldRows], groups: Rows, ids: pl.DataFrame, split: str, can_drop: bool = False
+) -> None:
     """Refuse a fold that has one group, which is a patient and the copies of their slides, in two of its parts."""
     for fold in folds:
         sides = np.concatenate([np.unique(groups[rows]) for rows in fold.parts.values()])
         if len(shared := np.flatnonzero(np.bincount(sides) > 1)):
             names = ids["patient_id"].filter(np.isin(groups, shared)).unique(maintain_order=True)
+            first = "Take the leaking test samples out with --drop-leaks" if can_drop else "Correct it"
             raise InputError(
                 f"{split} puts the patients {listing(names)}, or copies of their slides, on two sides. "
-                "Correct it, leave them out with --where, or draw folds by patient with --splits none."
+                f"{first}, leave these out with --where, or draw folds by patient with --splits none."
             )
 
 

@@ -51,6 +51,7 @@ def plan_probe(
     for participants in experiment.participants:
         log.info(participants.summary(experiment.class_counts(participants)))
     planning.warn_of_namesakes(experiment.participants)
+    planning.tell_of_leaks(experiment)
 
     is_classes = isinstance(experiment.objective, Classes)
     for fold in experiment.folds:
@@ -163,13 +164,15 @@ def _alone(snapshot: Snapshot, question: _Question, options: ProbeOptions, tests
         if is_automatic and _says_nothing(columns):
             columns = None
     if external:
-        fixed = [_fold_for_tests(samples, ids, columns)]
+        fixed = [_fold_for_tests(samples, ids, columns, options.drop_leaks)]
     elif columns is None:
         return replace(experiment, folds=_drawn(experiment, options))
     elif given:
-        fixed = folds.carried_over(given.folds(training, given_splits.by_length), ids, samples.table)
+        fixed = folds.carried_over(
+            given.folds(training, given_splits.by_length, options.drop_leaks), ids, samples.table
+        )
     else:
-        fixed = given_splits.given_folds(columns, samples.groups, ids, given_splits.by_length)
+        fixed = given_splits.given_folds(columns, samples.groups, ids, given_splits.by_length, options.drop_leaks)
     if not external:
         folds.require_group_untrained(fixed, samples.cohort, samples.table, options.group)
     if unused := len(samples.table) - len(np.unique(np.concatenate([r for f in fixed for r in f.parts.values()]))):
@@ -244,22 +247,24 @@ def _says_nothing(split: pl.DataFrame) -> bool:
     return split.to_series().drop_nulls().n_unique() < 2
 
 
-def _fold_for_tests(samples: Samples, ids: pl.DataFrame, split: pl.DataFrame | None) -> FoldRows:
+def _fold_for_tests(samples: Samples, ids: pl.DataFrame, split: pl.DataFrame | None, drop_leaks: bool) -> FoldRows:
     """The one fold that reports on the test cohorts. `split` is of the training cohort's `ids`, and may validate."""
     own = samples.rows_of(samples.participants[0])
     fold = FoldRows(0, own, folds.NO_ROWS, folds.NO_ROWS)
     if split is not None and split.width == 1:
         parts = given_splits.parts_of(split.to_series())
-        train, validation = ((parts == part).arg_true().to_numpy() for part in ("train", "validation"))
+        train, validation = (parts.list.contains(part).arg_true().to_numpy() for part in ("train", "validation"))
         if samples.per == "tile":
             fold = replace(fold, train=own[train], validation=own[validation])
         else:
             [fold] = folds.carried_over([replace(fold, train=train, validation=validation)], ids, samples.table)
     fold = replace(fold, test=np.setdiff1d(np.arange(len(samples.table)), own))
+    if drop_leaks:
+        fold = folds.without_leaks(fold, samples.groups, samples.ids)
     if not len(fold.test):
         names = listing(test.name for test in samples.participants[1:])
         raise InputError(f"No sample of {names} is selected and labelled. Check --where and the label.")
-    folds.require_apart([fold], samples.groups, samples.ids, "--test")
+    folds.require_apart([fold], samples.groups, samples.ids, "--test", can_drop=True)
     return fold
 
 

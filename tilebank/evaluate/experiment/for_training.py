@@ -43,7 +43,7 @@ def plan_training(snapshot: Snapshot, options: TrainOptions) -> Experiment[Objec
 
     # The folds are assigned to all who are labelled, with vectors or not, so that every model gets the same ones.
     if given:
-        assigned = given.folds(labelled, given_splits.by_value)
+        assigned = given.folds(labelled, given_splits.by_value, options.drop_leaks)
         folds.require_group_untrained(assigned, labelled.cohort, labelled.slides, options.group)
     elif options.preset == "stamp" and isinstance(objective, Classes) and not options.group:
         assigned = folds.stamp_folds(labelled, options.folds, options.seed)
@@ -63,6 +63,7 @@ def plan_training(snapshot: Snapshot, options: TrainOptions) -> Experiment[Objec
     for participants in experiment.participants:
         log.info(participants.summary(experiment.class_counts(participants)))
     planning.warn_of_namesakes(experiment.participants)
+    planning.tell_of_leaks(experiment)
     _check_folds(experiment)
     return experiment
 

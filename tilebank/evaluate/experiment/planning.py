@@ -6,14 +6,16 @@ from typing import Any
 
 import polars as pl
 
-from tilebank.errors import InputError, listing
+from tilebank.errors import InputError, count, listing
 from tilebank.evaluate.experiment import events, given_splits, targets
+from tilebank.evaluate.experiment.experiment import Experiment
 from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.participants import Participants, name_of
 from tilebank.evaluate.experiment.samples import patient_groups
 from tilebank.evaluate.objectives import Classes, Objective, SeveralNumbers
 from tilebank.evaluate.options import ExperimentOptions
 from tilebank.names import split_names
+from tilebank.output.progress import log
 from tilebank.query import grouping, people, splits
 from tilebank.query.cohort import Cohort, Cohorts, select
 from tilebank.query.labels.catalog import PATIENT, SLIDE
@@ -85,10 +87,10 @@ class GivenSplit:
         places = participants.slides.select(SLIDE).join(self.slides.with_row_index(), on=SLIDE, maintain_order="left")
         return self.columns[places["index"]]
 
-    def folds(self, participants: Participants, order: given_splits.FoldOrder) -> list[FoldRows]:
+    def folds(self, participants: Participants, order: given_splits.FoldOrder, drop_leaks: bool) -> list[FoldRows]:
         """Its folds, over the participants' slides."""
         groups = patient_groups(participants.cohort, participants.slides)
-        return given_splits.given_folds(self.columns_for(participants), groups, participants.slides, order)
+        return given_splits.given_folds(self.columns_for(participants), groups, participants.slides, order, drop_leaks)
 
 
 def with_known_group(participants: Participants, group: str | None) -> Participants:
@@ -103,6 +105,16 @@ def with_known_group(participants: Participants, group: str | None) -> Participa
     participants = participants.keep(participants.slides.join(unknown, on=PATIENT, how="anti"), f"no {label}")
     grouping.describe(catalog, participants.cohort.ids, label)
     return participants
+
+
+def tell_of_leaks(experiment: Experiment) -> None:
+    """Say how many slides `drop_leaks` took out of each part."""
+    for (part,), rows in experiment.leaks.sort("part", "fold").partition_by("part", as_dict=True).items():
+        over = f", summed over {experiment.fold_count} folds" if experiment.fold_count > 1 else ""
+        log.warning(
+            f"Left out {count(len(rows), f'leaking {part} slide')} of {count(rows.n_unique(PATIENT), 'patient')}"
+            f"{over}. Training is as the split gives it."
+        )
 
 
 def warn_of_namesakes(cohorts: Sequence[Participants]) -> None:

@@ -45,7 +45,14 @@ def describe(experiment: Experiment, settings: Mapping[str, Any], method: dict[s
     }
     if training.tile_condition:
         record["tile_condition"] = asdict(training.tile_condition)
+    if experiment.options.drop_leaks or len(experiment.leaks):
+        record["leaks"] = {part: _by_fold(experiment, part) for part in ("test", "validation")}
     return json.loads(json.dumps(record))  # as it will be read back
+
+
+def _by_fold(experiment: Experiment, part: str) -> list[int]:
+    """How many leaking slides were taken out of one part of each fold."""
+    return [len(experiment.leaks.filter(part=part, fold=fold)) for fold in range(experiment.fold_count)]
 
 
 def differences(old: Any, new: Any, name: str = "") -> list[str]:

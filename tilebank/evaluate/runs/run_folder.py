@@ -149,7 +149,10 @@ class RunFolder(ABC):
 
     def write_participants(self, experiment: Experiment) -> None:
         """Write which slides were used, and who was left out."""
-        left_out = pl.concat(each.dropped for each in experiment.participants).sort(IDS)
+        leaks = experiment.leaks.select(*IDS, reason=pl.format("leaks in the {} part of fold {}", "part", "fold"))
+        left_out = pl.concat([*(each.dropped for each in experiment.participants), leaks]).sort(
+            IDS, maintain_order=True
+        )
         self.write_tables(slides=experiment.samples.files, left_out=left_out)
 
     def finish(self) -> None:

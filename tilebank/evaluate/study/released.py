@@ -78,5 +78,6 @@ def _probed_data(task: Task, cohort: Cohort, model: str) -> list[Any]:
     ):
         files = snapshot.table(kind).filter(wanted).join(cohort.ids, on=SLIDE, how="semi")
         data.append(files[*SLIDE, column].sort(pl.all()).write_csv())
-    data += [xxhash.xxh3_64_hexdigest(Path(path).read_bytes()) for path in task.files.values()]
+    tables = [path for path in task.files.values() if Path(path).is_file()]  # it read no folders
+    data += [xxhash.xxh3_64_hexdigest(Path(path).read_bytes()) for path in tables]
     return data

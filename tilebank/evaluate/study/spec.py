@@ -12,7 +12,7 @@ from tilebank.errors import InputError, listing
 from tilebank.evaluate.runs import local_paths
 from tilebank.evaluate.study import limits
 from tilebank.evaluate.study.size import StudySize
-from tilebank.evaluate.study.task import FILE_OPTIONS, STATUS_OPTIONS, Task, is_file
+from tilebank.evaluate.study.task import FILE_OPTIONS, STATUS_OPTIONS, Task, is_path
 from tilebank.names import identifier, model_name, split_names
 from tilebank.options import require_known
 
@@ -159,11 +159,11 @@ def _with_files_found(task: Task, folder: Path) -> Task:
     """The task with each file that the working directory lacks looked for from the study file's `folder`."""
 
     def found(options: dict[str, Any]) -> dict[str, Any]:
-        paths = {
-            name: path for name in FILE_OPTIONS if isinstance(path := options.get(name), str) and Path(path).suffix
-        }
-        beside = {name: local_paths.found_from(folder, path) for name, path in paths.items() if not is_file(path)}
-        return options | {name: path for name, path in beside.items() if is_file(path)}
+        paths = {name: path for name in FILE_OPTIONS if isinstance(path := options.get(name), str) and path}
+        beside = {name: local_paths.found_from(folder, path) for name, path in paths.items() if not is_path(path)}
+        # A bare word is a label, unless a folder has that name.
+        tables = {name: path for name, path in beside.items() if is_path(path)}
+        return options | {name: path for name, path in tables.items() if Path(path).suffix or Path(path).is_dir()}
 
     return replace(task, train=found(task.train), probe=found(task.probe))
 

@@ -12,15 +12,15 @@ from tilebank.options import check, declared, require_known
 
 FILE_OPTIONS = ("splits", "split", "genes")
 # These say who takes part and how they are split, so they hold for every method of a task.
-SHARED_OPTIONS = ("splits", "group", "test_where")
+SHARED_OPTIONS = ("splits", "drop_leaks", "group", "test_where")
 STATUS_OPTIONS = ("event", "censored")
 # The options that a task, or the study, sets by keys of its own.
 OF_THE_TASK = {"cohort", "label", "where", "tiling", "folds", "seed", "test", "patients", "out", "device"}
 OF_THE_TASK |= {"model", "models", "aggregator", "protocol", "mean_token", "metric"}
 
 
-def is_file(value: object) -> TypeGuard[str]:
-    return isinstance(value, str) and os.path.isfile(value)  # noqa: PTH113 (pathlib raises for a long text)
+def is_path(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and os.path.exists(value)  # noqa: PTH110 (pathlib raises for a long text)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +63,7 @@ class Task:
     @property
     def files(self) -> dict[str, str]:
         """The paths among the options of its methods, by option."""
-        return {name: path for name in FILE_OPTIONS if is_file(path := (self.train | self.probe).get(name))}
+        return {name: path for name in FILE_OPTIONS if is_path(path := (self.train | self.probe).get(name))}
 
     def check_options(self) -> None:
         """Refuse a wrong key or value in its tables `train` and `probe`, whether or not any run uses it."""

@@ -9,7 +9,7 @@ from tilebank.errors import InputError, count, listing
 from tilebank.ingest.labels.keys import CohortIds
 from tilebank.ingest.tables.read import PATIENT_COLUMNS, SLIDE_COLUMNS, Table
 from tilebank.ingest.tables.rewritten_ids import NumberIds
-from tilebank.names import identifier, tcga_patient
+from tilebank.names import PARTS, identifier, tcga_patient
 from tilebank.output.progress import log
 from tilebank.store.snapshot import Snapshot
 
@@ -37,7 +37,7 @@ def stack_splits(table: Table, slides: Collection[str], patients: Collection[str
 
     `slides` and `patients` are the stored ids, which tell whose lists they are.
     """
-    lists = [name for name in map(table.find, ("train", "val", "test")) if name]
+    lists = [name for name in map(table.find, PARTS) if name]
     if len(lists) < 2 or table.find(*PATIENT_COLUMNS, *SLIDE_COLUMNS):
         return table
     stacked = table.frame.select(*lists, row=pl.Series(table.rows)).unpivot(lists, index="row").drop_nulls()
