@@ -3,7 +3,7 @@
 
 const FORMULA = new RegExp(`^(?:${document.currentScript.dataset.formula})`);
 const MISSING = ["", "\u2013"];
-const FILTER_FROM_ROWS = 6;
+const FILTER_FROM_ROWS = 4;
 // A number alone, or before its interval or unit: 1,204 or < 0.001 or 0.83 (0.79 to 0.87).
 const NUMBER = /^([<>≤≥]?)\s*([-+]?(?:\d[\d,]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)(?=$|[\s%])/i;
 const alphabet = new Intl.Collator("en", { numeric: true });
@@ -47,7 +47,7 @@ function filter(rows, query, status) {
   const words = query.toLowerCase().split(/\s+/);
   let kept = 0;
   for (const row of rows) {
-    const text = [...row.cells].map(textOf).join(" ").toLowerCase();
+    const text = [...row.querySelectorAll("td:not(.image)")].map((cell) => cell.textContent).join(" ").toLowerCase();
     kept += !row.classList.toggle("filtered", !words.every((word) => text.includes(word)));
   }
   status.textContent = kept < rows.length ? `${kept} of ${rows.length} shown` : "";
@@ -55,7 +55,8 @@ function filter(rows, query, status) {
 
 function csvField(cell) {
   let text = textOf(cell);
-  if (cell.matches("td.n")) text = MISSING.includes(text) ? "" : text.replace(/(?<=\d),(?=\d{3})/g, "");
+  if (cell.matches("td") && text === "\u2013") text = "";
+  if (cell.matches("td.n")) text = text.replace(/(?<=\d),(?=\d{3})/g, "");
   return `"${(FORMULA.test(text) ? "\u0027" + text : text).replaceAll("\u0022", "\u0022\u0022")}"`;
 }
 

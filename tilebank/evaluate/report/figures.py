@@ -14,7 +14,7 @@ from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullLocator
-from sklearn.metrics import roc_curve
+from numpy.typing import NDArray
 
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.report.results import Predictions
@@ -110,7 +110,7 @@ def dots(frame: pl.DataFrame, axis: str, rows: Sequence[str]) -> Figure:
         axes.set(title=title, xlabel=axis, ylim=(len(rows) - 0.5, -0.9))
         axes.set_yticks(range(len(rows)), map(short, rows))
         axes.xaxis.set_major_locator(MaxNLocator(3))
-        axes.margins(x=0.2)
+        axes.margins(x=0.1 + 0.05 * across)
         low, high = axes.get_xlim()
         axes.set_xlim(min(low, (low + high - MIN_SPAN) / 2), max(high, (low + high + MIN_SPAN) / 2))
         axes.grid()
@@ -122,18 +122,29 @@ def dots(frame: pl.DataFrame, axis: str, rows: Sequence[str]) -> Figure:
 
 def grid(values: Any, rows: Sequence[str], columns: Sequence[str], text: Callable[[float], str], shade: Any) -> Figure:
     """A table of numbers, tinted by `shade` from 0 to 1."""
-    figure = Figure((max(0.36 * len(columns), 1.2), 0.25 * len(rows)))
+    letters = max((len(text(value)) for value in values[np.isfinite(values)]), default=1)
+    figure = Figure(
+        (max((0.09 + 0.068 * max(letters, 2)) * len(columns), 0.5 * min(len(columns), 5)), 0.25 * len(rows))
+    )
     axes = figure.add_axes((0, 0, 1, 1))
     axes.pcolormesh(np.ma.masked_invalid(shade), cmap="Blues", vmin=0, vmax=1.15, edgecolors="white", linewidth=0.5)
     for row, column in np.argwhere(np.isfinite(values)):
         colour = "white" if shade[row, column] > 0.7 else "black"
         style: Any = {"color": colour, "ha": "center", "va": "center_baseline"}
         axes.text(column + 0.5, row + 0.5, text(values[row, column]), size=8.5, in_layout=False, **style)
-    axes.set_xticks(np.arange(len(columns)) + 0.5, map(short, columns), rotation=45, ha="left", rotation_mode="anchor")
+    slant: Any = {"rotation": 90} if len(columns) > 8 else {"rotation": 45, "ha": "left", "rotation_mode": "anchor"}
+    axes.set_xticks(np.arange(len(columns)) + 0.5, map(short, columns), **slant)
     axes.set_yticks(np.arange(len(rows)) + 0.5, map(short, rows))
     axes.tick_params(length=0, labeltop=True, labelbottom=False)
     axes.set(frame_on=False, ylim=(len(rows), 0))
     return figure
+
+
+def roc(positive: NDArray, scores: NDArray) -> tuple[NDArray, NDArray]:
+    """The shares of false and of true positives at each threshold. Importing scikit-learn's takes half a second."""
+    _, steps = np.unique(-scores, return_inverse=True)
+    false, true = (np.r_[0, np.bincount(steps, own).cumsum()] / own.sum() for own in (~positive, positive))
+    return false, true
 
 
 def fit(models: dict[str, Predictions]) -> Figure:
@@ -155,7 +166,7 @@ def fit(models: dict[str, Predictions]) -> Figure:
     for colour, (label, (each, number)) in zip(colours, curves.items(), strict=False):
         own = each.truth == number
         if 0 < own.sum() < len(own):
-            [lines[short(label, 30)]] = axes.plot(*roc_curve(own, each.mean[:, number])[:2], color=colour, lw=1.4)
+            [lines[short(label, 30)]] = axes.plot(*roc(own, each.mean[:, number]), color=colour, lw=1.4)
     axes.plot([0, 1], [0, 1], ":", color="#888888", lw=1)
     classes = objective.names[objective.positive], objective.names[1 - objective.positive]
     title = " against ".join(classes) if binary else f"{name}: each class against the rest"

@@ -103,7 +103,7 @@ def _holds_numbers(column: pl.Series) -> bool:
 def _column(name: str, style: str, texts: list[str]) -> Column:
     if style == "t":
         longest_word = max((len(word) for text in texts for word in text.split()), default=1)
-        least = max(min(longest_word * 1.1, LONG_WORD), min(max(map(len, texts)) * 0.9, 22))
+        least = max(min(longest_word * 1.1, LONG_WORD), min(max(map(len, texts)) * 0.9, 20))
     else:
         least = max(len(text) - 0.45 * len(re.findall(r"[ .,()]", text)) for text in texts)
     if style != "up":  # a header is bold

@@ -16,7 +16,7 @@ from tilebank.ingest.service.misread import LEVELS_CHECKED
 from tilebank.ingest.service.results import DONE, FORGOTTEN, NO_TISSUE, STORED, SlideResult, record
 from tilebank.ingest.tiles.cutting import TileBatch
 from tilebank.ingest.tiles.prefetch import ReaderPool, ReadItem, ReadRequest, SlideOverview, TilingPart
-from tilebank.ingest.tiles.previews import draw_preview
+from tilebank.ingest.tiles.previews import DROP_REASONS, draw_preview, with_all_glass
 from tilebank.ingest.writer import Stored, Writer, Written
 from tilebank.models.tile.runner import Encoded, Runner
 from tilebank.store.bank import Bank
@@ -206,6 +206,8 @@ class Extractor:
         job = part.job
         tiling = part.job.target.tiling
         by_verdict = {verdict: np.concatenate(chunks) for verdict, chunks in part.by_verdict.items()}
+        if part.overview:
+            by_verdict = with_all_glass(part.overview, tiling, by_verdict)
         if part.overview and not len(by_verdict["kept"]):
             return _FinishedJob.of(job, _no_tissue_result(job, part.overview, by_verdict))
         encoded = {name: Encoded.joined([turn[name] for turn in part.encoded]) for name in job.target.models}
@@ -244,13 +246,11 @@ class Extractor:
 
 def _no_tissue_result(job: SlideJob, overview: SlideOverview, by_verdict: dict[str, np.ndarray]) -> SlideResult:
     tiling = job.target.tiling
-    dropped = ", ".join(
-        f"{len(xy):,} {verdict.replace('_', ' ')}" for verdict, xy in sorted(by_verdict.items()) if len(xy)
-    )
+    dropped = ", ".join(f"{len(xy):,} {DROP_REASONS[verdict]}" for verdict, xy in sorted(by_verdict.items()) if len(xy))
     cause = f"No tile holds tissue ({dropped}). To keep them all, use --background none."
     if not job.header.positions:
         cause = f"It is smaller than one tile of {tiling.tile_um:g} µm. Check its mpp, or lower --tile-um."
     preview = base64.b64encode(draw_preview(overview, tiling, by_verdict, BLANK_PREVIEW_PX)).decode()
-    return SlideResult(
-        job.slide, NO_TISSUE, 0, cause, {"mpp": job.header.mpp, "preview": preview, LEVELS_CHECKED: True}
-    )
+    width_um = overview.thumbnail.shape[1] * overview.thumbnail_mpp
+    details = {"mpp": job.header.mpp, "preview": preview, "width_um": width_um, LEVELS_CHECKED: True}
+    return SlideResult(job.slide, NO_TISSUE, 0, cause, details)

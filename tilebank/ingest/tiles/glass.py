@@ -65,7 +65,7 @@ def find_glass(
     are grouped by colour, and a group is glass only if the likeliest of its tiles turn out to be bare.
     """
     mpp = max(slide.size_um) / max(thumbnail.shape[:2])
-    darkest, brightest = _extremes(thumbnail, shape, tiling.stride_um / mpp, math.ceil(tiling.tile_um / mpp) + 1)
+    darkest, brightest = extremes(thumbnail, shape, tiling.stride_um / mpp, math.ceil(tiling.tile_um / mpp) + 1)
     spread = (brightest - darkest).max(axis=1)
     uniform = np.flatnonzero(spread <= MAX_GLASS_SPREAD)
     groups = (darkest[uniform] // MAX_GLASS_SPREAD) @ np.array([1 << 16, 1 << 8, 1])
@@ -82,7 +82,7 @@ def find_glass(
     return glass
 
 
-def _extremes(thumbnail: Pixels, shape: tuple[int, int], stride: float, window: int) -> tuple[NDArray, NDArray]:
+def extremes(thumbnail: Pixels, shape: tuple[int, int], stride: float, window: int) -> tuple[NDArray, NDArray]:
     """The least and the greatest value of each channel under each tile."""
     lefts, tops = (
         np.minimum((np.arange(count) * stride).astype(int), edge - 1)

@@ -7,12 +7,37 @@ import numpy as np
 from PIL import Image
 
 from tilebank.ingest.tiles.cutting import Positions
+from tilebank.ingest.tiles.glass import extremes
 from tilebank.ingest.tiles.prefetch import SlideOverview
 from tilebank.ingest.tiling import Tiling
 
+DROP_REASONS = {
+    "few_edges": "with too little tissue",
+    "ink": "of ink on glass",
+    "over_cap": "outside the sample",
+    "glass": "of glass",
+}
 KEPT = (0, 114, 178)
-# Tiles that were read and dropped are tinted. Glass stays as it is.
+# Dropped tiles are tinted. Glass stays as it is.
 TINTS = {"few_edges": (255, 225, 140), "ink": (213, 30, 0), "over_cap": (110, 110, 110)}
+# A dropped tile looks like glass if no channel of the thumbnail varies by more over it, and none is darker.
+GLASS_SPREAD = 24
+GLASS_DARKEST = 150
+NO_TILES = np.empty((0, 2))
+
+
+def with_all_glass(overview: SlideOverview, tiling: Tiling, by_verdict: dict[str, Positions]) -> dict[str, Positions]:
+    """Call the dropped tiles glass that look like it, whatever dropped them. This changes only counts and tints."""
+    settled, mpp = dict(by_verdict), overview.thumbnail_mpp
+    for verdict in ("few_edges", "over_cap") if tiling.background != "none" else ():
+        if len(xy := by_verdict.get(verdict, NO_TILES)):
+            columns, rows = np.rint(xy / tiling.stride_um).astype(int).T
+            shape = columns.max() + 1, rows.max() + 1
+            found = extremes(overview.thumbnail, shape, tiling.stride_um / mpp, max(2, round(tiling.tile_um / mpp)))
+            darkest, brightest = (each[rows * shape[0] + columns] for each in found)
+            bare = ((brightest - darkest).max(axis=1) <= GLASS_SPREAD) & (darkest.min(axis=1) >= GLASS_DARKEST)
+            settled |= {verdict: xy[~bare], "glass": np.concatenate([settled.get("glass", NO_TILES), xy[bare]])}
+    return settled
 
 
 def draw_preview(
