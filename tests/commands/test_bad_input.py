@@ -152,6 +152,8 @@ predict run S --cohort c --where false --out notes.txt | 1 | Check the selection
 predict run S --cohort c --out run/predictions.csv | 1 | Give another file
 predict run S --cohort c --out out.xlsx | 2 | CSV
 heatmap typo S --slide c-000 --out out | 1 | no run folder
+heatmap S --slide c-000 --out out | 2 | or a tile column with --column
+heatmap S --slide c-000 --column msi --out out | 1 | is no tile column
 heatmap run S --slide typo --out out | 1 | slide 'typo'
 heatmap run S --slide c-000 --cohort typo --out out | 1 | It has: c
 heatmap run S --slide c-000 --out notes.txt | 1 | notes.txt

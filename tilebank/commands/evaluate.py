@@ -42,14 +42,15 @@ def predict(run: str, store: str, **options: Any) -> None:
 
 
 @click.command()
-@argument("runs", "RUN...", nargs=-1, required=True)
+@argument("runs", "[RUN]...", nargs=-1)
 @STORE
 @options_of(HeatmapOptions)
 def heatmap(runs: tuple[str, ...], store: str, **options: Any) -> None:
-    """Draw where in a slide the predictions of one or more runs come from.
+    """Draw where in a slide the predictions of runs come from, or any tile column.
 
     \b
     $ tilebank heatmap runs/msi-uni runs/msi-conch study.bank --slide S1 --out maps
+    $ tilebank heatmap study.bank --slide S1 --column kind --out maps
     """
     print_csv(tilebank.open(store).heatmap(runs, **given(options)))
 

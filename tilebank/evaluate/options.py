@@ -210,10 +210,11 @@ SLIDE_FILE = File("The slide's file, if it moved or its vectors were imported.",
 
 @dataclass(frozen=True)
 class HeatmapOptions(ApplyOptions):
-    run: AnyRun | Iterable[AnyRun]
+    run: AnyRun | Iterable[AnyRun] = ()
     _: KW_ONLY
     slide: Annotated[str, Text("The slide to map.", "ID")]
     out: Annotated[FilePath, File("The folder for the picture, tables and GeoJSON.", "DIR")]
+    column: Annotated[Names, Texts("A tile column to draw.", "NAME", repeatable=True)] = ()
     cohort: Annotated["Cohorts | None", Option("The slide's cohort, if several have that id.", "NAME")] = None
     top: Annotated[int, Count("Tile images to show for each class.", least=0, most=16)] = 8
     slide_file: Annotated[FilePath | None, SLIDE_FILE] = None

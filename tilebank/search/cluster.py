@@ -91,6 +91,8 @@ def cluster(bank: Bank, options: ClusterOptions) -> pl.DataFrame:
     done = f"{count(sum(slide.tiles for slide in waiting), 'tile')} of {count(len(waiting), 'slide')}"
     if earlier is None:
         log.info(f"Stored {name} for {done}, in {count(k, 'cluster')}.")
+    elif not waiting:
+        log.info(f"Every selected tile has its {name} already. --refit finds new centres.")
     else:
         log.info(f"Assigned {done} to the {k} centres that {name} has. --refit finds new ones.")
     log.info(f"Each patient's composition: select cohort, patient_id, {name}, count(*) from tiles group by 1, 2, 3")
@@ -102,7 +104,7 @@ def _with_vectors(everyone: Cohort, options: ClusterOptions, tiling: str | None)
     choice = pairing.choose(everyone.snapshot, everyone.ids, options.model, tiling)
     chosen = everyone
     if len(choice.lacking) and len(choice.complete):
-        log.warning(f"{pairing.describe_lacking(choice.lacking)}. These are left out.")
+        log.warning(f"{pairing.describe_lacking(choice.lacking)} under the tiling {choice.tiling}. These are left out.")
         chosen = replace(everyone, ids=choice.complete)
     return chosen, chosen.tiles(options.model, tiling=tiling)
 

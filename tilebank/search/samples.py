@@ -69,10 +69,12 @@ def draw_typical(snapshot: Snapshot, sample: Sample, tiling: str, centres: Array
     owners = np.repeat(np.arange(len(grids)), [slide.tiles for slide in sample.slides])
     tiles = pl.DataFrame([slide[:3] for slide in sample.slides], IDS, orient="row")[owners]
     tiles = tiles.with_columns(cluster=clusters, distance=np.array(distances), owner=owners)
+    distance = pl.col("distance")
+    is_far = distance > distance.median().over("cluster")  # another patient is no reason to show an outlier
     typical = (
         tiles.with_columns(row=pl.int_range(pl.len()).over("owner"))
         .filter((placed & at_hand)[owners])
-        .sort(pl.col("distance").rank("ordinal").over("cluster", *PATIENT), "distance", maintain_order=True)
+        .sort(is_far, distance.rank("ordinal").over("cluster", *PATIENT), distance, maintain_order=True)
         .filter(pl.int_range(pl.len()).over("cluster") < COLUMNS)
     )
     shown: list[dict[str, Any]] = typical.with_columns(place=pl.int_range(pl.len()).over("cluster")).to_dicts()

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import polars as pl
 import pytest
+from PIL import Image
 from safetensors.numpy import load_file
 from scipy.special import softmax
 
@@ -146,3 +147,15 @@ def test_a_class_that_a_fold_never_saw_gets_no_vote_from_it():
     even = layer(np.zeros((3, 1)), np.zeros(3), np.arange(3), 3)
     scores = Ensemble.of(np.array([without_first, even, even]), range(3)).probabilities(np.float32([[0.5], [500]]))
     np.testing.assert_allclose(scores, (np.array([[0, 0.5, 0.5], [0, 0, 1]]) + 2 / 3) / 3, atol=1e-6)
+
+
+def test_patches_without_a_patient_are_never_scored_by_a_fold_that_saw_them(store, tmp_path):
+    random = np.random.default_rng(0)
+    for number in range(12):
+        for cohort in "old", "new":
+            (folder := tmp_path / cohort / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(random.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(folder / f"{number}.png")
+    for cohort in "old", "new":
+        store.ingest_patches(tmp_path / cohort, cohort=cohort, models="mean_rgb")
+    store.probe(cohort="old", label="label", models="mean_rgb", folds=2, seeds=1, out=tmp_path / "run")
+    assert store.predict(tmp_path / "run", cohort="old+new", column="t")["cohort", "folds"].rows() == [("new", 2)]

@@ -1,12 +1,11 @@
-"""`heatmap`: where in a slide a run's prediction comes from, as a picture, a table and GeoJSON."""
+"""`heatmap`: where in a slide a run's prediction comes from, or a tile column, as a picture, a table and GeoJSON."""
 
 import io
-import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -15,10 +14,10 @@ from numpy.typing import NDArray
 from tilebank.errors import InputError, QueryError, UsageError, count, listing
 from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.samples import Samples
-from tilebank.evaluate.feed import pick_device
+from tilebank.evaluate.heatmaps.columns import ColumnMap, column_maps, edge_of
 from tilebank.evaluate.heatmaps.drawing import Panel, Sheet, Strip, draw
+from tilebank.evaluate.heatmaps.geojson import tiles_as_geojson
 from tilebank.evaluate.heatmaps.ground import Ground
-from tilebank.evaluate.heatmaps.saliency import Saliency, average, explain
 from tilebank.evaluate.heatmaps.scales import ATTENTION, EVIDENCE, evidence_scale
 from tilebank.evaluate.heatmaps.top_tiles import top_tiles
 from tilebank.evaluate.options import AnyRun, HeatmapOptions
@@ -27,7 +26,7 @@ from tilebank.evaluate.runs.tables import write_csv
 from tilebank.evaluate.runs.training_run import Run
 from tilebank.ingest.originals import reopened
 from tilebank.ingest.readers.qupath import QuPathFrame, may_be_cropped
-from tilebank.names import file_name
+from tilebank.names import as_list, file_name, identifier
 from tilebank.options import takes
 from tilebank.output.files import write_file
 from tilebank.output.progress import log, progress
@@ -36,6 +35,9 @@ from tilebank.store import tilings
 from tilebank.store.bank import Bank
 from tilebank.store.records import Grid, Outcome, Slide
 from tilebank.store.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from tilebank.evaluate.heatmaps.saliency import Saliency
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class SlideMap:
     folds: list[int]
     xy: NDArray
     tile_um: float
-    saliency: Saliency
+    saliency: "Saliency"
 
     @property
     def subjects(self) -> list[str]:
@@ -112,19 +114,11 @@ class SlideMap:
 
     def geojson(self, frame: QuPathFrame) -> bytes:
         """Tiles as QuPath reads them, with every value as a measurement."""
-        square = np.array([[0, 0], [1, 0], [1, 1], [0, 1], [0, 0]]) * self.tile_um
-        rings = frame.to_pixels(self.xy[:, None] + square).round(2).tolist()
         evidence = self.saliency.evidence[:, self.shown].max(1)
         colours = EVIDENCE((evidence + 1) / 2, bytes=True)[:, :3].tolist()
-        features = [
-            {
-                "type": "Feature",
-                "geometry": {"type": "Polygon", "coordinates": [ring]},
-                "properties": {"objectType": "tile", "color": colour, "measurements": values},
-            }
-            for ring, colour, values in zip(rings, colours, self.table().drop("x", "y").to_dicts(), strict=True)
-        ]
-        return json.dumps({"type": "FeatureCollection", "features": features}).encode()
+        rows = zip(colours, self.table().drop("x", "y").to_dicts(), strict=True)
+        properties = ({"color": colour, "measurements": values} for colour, values in rows)
+        return tiles_as_geojson(frame, self.xy, self.tile_um, properties)
 
 
 def find_slide(snapshot: Snapshot, slide_id: str, cohort: "Cohorts | None") -> Slide:
@@ -142,6 +136,9 @@ def find_slide(snapshot: Snapshot, slide_id: str, cohort: "Cohorts | None") -> S
 
 def map_slide(snapshot: Snapshot, run: Run, name: str, slide: Slide, device: str | None, **features: Any) -> SlideMap:
     """Explain a run's prediction for a slide, averaged over the folds that never trained on its patient."""
+    from tilebank.evaluate.feed import pick_device  # a tile column is drawn without torch
+    from tilebank.evaluate.heatmaps.saliency import average, explain
+
     everyone = Participants.of(snapshot, slide.cohort)
     own = everyone.slides.filter(patient_id=slide.patient_id)
     folds = sorted(set(run.folds) - set(trained_on(run, snapshot, own)["fold"]))
@@ -154,11 +151,8 @@ def map_slide(snapshot: Snapshot, run: Run, name: str, slide: Slide, device: str
     grid = next(iter(snapshot.find(Grid, **keys, tiling=tilings.names_in(bags.tiling))), None)
     if grid is None or grid.layout != "tiles":
         raise QueryError(f"The vectors of {slide.slide_id} have no positions to map. Use a model of placed tiles.")
-    # Without a stated size, neighbours are taken to touch.
-    steps = np.concatenate([np.diff(np.unique(axis.round(3))) for axis in bag.xy.T])
-    tile_um = grid.tile_um or (float(steps.min()) if len(steps) else 1)
     maps = [explain(run.network(fold), bag.vectors, pick_device(device)) for fold in progress(folds, unit="fold")]
-    return SlideMap(name, run, folds, bag.xy, tile_um, average(maps))
+    return SlideMap(name, run, folds, bag.xy, edge_of(grid, bag.xy), average(maps))
 
 
 def slide_maps(
@@ -169,7 +163,7 @@ def slide_maps(
     opened = [Run.open(each) for each in runs]
     unique = {each.path.resolve(): each for each in opened}
     if not unique:
-        raise UsageError("Name at least one run.")
+        return []
     root = os.path.commonpath([path.parent for path in unique])
     names = ("-".join(path.relative_to(root).parts) for path in unique)
     return [map_slide(snapshot, r, n, slide, device, **features) for n, r in zip(names, unique.values(), strict=True)]
@@ -181,7 +175,14 @@ def sheet_title(slide: Slide) -> str:
     return title + "Drawn by folds that never trained on this patient. For research only."
 
 
-def sheet(snapshot: Snapshot, slide: Slide, maps: list[SlideMap], reader: Any = None, top: int = 8) -> Sheet:
+def sheet(
+    snapshot: Snapshot,
+    slide: Slide,
+    maps: list[SlideMap],
+    reader: Any = None,
+    top: int = 8,
+    columns: Sequence[ColumnMap] = (),
+) -> Sheet:
     """Put a slide's maps together for `drawing.draw`. `reader` comes from `reopened`."""
     panels, strips = [], []
     for each in maps:
@@ -190,10 +191,14 @@ def sheet(snapshot: Snapshot, slide: Slide, maps: list[SlideMap], reader: Any = 
             panels += [panel] * (column in each.shown)
             strips += tiles
         panels += each.attention()
-    return Sheet(sheet_title(slide), ground_of(snapshot, slide, maps, reader), panels, strips)
+    for panel, tiles in (each.with_top_tiles(reader, top) for each in columns):
+        panels.append(panel)
+        strips += tiles
+    title = sheet_title(slide) if maps else sheet_title(slide).partition("\n")[0]
+    return Sheet(title, ground_of(snapshot, slide, [*maps, *columns], reader), panels, strips)
 
 
-def ground_of(snapshot: Snapshot, slide: Slide, maps: list[SlideMap], reader: Any) -> Ground:
+def ground_of(snapshot: Snapshot, slide: Slide, maps: Sequence[SlideMap | ColumnMap], reader: Any) -> Ground:
     """The part of the slide that holds the tiles of all these maps."""
     xy = np.concatenate([each.xy for each in maps])
     return Ground.of(snapshot, slide, reader, xy, max(each.tile_um for each in maps))
@@ -217,7 +222,8 @@ def frame_without_file(slide: Slide) -> QuPathFrame:
 def heatmap(bank: Bank, options: HeatmapOptions) -> pl.DataFrame:
     """Map one slide with one run or several, each by the folds that never trained on its patient.
 
-    Writes one picture, and for each run a table of tiles and GeoJSON for QuPath. Returns a row per file.
+    A tile `column`, or several, needs no run. Writes one picture, and for each run and column a table of tiles and
+    GeoJSON for QuPath. Returns a row per file.
     """
     snapshot = version_to_read(bank, options.cohort)
     folder = Path(options.out).expanduser()
@@ -227,23 +233,31 @@ def heatmap(bank: Bank, options: HeatmapOptions) -> pl.DataFrame:
     stem = options.slide
     if len(snapshot.find(Slide, slide_id=options.slide)) > 1:
         stem = f"{record.cohort}-{stem}"
+    names = dict.fromkeys(map(identifier, as_list(options.column)))
+    columns = [each for name in names for each in column_maps(snapshot, record, name)]
     with reopened(snapshot, record, options.slide_file) as reader:
         if reader is None:
             log.info("Without the slide there is no thumbnail and there are no tile images. --slide-file gives it.")
         maps = slide_maps(
             snapshot, options.run, record, options.device, model=options.model, trust_model=options.trust_model
         )
-        figure = draw(sheet(snapshot, record, maps, reader, options.top))
+        if not maps and not columns:
+            raise UsageError("Name at least one run, or a tile column with --column.")
+        # A run is often named after the column that it learned.
+        columns = [replace(c, name=f"{c.name}-column") if any(c.name == m.name for m in maps) else c for c in columns]
+        figure = draw(sheet(snapshot, record, maps, reader, options.top, columns))
         frame = QuPathFrame.of(reader) if reader else frame_without_file(record)
     picture = io.BytesIO()
     figure.save(picture, "png", compress_level=2)
     path = folder / f"{file_name(stem, set())}.png"
     write_file(path, picture.getvalue())
     files: list[tuple[str | None, str | None, str]] = [(None, None, str(path))]
-    for each in maps:
+    drawn: list[SlideMap | ColumnMap] = [*maps, *columns]
+    for each in drawn:
         table, shapes = (folder / f"{file_name(f'{stem}.{each.name}', set())}.{end}" for end in ("csv", "geojson"))
         write_csv(each.table(), table)
         write_file(shapes, each.geojson(frame))
-        files += [(each.name, " ".join(map(str, each.folds)), str(path)) for path in (table, shapes)]
-    log.info(f"Mapped {count(max(len(each.xy) for each in maps), 'tile')} of {options.slide}.")
-    return pl.DataFrame(files, ["run", "folds", "file"], orient="row")
+        run, folds = (each.name, " ".join(map(str, each.folds))) if isinstance(each, SlideMap) else (None, None)
+        files += [(run, folds, str(path)) for path in (table, shapes)]
+    log.info(f"Mapped {count(max(len(each.xy) for each in drawn), 'tile')} of {options.slide}.")
+    return pl.DataFrame(files, dict.fromkeys(["run", "folds", "file"], pl.String), orient="row")
