@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     import tilebank.evaluate.train
     import tilebank.exchange.pull
     import tilebank.exchange.share
+    import tilebank.ingest.annotations.annotate
+    import tilebank.ingest.annotations.tile_labels
     import tilebank.ingest.importers.importing
     import tilebank.ingest.labels.load
     import tilebank.ingest.patches.ingest
@@ -192,6 +194,8 @@ class Store:
     ingest_spots = Method(tilebank.ingest.spots.ingest.ingest_spots)
     import_features = Method(tilebank.ingest.importers.importing.import_features)
     add_labels = labels = Method(tilebank.ingest.labels.load.add_labels)
+    annotate = Method(tilebank.ingest.annotations.annotate.annotate)
+    add_tile_labels = Method(tilebank.ingest.annotations.tile_labels.add_tile_labels)
     derive_label = derive = Method(tilebank.query.derived.derive_label)
 
     preview = Method(tilebank.ingest.preview.preview)

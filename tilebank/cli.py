@@ -18,7 +18,7 @@ from tilebank.parallel import ulimits
 from tilebank.stopping import stoppable
 
 COMMANDS = {
-    "ingest": "ingest import labels preview encoders",
+    "ingest": "ingest import labels annotate preview encoders",
     "query": "sql derive export similar cluster",
     "evaluate": "train predict heatmap probe benchmark report",
     "store": "status log tag diff restore remove reassign publish gc verify backup repair",
@@ -29,7 +29,7 @@ COMMANDS = {
 MODULE_OF = {name: module for module, names in COMMANDS.items() for name in names.split()}
 # These run no code but ours, and much of their time would go to starting and ending.
 LIGHT = {"derive", "diff", "export", "forget", "gc", "labels", "log", "publish", "pull", "reassign", "remove"}
-LIGHT |= {"backup", "cluster", "repair", "restore", "share", "sql", "status", "tag", "verify"}
+LIGHT |= {"annotate", "backup", "cluster", "repair", "restore", "share", "sql", "status", "tag", "verify"}
 SPILLING = {"similar", "sql"}  # their libraries write tiles to temporary files
 
 

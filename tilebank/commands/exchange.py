@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands.parameters import STORE, argument, given, option, options_of
+from tilebank.commands.parameters import STORE, argument, given, option, options_of, parse_renames
 from tilebank.commands.running import confirm, confirm_erasure, open_or_start, print_csv
 from tilebank.exchange.options import PullOptions, ShareOptions
 from tilebank.options import Flag, Texts
@@ -40,14 +40,6 @@ def share(
     click.echo(shared, err=bool(list_ids))
     if list_ids:
         print_csv(shared.ids)
-
-
-def parse_renames(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
-    """The `OLD=NEW` values of --rename as a dict."""
-    pairs = [value.rpartition("=") for value in values]
-    if not all(old and new for old, _, new in pairs):
-        raise click.BadParameter("Write it as OLD=NEW.")
-    return {old: new for old, _, new in pairs}
 
 
 @click.command()

@@ -8,10 +8,18 @@ from typing import Any
 import click
 
 import tilebank
-from tilebank.commands.parameters import JSON, STORE, argument, given, option, options_of
+from tilebank.commands.parameters import JSON, STORE, argument, given, option, options_of, parse_renames
 from tilebank.commands.running import open_or_start, print_csv, results_only
 from tilebank.errors import InputError
-from tilebank.ingest.options import ImportOptions, LabelOptions, PatchOptions, PreviewOptions, SlideOptions, SpotOptions
+from tilebank.ingest.options import (
+    AnnotateOptions,
+    ImportOptions,
+    LabelOptions,
+    PatchOptions,
+    PreviewOptions,
+    SlideOptions,
+    SpotOptions,
+)
 from tilebank.options import Flag, Texts, declared
 from tilebank.stopping import winding_down
 
@@ -103,6 +111,22 @@ def labels(store: str, table: str, **options: Any) -> None:
         click.echo(f"... and {len(summary) - MAX_SUMMARY_LINES:,} more labels. Redirect the output to a file for all.")
     else:
         print_csv(summary)
+
+
+@click.command()
+@STORE
+@argument("paths", "PATH...", nargs=-1, required=True)
+@options_of(AnnotateOptions)
+@option("rename", Texts("Rename a class, or name a mask's value.", "OLD=NEW", repeatable=True), callback=parse_renames)
+def annotate(store: str, paths: tuple[str, ...], **options: Any) -> None:
+    """Give tiles the classes of outlines: QuPath GeoJSON, ASAP or Aperio XML, masks, or tables of slide_id, x, y.
+
+    A file belongs to the slide of its name. It prints the number of tiles for each slide and class.
+
+    \b
+    $ tilebank annotate study.bank outlines/ --cohort tcga
+    """
+    print_csv(tilebank.open(store).annotate(paths, **given(options)))
 
 
 @click.command()

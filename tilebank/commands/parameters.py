@@ -107,3 +107,11 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 STORE = argument("store", "STORE")
 JSON = option("as_json", Flag("Print JSON.", flags="--json"))
+
+
+def parse_renames(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+    """The `OLD=NEW` values of --rename as a dict."""
+    pairs = [value.rpartition("=") for value in values]
+    if not all(old and new for old, _, new in pairs):
+        raise click.BadParameter("Write it as OLD=NEW.")
+    return {old: new for old, _, new in pairs}

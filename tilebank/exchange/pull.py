@@ -19,9 +19,21 @@ from tilebank.store.checks import check_cohort_name
 from tilebank.store.maintain.erasing import leftovers, purge
 from tilebank.store.maintain.forget import Receipt, erase
 from tilebank.store.published.table import publish
-from tilebank.store.records import Attachment, Column, Outcome, Slide, Tag, TilingRule, Vectors
+from tilebank.store.records import (
+    EVERY_TILING,
+    Attachment,
+    Column,
+    Computation,
+    Outcome,
+    Slide,
+    Tag,
+    TilingRule,
+    Vectors,
+)
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.batch import Existing
+
+OUTLINES = "outline file"
 
 
 @dataclass(frozen=True)
@@ -134,6 +146,8 @@ def _offer(theirs: Snapshot, ours: Snapshot, options: PullOptions) -> _Offer:
     if unknown := [old for old in rename if old not in names and identifier(old) not in identifiers]:
         raise InputError(f"The source has no cohort, model, tiling or label {listing(unknown)} to rename.")
     renamed = {identifier(old): identifier(new) for old, new in rename.items() if identifier(old) in identifiers}
+    for made in theirs.find(Computation, cohort=chosen, name=renamed.keys()):  # companions follow their column
+        renamed = {name: renamed[made.name] + name.removeprefix(made.name) for name in made.columns} | renamed
     if reserved := RESERVED.intersection(renamed.values()):
         raise UsageError(f"{listing(sorted(reserved))} is a fixed column's name. Rename to another.")
 
@@ -194,9 +208,11 @@ def _returning(ours: Snapshot, slides: Iterable[Slide]) -> Iterator[str]:
 def _left_behind(ours: Snapshot, theirs: Snapshot, cohorts: Mapping[str, str], everything: bool) -> Iterator[str]:
     """What only the source has and no pull brings, and the slides that it no longer has."""
     stay = []
-    for noun, kind in (("failed or blank slide", Outcome), ("preview", Attachment)):
+    for noun, kind in (("failed or blank slide", Outcome), ("preview", Attachment), (OUTLINES, Attachment)):
         here = set(ours.table(kind).select(kind.KEY).rows())
-        rows = theirs.table(kind).select(kind.KEY).rows()
+        rows = (
+            theirs.table(kind).filter((pl.col("tiling") == EVERY_TILING) == (noun == OUTLINES)).select(kind.KEY).rows()
+        )
         keys = [(cohorts.get(row[0], row[0]), *row[1:]) for row in rows if everything or row[0] in cohorts]
         if missing := {key[:2] for key in keys if key not in here}:
             stay.append(count(len(missing), noun))

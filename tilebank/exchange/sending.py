@@ -23,6 +23,7 @@ from tilebank.store.records import (
     CohortOrigin,
     Column,
     Commit,
+    Computation,
     Deleted,
     Event,
     Forgotten,
@@ -185,6 +186,9 @@ def _purge(snapshot: Snapshot, plan: TransferPlan, key_id: str | None, settings:
     groups = {
         plan.place(group).key: [c for c in group.columns if c in plan.tile_columns] for group in plan.column_groups
     }
+    types = {column.name: column.dtype for column in plan.source.find(Column)}
+    retyped = {column.name for column in snapshot.find(Column) if types.get(column.name) != column.dtype}
+    groups = {key: names for key, names in groups.items() if retyped.isdisjoint(names)}  # the others are sent anew
     draft = Draft(snapshot, set(snapshot.table(Slide)["slide_id"]))
     for held in snapshot.find(Slide):
         given = slides.get(held.key)
@@ -202,6 +206,8 @@ def _purge(snapshot: Snapshot, plan: TransferPlan, key_id: str | None, settings:
     columns = {(cohort, name, level) for (cohort, level), (names, _) in plan.labels.items() for name in names}
     columns |= {(key[0], name, "tile") for key, names in groups.items() for name in names}
     yield from (Deleted(c) for c in snapshot.find(Column) if (c.cohort, c.name, c.level) not in columns)
+    computations = list(plan.computations(whole=False))
+    yield from (Deleted(made) for made in snapshot.find(Computation) if made not in computations)
     for level, kind in RECORDS.items():
         for labels in snapshot.find(kind):
             values = plan.labels.get((labels.cohort, level), ([], {}))[1].get(labels.key[1])

@@ -22,6 +22,7 @@ from tilebank.store.io.files import COPY_THREADS, read_checked
 from tilebank.store.records import (
     CohortOrigin,
     Column,
+    Computation,
     Event,
     Grid,
     Reference,
@@ -34,7 +35,7 @@ from tilebank.store.records import (
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.batch import REWRITABLE_BYTES, Existing, WriteBatch, merge_slide, same_content
 from tilebank.store.write.draft import Definition, Draft, without_paths
-from tilebank.store.write.entries import Embedding, Entry
+from tilebank.store.write.entries import Embedding, Entry, group_of
 from tilebank.store.write.labels import merge_labels
 
 SLIDES_PER_COMMIT = 1000
@@ -69,6 +70,8 @@ class TransferPlan:
         """A record under the destination's names."""
         slide = self.slides[record.key[:2]]
         names: dict[str, Any] = {"model": self.models[record.model]} if isinstance(record, Vectors) else {}
+        if isinstance(record, TileColumns):
+            names["name"] = self._group_names.get(record.name, record.name)
         tiling = self.tilings.get(record.tiling, record.tiling)
         if self.parts:
             tiling = self.parts.tilings[record.tiling].tiling
@@ -86,6 +89,20 @@ class TransferPlan:
         if self.parts and held.grid == placed.grid:
             placed = replace(placed, content=self.parts.content(vectors))
         return same_content(held, placed)
+
+    @cached_property
+    def _group_names(self) -> dict[str, str]:
+        return {group_of(old): group_of(new) for old, new in self.tile_columns.items()}
+
+    def computations(self, whole: bool) -> Iterator[Computation]:
+        """What made the chosen columns. Unless `whole`, only the command: the rest may hold ids, paths or centres."""
+        cohorts = {group.cohort: self.slides[group.key[:2]].cohort for group in self.column_groups}
+        for made in self.source.find(Computation, cohort=cohorts.keys()):
+            if columns := sorted(self.tile_columns[name] for name in made.columns if name in self.tile_columns):
+                command = made.made_by.get("computed_by", made.made_by["command"])
+                sent = made if whole else replace(made, made_by={"command": "pull", "computed_by": command}, blobs={})
+                name = self.tile_columns.get(made.name, made.name)
+                yield replace(sent, cohort=cohorts[made.cohort], name=name, columns=columns)
 
     @cached_property
     def column_groups(self) -> list[TileColumns]:
@@ -244,6 +261,9 @@ class Transfer:
         if not held or held.file in here.damaged:
             return pa.table(given)
         kept = dict(zip(held.columns, here.read_side(held).columns, strict=True))
+        is_outdated = any(not pl.Series(kept[n]).equals(pl.Series(given[n])) for n in kept.keys() & given.keys())
+        if is_outdated and held.name.startswith(group_of("")):  # a column and its companions are never of two makings
+            return pa.table(kept if self._keeps(held.cohort) else given)
         return pa.table(kept | given | (kept if self._keeps(held.cohort) else {}))
 
     def _keeps(self, cohort: str) -> bool:
@@ -275,7 +295,7 @@ class Transfer:
             else:
                 table = self._merged_columns(record, self.bank.snapshot.get(TileColumns, *plan.place(record).key))
                 columns = dict(zip(table.column_names, table.columns, strict=True))
-                batch.add(replace(entry, sides={record.name: columns}), self.existing)
+                batch.add(replace(entry, sides={plan.place(record).name: columns}), self.existing)
 
     def _labels(self, snapshot: Snapshot, overwritten: Counter[str]) -> Iterator[Event]:
         """The events that merge the plan's labels into a version. `overwritten` counts the values that change."""
@@ -287,6 +307,12 @@ class Transfer:
             owners = plan.owners.get(cohort) if level == "slide" else None
             yield from merge_labels(snapshot, cohort, level, names, dict(sorted(rows.items())), overwritten, owners)
         yield from plan.derived
+        for made in plan.computations(whole=plan.own_copy and snapshot.forgotten <= plan.source.forgotten):
+            held = snapshot.get(Computation, *made.key)
+            if held and held.made_by == made.made_by:  # it may have companions that were not sent this time
+                made = replace(made, columns=sorted({*held.columns, *made.columns}))
+            if held != made and not (held and self._keeps(made.cohort)) and snapshot.find(Column, name=made.columns):
+                yield made
 
 
 def _chunks(keys: list[tuple[str, ...]], sizes: Mapping[tuple[str, ...], int]) -> Iterator[list[tuple[str, ...]]]:

@@ -1,6 +1,6 @@
-"""The options of `ingest`, `import`, `labels` and `preview`."""
+"""The options of `ingest`, `import`, `labels`, `annotate` and `preview`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -163,6 +163,21 @@ class LabelOptions(Options):
     keep: Annotated[Names, Texts("A word, such as NA, that is a real value.", "TEXT", repeatable=True)] = ()
     sheet: Annotated[str | None, Text("The sheet of a workbook, or the file in an archive.", "NAME")] = None
     ahead: Annotated[bool, AHEAD] = False
+
+
+FILE_MPP = Number(
+    "µm per unit of the files, where that is not the slide's pixel.", unset="the slide's; a mask fills it"
+)
+
+
+@dataclass(frozen=True)
+class AnnotateOptions(Options):
+    paths: Paths
+    _: KW_ONLY
+    cohort: Annotated[str | Selected, Option("The cohort of the slides.", "NAME")]
+    column: Annotated[str, Text("The tile column to write.", "NAME")] = "region"
+    mpp: Annotated[float | None, FILE_MPP] = None
+    rename: Mapping[str, str] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,27 +1,38 @@
 """Labels defined by a SQL expression. They are evaluated when read, so they follow corrections of their inputs."""
 
+from collections.abc import Collection
+
 import polars as pl
 
 from tilebank.errors import QueryError, count, listing
 from tilebank.names import Names, Selected, cohort_names, identifier
 from tilebank.output.progress import log
 from tilebank.query.cohort import Cohort, select
+from tilebank.query.derived_tiles import COMMAND, computing, derive_tiles, reads_tiles
 from tilebank.query.engine.sql_size import measure
 from tilebank.query.engine.sql_text import words
 from tilebank.query.labels.catalog import KEYS, MINDS_MISSING, Catalog
 from tilebank.query.labels.sample_kinds import BuiltIn
+from tilebank.query.sql.run import sql
 from tilebank.store.bank import Bank
-from tilebank.store.records import Column, Deleted, Event
+from tilebank.store.records import Column, Computation, Deleted, Event
 from tilebank.store.snapshot import Snapshot
+from tilebank.store.write.tile_columns import write_tile_columns
+
+SHOWN_VALUES = 20  # of a tile column
 
 
 def derive_label(bank: Bank, name: str, expression: str | None, *, cohort: Names | Selected) -> pl.DataFrame:
     """Define or redefine a label as a SQL expression over others, and count its values. None drops it.
 
-    It is a slide label if it uses one, and else a patient label. Each cohort of `a+b` is evaluated on its own.
+    It is a tile column if it uses one, or else a slide label if it uses one, or else a patient label. Each cohort of
+    `a+b` is evaluated on its own.
     """
     name = identifier(name)
     cohort = cohort_names(cohort)
+
+    if (counts := _derive_tile_column(bank, name, expression, cohort)) is not None:
+        return counts
 
     def change(snapshot: Snapshot) -> list[Event]:
         cohorts = select(snapshot, cohort).catalog.cohorts
@@ -36,6 +47,33 @@ def derive_label(bank: Bank, name: str, expression: str | None, *, cohort: Names
         _report_else(selected, name, expression)
     values = selected.labels(name).unique(KEYS[level])[name]
     return values.value_counts(name=f"{level}s" if name != f"{level}s" else "count").sort(name, nulls_last=True)
+
+
+def _derive_tile_column(bank: Bank, name: str, expression: str | None, cohort: Names) -> pl.DataFrame | None:
+    """Store or drop a derived tile column, and count its commonest values. None if it is no tile column."""
+    catalog = select(bank.refresh(), cohort).catalog
+    made = bank.snapshot.find(Computation, cohort=catalog.cohorts, name=name)
+    derived = {each.cohort for each in made if each.made_by["command"] == COMMAND}
+    if not (reads_tiles(catalog, expression) if expression else derived and expression is None):
+        return None
+    held = {column.cohort for column in catalog.columns if column.name == name and column.level == "tile"}
+    if others := held.intersection(catalog.cohorts) - derived:
+        raise QueryError(f"{name} is a tile column of cohort {min(others)} that was not derived. Choose another name.")
+    with computing(bank, "derive" if expression else "drop", catalog.cohorts, [name]):
+        if expression is None:
+            write_tile_columns(bank, name, catalog.cohorts, [], {"command": COMMAND})
+            return pl.DataFrame(schema={name: pl.String})
+        _require_repeatable(expression, catalog.levels)
+        derive_tiles(bank, name, expression, catalog.cohorts)
+    counted = "tiles" if name != "tiles" else "count"
+    query = f'select "{name}", count(*) as "{counted}" from tiles group by 1 order by 2 desc, 1 limit {SHOWN_VALUES}'
+    return sql(bank.snapshot, query, cohorts=catalog.cohorts).sort(name, nulls_last=True)
+
+
+def _require_repeatable(expression: str, labels: Collection[str]) -> None:
+    measure(expression)
+    if words(expression) & {"random", "uuid", "now", "current_date", "current_time", "current_timestamp"} - {*labels}:
+        raise QueryError("A derived label must have the same value at every read, so it cannot use chance or the time.")
 
 
 def _report_else(selected: Cohort, name: str, expression: str) -> None:
@@ -67,10 +105,8 @@ def define(catalog: Catalog, name: str, expression: str | None) -> list[Event]:
         return [Deleted(held)]
     if not expression.strip():
         raise QueryError(f"The expression for {name} is empty. Write one, such as age > 60.")
-    measure(expression)
+    _require_repeatable(expression, own)
     used = words(expression)
-    if used & {"random", "uuid", "now", "current_date", "current_time", "current_timestamp"} - own.keys():
-        raise QueryError("A derived label must have the same value at every read, so it cannot use chance or the time.")
     of_slides = {*catalog.names("slide"), *catalog.all_slides.columns} - {name, *KEYS["patient"]}
     column = Column(cohort, name, "slide" if used & of_slides else "patient", expression=expression)
     trial = Catalog(catalog.snapshot, [cohort], [*(own | {name: column}).values()])

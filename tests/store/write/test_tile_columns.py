@@ -39,7 +39,7 @@ def test_a_column_is_one_version_and_is_replaced_with_its_companions(store):
     assert values(store, "kind") == [3, 2, 1, 0, *[None] * 4]
     assert "kind_u" not in store.sql("select * from tiles").columns
     write(store, {"kind": [7, 7, 7, 7]}, slides=["b"], keep_others=True)
-    assert store.table().to_arrow()["kind"].to_pylist() == values(store, "kind") == [3, 2, 1, 0, 7, 7, 7, 7]
+    assert store.publish().to_table()["kind"].to_pylist() == values(store, "kind") == [3, 2, 1, 0, 7, 7, 7, 7]
     assert store.bank.snapshot.find(Vectors) == vectors
 
 

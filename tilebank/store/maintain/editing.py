@@ -11,7 +11,10 @@ from tilebank.store.io import files
 from tilebank.store.options import RemoveOptions
 from tilebank.store.published.table import republish
 from tilebank.store.records import (
+    EVERY_TILING,
+    Attachment,
     Column,
+    Computation,
     Deleted,
     Event,
     Outcome,
@@ -108,6 +111,9 @@ def _without_label(snapshot: Snapshot, name: str, where: Mapping[str, str | Coll
     if not columns:
         known = sorted({column.name for column in snapshot.find(Column, **where)})
         raise InputError(f"There is no label {name!r}. The labels are: {listing(known, 30)}.")
+    if columns[0].level == "tile":
+        yield from _without_tile_column(snapshot, name, where)
+        return
     yield from map(Deleted, columns)
     labelled: list[PatientLabels | SlideLabels] = [
         *snapshot.find(PatientLabels, **where),
@@ -118,13 +124,24 @@ def _without_label(snapshot: Snapshot, name: str, where: Mapping[str, str | Coll
             continue
         values = {column: value for column, value in labels.values.items() if column != name}
         yield replace(labels, values=values) if values else Deleted(labels)
-    if columns[0].level != "tile":
-        return
+
+
+def _without_tile_column(snapshot: Snapshot, name: str, where: Mapping[str, str | Collection[str]]) -> Iterator[Event]:
+    """The events that take a tile column out, with its companions, its outlines and the record of its making."""
+    doomed = {(column.cohort, name) for column in snapshot.find(Column, name=name, **where)}
+    for made in snapshot.find(Computation, **where):
+        if made.name == name or made.columns == [name]:
+            doomed |= {(made.cohort, column) for column in made.columns}
+            yield Deleted(made)
+        elif name in made.columns:
+            yield replace(made, columns=[column for column in made.columns if column != name])
+    yield from (Deleted(column) for column in snapshot.find(Column, **where) if column.key in doomed)
+    yield from map(Deleted, snapshot.find(Attachment, tiling=EVERY_TILING, name=name, **where))
     for group in snapshot.find(TileColumns, **where):
-        if group.columns == [name]:
+        rest = [column for column in group.columns if (group.cohort, column) not in doomed]
+        if not rest:
             yield Deleted(group)
-        elif name in group.columns:
-            rest = snapshot.read_side(group).drop_columns(name)
-            written = files.write_table(snapshot.folder, rest)
+        elif rest != group.columns:
+            written = files.write_table(snapshot.folder, snapshot.read_side(group).select(rest))
             snapshot.scratch.append(written["file"])
-            yield replace(group, columns=rest.column_names, **written)
+            yield replace(group, columns=rest, **written)

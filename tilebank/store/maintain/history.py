@@ -13,9 +13,12 @@ from tilebank.store.maintain.status import describe_tag
 from tilebank.store.published.table import republish
 from tilebank.store.records import (
     CONTENT_KINDS,
+    EVERY_TILING,
+    Attachment,
     CohortOrigin,
     Column,
     Commit,
+    Computation,
     Deleted,
     Event,
     Model,
@@ -40,6 +43,8 @@ _SHOWN: dict[type[Record], tuple[str, str | None, tuple[str, ...]]] = {
     TileColumns: ("tile columns", "name", ("columns", "checksum")),
     Outcome: ("not stored", "tiling", ("state",)),
     Column: ("label column", "name", ("level", "expression")),
+    Computation: ("computed column", "name", ("made_by",)),
+    Attachment: ("outlines", "name", ("checksum",)),
 }
 
 
@@ -109,6 +114,8 @@ def diff(bank: Bank, before: str | int, after: str | int | None = None) -> pl.Da
     for kind, (word, part, fields) in _SHOWN.items():
         for pair in changes(old, new, kind):
             values = vars(pair[0] or pair[1])
+            if kind is Attachment and values["tiling"] != EVERY_TILING:  # a preview
+                continue
             place = (values.get("cohort"), values.get("slide_id"), values.get(part or ""))
             rows.append((word, *place, *(record and _describe(record, fields) for record in pair)))
     for kind in (PatientLabels, SlideLabels):

@@ -5,9 +5,11 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import polars as pl
 
+from tilebank.errors import listing
 from tilebank.names import SHORTEST_TELLING_ID, person
 from tilebank.store.ledger.events import ARGUMENTS, decode
 from tilebank.store.ledger.rows import Drop
@@ -15,6 +17,7 @@ from tilebank.store.records import (
     CohortOrigin,
     Column,
     Commit,
+    Computation,
     Model,
     Outcome,
     PatientLabels,
@@ -131,6 +134,7 @@ class Mentions:
         self._reword_derived_labels()
         self._reword_conditions()
         self._reword_errors()
+        self._reword_computations()
 
     def staying(self) -> list[str]:
         """What holds one of the ids in some version, and is someone else's to correct."""
@@ -215,6 +219,36 @@ class Mentions:
             self.records.append(new)
             outcome = "is dropped, and it takes no new slide until you give one" if new.closed else "loses the id"
             self.changes.append(f"the condition of a share of {'+'.join(selection.cohorts)} {outcome}")
+
+    def _reword_computations(self) -> None:
+        """Take the ids out of what made tile columns, and erase what was learned from their cohorts: centres."""
+
+        def clean(value: Any, cohort: str) -> Any:
+            if isinstance(value, dict):
+                return {clean(name, cohort): clean(item, cohort) for name, item in value.items()}
+            if isinstance(value, list):
+                return [clean(item, cohort) for item in value]
+            if not isinstance(value, str) or not value:
+                return value
+            return self._in_text.sub("(erased)", self._sql(value, [cohort]) or "(erased)")
+
+        def is_theirs(made: Computation) -> bool:
+            named = _finder(self._ids.keys()).search(json.dumps(made.made_by, ensure_ascii=False))
+            return bool(self._erased) and (made.cohort in self._ids or bool(named))
+
+        ever = [made for made, _ in decode(Computation, self._snapshot.history(Computation)) if made.blobs]
+        learned = {blob for made in filter(is_theirs, ever) for blob in made.blobs.values()}
+
+        def cleaned(made: Computation) -> Computation:
+            blobs = {name: blob for name, blob in made.blobs.items() if blob not in learned}
+            return replace(made, made_by=clean(made.made_by, made.cohort), blobs=blobs)
+
+        for made in self._take(Computation, lambda made: cleaned(made) != made):
+            self.records.append(new := cleaned(made))
+            lost = listing(made.blobs.keys() - new.blobs.keys()) if made.blobs != new.blobs else "the id"
+            self.changes.append(
+                f"the tile column {made.cohort}/{made.name} keeps its values, and its record loses {lost}"
+            )
 
     def _reword_errors(self) -> None:
         """Take the ids out of other slides' errors: one may have failed as a copy of theirs."""

@@ -1,17 +1,19 @@
 """What a store holds, and which slides did not make it in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from textwrap import shorten
 from typing import Any
 
 import polars as pl
 
-from tilebank.errors import count
+from tilebank.errors import count, listing
 from tilebank.output.progress import size, text_table
 from tilebank.store.bank import Bank
 from tilebank.store.ledger.events import FORMAT
-from tilebank.store.records import Column, Grid, Outcome, Slide, Tag, Vectors
+from tilebank.store.records import Column, Computation, Grid, Outcome, Slide, Tag, Vectors
 
 SHOWN_PROBLEMS = 50
+SHOWN_SETTINGS = 70  # characters
 SHOWN_FEATURES = 30  # rows; with more, the cohorts are summed
 
 
@@ -25,6 +27,7 @@ class Status:
     not_stored: list[dict[str, Any]]  # cohort, slide_id, tiling, state, cause, path
     tags: list[dict[str, Any]]  # name, target, lost
     damaged_files: int
+    computed: list[dict[str, Any]] = field(default_factory=list)  # cohort, column, columns, made_by
 
     @property
     def headline(self) -> str:
@@ -43,6 +46,11 @@ class Status:
         shown = ("cohort", "slide_id", "state", "cause")
         problems = [{name: row[name] for name in shown} for row in self.not_stored[:SHOWN_PROBLEMS]]
         parts = [self.headline, text_table(self.cohorts), text_table(features)]
+        if self.computed:
+            made = [
+                {name: row[name] for name in ("cohort", "column")} | _brief(row["made_by"]) for row in self.computed
+            ]
+            parts.append(f"Computed tile columns; --json has all that made them:\n{text_table(made)}")
         if self.not_stored:
             more = "; --json lists them all" if len(self.not_stored) > SHOWN_PROBLEMS else ""
             parts.append(f"{count(len(self.not_stored), 'slide')} not stored{more}:\n{text_table(problems)}")
@@ -77,7 +85,19 @@ def status(bank: Bank) -> Status:
         outcomes.select("cohort", "slide_id", "tiling", "state", "cause", "path").to_dicts(),
         [vars(tag) for tag in snapshot.find(Tag)],
         len(snapshot.damaged.intersection(in_use)),
+        [
+            {"cohort": made.cohort, "column": made.name, "columns": made.columns, "made_by": made.made_by}
+            for made in sorted(snapshot.find(Computation), key=lambda made: made.key)
+        ],
     )
+
+
+def _brief(made_by: dict[str, Any]) -> dict[str, Any]:
+    """The command, the version that it read, and the start of its plain settings."""
+    plain = {name: value for name, value in made_by.items() if value is not None and not isinstance(value, dict)}
+    first = {"command": plain.pop("command", ""), "from version": plain.pop("version", "")}
+    settings = (f"{name}={listing(value) if isinstance(value, list) else value}" for name, value in plain.items())
+    return first | {"with": shorten("; ".join(settings), SHOWN_SETTINGS, placeholder=" ...")}
 
 
 def describe_tag(tag: Tag) -> str:

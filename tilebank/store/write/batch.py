@@ -31,8 +31,9 @@ from tilebank.store.records import (
 )
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.draft import Definition, Draft, other_patient
-from tilebank.store.write.entries import Entry, grid_id, normalised, plain, tile_column
+from tilebank.store.write.entries import Entry, grid_id, group_of, normalised, plain, tile_column
 from tilebank.store.write.labels import arriving
+from tilebank.store.write.outlined import apply_outlines, outlines_of
 
 # What to do where the slide already has other vectors of a model.
 Existing = Literal["refuse", "keep", "replace"]
@@ -239,6 +240,8 @@ class WriteBatch:
             for column in staged.columns:
                 merge_column(draft, column)
             draft.delete(draft.get(Outcome, *staged.grid.key[:3]))
+        for key in {staged.slide.key for staged in entries}:
+            apply_outlines(draft, key)
         return draft.events()
 
 
@@ -286,6 +289,8 @@ def merge_file(draft: Draft, record: Grid | Vectors | TileColumns | Attachment, 
         if isinstance(record, Vectors) and existing == "keep":
             return
     if isinstance(record, TileColumns):
+        if held is not None and not _is_lost(draft, held, record):  # outlines go with the values that they gave
+            draft.delete(*(kept for kept in outlines_of(draft, record.key[:2]) if group_of(kept.name) == record.name))
         others = [
             group
             for group in draft.of(record.key[:2], TileColumns)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
-from tilebank.errors import InputError
+from tilebank.errors import ConflictError, InputError
 from tilebank.names import NUMBER, identifier, model_name
 from tilebank.store.checks import check_cohort_name
 from tilebank.store.records import Column, Reference, Slide, TilingRule
@@ -153,6 +153,20 @@ def tile_column(cohort: str, name: str, values: pa.ChunkedArray) -> Column:
         for pattern in (NUMBER, "^-?[0-9]{1,18}$")
     )
     return Column(cohort, name, "tile", numeric, whole=whole)
+
+
+def joined(held: Column | None, given: Column) -> Column:
+    """The definition of a column that holds the values of both."""
+    if held is None:
+        return given
+    if held.dtype != given.dtype:
+        raise ConflictError(f"The tile column {held.name!r} became {held.dtype} while this ran. Run it again.")
+    return replace(given, numeric=given.numeric and held.numeric, whole=given.whole and held.whole)
+
+
+def group_of(name: str) -> str:
+    """The name of the `TileColumns` that hold a column and its companions."""
+    return f"label {name}"
 
 
 def column_table(columns: Mapping[str, Any], slide_id: str) -> pa.Table:

@@ -10,8 +10,7 @@ from tilebank.names import identifier
 from tilebank.store import tilings
 from tilebank.store.records import Slide, TilingRule
 from tilebank.store.write.batch import WriteBatch
-from tilebank.store.write.entries import Embedding, Entry, column_table, coordinates
-from tilebank.store.write.tile_columns import group_of
+from tilebank.store.write.entries import Embedding, Entry, column_table, coordinates, group_of
 
 
 def add_arrays(

@@ -34,7 +34,8 @@ from tilebank.store.records import (
 )
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.draft import Draft
-from tilebank.store.write.entries import as_json, plain, tile_column
+from tilebank.store.write.entries import as_json, group_of, joined, plain, tile_column
+from tilebank.store.write.outlined import apply_outlines
 
 MAX_BLOB_BYTES = 16 << 20  # they lie in the ledger, which every command reads
 
@@ -56,7 +57,7 @@ def write_tile_columns(
     `made_by` is JSON that holds at least the `command`; `version` is this handle's unless it is given.
     `blobs` are small named bytes that belong to the column. They are never shared, and `forget` erases them.
     What the column held in these cohorts is replaced; with `keep_others`, only on the grids that are given.
-    `tiles.lance` is left to the caller's `republish`.
+    Call it inside `query.derived_tiles.computing`, which brings derived columns and `tiles.lance` up to date.
     """
     with ColumnWriter(bank, [name], cohorts, made_by, blobs=blobs, keep_others=keep_others) as writer:
         for grid, table in tables:
@@ -68,11 +69,6 @@ def read_blob(snapshot: Snapshot, cohort: str, name: str, blob: str) -> bytes | 
     """A blob that was written with a column, unless `forget` has erased it."""
     computation = snapshot.get(Computation, cohort, identifier(name))
     return base64.b64decode(computation.blobs[blob]) if computation and blob in computation.blobs else None
-
-
-def group_of(name: str) -> str:
-    """The name of the `TileColumns` that hold a column and its companions."""
-    return f"label {name}"
 
 
 def require_free(snapshot: Snapshot, name: str, cohorts: Collection[str], companions: Collection[str] = ()) -> None:
@@ -125,6 +121,7 @@ class ColumnWriter:
         self._groups: dict[tuple[str, ...], TileColumns] = {}
         self._outlines: dict[tuple[str, ...], Attachment] = {}
         self._columns: dict[str, dict[tuple[str, ...], Column]] = {name: {} for name in self.names}
+        self._filled: set[tuple[str, ...]] = set()  # the columns that have a value
         self._files: list[str] = []
 
     def __enter__(self) -> "ColumnWriter":
@@ -150,12 +147,14 @@ class ColumnWriter:
         names = [identifier(column) for column in table.column_names]
         if twice := [column for column in names if names.count(column) > 1]:
             raise InputError(f"Two columns would both be named {twice[0]!r}. Rename one of them, or its class.")
-        table = pa.table([self._typed(*column) for column in zip(names, table.columns, strict=True)], names)
+        table = pa.table([self.typed(*column) for column in zip(names, table.columns, strict=True)], names)
         known = self._columns[name]
         if any((grid.cohort, column) not in known for column in names):
             require_free(self.snapshot, name, [grid.cohort], names)
         for column in (tile_column(grid.cohort, column, table[column]) for column in names):
-            known[column.key] = _joined(known.get(column.key), column)
+            known[column.key] = joined(known.get(column.key), column)
+            if table[column.name].null_count < len(table):
+                self._filled.add(column.key)
         for tiling in self._tilings_of.get((grid.cohort, grid.slide_id, grid.grid), ()):
             key = (grid.cohort, grid.slide_id, tiling, grid.grid, group_of(name))
             if tiling == grid.tiling or (self._twins[tiling] == self._twins[grid.tiling] and key not in self._groups):
@@ -171,7 +170,7 @@ class ColumnWriter:
         self._files.append(written["file"])
         return written
 
-    def _typed(self, name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
+    def typed(self, name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
         """Values in the one type that their column has in the whole store."""
         empty = values.null_count == len(values)
         values = plain(values, name)
@@ -217,7 +216,11 @@ class ColumnWriter:
         for key in columns_in(old.values()) - staying - self._columns[name].keys():
             draft.delete(draft.get(Column, *key))
         for key, column in self._columns[name].items():
-            draft.put(_joined(draft.get(Column, *key) if key in staying else None, column))
+            if column.dtype == "string" and key not in self._filled and key not in staying:
+                column = replace(column, numeric=False, whole=False)
+            draft.put(joined(draft.get(Column, *key) if key in staying else None, column))
+        for slide in slides:  # a tiling may have arrived meanwhile
+            apply_outlines(draft, slide, {name: sorted({column.name for column in self._columns[name].values()})})
         events = draft.events()
         for cohort in self.cohorts:
             held = snapshot.get(Computation, cohort, name)
@@ -235,15 +238,6 @@ def _put_file(draft: Draft, record: StoredFile) -> None:
     held = draft.get(type(record), *record.key)
     if not held or held.checksum != record.checksum or held.file in draft.snapshot.damaged:
         draft.put(record)
-
-
-def _joined(held: Column | None, given: Column) -> Column:
-    """The definition of a column that holds the values of both."""
-    if held is None:
-        return given
-    if held.dtype != given.dtype:
-        raise ConflictError(f"The tile column {held.name!r} became {held.dtype} while this ran. Run it again.")
-    return replace(given, numeric=given.numeric and held.numeric, whole=given.whole and held.whole)
 
 
 def _repeats(held: Computation | None, made: Computation) -> bool:

@@ -1,0 +1,1 @@
+"""Tile columns from outside: drawn outlines, masks and tables."""
