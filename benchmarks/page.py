@@ -9,7 +9,7 @@ from benchmarks.projections import projections
 PAGE = ROOT / "docs" / "benchmarks.md"
 # In the order in which data flows.
 NAMES = [
-    *("peers", "tiles", "encoders", "encoders_gpu", "ingest", "chosen_tiles", "workers", "import"),
+    *("peers", "tiles", "encoders", "encoders_gpu", "ingest", "chosen_tiles", "workers", "import", "annotate"),
     *("bags", "sql", "search"),
     *("training", "training_gpu", "mil", "probes", "probes_full", "report"),
     *("store", "kills", "s3", "sharing", "scale"),

@@ -11,8 +11,10 @@ import numpy as np
 import polars as pl
 import torch
 from PIL import Image
+from shapely import box
 
 import tilebank
+from tests.ingest.annotations.drawn import write_geojson
 from tests.ingest.patches.sets import write_anndata, write_patches
 from tests.ingest.slides import save
 from tests.ingest.tables.test_reading import write_xlsx
@@ -76,6 +78,8 @@ def furnish():
         shutil.copy(f"scans/tcga/S{number}.tif", "slides")
     for name in "slides.csv", "slide_table.csv":
         shutil.copy("scans/tcga.csv", name)
+    for number in range(1, 13):
+        write_geojson(Path(f"outlines/S{number}.geojson"), tumor=box(0, 0, 260, 260))
     save("case.1.svs", tissue[:260, :260], 1.0)
     Path("atlas.toml").write_text('base = "uni"')
     torch.save(torch.nn.Sequential(torch.nn.Conv2d(3, 64, 16)).state_dict(), "mine.pth")

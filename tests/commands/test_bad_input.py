@@ -127,6 +127,9 @@ EXPORT out --tiling typo | 1 | m has 256um
 EXPORT out --patients 99 | 1 | Ask for 1 to 8
 EXPORT out --stratify msi | 2 | --patients
 export S out --model m --format clam | 1 | Give it with --mpp
+annotate S typo --cohort c | 1 | neither a file nor a folder
+annotate S clinical.csv --cohort c | 1 | needs the columns slide_id, x and y
+annotate S clinical.csv --cohort c --column age | 1 | already a patient label
 preview S --cohort typo --out out.html | 1 | It has: c
 preview S --cohort c --out notes.txt | 2 | End it in .html
 similar S --model m | 2 | Give either
