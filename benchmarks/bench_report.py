@@ -5,6 +5,7 @@ about its sizes, 19 models and 5 folds. The time is the whole command's: start, 
 The larger study adds three concatenations, ABMIL and three smaller cohorts. Heatmaps need a store, and are left out.
 """
 
+import shutil
 import subprocess
 import sys
 import time
@@ -16,7 +17,7 @@ import polars as pl
 from scipy.special import softmax
 
 from benchmarks.harness import SCRATCH, Figure, cpu_time
-from tilebank.evaluate import statistics
+from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.presets import preset
 from tilebank.evaluate.runs import folders
 from tilebank.evaluate.study.spec import read_study
@@ -39,8 +40,7 @@ def write_run(folder, task, model, skill):
         for fold in range(5):
             rows = np.arange(fold, size, 5) if name == task.cohort else np.arange(size)
             p = softmax(logits[rows] + 0.4 * own.standard_normal((len(rows), len(classes))), axis=1)
-            auroc = statistics.auc_covariance(truth[rows] == 1, p[None, :, 1])[0][0]
-            metrics.append((name, fold, auroc, auroc - 0.2, auroc - 0.06, auroc - 0.15))
+            metrics.append((name, fold, *Classes(tuple(classes)).metrics(truth[rows], p).values()))
             columns = {f"p_{label}": p[:, number] for number, label in enumerate(classes)}
             parts.append(ids[rows].with_columns(fold=fold, label=pl.Series(classes)[truth[rows]], **columns))
         counts = {"patients": size, "slides": size, "left_out": {"no label": 12}, "members": members}
@@ -67,9 +67,11 @@ def finish(folder, record):
     (folder / "finished-0").touch()
 
 
-def write_weaker_run(folder, main, share):
-    """Of a smaller cohort or a second method, the report reads only the metrics."""
+def write_weaker_run(folder, main, share, size):
+    """Of a smaller cohort, the report reads only the metrics."""
     folder.mkdir(parents=True)
+    if size is None:
+        shutil.copy(main / "predictions.csv", folder)
     metrics = pl.read_csv(main / "metrics.csv")
     metrics.with_columns((pl.col(pl.Float64) - 0.5) * share + 0.5).write_csv(folder / "metrics.csv")
     finish(folder, folders.read_record(main))
@@ -90,9 +92,7 @@ def write_study(folder, whole):
         if path == main:
             write_run(path, task, model, skills[model] + 0.2 * ("+" in model))
         else:
-            write_weaker_run(
-                path, main, ((size or 500) / 500) ** random.uniform(0.1, 0.4) * (0.97 if method == "abmil" else 1)
-            )
+            write_weaker_run(path, main, ((size or 500) / 500) ** random.uniform(0.1, 0.4), size)
     tasks = [asdict(task) | {"method": ["train", "transformer"]} for task in study.task]
     shares = {model: {"share": {"CRC": 0.05 * n, "BRCA": 0.3 / n}} for n, model in enumerate(models[:6], 1)}
     record = {"format": 1, "kind": "study", "tilebank": "0.1.0", "title": "A synthetic study", "tasks": tasks}

@@ -18,28 +18,40 @@ from tilebank.evaluate.experiment.samples import Samples
 from tilebank.evaluate.metrics import METRICS, Score
 from tilebank.evaluate.objectives import Objective
 from tilebank.evaluate.statistics import wilson
-from tilebank.query.labels.catalog import PATIENT
+from tilebank.query.people import person_key
 
 # In cross-validation each patient also trains the models that score the others. That doubles the variance of a model
 # that has learned only noise, and adds little to one that lies many standard errors from chance.
 SHARING_AT_CHANCE, SHARING_FAR_FROM_CHANCE, FAR_FROM_CHANCE = 2.0, 1.2, 3.3
 UNBOUNDED = (-np.inf, np.inf)
-ALONE = "patient unknown"  # a column of a table of predictions, true for a patch that stands for itself
+# Columns that a table of predictions has only where it needs them.
+ALONE = "patient unknown"  # true for a patch that stands for itself
+COUNTED_AS = "counted_as"  # equal for patients who are one person, or have copies of a slide, though no id says so
 
 People = NDArray[np.uint64]
 
 
 def people_of(samples: pl.DataFrame) -> People:
     """A number for each row, equal for those of one person. It holds only within this process."""
-    person = pl.struct(PATIENT).hash()
+    person = pl.lit(person_key(samples))
+    if COUNTED_AS in samples:
+        person = pl.coalesce(COUNTED_AS, person)
     if ALONE in samples:
-        person = pl.when(ALONE).then(pl.struct(*PATIENT, "patch").hash()).otherwise(person)
-    return samples.select(person).to_series().to_numpy()
+        person = pl.when(ALONE).then(person + pl.col("patch")).otherwise(person)
+    return samples.select(person.hash()).to_series().to_numpy()
+
+
+def with_people(samples: Samples) -> pl.DataFrame:
+    """The table of samples, with `COUNTED_AS` if the store joins patients whom their ids do not."""
+    people = pl.DataFrame({"own": person_key(samples.table), "group": samples.groups})
+    first = people.select(pl.col("own").min().over("group")).to_series()
+    first = first.set((first == people["own"]) | pl.Series(samples.anonymous), None).alias(COUNTED_AS)
+    return samples.table.with_columns(first) if first.count() else samples.table
 
 
 def people_of_samples(samples: Samples) -> People:
     alone = [pl.Series(ALONE, samples.anonymous)] if samples.anonymous.any() else []
-    return people_of(samples.ids.hstack(alone))
+    return people_of(with_people(samples).hstack(alone))
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,10 @@ class Estimate:
     informative: float = np.nan  # how many patients it rests on, where a common class counts for less
 
     @classmethod
+    def without_interval(cls, mean: float) -> "Estimate":
+        return cls(mean, np.zeros(0, np.uint64), np.zeros(0))
+
+    @classmethod
     def of_folds(
         cls, metric: str, folds: Sequence[tuple[People, Score]], weights: Sequence[float] | None = None
     ) -> "Estimate":
@@ -62,7 +78,7 @@ class Estimate:
         weight = np.ones(len(folds)) if weights is None else np.asarray(weights, float)
         defined = np.isfinite([score.value for _, score in folds])
         if not defined.any():
-            return cls(np.nan, np.zeros(0, np.uint64), np.zeros(0))
+            return cls.without_interval(np.nan)
         members, scores = zip(*(fold for fold, kept in zip(folds, defined, strict=True) if kept), strict=True)
         weight = weight[defined] / weight[defined].sum()
         mean, chance = weight @ [(score.value, score.chance) for score in scores]
@@ -78,7 +94,7 @@ class Estimate:
             np.bincount(person, influence),
             float(chance),
             METRICS[metric].limits,
-            cross_validated=any(not np.array_equal(folds[0][0], each) for each, _ in folds[1:]),
+            cross_validated=len({np.unique(each).tobytes() for each, _ in folds}) > 1,
             informative=1 / (np.bincount(person, shares) ** 2).sum(),
         )
 
@@ -162,12 +178,14 @@ def _within(limits: tuple[float, float], low: float, high: float) -> tuple[float
 def _weighted_sum(parts: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
     pairs = list(zip(weights, parts, strict=True))
     people, influences = parts[0].people, [weight * part.influence for weight, part in pairs]
+    mean = sum(weight * part.mean for weight, part in pairs)
+    if any(len(part.people) < 2 for part in parts):
+        return Estimate.without_interval(mean)
     if all(np.array_equal(people, part.people) for part in parts[1:]):
         influence = np.sum(influences, axis=0)
     else:
         people, person = np.unique(np.concatenate([part.people for part in parts]), return_inverse=True)
         influence = np.bincount(person, np.concatenate(influences))
-    mean = sum(weight * part.mean for weight, part in pairs)
     return Estimate(mean, people, influence, cross_validated=any(part.cross_validated for part in parts))
 
 
@@ -179,11 +197,12 @@ def p_value(a: Estimate, b: Estimate) -> float:
     return float(2 * special.stdtr(difference._degrees_of_freedom, -abs(difference.mean) / difference.standard_error))
 
 
-def figure_text(mean: float | None, low: float | None, high: float | None) -> str:
+def figure_text(mean: float | None, low: float | None, high: float | None, digits: int = 3) -> str:
     """A figure with its interval, as far as they are defined: `0.944 (0.925 to 0.958)`."""
     if mean is None or np.isnan(mean):
         return "undefined"
-    return f"{mean:.3f}" if low is None or np.isnan(low) else f"{mean:.3f} ({low:.3f} to {high:.3f})"
+    around = "" if low is None or np.isnan(low) else f" ({low:z.{digits}f} to {high:z.{digits}f})"
+    return f"{mean:z.{digits}f}{around}"
 
 
 def rows_by_fold(predictions: pl.DataFrame) -> list[NDArray]:

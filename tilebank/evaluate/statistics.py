@@ -10,6 +10,7 @@ from scipy import special
 from tilebank.errors import InputError, listing
 
 Z_95 = special.ndtri(0.975)
+SIGNIFICANT = 0.05
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,14 @@ def kappas(calls: NDArray) -> NDArray:
 
 def p_text(p: float) -> str:
     """A P value as it is printed, which is never as 0."""
+    if np.isnan(p):
+        return "undefined"
     return "< 0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def p_equals(p: float) -> str:
+    """The same in a sentence: `P = 0.031`, or `P < 0.001`."""
+    return f"P {p_text(p)}" if p < 0.001 else f"P = {p_text(p)}"
 
 
 def wilson(right: float, total: float) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tilebank.errors import count, listing
 from tilebank.evaluate.clinical import covariates, risk_groups
-from tilebank.evaluate.estimates import estimate, headline
+from tilebank.evaluate.estimates import COUNTED_AS, estimate, headline, with_people
 from tilebank.evaluate.experiment import events, targets
 from tilebank.evaluate.experiment.experiment import Experiment, short_hash
 from tilebank.evaluate.experiment.folds import FoldRows
@@ -25,6 +25,7 @@ from tilebank.evaluate.runs import folders
 from tilebank.evaluate.runs.folders import DamagedRunError
 from tilebank.evaluate.runs.tables import csv_bytes
 from tilebank.evaluate.runs.training_run import Run, history_name, weights_name
+from tilebank.evaluate.sites import check as sites
 from tilebank.evaluate.trainer import fit, predict_outputs
 from tilebank.options import takes
 from tilebank.output.progress import log
@@ -56,7 +57,7 @@ def run_training(snapshot: Snapshot, options: TrainOptions) -> Run:
     run.write_participants(experiment)
     run.write_tables(splits=experiment.splits)
 
-    predictions, metrics, summary = [], [], []
+    predictions, metrics, summary, by_site = [], [], [], []
     for samples in experiment.samples, *experiment.external:
         by_fold, name = _predictions(run, experiment, samples), samples.participants[0].name
         rows = [
@@ -65,6 +66,8 @@ def run_training(snapshot: Snapshot, options: TrainOptions) -> Run:
         predictions += by_fold
         metrics += rows
         summary += _summarise(samples, pl.concat(by_fold), rows, experiment.objective)
+        by_site.append(_site_check(experiment, samples, by_fold))
+    run.write_tables(sites=pl.concat(by_site))
     table = events.as_numbers(pl.concat(predictions, how="diagonal"))
     first = [name for name in (*PATIENT, "fold", "label", "event", *experiment.objective.columns) if name in table]
     table = table.select(*first, *(name for name in table.columns if name not in first))
@@ -82,14 +85,29 @@ def run_training(snapshot: Snapshot, options: TrainOptions) -> Run:
 def _predictions(run: Run, experiment: Experiment[Objective], samples: Samples) -> list[pl.DataFrame]:
     """Each fold's predictions for its held-out samples, or for a whole test cohort. Missing folds are trained first."""
     feed, objective, tables = _feed(samples, experiment), experiment.objective, []
+    table = with_people(samples)
     for fold in experiment.folds:
         if weights_name(fold.number) not in run.hashes:
             _train_fold(run, experiment, fold, feed())
-        rows = fold.test if samples is experiment.samples else np.arange(len(samples.table))
+        rows = _scored_rows(experiment, samples, fold)
         scores = objective.scores(_saved_outputs(run, fold.number, samples, rows, feed))
         columns = dict(zip(objective.columns, scores.T, strict=True))
-        tables.append(samples.table[rows].with_columns(pl.lit(fold.number, pl.Int64).alias("fold"), **columns))
+        tables.append(table[rows].with_columns(pl.lit(fold.number, pl.Int64).alias("fold"), **columns))
     return tables
+
+
+def _scored_rows(experiment: Experiment[Objective], samples: Samples, fold: FoldRows) -> NDArray:
+    return fold.test if samples is experiment.samples else np.arange(len(samples.table))
+
+
+def _site_check(experiment: Experiment[Objective], samples: Samples, by_fold: list[pl.DataFrame]) -> pl.DataFrame:
+    folds = [
+        sites.HeldOut(
+            fold.train, _scored_rows(experiment, samples, fold), targets.predicted(table, experiment.objective)
+        )
+        for fold, table in zip(experiment.folds, by_fold, strict=True)
+    ]
+    return sites.check(experiment, samples, samples.participants[0].name, {"+".join(experiment.models): folds})
 
 
 def _train_fold(run: Run, experiment: Experiment[Objective], fold: FoldRows, feed: Feed) -> None:
@@ -202,7 +220,7 @@ def _summarise(
     samples: Samples, predictions: pl.DataFrame, folds: list[dict[str, Any]], objective: Objective
 ) -> list[dict]:
     """Each metric's mean over the folds, its interval over patients, and its value on each bag's mean prediction."""
-    pooled = predictions.group_by(samples.table.columns, maintain_order=True).agg(pl.all().mean())
+    pooled = predictions.group_by(samples.table.columns, maintain_order=True).agg(pl.exclude(COUNTED_AS).mean())
     name = samples.participants[0].name
     rows, undefined = [], set()
     for metric, together in targets.score(pooled, objective).items():

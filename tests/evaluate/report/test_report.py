@@ -131,7 +131,7 @@ def test_what_a_pathologist_needs(out, folds):
     of_label = abs(np.mean([each.mean(1) for each in scores.values()], 0) - ~truth)
     assert table(out, "errors")["patient_id"][0] == f"{of_label.argmin():03}"
     page = Tags(out / "report.html")
-    for phrase in "For research only", "80 patients (MSI: 40, MSS: 40)", "the site alone says much", "most disputed":
+    for phrase in "For research only", "80 patients (MSI: 40, MSS: 40)", "The site alone scores AUROC", "most disputed":
         assert phrase in page.text
     assert all(link.startswith(("data:image/", "#")) for link in page.links)
     assert len(list(out.glob("report/figures/heatmap-*.jpeg"))) >= 2
@@ -219,7 +219,7 @@ def test_scores_that_round_to_one_give_the_same_auroc_in_every_table():
     columns = {"cohort": "c", "patient_id": list("123456"), "seed": 0, "fold": 0, "label": labels}
     each = Predictions(pl.DataFrame(columns | {"p_a": low, "p_b": 1 - low}), Classes(("a", "b"), 0))
     findings = Findings({"avg": ["m", "n"]}, "m")
-    findings.add("task", "auroc", {"m": each, "n": each}, {})
+    findings.add("task", "auroc", {"m": each, "n": each})
     found = [*findings.table("delong")["auroc a"], *findings.table("ensembles")["member score"]]
     assert found == pytest.approx([roc_auc_score(np.array(labels) == "a", low)] * 5)
 

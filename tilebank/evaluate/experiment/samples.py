@@ -15,7 +15,7 @@ from tilebank.evaluate.experiment.participants import Participants
 from tilebank.names import split_names
 from tilebank.output.progress import log
 from tilebank.query.bags.bags import Bags
-from tilebank.query.bags.matrices import TileMatrix
+from tilebank.query.bags.matrices import TileMatrix, pool
 from tilebank.query.cohort import Cohort, select
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
 from tilebank.query.labels.tile_filter import NO_TILE, TileFilter
@@ -130,6 +130,15 @@ class Samples:
         pieces = [piece._replace(vectors=[piece.vectors[at] for at in places]) for piece in self.tiles.pieces]
         vectors = replace(self.tiles, pieces=pieces, models=names).vectors
         return vectors if len(vectors) == len(self.tile_rows) else vectors[self.tile_rows]
+
+    def vectors_of(self, model: str, rows: Rows) -> Rows:
+        """The same for some samples, in rising order. No other is read."""
+        if self.tiles is None or self.tile_rows is None:
+            bags = self.bags(model)
+            some = Bags([bags.pieces[row] for row in rows], bags.models, bags.tiling, self.per, None, 0, None, None)
+            return pool(some, self.ids[rows]).vectors
+        tiles = self.tiles.only(self.tile_rows[rows])
+        return replace(self, tiles=tiles, tile_rows=np.arange(len(rows))).vectors(model)
 
     @cached_property
     def anonymous(self) -> Rows:

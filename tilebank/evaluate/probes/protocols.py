@@ -14,6 +14,7 @@ from tilebank.evaluate.objectives import Classes, SeveralNumbers
 from tilebank.evaluate.options import ProbeOptions
 from tilebank.evaluate.probes.logistic import STRENGTHS, LogisticProbe
 from tilebank.evaluate.probes.ridge import COMPONENTS, ridge_pipeline, variable_genes
+from tilebank.evaluate.sites.check import HeldOut
 from tilebank.evaluate.survival.cox import PENALTIES, search_cox
 from tilebank.output.progress import log
 
@@ -29,9 +30,8 @@ class FoldScores:
     chosen: dict[str, float] = field(default_factory=dict)  # what the fit chose for itself
     classifier: Rows | None = None  # a linear one, as `classifiers.layer` gives it
 
-    def truth(self, experiment: ProbeExperiment, rows: Rows) -> Rows:
-        """Some samples' targets, as far as it scores them."""
-        return experiment.targets[rows] if self.columns is None else experiment.targets[np.ix_(rows, self.columns)]
+    def held_out(self, fold: FoldRows) -> HeldOut:
+        return HeldOut(np.concatenate([fold.train, fold.validation]), fold.test, self.scores, self.columns)
 
 
 def _logistic(

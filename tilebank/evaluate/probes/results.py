@@ -7,13 +7,14 @@ import polars as pl
 
 from tilebank.errors import count
 from tilebank.evaluate import metrics
-from tilebank.evaluate.estimates import Estimate, headline, people_of_samples
+from tilebank.evaluate.estimates import COUNTED_AS, Estimate, headline, people_of_samples, with_people
 from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment, with_mean_token
 from tilebank.evaluate.experiment.samples import Samples
 from tilebank.evaluate.objectives import SeveralNumbers
 from tilebank.evaluate.probes.protocols import FoldScores
+from tilebank.evaluate.sites import check as sites
 from tilebank.output.progress import log
 from tilebank.query.labels.catalog import PATIENT
 
@@ -22,8 +23,9 @@ Figures = dict[tuple[str, int | None], Estimate]  # by model and shots
 
 def tables(experiment: ProbeExperiment, fitted: dict[str, list[FoldScores]], metric: str) -> dict[str, pl.DataFrame]:
     """The tables of the run folder, by name, from each model's scores on each fold."""
+    table = with_people(experiment.samples)
     scored = [
-        _score(experiment, model, fold, result)
+        _score(experiment, table, model, fold, result)
         for model, results in fitted.items()
         for fold, result in zip(experiment.folds, results, strict=True)
     ]
@@ -39,6 +41,7 @@ def tables(experiment: ProbeExperiment, fitted: dict[str, list[FoldScores]], met
         "genes" if isinstance(experiment.objective, SeveralNumbers) else "predictions": events.as_numbers(details),
         "summary": summarise(scores, metric, figures),
         "folds": _sides(experiment.samples, experiment.folds),
+        "sites": _site_check(experiment, fitted),
     }
     if isinstance(experiment.objective, SeveralNumbers):  # it keeps no predictions, which a report would compare
         found["influence"] = pl.concat(_influences(experiment.samples, model, figures[model, None]) for model in fitted)
@@ -49,19 +52,29 @@ def _estimates(experiment: ProbeExperiment, fitted: dict[str, list[FoldScores]],
     people, folds = people_of_samples(experiment.samples), defaultdict(list)
     for model, results in fitted.items():
         for fold, result in zip(experiment.folds, results, strict=True):
-            score = experiment.objective.score(metric, result.truth(experiment, fold.test), result.scores)
+            truth = result.held_out(fold).of(experiment.targets, fold.test)
+            score = experiment.objective.score(metric, truth, result.scores)
             folds[model, fold.shots].append((people[fold.test], score))
     return {key: Estimate.of_folds(metric, scored) for key, scored in folds.items()}
 
 
+def _site_check(experiment: ProbeExperiment, fitted: dict[str, list[FoldScores]]) -> pl.DataFrame:
+    training, *tests = (each.name for each in experiment.participants)
+    models = {
+        model: [fit.held_out(fold) for fold, fit in zip(experiment.folds, fits, strict=True) if not fold.shots]
+        for model, fits in fitted.items()
+    }
+    return sites.check(experiment, experiment.samples, "+".join(tests) or training, models)
+
+
 def _influences(samples: Samples, model: str, figure: Estimate) -> pl.DataFrame:
     """Each scored patient's influence on a model's figure."""
-    ids = samples.ids.with_columns(person=people_of_samples(samples)).unique(
-        "person", keep="first", maintain_order=True
-    )
+    table = with_people(samples)
+    keys = [*PATIENT, *["patch"] * bool(samples.anonymous.any()), *[COUNTED_AS] * (COUNTED_AS in table)]
+    ids = table.select(pl.lit(model).alias("model"), *keys, person=people_of_samples(samples))
     moved = pl.DataFrame({"person": figure.people, "influence": figure.influence})
-    keys = [*PATIENT, "patch"] if samples.anonymous.any() else PATIENT
-    return ids.join(moved, on="person", maintain_order="left").select(pl.lit(model).alias("model"), *keys, "influence")
+    ids = ids.unique("person", keep="first", maintain_order=True)
+    return ids.join(moved, on="person", maintain_order="left").drop("person")
 
 
 def _keys(fold: FoldRows, **first: str) -> pl.DataFrame:
@@ -70,13 +83,13 @@ def _keys(fold: FoldRows, **first: str) -> pl.DataFrame:
 
 
 def _score(
-    experiment: ProbeExperiment, model: str, fold: FoldRows, result: FoldScores
+    experiment: ProbeExperiment, table: pl.DataFrame, model: str, fold: FoldRows, result: FoldScores
 ) -> tuple[pl.DataFrame, pl.DataFrame]:
     """One row of metrics, and its details: a row for each test sample, or for each gene."""
-    truth, objective = result.truth(experiment, fold.test), experiment.objective
+    truth, objective = result.held_out(fold).of(experiment.targets, fold.test), experiment.objective
     if not isinstance(objective, SeveralNumbers):
         scores = pl.DataFrame(result.scores, objective.columns, orient="row")
-        details = experiment.samples.table[fold.test].hstack(scores)
+        details = table[fold.test].hstack(scores)
     else:
         r = metrics.correlations(truth, result.scores)
         details = pl.DataFrame({"gene": pl.Series(objective.names).gather(result.columns), "pearson": r})  # type: ignore[arg-type]

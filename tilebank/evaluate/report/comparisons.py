@@ -1,36 +1,54 @@
 """The sections that set models' predictions against each other: DeLong's tests, kappa and ensembles."""
 
+from itertools import combinations
+
+import numpy as np
 import polars as pl
 
 from tilebank.errors import count
+from tilebank.evaluate.estimates import p_value
 from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.findings import Findings
 from tilebank.evaluate.report.overview import Overview, matrix
+from tilebank.evaluate.statistics import SIGNIFICANT, holm, p_text
 
-SIGNIFICANT = 0.05
-MAX_TESTS_LISTED = 15
+MAX_TESTS_SHOWN = 21  # more are folded
+MIN_TASKS_TALLIED = 4
 TALLIES = ("wins", "losses", "holm wins", "holm losses")
 
 
 def differences(overview: Overview, findings: Findings) -> None:
-    """Add the section on DeLong's tests between the models."""
-    if (tests := findings.table("delong")).is_empty():
-        return
-    page, wins = overview.page, _wins(tests)
+    """Add the section that tests each pair of models, over all tasks and, by DeLong's test, in each."""
+    page = overview.page
+    if len(pairs := list(combinations(overview.overall_figures.items(), 2))):
+        page.heading("Which differences are real")
+        page.text(
+            f"Each pair of models is compared on the same patients. A difference with P < {SIGNIFICANT} is unlikely to "
+            "be chance. The corrected P allows for the number of pairs, by Holm's method."
+        )
+        p = np.array([p_value(a, b) for (_, a), (_, b) in pairs])
+        gaps = [a - b for (_, a), (_, b) in pairs]
+        names = pl.DataFrame([(a, b) for (a, _), (b, _) in pairs], ["model", "against"], orient="row")
+        numbers = [(gap.mean, *gap.interval, *own) for gap, *own in zip(gaps, p, holm(p), strict=True)]
+        columns = ["difference", "low", "high", "p", "p holm"]
+        page.save("differences", names.hstack(pl.DataFrame(numbers, columns, orient="row")))
+        shown = {f"lead in {overview.metric}": map(str, gaps), "P": map(p_text, p), "corrected P": map(p_text, holm(p))}
+        with page.folded(f"Every pair of models ({len(pairs):,})", shown=len(pairs) <= MAX_TESTS_SHOWN):
+            page.table(names.hstack([pl.Series(name, list(texts)) for name, texts in shown.items()]))
+    if len(tests := findings.table("delong")):
+        page.save("delong", tests)
+        page.save("wins", wins := _wins(tests))
+        if tests["task"].n_unique() >= MIN_TASKS_TALLIED:
+            _tallies(overview, findings, tests, wins)
+
+
+def _tallies(overview: Overview, findings: Findings, tests: pl.DataFrame, wins: pl.DataFrame) -> None:
+    page = overview.page
     page.heading("Which differences are real")
     page.text(
-        "DeLong's test compares two models' AUROC on the same patients, with each patient's score averaged over "
-        f"the folds. A difference with P < {SIGNIFICANT} is unlikely to be chance. Holm's method corrects P for "
-        "the number of pairs in a task."
-    )
-    page.save("delong", tests)
-    page.save("wins", wins)
-    if len(tests) <= MAX_TESTS_LISTED:
-        page.table(tests.drop("z"))
-        return
-    page.text(
         f"Of {count(tests['task'].n_unique(), 'task')} with two classes, the number in which the row's model beats "
-        "the column's. A row holds a model's wins, and a column its losses."
+        "the column's by DeLong's test, on each patient's score averaged over the folds. A row holds a model's wins, "
+        "and a column its losses."
     )
     names = [name for name in (*overview.models, *findings.averages) if name in wins["model"]]
     most = max(wins["wins"])
@@ -93,7 +111,8 @@ def ensembles(overview: Overview, findings: Findings) -> None:
     page.text(text)
     page.save("ensembles-by-task", found)
     if rows:
-        page.table(pl.DataFrame(rows).sort(overview.metric, descending=True), "", "ensembles")
+        page.save("ensembles", frame := pl.DataFrame(rows).sort(overview.metric, descending=True))
+        page.table(frame.rename(lambda name: name.replace("holm ", "corrected ")))
 
 
 def _both_ways(pairs: pl.DataFrame) -> pl.DataFrame:

@@ -14,6 +14,7 @@ from scipy import stats
 from tilebank.errors import count, listing
 from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.overview import ALL_TASKS, Groups, Overview, means
+from tilebank.evaluate.statistics import p_text
 from tilebank.names import identifier
 
 SIZES = {"slides": "pretraining slides", "patients": "pretraining patients", "sites": "tissue sites"}
@@ -105,7 +106,9 @@ def pretraining(overview: Overview) -> None:
     with page.folded("By kind of task, and the numbers"):
         if rest := list(_correlations(overview, overview.groups("kind"), SIZES)):
             page.figure(figures.scatters(rest, overview.metric), "", "pretraining-by-kind")
-        page.table(pl.DataFrame([row for row, _ in first + rest]).fill_nan(None), "", "pretraining")
+        page.save("pretraining", frame := pl.DataFrame([row for row, _ in first + rest]).fill_nan(None))
+        as_text = pl.col("p", "p of log").map_elements(p_text, pl.String)
+        page.table(frame.with_columns(as_text).rename({"p": "P", "p of log": "P of log"}))
 
 
 def _facts(overview: Overview) -> dict[str, dict[str, Any]]:

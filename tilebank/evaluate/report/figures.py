@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.report.results import Predictions
+from tilebank.evaluate.statistics import p_equals
 
 STYLE: Any = {
     **{"font.size": 9, "axes.titlesize": 9.5, "legend.fontsize": 9, "legend.frameon": False},
@@ -31,6 +32,7 @@ WIDTH = 7  # inches that a chart's panels may take, so that its text can be read
 # The first six stay apart for colour-blind readers.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", *DARKER]
 MARKERS = "oDs^vP"
+ROC_STEPS = np.linspace(0, 1, 201)
 MIN_SPAN = 0.05  # of an axis or a colour scale of scores, so that a tie does not look like a lead
 Scatter = tuple[dict[str, Any], pl.DataFrame]  # a correlation's row, and its points' `model`, `x` and `score`
 _models: ContextVar[Sequence[str]] = ContextVar("models", default=())
@@ -164,9 +166,9 @@ def fit(models: dict[str, Predictions]) -> Figure:
     lines = {}
     colours = [mark(model)["color"] for model in curves] if binary else cycle(CLASS_COLOURS)
     for colour, (label, (each, number)) in zip(colours, curves.items(), strict=False):
-        own = each.truth == number
-        if 0 < own.sum() < len(own):
-            [lines[short(label, 30)]] = axes.plot(*roc(own, each.mean[:, number]), color=colour, lw=1.4)
+        if folds := [roc(y == number, p[:, number]) for y, p in each.by_fold() if 0 < (y == number).mean() < 1]:
+            mean = np.mean([np.interp(ROC_STEPS, *fold) for fold in folds], 0)  # its area is the folds' mean AUROC
+            [lines[short(label, 30)]] = axes.plot([0, *ROC_STEPS], [0, *mean], color=colour, lw=1.4)
     axes.plot([0, 1], [0, 1], ":", color="#888888", lw=1)
     classes = objective.names[objective.positive], objective.names[1 - objective.positive]
     title = " against ".join(classes) if binary else f"{name}: each class against the rest"
@@ -212,7 +214,7 @@ def scatters(panels: Sequence[Scatter], axis: str) -> Figure:
     for axes, (row, frame) in zip(all_axes, panels, strict=True):
         for model, x, score in frame["model", "x", "score"].rows():
             [marks[model]] = axes.plot(x, score, ls="", ms=6, **mark(model))
-        test = "" if np.isnan(row["r"]) else f", r = {row['r']:.2f}, P = {row['p']:.2g}"
+        test = "" if np.isnan(row["r"]) else f", r = {row['r']:.2f}, {p_equals(row['p'])}"
         axes.set(title=f"{short(row['tasks'], 30)}\nn = {len(frame)}{test}", xlabel=row["against"])
         if not row["against"].startswith("share"):
             axes.set(xscale="log")

@@ -1,22 +1,19 @@
-"""What the predictions of one task show: tests, agreement, ensembles, errors and sites, as rows of tables."""
+"""What the predictions of one task show: tests, agreement, ensembles and errors, as rows of tables."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
-from scipy import stats
 
 from tilebank.evaluate import statistics
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.report.results import Predictions, paired
 
 MAX_ERRORS = 50  # listed for a task
-MIN_AT_A_SITE = 10  # patients
 Row = dict[str, Any]
 
 
@@ -24,16 +21,6 @@ def mean(values: Any) -> float:
     """The mean of the values that are defined, or NaN if none is."""
     values = np.asarray(values, np.float64)
     return float(np.nanmean(values)) if np.isfinite(values).any() else np.nan
-
-
-def auroc_interval(positive: NDArray, scores: NDArray) -> tuple[float, float, float]:
-    """The AUROC and DeLong's 95% interval, unless that has no width, as at perfect separation."""
-    if positive.all() or not positive.any():
-        return np.nan, np.nan, np.nan
-    [auc], [[variance]] = statistics.auc_covariance(positive, scores[None])
-    if variance == 0:
-        return auc, np.nan, np.nan
-    return auc, *np.clip(auc + statistics.Z_95 * np.sqrt(variance) * np.array([-1, 1]), 0, 1)
 
 
 @dataclass
@@ -52,23 +39,22 @@ class Findings:
         rows = [row for row in self.rows[name] if task in (None, row["task"])]
         return pl.DataFrame(rows, infer_schema_length=None).fill_nan(None)
 
-    def add(self, task: str, metric: str, models: dict[str, Predictions], sites: dict[str, pl.DataFrame]) -> None:
-        """Add a task's rows to each table.
-
-        `models` has the best first. `sites` gives each patient's `site` by some label.
-        """
+    def add(self, task: str, metric: str, models: dict[str, Predictions]) -> None:
+        """Add a task's rows to each table. `models` has the best first."""
         best = next(iter(models.values()))
         shared = paired(models)
         found = {"ensembles": list(self._ensembles(shared, metric))}
         if isinstance(best.objective, Classes):
             found |= {"calls": [row for name, each in models.items() for row in _calls(name, each)]}
-            found |= {"sites": [row for label, frame in sites.items() for row in _sites(best, label, frame)]}
             found |= {"fold-kappa": list(_fold_kappas(models))}
         if shared and isinstance(best.objective, Classes):
             found |= {"kappa": list(_kappas(shared)), "delong": list(_delong(shared | self._averaged(shared)))}
             found |= _cases(shared)
         for name, rows in found.items():
-            self.rows[name] += [{"task": task} | row for row in rows]
+            self.keep(name, task, rows)
+
+    def keep(self, name: str, task: str, rows: Iterable[Row]) -> None:
+        self.rows[name] += [{"task": task} | row for row in rows]
 
     def _averaged(self, models: dict[str, Predictions]) -> dict[str, Predictions]:
         usable = {name: members for name, members in self.averages.items() if set(members) <= models.keys()}
@@ -111,15 +97,14 @@ def _calls(model: str, predictions: Predictions) -> Iterator[Row]:
         own = predictions.truth == number
         if total := int(own.sum()):
             right = int((called[own] == number).sum())
-            auc, *around = auroc_interval(own, predictions.mean[:, number])
-            limits = (*statistics.wilson(right, total), *around) if exact else (np.nan,) * 4
+            limits = statistics.wilson(right, total) if exact else (np.nan, np.nan)
             if len(objective.names) > 2:
                 role = "recall"
             else:
                 role = "sensitivity" if number == objective.positive else "specificity"
             row = {"model": model, "class": name, "cases": total, "called": int((called == number).sum())}
-            row |= {"right": right, "role": role, "share": right / total, "auroc": auc}
-            yield row | dict(zip(("share low", "share high", "auroc low", "auroc high"), limits, strict=True))
+            row |= {"right": right, "role": role, "share": right / total}
+            yield row | dict(zip(("share low", "share high"), limits, strict=True))
 
 
 def _kappas(models: dict[str, Predictions]) -> Iterator[Row]:
@@ -177,21 +162,3 @@ def _cases(models: dict[str, Predictions]) -> dict[str, list[Row]]:
         picks["most disputed"] = of_truth.std(0).argmax()
     picks |= zip(("worst error", "second worst error", "third worst error"), errors, strict=False)
     return {"errors": list(map(row, errors)), "cases": [{"case": why} | row(int(at)) for why, at in picks.items()]}
-
-
-def _sites(predictions: Predictions, label: str, sites: pl.DataFrame) -> Iterator[Row]:
-    """The best model's results at each site, and a test of whether the site gives the label away."""
-    rows = predictions.samples.select("cohort", "patient_id", truth=predictions.truth).with_row_index()
-    rows = rows.join(sites, on=["cohort", "patient_id"]).filter(pl.len().over("site") >= MIN_AT_A_SITE)
-    if not independent(predictions) or rows["site"].n_unique() < 2 or rows["truth"].n_unique() < 2:
-        return
-    counts = stats.contingency.crosstab(rows["site"].to_list(), rows["truth"]).count
-    link = {"cramers v": stats.contingency.association(counts), "p": stats.chi2_contingency(counts).pvalue}
-    objective = predictions.objective
-    assert isinstance(objective, Classes)
-    for (site,), part in sorted(rows.partition_by("site", as_dict=True).items()):
-        truth, scores = part["truth"].to_numpy(), predictions.mean[part["index"]]
-        classes = ", ".join(f"{name}: {(truth == number).sum()}" for number, name in enumerate(objective.names))
-        row = {"by": label, "site": site, "patients": len(part), "classes": classes}
-        row |= {"right": (scores.argmax(1) == truth).mean(), "auroc": objective.score("auroc", truth, scores).value}
-        yield row | link

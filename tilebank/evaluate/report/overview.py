@@ -1,5 +1,6 @@
 """What all sections share, and the ranking of the models over all tasks."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,6 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from tilebank.evaluate.estimates import Estimate
 from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.page import Page
@@ -91,6 +93,24 @@ class Overview:
     def _links(self) -> dict[str, str]:
         return {task: self.anchor(task) for task in self.main["task"].unique()}
 
+    @cached_property
+    def figures(self) -> dict[str, dict[str, Estimate]]:
+        """Each task's figures, by model. Those of sections that are written are known already."""
+        found: dict[str, dict[str, Estimate]] = defaultdict(dict)
+        for row in self.main.drop_nulls("score").to_dicts():
+            found[row["task"]][row["model"]] = self.results.estimate(row)
+        return found
+
+    def figures_over(self, tasks: Sequence[str]) -> dict[str, Estimate]:
+        """The mean over some tasks of each model that has them all, the highest first."""
+        having = [model for model in self.models if tasks and all(model in self.figures[task] for task in tasks)]
+        found = {model: Estimate.average([self.figures[task][model] for task in tasks]) for model in having}
+        return dict(sorted(found.items(), key=lambda each: -round(each[1].mean, 12)))
+
+    @cached_property
+    def overall_figures(self) -> dict[str, Estimate]:
+        return self.figures_over(self.everything[ALL_TASKS])
+
     def groups(self, column: str) -> Groups:
         """The scored tasks for each value of `column`, leaving out a group that holds them all."""
         found = self.main.filter(pl.col(column) != "", pl.col("task").is_in(self.everything[ALL_TASKS]))
@@ -111,18 +131,16 @@ class Overview:
         page, main = self.page, self.main
         tasks = self.everything[ALL_TASKS]
         kinds = self.groups("kind")
-        if len(tasks) == 1:
-            frame = main.select(
-                "model",
-                value="score",
-                panel="task",
-                low=pl.col("score") - pl.col("sd"),
-                high=pl.col("score") + pl.col("sd"),
-            )
-            caption = f"Mean {self.metric} of the folds, and its standard deviation."
-        else:
-            frame = means(main, self.everything | kinds).with_columns(panel=pl.format("{} ({})", "group", "tasks"))
-            caption = f"Mean {self.metric} over the tasks, whose number is in brackets. The best model is at the top."
+        points = [
+            (model, tasks[0] if len(tasks) == 1 else f"{group} ({len(own)})", figure.mean, *figure.interval)
+            for group, own in (self.everything | kinds).items()
+            for model, figure in self.figures_over(own).items()
+        ]
+        schema = {"model": str, "panel": str, "value": float, "low": float, "high": float}
+        frame = pl.DataFrame(points or [(self.models[0], ALL_TASKS, None, None, None)], schema, orient="row")
+        over = "the folds" if len(tasks) == 1 else "the tasks, whose number is in brackets"
+        caption = f"Mean {self.metric} over {over}, with its 95% interval over patients. The best model is at the top."
+        page.save("ranking", frame.rename({"panel": "tasks", "value": "score"}))
         page.figure(figures.dots(frame, self.metric, self.models), caption, "ranking")
         level = dict(main.filter(pl.col("model").is_in(self.singles)).group_by("task").agg(pl.mean("score")).rows())
         strata = {"low prevalence": rare}

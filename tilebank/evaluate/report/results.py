@@ -1,6 +1,6 @@
 """A study's folder as tables. A single run is read as a study of one task."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -10,17 +10,20 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tilebank.errors import InputError
+from tilebank.evaluate.estimates import Estimate, People, people_of, rows_by_fold
 from tilebank.evaluate.experiment import targets
 from tilebank.evaluate.experiment.samples import SAMPLE_KEYS
 from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.objectives import Objective
 from tilebank.evaluate.runs import folders, local_paths
 from tilebank.evaluate.runs.opening import finished_run, run_of
+from tilebank.evaluate.runs.probe_run import ProbeRun
 from tilebank.evaluate.runs.run_folder import RunFolder
 from tilebank.names import split_names
 
 SCHEMA: dict[str, Any] = dict.fromkeys(("task", "kind", "cancer", "model", "tokens", "method", "metric"), pl.String)
 SCHEMA |= dict.fromkeys(("cell", "size", "seed", "fold"), pl.Int64) | dict.fromkeys(("score", *METRICS), pl.Float64)
+CHECKS: dict[str, Any] = dict.fromkeys(("low", "high", "site_alone", "within_sites"), pl.Float64)
 Record = dict[str, Any]
 
 
@@ -69,9 +72,21 @@ class Predictions:
 
     def by_fold(self) -> list[tuple[NDArray, NDArray]]:
         """The truth and the scores of each seed and fold."""
-        truth = np.repeat(self.truth, np.diff(self.starts, append=len(self.rows)), axis=0)
-        part = self.rows.select(pl.struct("seed", "fold").rank("dense")).to_series().to_numpy()
-        return [(truth[part == number], self.scores[part == number]) for number in np.unique(part)]
+        return [(self.truth[samples], scores) for samples, scores in self.folds]
+
+    @cached_property
+    def folds(self) -> list[tuple[NDArray, NDArray]]:
+        """The numbers and the scores of each seed and fold's samples."""
+        sample = np.repeat(np.arange(len(self.starts)), np.diff(self.starts, append=len(self.rows)))
+        return [(sample[rows], self.scores[rows]) for rows in rows_by_fold(self.rows)]
+
+    @cached_property
+    def people(self) -> People:
+        return people_of(self.samples)
+
+    def estimate(self, metric: str) -> Estimate:
+        score = self.objective.score
+        return Estimate.of_folds(metric, [(self.people[at], score(metric, self.truth[at], p)) for at, p in self.folds])
 
     @classmethod
     def average(cls, members: list[Self]) -> Self:
@@ -101,6 +116,8 @@ class Results:
     folder: Path
     record: Record
     cells: list[Record]  # those that are finished
+    _estimates: dict[tuple[str, int], Estimate] = field(default_factory=dict, init=False)
+    _sites: dict[int, pl.DataFrame | None] = field(default_factory=dict, init=False)
 
     @classmethod
     def open(cls, folder: Path) -> Self:
@@ -163,7 +180,38 @@ class Results:
 
     def public(self, name: str = "scores") -> pl.DataFrame:
         """The table `scores` or `folds`, as users get it."""
-        return getattr(self, name).drop("cell").with_columns(pl.col(pl.String).replace("", None))
+        frame = getattr(self, name)
+        if name == "scores":
+            frame = frame.hstack(pl.DataFrame(list(map(self._checks, frame.to_dicts())), CHECKS, orient="row"))
+        return frame.drop("cell").fill_nan(None).with_columns(pl.col(pl.String).replace("", None))
+
+    def _checks(self, score: Record) -> list[float | None]:
+        """A row's `CHECKS`, if it was trained on everyone."""
+        if score["size"] is not None:
+            return [None] * len(CHECKS)
+        rows = self.sites(score["cell"], self.tasks[score["task"]]["scored"])
+        by_site = rows["site_alone", "within_sites"].row(0) if rows is not None and len(rows) else (None, None)
+        return [*self.estimate(score).interval, *by_site]
+
+    def estimate(self, score: Record, predictions: Predictions | None = None) -> Estimate:
+        """A row of `scores`, with what its interval and tests need. Its `predictions` may be at hand already."""
+        task, cell = key = score["task"], score["cell"]
+        if key not in self._estimates:
+            mean = np.nan if score["score"] is None else score["score"]
+            if score["size"] is not None:  # of an unfinished study
+                return Estimate.without_interval(mean)
+            if predictions := predictions or self.predictions(cell, self.tasks[task]["scored"]):
+                self._estimates[key] = predictions.estimate(score["metric"])
+            elif isinstance(run := self.run(cell), ProbeRun):
+                self._estimates[key] = run.ridge_estimate(self.cells[cell]["stored"], mean)
+        return self._estimates[key]
+
+    def sites(self, cell: int, cohort: str) -> pl.DataFrame | None:
+        """A cell's site check of a cohort, or None if its run made none."""
+        if cell not in self._sites:
+            self._sites[cell] = self.run(cell).sites
+        rows = self._sites[cell]
+        return None if rows is None else rows.filter(cohort=cohort, model=self.cells[cell]["stored"])
 
     def main(self, scores: pl.DataFrame) -> pl.DataFrame:
         """The rows of each task's first method, trained on everyone."""
@@ -194,6 +242,8 @@ def _as_study(run: RunFolder) -> Record:
         raise InputError(f"The run in {run.path} is unfinished. Repeat its `{run.kind}` command.")
     task: Record = {"name": run.label, "label": run.label, "cohort": "+".join(split_names(run.settings["cohort"]))}
     task |= dict.fromkeys(("kind", "cancer", "metric", "rule"), "")
+    if isinstance(run, ProbeRun):
+        task["metric"] = run.metric
     task |= {"low_prevalence": [], "heatmaps": False, "method": [run.kind, run.method]}
     cell = {
         "task": run.label,

@@ -6,27 +6,27 @@ from typing import Any
 import polars as pl
 
 from tilebank.errors import count, listing
+from tilebank.evaluate.estimates import Estimate, figure_text, p_value
 from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.participants import describe, tally
 from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.objectives import Classes, Survival
-from tilebank.evaluate.report import covariates, figures, survival
-from tilebank.evaluate.report.findings import MIN_AT_A_SITE, Findings
+from tilebank.evaluate.report import covariates, figures, sites, survival
+from tilebank.evaluate.report.findings import Findings
 from tilebank.evaluate.report.overview import Overview
 from tilebank.evaluate.report.results import Predictions
 from tilebank.evaluate.runs.run_folder import RunFolder
-from tilebank.names import identifier, split_names
+from tilebank.evaluate.sites import check
+from tilebank.evaluate.statistics import p_text
+from tilebank.names import split_names
 from tilebank.output.progress import log
-from tilebank.query.cohort import select
 from tilebank.query.labels.catalog import PATIENT
 from tilebank.store.snapshot import Snapshot
 
-SITES = ("site", "scanner", "centre", "center", "hospital", "institution", "tissue_source_site")
 FEW_CASES = 10  # a smaller class gets a warning
 RARE = 0.155  # a task has low prevalence if a class has a smaller share
 MAX_CURVES = 5
 SHOWN_ERRORS = 8
-TELLING_SITE = (pl.col("p") < 0.01) & (pl.col("cramers v") > 0.3)
 
 
 @dataclass
@@ -39,6 +39,7 @@ class TaskSections:
     people: dict[tuple[str, str], dict[str, Any]] = field(default_factory=dict)
     left_out: list[pl.DataFrame] = field(default_factory=list)
     who: dict[str, str] = field(default_factory=dict)  # for each task, who is scored, in words
+    site_checks: dict[str, pl.DataFrame] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     rare: list[str] = field(default_factory=list)
 
@@ -56,20 +57,25 @@ class TaskSections:
         first = next(iter(models.values()), None)
         run = results.run(best["cell"])
         who = self._people(task, entry, run, first)
+        estimates = {row["model"]: results.estimate(row, found[row["model"]]) for row in scores.to_dicts()}
         if first:
-            self.findings.add(task, best["metric"], models, self._sites(first, run))
+            self.findings.add(task, best["metric"], models)
+            self.findings.keep("sites", task, sites.at_each_site(first, sites.of_samples(first, run, self.snapshot)))
             self._warn(task, best["model"], models)
+        if doubt := estimates[best["model"]].doubt:
+            who_scores = f"even the best model, {best['model']}," if len(scores) > 1 else best["model"]
+            self.warnings.append(f"{task}: {who_scores} {doubt}, at {estimates[best['model']]}.")
+        self._check_sites(task, scores, models, run)
         self.who[task] = who
         if flaw := run.flaw:
             log.warning(f"{task}: {flaw}")
             self.warnings.insert(0, f"{task}: {flaw}")
-        score = "undefined" if best["score"] is None else f"{best['score']:.3f}"
-        title = f"{task}: {METRICS[best['metric']].label} {score} with {best['model']}, on {who}"
+        title = f"{task}: {METRICS[best['metric']].label} {estimates[best['model']]} with {best['model']}, on {who}"
         with page.folded(title, shown, self.overview.anchor(task)):
-            outside = entry["scored"] != entry["cohort"]
+            tested = entry["scored"] if entry["scored"] != entry["cohort"] else "those whom each fold held out"
             page.text(
-                f"The label is {entry['label']}. The {best['method']} learned from {entry['cohort']}, and is scored on "
-                + (f"{entry['scored']}, which it never saw." if outside else "the part that each fold held out.")
+                f"The label is {entry['label']}, and the method is {best['method']}. "
+                f"It was trained on {entry['cohort']}, and tested on {tested}."
             )
             counts = run.cohorts.get(entry["scored"], {})
             if "events" in counts:
@@ -78,9 +84,11 @@ class TaskSections:
                 page.items([flaw], "warnings")
             with page.box("beside"):
                 if first and not isinstance(first.objective, Survival):
+                    is_roc = isinstance(first.objective, Classes)
+                    caption = "The mean of the folds' ROC curves." if is_roc else "Each case's mean prediction."
                     figure = figures.fit(dict(list(models.items())[:MAX_CURVES]))
-                    page.figure(figure, "Predictions averaged over the folds.", f"fit-{self.overview.slug(task)}")
-                self._scores(task, scores)
+                    page.figure(figure, caption, f"fit-{self.overview.slug(task)}")
+                self._scores(task, scores, estimates)
             runs = {m: (results.run(cell), results.cells[cell]["stored"]) for m, cell in scores["model", "cell"].rows()}
             if first and isinstance(first.objective, Survival):
                 survival.add(page, runs, entry["scored"], self.overview.slug(task))
@@ -91,32 +99,33 @@ class TaskSections:
                 hidden += ["lowest", "highest", "models wrong"]
             caption = "The most confident errors. Check these labels and slides first."
             page.table(errors.drop(hidden, strict=False), caption)
-            sites = self.findings.table("sites", task).drop("task", "cramers v", "p", strict=False)
-            page.table(sites, f"{best['model']} at each site with {MIN_AT_A_SITE} patients or more.")
+            sites.show(page, self.site_checks[task])
+            if len(each_site := self.findings.table("sites", task)):
+                each_site = each_site.drop("task").rename(lambda name: METRICS[name].label if name in METRICS else name)
+                with page.folded(f"{best['model']} at each site with {sites.MIN_AT_A_SITE} patients or more"):
+                    page.table(each_site, "The predictions of all folds are taken together here.")
 
-    def _scores(self, task: str, scores: pl.DataFrame) -> None:
-        """Add the table of each model's scores, and that of the best model's recall of each class."""
+    def _scores(self, task: str, scores: pl.DataFrame, estimates: dict[str, Estimate]) -> None:
+        """Add the table of each model's figure, and that of the best model's recall of each class."""
         calls = self.findings.table("calls", task).to_dicts()
         binary_calls = sorted((call for call in calls if call["role"] != "recall"), key=lambda call: call["role"])
 
-        def interval(call: dict[str, Any], name: str) -> str | None:
-            value, low, high = call[name], call[f"{name} low"], call[f"{name} high"]
-            if value is None:
-                return None
-            return f"{value:.2f}" if low is None else f"{value:.2f} ({low:.2f} to {high:.2f})"
+        def share(call: dict[str, Any]) -> str:
+            return figure_text(call["share"], call["share low"], call["share high"], digits=2)
 
-        rows = []
-        for model, metric, score, sd in scores["model", "metric", "score", "sd"].rows():
-            row = {"model": model, METRICS[metric].label: score, "± sd": sd}
-            for call in (call for call in binary_calls if call["model"] == model):
-                row |= {"AUROC, averaged": interval(call, "auroc"), call["role"]: interval(call, "share")}
-            rows.append(row)
-        caption = "The mean and standard deviation over the folds."
-        if len(rows[0]) > 3:
-            caption += " Then the averaged prediction, called at 0.5, with 95% intervals over patients."
+        rows: list[dict[str, Any]] = []
+        best = next(iter(estimates.values()))
+        for model, metric in scores["model", "metric"].rows():
+            row: dict[str, Any] = {"model": model, METRICS[metric].label: str(estimates[model])}
+            if len(estimates) > 1:
+                row["P against the best"] = p_text(p_value(best, estimates[model])) if rows else None
+            rows.append(row | {call["role"]: share(call) for call in binary_calls if call["model"] == model})
+        caption = "The mean over the folds, with its 95% interval over patients."
+        if binary_calls:
+            caption += " Sensitivity and specificity are of each case's mean prediction, called at 0.5."
         self.overview.page.table(pl.DataFrame(rows), caption)
         recalls = [
-            {"class": c["class"], "cases": c["cases"], "called right": c["right"], "share": interval(c, "share")}
+            {"class": c["class"], "cases": c["cases"], "called right": c["right"], "share": share(c)}
             for c in calls
             if c["role"] == "recall" and c["model"] == scores["model"][0]
         ]
@@ -167,34 +176,30 @@ class TaskSections:
         return who + (f" ({describe(classes)})" if 0 < len(classes) <= 4 else "")
 
     def _warn(self, task: str, best: str, models: dict[str, Predictions]) -> None:
-        """Note unequal samples, constant calls, results at chance, and sites that give the label away."""
+        """Note unequal samples, and constant calls."""
         if len(sizes := sorted({len(each.samples) for each in models.values()})) > 1:
             self.warnings.append(
                 f"{task}: the models have features for {sizes[0]:,} to {sizes[-1]:,} cases, so their scores do not "
-                "fully compare. Tests, agreement and ensembles use the cases that all have."
+                "fully compare. DeLong's test, agreement and ensembles use the cases that all have."
             )
-        if len(calls := self.findings.table("calls", task)):
-            if len(stuck := calls.filter(called=len(models[best].samples))["model"]):
-                self.warnings.append(f"{task}: {listing(stuck)} gave everyone the same class.")
-            lowest = calls.filter(model=best).select(pl.coalesce("auroc low", "auroc", 1)).to_series()
-            if (lowest <= 0.5).all():
-                self.warnings.append(f"{task}: even the best model, {best}, cannot be told from chance.")
-        if len(sites := self.findings.table("sites", task)):
-            for by, strength in sites.filter(TELLING_SITE).unique("by")["by", "cramers v"].sort("by").rows():
-                self.warnings.append(
-                    f"{task}: the {by} alone says much about the label (Cramér's V {strength:.2f}), so a model may "
-                    "have learned the site's stain or scanner. Compare the sites, or train with folds by site."
-                )
+        calls = self.findings.table("calls", task)
+        if len(calls) and len(stuck := calls.filter(called=len(models[best].samples))["model"]):
+            self.warnings.append(f"{task}: {listing(stuck)} gave everyone the same class.")
 
-    def _sites(self, scored: Predictions, run: RunFolder) -> dict[str, pl.DataFrame]:
-        """Each patient's site, by each label that tells one."""
-        patients = scored.samples.select(PATIENT).unique()
-        sites = {"TCGA source site": patients.with_columns(site=pl.col("patient_id").str.extract(r"^TCGA-(\w\w)-"))}
-        if self.snapshot and (stored := set(patients["cohort"]) & self.snapshot.origins.keys()):
-            cohort = select(self.snapshot, stored)
-            group = identifier(run.settings.get("group") or "site")
-            for name in (*cohort.catalog.names("patient"), *cohort.catalog.names("slide")):
-                if name in (*SITES, group) and name != identifier(run.label):
-                    values = cohort.labels(name, text=True).select(*PATIENT, site=name).drop_nulls().unique()
-                    sites[name] = values.filter(pl.len().over(PATIENT) == 1)
-        return {name: frame.drop_nulls() for name, frame in sites.items()}
+    def _check_sites(self, task: str, scores: pl.DataFrame, models: dict[str, Predictions], run: RunFolder) -> None:
+        """Gather each model's site check, and warn of what the best one's shows, in its training cohort too."""
+        results, entry = self.overview.results, self.overview.results.tasks[task]
+        found = []
+        for model, cell in scores["model", "cell"].rows():
+            if (rows := results.sites(cell, entry["scored"])) is None:
+                rows = sites.checked_now(models.get(model), run, self.snapshot)
+            found.append(rows.with_columns(model=pl.lit(model), cohort=pl.lit(entry["scored"])))
+        self.site_checks[task] = pl.concat(found)
+        self.findings.keep("site-check", task, self.site_checks[task].to_dicts())
+        of_best = found[0].to_dicts()
+        if entry["cohort"] != entry["scored"]:
+            trained = results.sites(scores["cell"][0], entry["cohort"])
+            of_best += [] if trained is None else trained.to_dicts()
+        for row in of_best:
+            if warning := check.warning_of(row):
+                self.warnings.append(f"{task}, in {row['cohort']}: {warning}")

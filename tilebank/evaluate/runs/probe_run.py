@@ -9,9 +9,11 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import listing
+from tilebank.evaluate.estimates import ALONE, Estimate, people_of
 from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment
 from tilebank.evaluate.experiment.samples import Rows
+from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.objectives import Objective, Survival
 from tilebank.evaluate.options import CLASS_METRICS, ProbeOptions
 from tilebank.evaluate.runs import folders, local_paths, records
@@ -79,6 +81,8 @@ class ProbeRun(RunFolder):
         if self.method == "ridge":  # it keeps no predictions
             return None
         rows = self.table("predictions.csv").filter(pl.col("shots").is_null(), model=model)
+        if "patch" in rows:
+            rows = self._with_lone_patches(rows)
         return rows, self._as_classes() if self.classes else Survival()
 
     @property
@@ -95,6 +99,24 @@ class ProbeRun(RunFolder):
         if "left_out.csv" in self.hashes:
             return super().left_out
         return pl.DataFrame(schema=dict.fromkeys([*IDS, "reason"], pl.String))
+
+    def _with_lone_patches(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """The rows, with those marked whose patient is unknown. `folds.csv` lists just these by name."""
+        if "patch" not in (sides := self.table("folds.csv")):
+            return rows
+        alone = sides.select(*PATIENT, "patch").drop_nulls().unique().with_columns(pl.lit(True).alias(ALONE))
+        rows = rows.join(alone, on=[*PATIENT, "patch"], how="left", maintain_order="left")
+        return rows.with_columns(pl.col(ALONE).fill_null(False))
+
+    def ridge_estimate(self, model: str, mean: float) -> Estimate:
+        """A ridge probe's figure, from the patients' influences that it keeps. One of tilebank 0.2.0 has none."""
+        if "influence.csv" not in self.hashes:
+            return Estimate.without_interval(mean)
+        rows = self.table("influence.csv").filter(model=model)
+        rows = rows.with_columns(person=people_of(self._with_lone_patches(rows) if "patch" in rows else rows))
+        people, influence = (column.to_numpy() for column in rows.sort("person")["person", "influence"])
+        is_shared = self.table("folds.csv").filter(pl.col("part").n_unique().over(PATIENT) > 1).height > 0
+        return Estimate(mean, people, influence, 0, METRICS[self.metric].limits, is_shared, len(people))
 
     def save(self, folds: Sequence[FoldRows], classifiers: Mapping[str, Sequence[Rows | None]]) -> None:
         """Write each model's classifier for each seed and fold, if the protocol has any. Few-shot fits are left out."""

@@ -10,6 +10,7 @@ from typing import Any
 from tilebank.evaluate.experiment.experiment import Experiment, features
 from tilebank.evaluate.runs import local_paths
 from tilebank.evaluate.runs.folders import FORMAT, RunRecord
+from tilebank.evaluate.sites.check import sites_hash
 from tilebank.names import split_names
 from tilebank.store.snapshot import Snapshot
 
@@ -40,6 +41,7 @@ def describe(experiment: Experiment, settings: Mapping[str, Any], method: dict[s
         "positive": experiment.positive,
         "data": experiment.data_hash,
         "fingerprint": experiment.fingerprint(method),
+        "sites": sites_hash(experiment),
         "normal_tissue": LEFT_OUT if training.keeps_normal_out else "kept",
         "cohorts": cohorts,
     }

@@ -13,6 +13,7 @@ from tilebank.evaluate.objectives import Classes, Objective
 from tilebank.evaluate.runs import folders, records, unhashed
 from tilebank.evaluate.runs.folders import RECORD, DamagedRunError, RunRecord
 from tilebank.evaluate.runs.tables import csv_bytes, read_csv
+from tilebank.evaluate.sites.check import SCHEMA
 from tilebank.output.progress import log
 from tilebank.query.engine.conditions import TileCondition
 from tilebank.query.labels.catalog import IDS
@@ -90,6 +91,11 @@ class RunFolder(ABC):
     @property
     def left_out(self) -> pl.DataFrame:
         return self.table("left_out.csv")
+
+    @property
+    def sites(self) -> pl.DataFrame | None:
+        """The site check, which has no row if no site was known. A folder of tilebank 0.2.0 has none."""
+        return self.table("sites.csv").cast(SCHEMA) if "sites.csv" in self.hashes else None  # type: ignore[arg-type]
 
     @property
     @abstractmethod

@@ -42,6 +42,7 @@ class Design:
     memory: int  # bytes, roughly
     options: dict[str, Any]
     aggregator_options: dict[str, Any] | None  # of the `train` run whose patients and folds a probe takes
+    sites: str | None  # a hash of its samples' sites, unless these are drawn when it runs
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,12 @@ class Cell(Design):
     def damage(self, out: Path) -> str | None:
         """What is wrong with the files of a finished cell, if anything."""
         try:
-            finished_run(out / self.folder, self.marker).check()
+            run = finished_run(out / self.folder, self.marker)
+            run.check()
         except DamagedRunError as error:
             return error.finding
+        if self.sites and run.record.get("sites", self.sites) != self.sites:
+            return f"The sites of {self.task} have changed since its site check."
         return None
 
     @property

@@ -17,6 +17,7 @@ from tilebank.evaluate.metrics import METRICS, metrics_of
 from tilebank.evaluate.objectives import Objective
 from tilebank.evaluate.options import ProbeOptions, TrainOptions
 from tilebank.evaluate.probes.protocols import PROTOCOLS
+from tilebank.evaluate.sites.check import sites_hash
 from tilebank.evaluate.study.cells import Design
 from tilebank.evaluate.study.task import Task
 from tilebank.names import split_names
@@ -44,6 +45,7 @@ class Designer:
     left_out: dict[str, str]
     trainings: dict[Grids, Experiment[Objective]] = field(default_factory=dict)
     _probes: dict[tuple[Grids, str, str], ProbeExperiment] = field(default_factory=dict)
+    _site_hashes: dict[int, str] = field(default_factory=dict)
 
     @property
     def first_experiment(self) -> Experiment | None:
@@ -96,7 +98,8 @@ class Designer:
         ]
         cohorts = [each.name for each in experiment.participants[1:] or experiment.participants]
         folder, marker = f"{method}-{size or 'all'}-{trained}", f"finished-{short_hash(trained, scored)}"
-        return Design("train", method, size, cohorts, folder, marker, PROCESS_BYTES, options, None)
+        sites = None if size else self._sites(experiment)
+        return Design("train", method, size, cohorts, folder, marker, PROCESS_BYTES, options, None, sites)
 
     def _probe_designs(
         self, model: str, aggregators: Experiment[Objective] | None, aggregator_options: dict[str, Any] | None
@@ -118,9 +121,16 @@ class Designer:
             memory = PROCESS_BYTES + (0 if method == "abmil" else 16 * numbers)  # abmil reads a batch at a time
             cohorts = ["+".join(split_names(test or self.task.cohort))]
             shared = aggregator_options and aggregator_options | {"test": tests}
+            folder, marker = f"{method}-{fitted}", f"finished-{fitted}"
             yield Design(
-                "probe", method, None, cohorts, f"{method}-{fitted}", f"finished-{fitted}", memory, options, shared
+                "probe", method, None, cohorts, folder, marker, memory, options, shared, self._sites(experiment)
             )
+
+    def _sites(self, experiment: Experiment) -> str:
+        """The hash of an experiment's sites. Those of several models share their table of samples."""
+        if (table := id(experiment.samples.table)) not in self._site_hashes:
+            self._site_hashes[table] = sites_hash(experiment)
+        return self._site_hashes[table]
 
     def _external(self, aggregators: Experiment[Objective], test: str) -> tuple[Any, ...]:
         return (aggregators.external[self.tests.index(test)],) if test else ()

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -63,6 +63,12 @@ class TileMatrix:
                 for slide, end in zip(self.pieces[first : last + 1], ends[first : last + 1], strict=True)
             ]
             yield Matrix(self._read(pieces), self._describe(pieces), self.models, self.tiling)
+
+    def only(self, rows: Array) -> "TileMatrix":
+        """Some of the rows, given in rising order."""
+        starts = np.cumsum([0, *(slide.tiles for slide in self.pieces)])
+        parts = zip(self.pieces, starts, np.split(rows, rows.searchsorted(starts[1:-1])), strict=False)
+        return replace(self, pieces=[slide.only(own - start) for slide, start, own in parts if len(own)])
 
     def _read(self, pieces: list[SlideTiles]) -> Array:
         bag = Bags([pieces], self.models, self.tiling, "patient", None, 0, None, None)

@@ -1,0 +1,1 @@
+"""Whether a result rests on where the slides came from."""
