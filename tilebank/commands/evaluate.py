@@ -83,7 +83,7 @@ def print_example(context: click.Context, _: click.Parameter, name: str | None) 
 @options_of(BenchmarkOptions)
 @click.option(
     "--example",
-    type=click.Choice(["starter", "benchmark-paper", "atlas"]),
+    type=click.Choice(["starter", "benchmark-paper", "atlas", "hipt"]),
     is_eager=True,
     expose_value=False,
     callback=print_example,

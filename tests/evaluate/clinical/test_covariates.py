@@ -8,6 +8,7 @@ import tilebank
 from tests.evaluate.stores import QUICK, add_cohort
 from tilebank.errors import TilebankError
 from tilebank.evaluate.clinical.columns import ClinicalColumns
+from tilebank.evaluate.clinical.covariates import p_with_direction
 from tilebank.evaluate.runs.tables import read_csv
 
 RANDOM = np.random.default_rng(0)
@@ -73,6 +74,12 @@ def test_only_the_learning_rows_give_medians_scales_and_categories():
     text = pl.DataFrame({"age": ["1", "3", None, "100"], "stage": ["i", "ii", None, "iv"]})
     coded = ClinicalColumns(text, ["age"]).coded(np.arange(2))
     assert coded.tolist() == [[-1, 0, 1, 0, 0], [1, 0, 0, 1, 0], [0, 1, 0, 0, 1], [98, 0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(("metric", "text"), [("auroc", "0.010 (both is worse)"), ("mae", "0.010")])
+def test_a_significant_loss_is_called_one(metric, text):
+    rows = {"metric": metric, "inputs": ["clinical", "both"], "mean": [0.7, 0.6], "p_against_clinical": [None, 0.01]}
+    assert p_with_direction(pl.DataFrame(rows)) == text
 
 
 def test_test_patients_labels_change_no_prediction(bank, tmp_path):

@@ -200,6 +200,13 @@ def describe(figures: pl.DataFrame) -> str:
     rows = {row["inputs"]: row for row in figures.to_dicts()}
     parts = [f"{INPUTS[name]} {figure_text(row['mean'], row['low'], row['high'])}" for name, row in rows.items()]
     text = f"{METRICS[figures['metric'][0]].label} of the {', '.join(parts)}."
-    if (p := rows["both"]["p_against_clinical"]) is None:
-        return text
-    return f"{text} Paired P of both against the clinical columns alone: {p_text(p)}."
+    return f"{text} Paired P of both against the clinical columns alone: {p_with_direction(figures) or 'undefined'}."
+
+
+def p_with_direction(figures: pl.DataFrame) -> str | None:
+    """The P of those rows. It is two-sided, so a small one must not pass for a gain where there is a loss."""
+    clinical, both = (figures.filter(inputs=name).row(0, named=True) for name in ("clinical", "both"))
+    if (p := both["p_against_clinical"]) is None:
+        return None
+    is_worse = (both["mean"] < clinical["mean"]) == METRICS[both["metric"]].higher_is_better
+    return p_text(p) + (" (both is worse)" if is_worse and p < 1 else "")

@@ -5,12 +5,11 @@ from collections.abc import Mapping
 import polars as pl
 
 from tilebank.errors import listing
-from tilebank.evaluate.clinical.covariates import FIGURES, INPUTS
+from tilebank.evaluate.clinical.covariates import FIGURES, INPUTS, p_with_direction
 from tilebank.evaluate.estimates import figure_text
 from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.report.page import Page
 from tilebank.evaluate.runs.run_folder import RunFolder
-from tilebank.evaluate.statistics import p_text
 from tilebank.names import as_list
 
 
@@ -25,10 +24,9 @@ def add(page: Page, runs: Mapping[str, tuple[RunFolder, str]], cohort: str, metr
         return
     rows = []
     for model, table in found.items():
-        own = {row["inputs"]: row for row in table.filter(metric=metric).to_dicts()}
-        p = own["both"]["p_against_clinical"]
-        figures = {INPUTS[name]: figure_text(row["mean"], row["low"], row["high"]) for name, row in own.items()}
-        rows.append({"model": model, **figures, "P, both against clinical": None if p is None else p_text(p)})
+        own = table.filter(metric=metric)
+        figures = {INPUTS[name]: figure_text(*values) for name, *values in own["inputs", "mean", "low", "high"].rows()}
+        rows.append({"model": model, **figures, "P, both against clinical": p_with_direction(own)})
     columns = listing(as_list(runs[next(iter(found))][0].settings["covariate"]), 20)
     page.table(
         pl.DataFrame(rows),

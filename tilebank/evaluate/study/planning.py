@@ -64,6 +64,10 @@ class StudyPlanner:
                 f"It is not in the store. Get {task.download.get('source', 'it')}, for --downloads."
             )
             return
+        if task.lacks_splits:
+            causes = self.left_out if self.study.skip_missing else self.problems
+            causes[task.name] = "Its published splits were not found. Give --downloads their folder."
+            return
         usable = self._cohorts(task)
         tests = [name for name in task.test if name in usable]
         if task.cohort not in usable or (task.test and not tests):

@@ -36,7 +36,7 @@ def as_released(cell: Cell, task: Task, snapshot: Snapshot, out: Path) -> Cell |
     spellings = [settings, settings | {"strengths": STRENGTHS_WITH_AVX_512}]
     # Its probes took nothing from the table `train`.
     of_train = set(SHARED_OPTIONS) - {"splits" if name == "split" else name for name in task.probe}
-    options = {name: value for name, value in cell.options.items() if name not in of_train}
+    options = {name: value for name, value in cell.options.items() if name not in {*of_train, "metric"}}
     try:
         cohort = select(snapshot, [task.cohort, *cell.options["test"]])
         data = _probed_data(task, cohort, cell.stored)

@@ -42,7 +42,7 @@ def benchmark(bank: Bank, options: BenchmarkOptions) -> pl.DataFrame:
     it returns a row for each cell and its state instead. `models` replace the file's. `downloads` is a folder of public
     data sets, which are ingested first. The numbers do not depend on `shard`, `ray` or `workers`.
     """
-    from tilebank.evaluate.study.downloads import ingest_downloads
+    from tilebank.evaluate.study.downloads import ingest_downloads, with_splits
     from tilebank.evaluate.study.planning import StudyPlanner
     from tilebank.parallel.shards import Shard
 
@@ -53,6 +53,8 @@ def benchmark(bank: Bank, options: BenchmarkOptions) -> pl.DataFrame:
     failures = {} if downloads is None else ingest_downloads(bank, spec, Path(downloads), options.dry_run, device)
     if downloads is not None and not (bank.started or failures or options.dry_run):
         raise InputError(f"None of the study's data sets is in {downloads}. Give the folder that holds them.")
+    if downloads is not None:
+        spec = with_splits(spec, Path(downloads))
     location = f"{bank.folder.root}@{bank.refresh().version}"
     plan = StudyPlanner(spec, (Bank(location) if bank.started else bank).snapshot, folder)
     plan.check(may_be_empty=options.dry_run and downloads is not None)

@@ -22,9 +22,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, kw_only=True)
 class Download:
-    """A public data set's layout. Paths are globs below the folder that holds `marker`, by default the first path."""
+    """A public data set's layout. Paths are globs below the folder that holds `marker`, by default the first path.
 
-    kind: str  # patches, spots or slides
+    A glob may be several with `|` between them, of which the first that matches counts.
+    """
+
+    kind: str  # patches, spots, slides or features
     source: str = ""
     paths: list[str]
     marker: str = ""

@@ -53,6 +53,7 @@ class Task:
     heatmaps: bool = False
     values: dict[str, str | float] = field(default_factory=dict)
     download: dict[str, Any] = field(default_factory=dict)
+    download_splits: str = ""
 
     @property
     def methods(self) -> list[tuple[str, str]]:
@@ -64,6 +65,11 @@ class Task:
     def files(self) -> dict[str, str]:
         """The paths among the options of its methods, by option."""
         return {name: path for name in FILE_OPTIONS if is_path(path := (self.train | self.probe).get(name))}
+
+    @property
+    def lacks_splits(self) -> bool:
+        """Whether its splits lie in a download that was not found."""
+        return bool(self.download_splits) and "splits" not in self._shared()
 
     def check_options(self) -> None:
         """Refuse a wrong key or value in its tables `train` and `probe`, whether or not any run uses it."""
@@ -86,7 +92,7 @@ class Task:
     def probe_options(self, model: str, protocol: str, tests: list[str]) -> dict[str, Any]:
         """The options of `probe` for one model, without those that only other protocols take."""
         of_others = {name for names in PROTOCOL_OPTIONS.values() for name in names} - {*PROTOCOL_OPTIONS[protocol]}
-        options = self._own() if protocol == "ridge" else self._own("positive")
+        options = self._own() if protocol in ("ridge", "cox") else self._own("positive", "metric")
         options |= {name: value for name, value in self._tables()[1].items() if name not in of_others}
         return options | self._shared() | {"models": [model], "protocol": protocol, "test": tests}
 
