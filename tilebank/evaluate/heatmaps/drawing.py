@@ -19,8 +19,8 @@ from tilebank.evaluate.heatmaps.ground import PANEL_PX, Ground
 from tilebank.evaluate.heatmaps.scales import Categories, Numbers, Scale, scale_for
 from tilebank.output.pictures import scale_bar
 
-TEXT_PX = 32  # which is 11 px when a panel is shown 310 px wide
-LINE_PX = 42
+TEXT_PX = 34  # which is 10 px when a panel is shown 265 px wide
+LINE_PX = 44
 GAP_PX = 32
 COLUMNS = 4
 TILES_ACROSS = 3  # the tile images under one panel
@@ -94,7 +94,7 @@ def overlay(panel: Panel, ground: Ground) -> Image.Image:
     for number, (left, top, right, bottom) in reversed(list(enumerate(squares, 1))):
         pen.rectangle((left - 1, top - 1, right, bottom), outline=INK, width=2)
         # A small tile's number stands above it, so as not to hide its colour.
-        y = (top + bottom) / 2 if bottom - top > TEXT_PX or top < TEXT_PX else top - TEXT_PX / 2 - 4
+        y = (top + bottom) / 2 if bottom - top > TEXT_PX / 2 or top < TEXT_PX else top - TEXT_PX / 2 - 4
         pen.text(((left + right) / 2, y), str(number), INK, _font(), "mm", stroke_width=3, stroke_fill="white")
     return picture
 

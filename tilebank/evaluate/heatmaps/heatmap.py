@@ -73,7 +73,8 @@ class SlideMap:
     @property
     def source(self) -> str:
         """The run, its model and the folds, in words."""
-        return ": ".join(dict.fromkeys([self.name, "+".join(self.run.models)])) + f", fold {listing(self.folds, 10)}"
+        names = ": ".join(dict.fromkeys([self.name, "+".join(self.run.models)]))
+        return f"{names}, fold {self.folds[0]}" if len(self.folds) == 1 else f"{names}, mean of {len(self.folds)} folds"
 
     def evidence(self, column: int) -> Panel:
         """The map of the evidence for one of the `subjects`."""

@@ -105,7 +105,7 @@ class _Case:
         whose = "slide's" if "slide_id" in row else "patient's"
         text = f"Called {called}, {'rightly' if called == row['label'] else 'wrongly'}. "
         text += f"The {whose} probability of {called} is {listing(scores)}."
-        if len(self.runs) > 1:
+        if len(self.runs) > 1 and row["models wrong"]:
             text += f" {row['models wrong']} of {count(len(self.runs), 'model')} called it wrong."
         return text
 
