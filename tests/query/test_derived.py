@@ -91,3 +91,21 @@ def test_labels_cannot_double_each_other_without_end(store):
     with pytest.raises(QueryError, match="over 100,000 characters"):
         for n in range(12):
             store.derive_label(f"l{n + 1}", f"l{n} || l{n}", cohort="x")
+
+
+def test_a_label_may_be_named_as_the_function_that_makes_it(own):
+    assert own.derive_label("rank", "rank() over (order by age)", cohort="east")["rank"].to_list() == [*range(1, 9)]
+    own.derive_label("back", "rank() over (order by age desc)", cohort="east")
+    own.derive_label("rank", None, cohort="east")
+
+
+def test_many_values_are_printed_in_a_few_rows(store, cli):
+    ids = [f"p{n}" for n in range(41)]
+    with store.batch():
+        for patient in ids:
+            add(store, patient)
+    store.add_labels(pl.DataFrame({"patient_id": ids, "n": [*range(40), None]}), cohort="x")
+    lines = cli("derive", store.bank.location, "half", "n * 0.5", "--cohort", "x").stdout.splitlines()
+    assert lines == ["half,patients", *(f"{2 * n} to {2 * n + 1.5},4" for n in range(10)), ",1"]
+    lines = cli("derive", store.bank.location, "who", "patient_id", "--cohort", "x").stdout.splitlines()
+    assert len(lines) == 31 and lines[-1] == "12 other values,12"

@@ -253,3 +253,15 @@ def test_an_image_is_encoded_for_a_mean_token_model(store):
     recipe = runner.outputs["rows_mean"].recipe
     store.add(cohort="c", patient_id="p", slide_id="s", model="rows_mean", vectors=mean, recipe=recipe)
     assert store.similar(model="rows_mean", image=tile, encoder=encoder)["distance"][0] < 1e-6
+
+
+def test_rows_without_a_place_give_the_nearest_slides(store):
+    bags = np.random.default_rng(0).normal(size=(6, 20, 4)).astype(np.float32)
+    with store.batch():
+        for n, bag in enumerate(bags):
+            store.add(cohort="c", patient_id=f"p{n}", slide_id=f"s{n}", model="m", vectors=bag)
+    distances = cosine_distances(bags.mean(axis=1))[0]
+    order = np.argsort(distances)[1:5]
+    found = store.similar(model="m", slide="s0", k=4)
+    assert found["slide_id"].to_list() == [f"s{n}" for n in order]
+    assert found["distance"].to_list() == pytest.approx(distances[order], abs=1e-5)

@@ -55,7 +55,9 @@ def derive(store: str, name: str, expression: str | None, cohort: str, drop: boo
         raise click.UsageError("Give either EXPRESSION or --drop.")
     counts = tilebank.open(store).derive(name, expression, cohort=cohort)
     if not drop:
-        print_csv(counts)
+        from tilebank.query.derived import in_brief
+
+        print_csv(in_brief(counts))
 
 
 @click.command()

@@ -31,7 +31,7 @@ from tilebank.options import takes
 from tilebank.output.progress import log, size, text_table
 from tilebank.query.cohort import Cohort, select
 from tilebank.query.labels.catalog import SLIDE
-from tilebank.query.labels.sample_kinds import SAMPLE_KIND, is_built_in
+from tilebank.query.labels.sample_kinds import SAMPLE_KIND, BuiltIn, is_built_in
 from tilebank.query.labels.sites import SITE
 from tilebank.query.normal_tissue import normal_slides
 from tilebank.store.bank import Bank
@@ -153,6 +153,8 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
 
     known = {name for level in ("patient", "slide", "tile") for name in chosen.catalog.names(level)}
     levels = {name: chosen.catalog.levels[name] for name in wanted.labels if name in known}
+    if not key and all(isinstance(c, BuiltIn) for c in chosen.catalog.columns if c.name == SITE):
+        levels.pop(SITE, None)  # the barcodes go, and tell it
     if key and _hides_normal_tissue(chosen):
         levels[SAMPLE_KIND] = "slide"
     # Under pseudonyms it is another cohort: pulling it beside the plain one must not merge the two.

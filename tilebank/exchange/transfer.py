@@ -17,6 +17,7 @@ import pyarrow as pa
 from tilebank.errors import ConflictError, StoreError, count, listing
 from tilebank.exchange.parts import GridParts
 from tilebank.output.progress import progress
+from tilebank.query.labels.sites import SITE
 from tilebank.store.bank import Bank
 from tilebank.store.io.files import COPY_THREADS, read_checked
 from tilebank.store.records import (
@@ -303,9 +304,12 @@ class Transfer:
         plan = self.plan
         labelled = {cohort for cohort, _ in plan.labels} | {column.cohort for column in plan.derived}
         yield from (CohortOrigin(cohort, plan.origins[cohort]) for cohort in sorted(labelled - snapshot.origins.keys()))
+        # A share brings the site unasked, so it takes the level that this store has for it.
+        of_slides = {column.name for column in snapshot.find(Column, name=SITE) if column.level == "slide"}
         for (cohort, level), (names, rows) in plan.labels.items():
             owners = plan.owners.get(cohort) if level == "slide" else None
-            yield from merge_labels(snapshot, cohort, level, names, dict(sorted(rows.items())), overwritten, owners)
+            ordered = dict(sorted(rows.items()))
+            yield from merge_labels(snapshot, cohort, level, names, ordered, overwritten, owners, of_slides)
         yield from plan.derived
         for made in plan.computations(whole=plan.own_copy and snapshot.forgotten <= plan.source.forgotten):
             held = snapshot.get(Computation, *made.key)

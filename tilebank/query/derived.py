@@ -10,7 +10,7 @@ from tilebank.output.progress import log
 from tilebank.query.cohort import Cohort, select
 from tilebank.query.derived_tiles import COMMAND, computing, derive_tiles, reads_tiles
 from tilebank.query.engine.sql_size import measure
-from tilebank.query.engine.sql_text import words
+from tilebank.query.engine.sql_text import column_words, words
 from tilebank.query.labels.catalog import KEYS, MINDS_MISSING, Catalog
 from tilebank.query.labels.sample_kinds import BuiltIn
 from tilebank.query.sql.run import sql
@@ -20,6 +20,7 @@ from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.tile_columns import write_tile_columns
 
 SHOWN_VALUES = 20  # of a tile column
+MAX_ROWS = 30  # that a label's counts fill on a terminal
 
 
 def derive_label(bank: Bank, name: str, expression: str | None, *, cohort: Names | Selected) -> pl.DataFrame:
@@ -76,6 +77,25 @@ def _require_repeatable(expression: str, labels: Collection[str]) -> None:
         raise QueryError("A derived label must have the same value at every read, so it cannot use chance or the time.")
 
 
+def in_brief(counts: pl.DataFrame) -> pl.DataFrame:
+    """The counts of a label's values in a few rows: those of numbers by ranges, and of text the most common."""
+    name, unit = counts.columns
+    known, missing = counts.drop_nulls(name), counts.filter(pl.col(name).is_null()).cast({name: pl.String})
+    if len(known) <= MAX_ROWS:
+        return counts
+    if known[name].dtype.is_numeric():
+        tenths = known.group_by(
+            ((pl.col(unit).cum_sum() - 1) * 10 // pl.col(unit).sum()).alias("#"), maintain_order=True
+        )
+        ranges = tenths.agg(pl.col(name).min().alias("#low"), pl.max(name), pl.sum(unit)).drop("#").rows()
+        rows = [(f"{low:.6g} to {high:.6g}", number) for low, high, number in ranges]
+    else:
+        common = known.sort(unit, descending=True, maintain_order=True).rows()
+        rest = common[MAX_ROWS - 1 :]
+        rows = [*common[: MAX_ROWS - 1], (count(len(rest), "other value"), sum(number for _, number in rest))]
+    return pl.concat([pl.DataFrame(rows, missing.schema, orient="row"), missing])
+
+
 def _report_else(selected: Cohort, name: str, expression: str) -> None:
     """Say how many ids lack every input of a label, and yet get a value."""
     used = words(expression)
@@ -95,7 +115,7 @@ def define(catalog: Catalog, name: str, expression: str | None) -> list[Event]:
     [cohort] = catalog.cohorts
     own = {column.name: column for column in catalog.columns if column.cohort == cohort}
     held = None if isinstance(own.get(name), BuiltIn) else own.get(name)
-    users = [column.name for column in own.values() if name in words(column.expression or "")]
+    users = [column.name for column in own.values() if name in column_words(column.expression or "")]
     if held and not held.expression:
         raise QueryError(f"{name} is a label of cohort {cohort} that was loaded, not derived. Choose another name.")
     if expression is None:
@@ -106,9 +126,8 @@ def define(catalog: Catalog, name: str, expression: str | None) -> list[Event]:
     if not expression.strip():
         raise QueryError(f"The expression for {name} is empty. Write one, such as age > 60.")
     _require_repeatable(expression, own)
-    used = words(expression)
     of_slides = {*catalog.names("slide"), *catalog.all_slides.columns} - {name, *KEYS["patient"]}
-    column = Column(cohort, name, "slide" if used & of_slides else "patient", expression=expression)
+    column = Column(cohort, name, "slide" if column_words(expression) & of_slides else "patient", expression=expression)
     trial = Catalog(catalog.snapshot, [cohort], [*(own | {name: column}).values()])
     for level in KEYS:
         trial.text(level, [each for each in (name, *users) if trial.levels[each] == level])

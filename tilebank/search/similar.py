@@ -83,7 +83,8 @@ def similar(bank: Bank, options: SimilarOptions) -> pl.DataFrame:
     if tile_filter:
         grids, chosen = _with_chosen_tiles(tiles, grids, tile_filter)
 
-    exact = options.exact or bank.ref is not None or grids["rows"].sum() < neighbours.INDEX_FROM
+    by_slide = source is not None and source["layout"] == "unplaced"  # a row without a place tells nobody anything
+    exact = by_slide or options.exact or bank.ref is not None or grids["rows"].sum() < neighbours.INDEX_FROM
     if not exact and tiles.wants_index:
         try:
             neighbours.build_index(bank, stored.model)
@@ -92,7 +93,10 @@ def similar(bank: Bank, options: SimilarOptions) -> pl.DataFrame:
             raise
         except StoreError as error:
             log.warning(f"{error} Tiles without an index are searched exactly.")
-    found = tiles.nearest(vector, grids["number"].to_list(), options.k, exact, chosen)
+    if by_slide:
+        found = tiles.nearest_means(vector, grids["number"].to_list(), options.k, chosen)
+    else:
+        found = tiles.nearest(vector, grids["number"].to_list(), options.k, exact, chosen)
     found = tiles.grids[found["number"]].select("cohort", "patient_id", "slide_id", "tile_um").hstack(found)
     if options.sheet:
         _draw(tiles, found, source if options.at is not None else None, image, Path(options.sheet))

@@ -7,6 +7,7 @@ import pytest
 import tilebank
 from tests.store.makers import traces
 from tilebank.errors import InputError, QueryError
+from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.runs.tables import read_csv
 from tilebank.query.people import person_key
 
@@ -120,10 +121,10 @@ def test_pooled_runs_keep_a_person_together(twice, tmp_path, how):
 
 
 def test_a_test_cohort_loses_those_who_were_trained_on(twice, tmp_path, caplog):
-    options = {"cohort": "ffpe", "test": "frozen", "label": "coin", "folds": 2}
+    options = {"cohort": "ffpe", "test": "frozen", "label": "coin", "folds": 2, "group": "site"}
     twice.probe(models="m", seeds=1, out=tmp_path / "probe", **options)
     twice.train(**QUICK, out=tmp_path / "train", **options)
-    assert caplog.text.count("also a patient of ffpe: 8") == 2
+    assert caplog.text.count("also a patient of ffpe: 8") == caplog.text.count("site with 8 test patients") == 2
     for run in "probe", "train":
         assert numbers(read_csv(tmp_path / run / "predictions.csv").filter(cohort="frozen")) == set(range(16, 24))
     scored = twice.predict(tmp_path / "train", cohort="frozen+local")
@@ -171,3 +172,26 @@ def test_an_own_site_is_shared_only_if_named(store, tmp_path, named):
     sites = tilebank.open(tmp_path / "out").cohort().patients["site"].sort()
     assert sites.unique_counts().to_list() == [2, 2]
     assert {site for site in sites if not site.startswith("site-")} == ({"Mayo"} if named else set())
+
+
+def test_those_who_are_only_in_a_table_are_not_left_out_of_the_cohort(store):
+    fill(store, "a", list("1234"))
+    store.add_labels(pl.DataFrame({"patient_id": list("123567"), "grade": ["x"] * 6}), cohort="a")
+    told = Participants.of(store.bank.snapshot, "a", labels={"label": "grade"}).labelled().summary()
+    assert told.endswith("Left out: 1 patient (no label: 1). The labels also name 3 patients with no slide here.")
+
+
+def test_a_site_by_slide_in_one_cohort_spoils_no_other(store, twice, tmp_path):
+    fill(store, "a", BARCODES[:4])
+    store.derive_label("first", "site = '05'", cohort="a")
+    fill(store, "b", list("12"))
+    store.add_labels(pl.DataFrame({"slide_id": ["1-b", "2-b"], "site": ["x", "y"]}), cohort="b", level="slide")
+    assert store.cohort("a").patients["first"].to_list() == [1, 1, 0, 0]
+    twice.share(tmp_path / "share", cohort="ffpe", pseudonym_key=tmp_path / "key")
+    store.pull(tmp_path / "share")
+    assert store.cohort("ffpe").groups("site")["group"].n_unique() == 4
+
+
+def test_a_site_stays_text_in_a_plain_share(twice, tmp_path):
+    twice.share(tmp_path / "share", cohort="ffpe", labels="site")
+    assert set(tilebank.open(tmp_path / "share").cohort().patients["site"]) == set(SITES)

@@ -176,3 +176,10 @@ def test_tcga_barcodes_match_without_their_uuid(data):
 )
 def test_thousands_marks_go_only_where_the_column_leaves_no_doubt(typed, read):
     assert read_table(pl.DataFrame({"volume": typed})).values("volume").to_list() == read
+
+
+@pytest.mark.parametrize("name", ["a.geojson", "a.json"])
+def test_outlines_are_no_table(tmp_path, name):
+    (tmp_path / name).write_text('[\n  {"type": "Feature", "geometry": {"type": "Point", "coordinates": [1, 2]}}]')
+    with pytest.raises(InputError, match=r"is GeoJSON.*tilebank annotate"):
+        read_table(tmp_path / name)

@@ -117,6 +117,15 @@ def test_any_and_all_compare_with_a_subquery_on_the_same_table(store, test, colu
     assert sorted(store.sql(correlated)["x"]) == columns
 
 
+def test_labels_may_be_named_like_clauses(store):
+    add(store, "p")
+    names = ["cluster", "exclude", "limit", "top", "with"]
+    store.add_labels(pl.DataFrame({"patient_id": ["p"], **dict.fromkeys(names, [1])}), cohort="x")  # noqa: RUF024
+    assert store.sql("select top, cluster + 1, exclude, limit as l from patients limit 1").rows() == [(1, 2, 1, 1)]
+    with pytest.raises(QueryError, match='write the column as "with"'):
+        store.sql("select cohort, with from patients")
+
+
 def test_awkward_label_names_need_no_quotes(store):
     add(store, "p")
     labels = {"patient_id": ["p"], "1p19q": ["codel"], "Ärzte": [2], "group": ["g"], "order": [3], "2024": [5]}

@@ -50,7 +50,7 @@ def plan_probe(
     experiment = _like(aggregators, question, options) if aggregators else _alone(snapshot, question, options, tests)
     for participants in experiment.participants:
         log.info(participants.summary(experiment.class_counts(participants)))
-    planning.warn_of_namesakes(experiment.participants)
+    planning.warn_of_overlaps(experiment.participants, options.group)
     planning.tell_of_leaks(experiment)
 
     is_classes = isinstance(experiment.objective, Classes)

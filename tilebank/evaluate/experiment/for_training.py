@@ -62,7 +62,7 @@ def plan_training(snapshot: Snapshot, options: TrainOptions) -> Experiment[Objec
     )
     for participants in experiment.participants:
         log.info(participants.summary(experiment.class_counts(participants)))
-    planning.warn_of_namesakes(experiment.participants)
+    planning.warn_of_overlaps(experiment.participants, options.group)
     planning.tell_of_leaks(experiment)
     _check_folds(experiment)
     return experiment

@@ -20,6 +20,7 @@ from tilebank.query.labels.tile_filter import NO_TILE, TileFilter
 from tilebank.store.records import Outcome, Slide
 from tilebank.store.snapshot import Snapshot
 
+NO_SLIDE = "no slide"
 WITHOUT_TILES = ("no tissue", "failed", "unsupported")
 
 
@@ -137,7 +138,7 @@ class Participants:
         of_patients = [column for column in self.labels.values() if catalog.levels.get(column) == "patient"]
         labelled = catalog.text("patient", of_patients).drop_nulls().select(PATIENT)
         waiting = labelled.join(pl.concat([self.everyone.ids, unstored[IDS]]), on=PATIENT, how="anti")
-        return pl.concat([unstored, waiting.with_columns(reason=pl.lit("no slide"))], how="diagonal")
+        return pl.concat([unstored, waiting.with_columns(reason=pl.lit(NO_SLIDE))], how="diagonal")
 
     @cached_property
     def cohort(self) -> Cohort:
@@ -246,9 +247,12 @@ class Participants:
         text += f" ({describe(classes)})." if classes else "."
         if "events" in counts:
             text += f" {events.describe(counts)}."
+        waiting = counts["left_out"].pop(NO_SLIDE, 0)  # they are in a table, and were never of the cohort
         for key, noun in ("left_out", "patient"), ("slides_left_out", "other slide"):
             if counts[key]:
                 text += f" Left out: {count(sum(counts[key].values()), noun)} ({describe(counts[key])})."
+        if waiting:
+            text += f" The labels also name {count(waiting, 'patient')} with no slide here."
         if len(unread := self.dropped.filter(pl.col("reason").is_in(WITHOUT_TILES))):
             text += f" Slides without tiles: {listing(unread['slide_id'].sort())}."
         return text

@@ -14,7 +14,7 @@ from tilebank.evaluate.experiment.participants import Participants, name_of
 from tilebank.evaluate.experiment.samples import patient_groups
 from tilebank.evaluate.objectives import Classes, Objective, SeveralNumbers
 from tilebank.evaluate.options import ExperimentOptions
-from tilebank.names import split_names
+from tilebank.names import identifier, split_names
 from tilebank.output.progress import log
 from tilebank.query import grouping, people, splits
 from tilebank.query.cohort import Cohort, Cohorts, select
@@ -117,8 +117,21 @@ def tell_of_leaks(experiment: Experiment) -> None:
         )
 
 
-def warn_of_namesakes(cohorts: Sequence[Participants]) -> None:
-    people.warn_of_namesakes(cohorts[0].everyone.snapshot, pl.concat(each.cohort.patient_ids for each in cohorts))
+def warn_of_overlaps(cohorts: Sequence[Participants], group: str | None) -> None:
+    """Name the ids that cohorts have in common, and count the test patients with a training value of `group`."""
+    training, *tests = cohorts
+    people.warn_of_namesakes(training.everyone.snapshot, pl.concat(each.cohort.patient_ids for each in cohorts))
+    if not (group and tests):
+        return
+    catalog = pooled(training.everyone.snapshot, (each.name for each in cohorts)).catalog
+    if (label := identifier(group)) not in (*catalog.names("patient"), *catalog.names("slide")):
+        return
+    trained, *tested = (catalog.of_slides(each.cohort.ids, [label], text=True) for each in cohorts)
+    if number := pl.concat(tested).join(trained, on=label, how="semi").n_unique(PATIENT):
+        log.warning(
+            f"--group keeps folds apart, not test cohorts: training shares its {label} with "
+            f"{count(number, 'test patient')}. If {label} names people, derive the label {people.PERSON_LABEL} from it."
+        )
 
 
 def split_source(options: ExperimentOptions) -> Any:

@@ -11,6 +11,7 @@ from tilebank.evaluate.report.overview import Overview
 from tilebank.evaluate.report.page import Page
 from tilebank.evaluate.runs import local_paths
 from tilebank.evaluate.runs.folders import DamagedRunError
+from tilebank.evaluate.runs.run_folder import LEAKS
 from tilebank.evaluate.runs.training_run import Run
 from tilebank.names import identifier
 from tilebank.query.labels.catalog import PATIENT
@@ -168,5 +169,8 @@ class _Case:
 
 def _require_used(run: Run, slide: Slide) -> None:
     """Refuse a slide that took no part in the score, such as one of normal tissue."""
-    if len(reasons := run.left_out.filter(cohort=slide.cohort, slide_id=slide.slide_id)["reason"]):
+    left_out = run.left_out.filter(
+        ~pl.col("reason").cast(pl.String).str.starts_with(LEAKS)
+    )  # those are out of only some folds
+    if len(reasons := left_out.filter(cohort=slide.cohort, slide_id=slide.slide_id)["reason"]):
         raise InputError(f"It took no part in the score: {reasons[0]}.")

@@ -18,6 +18,8 @@ from tilebank.output.progress import log
 from tilebank.query.engine.conditions import TileCondition
 from tilebank.query.labels.catalog import IDS
 
+LEAKS = "leaks in"  # starts the reason of a slide that one fold leaves out
+
 
 @dataclass(frozen=True, repr=False)
 class RunFolder(ABC):
@@ -155,7 +157,7 @@ class RunFolder(ABC):
 
     def write_participants(self, experiment: Experiment) -> None:
         """Write which slides were used, and who was left out."""
-        leaks = experiment.leaks.select(*IDS, reason=pl.format("leaks in the {} part of fold {}", "part", "fold"))
+        leaks = experiment.leaks.select(*IDS, reason=pl.format(LEAKS + " the {} part of fold {}", "part", "fold"))
         left_out = pl.concat([*(each.dropped for each in experiment.participants), leaks]).sort(
             IDS, maintain_order=True
         )

@@ -30,6 +30,7 @@ _POSITIVE = r"^(\(?[1-4]?\++(/-)?\)?|pos(\.|itive?)?)$"
 _NEGATIVE = r"^(0|neg(\.|ative?)?)$"
 _MINUS = "\N{MINUS SIGN}"
 _NUMERAL = re.compile(rf"[-{_MINUS}]?[\d.,\s]+")
+_GEOJSON = re.compile(rb'(?s)\W{0,20}\{\s*".*?\bFeature(Collection)?"')
 MAX_REMARKS = 20  # on the numbers of one table
 
 
@@ -147,6 +148,8 @@ def read_table(source: Any, *, sheet: str | None = None) -> Table:
     file = unpack(Path(source), sheet)
     if file.is_workbook:
         return _assemble(file.path.name, _sheet_grid(file))
+    if file.suffix == ".geojson" or _GEOJSON.match(file.data, endpos=10_000):
+        raise InputError(f"{file.path.name} is GeoJSON, not a table. Load its outlines with `tilebank annotate`.")
     if file.sheet:
         raise UsageError(f"{file.path} is no workbook, so it has no sheets. Leave out --sheet.")
     if file.is_parquet:

@@ -245,6 +245,10 @@ class SqlEngine:
                 "A label is a number or text, not a condition. Compare it with a value, as in high = 1, "
                 "or convert true/false, yes/no or 1/0 with dead::boolean."
             )
+        found = re.search(r"ParserError.*found: (\w+)", message)
+        if found and any((name := found[1].lower()) in columns for columns in self.columns.values()):
+            cause = re.sub(r'(?s).*ParserError\("(.*)"\).*', r"\1", message)
+            return f'The SQL is not valid: {cause}. If {name} is a word of SQL too, write the column as "{name}".'
         if "(Null -->" in message:
             return "The query calculates with a label that the cohorts queried do not have. Check the cohort."
         if "placeholder" in message.lower():

@@ -11,6 +11,8 @@ from tilebank.names import NUMBER
 QUOTED = r""""[^"]*"|'[^']*'"""
 COMMENT = r"--[^\n]*|/\*.*?(?:\*/|\Z)"
 _CLAUSE = re.compile(r"(?i)\s*(by\b|\(|--|/\*)")  # what follows GROUP or ORDER as a keyword
+# Likely names of labels that the parser takes for the start of a clause, in a list of columns.
+_KEYWORDS = {"view", "top", "lateral", "exclude", "offset", "limit", "interval", "end", "minus", "returning"}
 _JOIN_WORDS = {"join", "inner", "left", "cross", "natural"}
 _TAKES_VALUES = r"unnest|(?:array|list)_(?:element|extract|max|min|any_value)"
 
@@ -25,6 +27,11 @@ def code(sql: str) -> str:
 def words(sql: str) -> set[str]:
     """Every word of a query, in lower case, that could be an identifier."""
     return set(re.findall(r"\w+", code(sql)))
+
+
+def column_words(sql: str) -> set[str]:
+    """The words that could be columns: all but the names of functions."""
+    return set(re.findall(r"\b\w+\b(?!\s*\()", code(sql)))
 
 
 def tokens(sql: str) -> list[re.Match[str]]:
@@ -166,10 +173,14 @@ def _taken_values(sql: str, models: Collection[str]) -> Iterator[tuple[int, int,
 def quote_names(sql: str, columns: Collection[str]) -> str:
     """Quote the columns that SQL would misread: `1p19q` is the number 1 named p19q, and `Ä` is not lowered."""
 
+    items = re.finditer(r"(?i)(?:,|\bselect\s)\s*(\w+)(?=\s*(?:,|from\b|as\b))", sql)
+    item_starts = {item.start(1) for item in items}
+
     def quoted(token: re.Match[str]) -> str:
         name = token[0].lower()
         awkward = not name.isascii() or (name[0].isdigit() and not re.match(NUMBER, name))
-        awkward |= name in ("group", "order") and not _CLAUSE.match(sql, token.end())
+        awkward |= name in ("group", "order", "cluster", "sort", "distribute") and not _CLAUSE.match(sql, token.end())
+        awkward |= name in _KEYWORDS and token.start() in item_starts
         return f'"{name}"' if awkward and name in columns else token[0]
 
     return re.sub(rf"(?s){QUOTED}|{COMMENT}|\w+", quoted, sql)

@@ -10,8 +10,8 @@ import polars as pl
 
 from tilebank.errors import QueryError, listing
 from tilebank.names import BEFORE_UUID, NUMBER, identifier
-from tilebank.query.engine.sql_text import code, words
-from tilebank.query.labels.sample_kinds import SAMPLE_KIND, built_in_columns, with_sample_kinds
+from tilebank.query.engine.sql_text import code, column_words, words
+from tilebank.query.labels.sample_kinds import SAMPLE_KIND, BuiltIn, built_in_columns, with_sample_kinds
 from tilebank.query.labels.sites import SITE, from_barcodes, site_columns
 from tilebank.store.records import Column, PatientLabels, Slide, SlideLabels, Vectors
 from tilebank.store.snapshot import Snapshot
@@ -170,6 +170,9 @@ class Catalog:
             tables = {level: self._typed(frame, set(order) & set(frame.columns)) for level, frame in frames.items()}
             if column.level == "slide":
                 tables["slide"] = tables["slide"].join(tables["patient"], on=PATIENT, how="left", maintain_order="left")
+            elif SITE in order and isinstance(own.get(SITE), BuiltIn) and self.levels[SITE] == "slide":
+                sites = tables["slide"].select(*PATIENT, SITE).unique(PATIENT)  # another cohort gives it by slide
+                tables["patient"] = tables["patient"].join(sites, on=PATIENT, how="left", maintain_order="left")
             values = _evaluate(
                 column, tables[column.level], [n for n in own if own[n].level in KEYS and n != column.name]
             )
@@ -206,7 +209,7 @@ def _in_order(columns: dict[str, Column], names: list[str]) -> list[str]:
     while waiting:
         if (name := waiting.pop()) not in needs:
             expression = columns[name].expression if name in columns else None
-            needs[name] = words(expression or "") & columns.keys()
+            needs[name] = column_words(expression or "") & columns.keys()
             waiting += needs[name]
     try:
         return list(TopologicalSorter(needs).static_order())
@@ -224,7 +227,7 @@ def _evaluate(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Serie
     numbered = rows.with_row_index("#")
     used = words(query)
     if used & RANKS and "over" in used and not used & MINDS_MISSING:  # or missing values would rank highest
-        numbered = numbered.drop_nulls(sorted(used & set(rows.columns) & set(labels)))
+        numbered = numbered.drop_nulls(sorted(column_words(query) & set(rows.columns) & set(labels)))
     engine = SqlEngine({f"{column.level}s": numbered})
     engine.columns = {f"{column.level}s": [*KEYS[column.level], *labels]}
     try:

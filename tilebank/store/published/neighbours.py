@@ -39,6 +39,8 @@ CANDIDATES = 300  # at least; the index keeps one bit a value, so its best are r
 
 Chosen = Callable[[int], np.ndarray]  # for the number of a grid, whether each of its tiles is searched
 
+_FOUND = {"number": pl.UInt32, "row": pl.UInt32, "x": pl.Float64, "y": pl.Float64, "distance": pl.Float64}
+
 
 class _VectorIndex(NamedTuple):
     """The published table's index of one model, and the grids that it is valid for."""
@@ -150,6 +152,17 @@ class Searcher:
                 found += self._compare(query, rest, 2 * k + 10)
         return self._ranked(query, found, k)
 
+    def nearest_means(self, query: np.ndarray, numbers: Sequence[int], k: int, chosen: Chosen | None) -> pl.DataFrame:
+        """The same for whole grids, by the mean of their vectors. They have no `row`, `x` or `y`."""
+
+        def mean(number: int) -> np.ndarray:
+            stored = self.locate(number).read()
+            return np.asarray((stored[chosen(number)] if chosen else stored).mean(axis=0, dtype=np.float64))
+
+        distances = _distances(np.array(list(_in_threads(mean, numbers))), query / np.linalg.norm(query))
+        order = [at for at in np.argsort(distances, kind="stable")[:k] if distances[at] >= 0]
+        return pl.DataFrame([(numbers[at], None, None, None, distances[at]) for at in order], _FOUND, orient="row")
+
     def _compare(self, query: np.ndarray, numbers: list[int], k: int) -> list[tuple[int, int]]:
         """The nearest tiles by Lance's scan, which checks nothing: the files must be sound before it, and stay so."""
         refs = [self.locate(number) for number in numbers]
@@ -229,8 +242,7 @@ class Searcher:
         tiles = sorted(found)
         order = [at for at in np.argsort(distances, kind="stable")[:k] if distances[at] >= 0]
         rows = [(*tiles[at], *self.xy(tiles[at][0], [tiles[at][1]])[0], distances[at]) for at in order]
-        schema = {"number": pl.UInt32, "row": pl.UInt32, "x": pl.Float64, "y": pl.Float64, "distance": pl.Float64}
-        return pl.DataFrame(rows, schema, orient="row", nan_to_null=True).fill_nan(None)
+        return pl.DataFrame(rows, _FOUND, orient="row", nan_to_null=True).fill_nan(None)
 
 
 _searchers: WeakKeyDictionary[Snapshot, dict[str, Searcher]] = WeakKeyDictionary()

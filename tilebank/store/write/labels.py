@@ -104,8 +104,8 @@ def _outdated(
 
 
 def inputs(column: Column) -> set[str]:
-    """Every word of a derived label's SQL, and so every column that it could read."""
-    return set(re.findall(r"\w+", (column.expression or "").lower()))
+    """Every word of a derived label's SQL but for functions, and so every column that it could read."""
+    return set(re.findall(r"\b\w+\b(?!\s*\()", (column.expression or "").lower()))
 
 
 def with_dependents(keys: set[tuple[str, ...]], columns: Collection[Column]) -> set[tuple[str, ...]]:
