@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -11,6 +12,25 @@ from tilebank.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+
+# These take long or mostly wait. They start first, so that the workers end together.
+LONG = {
+    "test_browser.py",
+    "test_clusters.py",
+    "test_examples.py",
+    "test_machine.py",
+    "test_real_weights.py",
+    "test_repair.py",
+    "test_s3.py",
+    "test_study.py",
+    "test_trust.py",
+    "test_unattended.py",
+}
+gc.set_threshold(50_000)  # or Python keeps searching the libraries' objects for cycles
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in LONG)
 
 
 @pytest.fixture(scope="session")

@@ -158,7 +158,7 @@ def proxy(port, fault):
 
     with ThreadingHTTPServer((HOST, 0), Handler) as relay:
         relay.block_on_close = False
-        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        threading.Thread(target=relay.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield relay.server_port
         finally:
