@@ -10,7 +10,8 @@ files are dropped from the page cache before each pass. The cold and two-model r
 
 A file is checked against its hash once: in the first pass of whole bags, and in one of the first 20 of sampled bags.
 The last rows of each shape compare that with the same passes without the hash, and without the guard on mapped files.
-The other rows of later passes come after every check.
+The other rows of later passes come after every check. A condition on tiles is tested once, so only the `train` rows
+include that.
 """
 
 import gc
@@ -26,6 +27,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 import tilebank
+from benchmarks import tile_conditions
 from benchmarks.harness import SCRATCH, Figure, into_cache, race, speedup
 from tilebank.parallel.threads import run_in_threads
 from tilebank.query.bags import check_schedule
@@ -236,3 +238,4 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
 def run() -> Iterator[Figure]:
     for shape in SHAPES:
         yield from measure(shape)
+    yield from tile_conditions.measure()
