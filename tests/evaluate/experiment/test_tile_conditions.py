@@ -76,6 +76,10 @@ def test_other_tiles_are_refused(made, run, cut, tmp_path):
     store = made[0]
     with pytest.raises(QueryError, match="pinned to the tiles where region = 'tumor'"):
         store.predict(run, cohort="away", where="region = 'stroma'")
+    with pytest.raises(QueryError, match="pinned to the tiles where"):
+        store.heatmap(run, slide="04a", cohort=store.cohort("away").where("x > 0"), out=tmp_path)
+    with pytest.raises(QueryError, match=NO_TILE):
+        store.heatmap(run, slide="01b", cohort="away", out=tmp_path)
     with pytest.raises(QueryError, match="pinned to all tiles"):
         store.train(cohort="home", test="away", test_where=TUMOR, out=tmp_path, **QUICK)
     with pytest.raises(QueryError, match="bare has no tile column region"):

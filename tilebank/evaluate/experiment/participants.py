@@ -159,6 +159,8 @@ class Participants:
         if slides.is_empty():
             is_normal = reason == normal_tissue.REASON
             step = normal_tissue.HOW_TO_ASK if is_normal else "Check the selection, label and model."
+            if reason == NO_TILE and self.tile_condition:
+                step = f"Check the condition on tiles, {self.tile_condition.text}, or select other slides."
             raise QueryError(f"No patient of {self.name} is left ({describe(rest.counts['left_out'])}). {step}")
         return rest
 

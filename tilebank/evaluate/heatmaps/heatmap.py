@@ -2,6 +2,7 @@
 
 import io
 import os
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,7 +31,7 @@ from tilebank.names import as_list, file_name, identifier
 from tilebank.options import takes
 from tilebank.output.files import write_file
 from tilebank.output.progress import log, progress
-from tilebank.query.cohort import Cohorts, select, version_to_read
+from tilebank.query.cohort import Cohort, Cohorts, select, version_to_read
 from tilebank.store import tilings
 from tilebank.store.bank import Bank
 from tilebank.store.records import Grid, Outcome, Slide
@@ -74,7 +75,9 @@ class SlideMap:
     def source(self) -> str:
         """The run, its model and the folds, in words."""
         names = ": ".join(dict.fromkeys([self.name, "+".join(self.run.models)]))
-        return f"{names}, fold {self.folds[0]}" if len(self.folds) == 1 else f"{names}, mean of {len(self.folds)} folds"
+        text = f"{names}, fold {self.folds[0]}" if len(self.folds) == 1 else f"{names}, mean of {len(self.folds)} folds"
+        tiles = self.run.tile_condition
+        return f"{text}, on the tiles where {textwrap.shorten(tiles.text, 60, placeholder='…')}" if tiles else text
 
     def evidence(self, column: int) -> Panel:
         """The map of the evidence for one of the `subjects`."""
@@ -242,6 +245,9 @@ def heatmap(bank: Bank, options: HeatmapOptions) -> pl.DataFrame:
         maps = slide_maps(
             snapshot, options.run, record, options.device, model=options.model, trust_model=options.trust_model
         )
+        if isinstance(options.cohort, Cohort):  # it may choose other tiles than a run's
+            for mapped in maps:
+                Participants.of(snapshot, options.cohort).pinned_to(mapped.run.tile_condition)
         if not maps and not columns:
             raise UsageError("Name at least one run, or a tile column with --column.")
         # A run is often named after the column that it learned.
