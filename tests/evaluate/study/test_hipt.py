@@ -68,6 +68,14 @@ def test_a_clone_gives_the_tasks_whose_files_it_has(store, tmp_path, caplog):
     assert "hold one model's vectors" in caplog.text
 
 
+def test_a_clone_without_its_large_files_says_how_to_get_them(store, tmp_path):
+    imitate_kidney(tmp_path / "HIPT")
+    for path in (tmp_path / "HIPT" / VECTORS).iterdir():
+        path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(InputError, match="git lfs pull"):
+        store.benchmark("hipt", out=tmp_path / "out", downloads=tmp_path)
+
+
 def test_nearest_neighbours_give_the_published_figure_and_scikit_learns(store, data, tmp_path):
     folder = data / "tcga"
     head, lung, *_ = example("hipt").split("[[task]]")

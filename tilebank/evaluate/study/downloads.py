@@ -26,6 +26,7 @@ from tilebank.query.engine.session import SqlEngine
 from tilebank.store.bank import Bank
 
 DEPTH = 4  # of the search for a marker. Any deeper, it would list millions of patches.
+LFS_POINTER = b"version https://git-lfs"
 
 
 def ingest_downloads(bank: Bank, study: Study, folder: Path, dry_run: bool, device: str | None) -> dict[str, str]:
@@ -169,6 +170,9 @@ def _listed(paths: list[Path], slides: pl.Series) -> list[Path]:
     files = [file for path in paths if path.is_dir() for file in sorted(path.rglob("*")) if file.stem in names]
     if not (found := [path for path in paths if not path.is_dir()] + files):
         raise InputError(f"No file in {listing(paths)} is of a slide in its table. Complete the download.")
+    with found[0].open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise InputError(f"{found[0].parent} holds Git LFS pointers, not the files. Run `git lfs pull` there.")
     return found
 
 

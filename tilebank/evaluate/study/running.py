@@ -53,6 +53,8 @@ def benchmark(bank: Bank, options: BenchmarkOptions) -> pl.DataFrame:
     failures = {} if downloads is None else ingest_downloads(bank, spec, Path(downloads), options.dry_run, device)
     if downloads is not None and not (bank.started or failures or options.dry_run):
         raise InputError(f"None of the study's data sets is in {downloads}. Give the folder that holds them.")
+    if failures and not bank.refresh().origins:
+        raise InputError(f"No data set could be ingested. {next(iter(failures.values()))}")
     if downloads is not None:
         spec = with_splits(spec, Path(downloads))
     location = f"{bank.folder.root}@{bank.refresh().version}"
