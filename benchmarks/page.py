@@ -11,7 +11,7 @@ PAGE = ROOT / "docs" / "benchmarks.md"
 NAMES = [
     *("peers", "tiles", "encoders", "encoders_gpu", "ingest", "chosen_tiles", "workers", "import", "annotate"),
     *("bags", "sql", "search"),
-    *("training", "training_gpu", "mil", "probes", "probes_full", "report"),
+    *("training", "training_gpu", "mil", "probes", "probes_full", "intervals", "report"),
     *("store", "kills", "s3", "sharing", "scale"),
 ]
 HEAD = """# Benchmarks

@@ -22,7 +22,7 @@ from tilebank.query.people import person_key
 
 # In cross-validation each patient also trains the models that score the others. That doubles the variance of a model
 # that has learned only noise, and adds little to one that lies many standard errors from chance.
-SHARING_AT_CHANCE, SHARING_FAR_FROM_CHANCE, FAR_FROM_CHANCE = 2.0, 1.2, 3.3
+SHARING_AT_CHANCE, SHARING_FAR_FROM_CHANCE, FAR_FROM_CHANCE = 2.0, 1.25, 3.5
 UNBOUNDED = (-np.inf, np.inf)
 # Columns that a table of predictions has only where it needs them.
 ALONE = "patient unknown"  # true for a patch that stands for itself
@@ -80,10 +80,10 @@ class Estimate:
         if not defined.any():
             return cls.without_interval(np.nan)
         members, scores = zip(*(fold for fold, kept in zip(folds, defined, strict=True) if kept), strict=True)
-        weight = weight[defined] / weight[defined].sum()
-        mean, chance = weight @ [(score.value, score.chance) for score in scores]
+        weight = weight[defined]
+        mean, chance = np.average([(score.value, score.chance) for score in scores], 0, weight)
         people, person = np.unique(np.concatenate(members), return_inverse=True)
-        row_weights = np.repeat(weight, list(map(len, members)))
+        row_weights = np.repeat(weight / weight.sum(), list(map(len, members)))
         shares = np.concatenate([score.scarcity / score.scarcity.sum() for score in scores]) * row_weights
         # A fold's distance from the mean is its patients' doing too. With one patient a fold, it is all there is.
         apart = np.repeat([score.value - mean for score in scores], list(map(len, members))) * shares

@@ -118,10 +118,10 @@ def pearson(truth: NDArray, predicted: NDArray, positive: int = 1) -> Score:
         return Score.undefined(len(truth))
     a, b = a[:, defined], b[:, defined]
     r, others = (a * b).mean(0), len(a) - 1
-    # What leaving a sample out changes. The first-order formula understates it in a small fold.
+    # What leaving a sample out changes, less the excess that this has in a small fold.
     with np.errstate(divide="ignore", invalid="ignore"):
         without = (others * r - a * b) / np.sqrt((others - a**2) * (others - b**2))
-    influence = (r - np.nan_to_num(without).clip(-1, 1)).mean(1)
+    influence = (r - np.nan_to_num(without).clip(-1, 1)).mean(1) * (len(a) - 2) / len(a)
     return Score(float(r.mean()), influence - influence.mean(), np.ones(len(a)), 0)
 
 
