@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import polars as pl
 import pytest
@@ -101,3 +103,18 @@ def test_a_study_runs_cox_alone_and_beside_an_aggregator(bank, tmp_path):
         for path in (network / "splits.csv", probe / "folds.csv")
     ]
     assert trained[0].equals(trained[1])
+
+
+def test_knn_on_half_precision_tiles_holds_no_table_of_distances(store, tmp_path):
+    random, xy = np.random.default_rng(0), np.c_[np.arange(3000), np.zeros(3000)]
+    for patient in "ab":
+        vectors, labels = random.standard_normal((3000, 16)).astype(np.float16), {"kind": np.arange(3000) % 2}
+        ids = {"cohort": "c", "patient_id": patient, "slide_id": patient}
+        store.add(**ids, model="m", vectors=vectors, xy=xy, tile_um=1, tile_labels=labels)
+    tracemalloc.start()
+    try:
+        store.probe(cohort="c", label="kind", models="m", protocol="knn", seeds=1, out=tmp_path / "run")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 3000 * 3000 * 4

@@ -123,7 +123,7 @@ def _knn(
 ) -> Iterator[FoldScores]:
     from sklearn.neighbors import KNeighborsClassifier
 
-    x = experiment.samples.vectors(model)
+    x = experiment.samples.vectors(model).astype(np.float32, copy=False)  # float16 would take gigabytes of distances
     for fold in folds:
         k = min(options.neighbours, fold.shots or len(fold.train))  # more than the shots would outvote a whole class
         # It takes the distances a block at a time, so memory does not grow with their number.
