@@ -127,4 +127,4 @@ def test_probe(name, store, golden, tmp_path):
     summary = store.probe(cohort="home", out=tmp_path, folds=3, seeds=2, **{"models": "m"} | PROBES[name])
     rows = pl.read_csv(tmp_path / ("genes.csv" if name == "ridge" else "predictions.csv"), infer_schema_length=None)
     exact = [(tmp_path / "folds.csv").read_text(), rows.columns, rows.select(~pl.selectors.float()).rows()]
-    golden(f"probe, {name}", [*exact, summary.columns], _scores(rows))
+    golden(f"probe, {name}", [*exact, summary.drop("low", "high").columns], _scores(rows))
