@@ -20,10 +20,8 @@ LONG = {
     "test_examples.py",
     "test_machine.py",
     "test_real_weights.py",
-    "test_repair.py",
     "test_s3.py",
     "test_study.py",
-    "test_trust.py",
     "test_unattended.py",
 }
 gc.set_threshold(50_000)  # or Python keeps searching the libraries' objects for cycles
@@ -50,6 +48,12 @@ def caplog(caplog, monkeypatch):
     monkeypatch.setattr(log, "propagate", True)
     caplog.set_level(logging.INFO, "tilebank")
     return caplog
+
+
+@pytest.fixture
+def no_rival(monkeypatch):
+    """A damaged ledger is read again as often as ever, but without the pauses that let another writer finish."""
+    monkeypatch.setattr("tilebank.store.ledger.table.back_off", lambda attempt: None)
 
 
 @pytest.fixture

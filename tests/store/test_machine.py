@@ -7,6 +7,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from tests.store.lab import ORDINARY, ROUGH, Lab, play
 
+pytestmark = pytest.mark.usefixtures("no_rival")
+
 
 class StoreActsLikeADict(RuleBasedStateMachine):
     def __init__(self):

@@ -16,6 +16,8 @@ from tilebank.errors import LedgerError, MissingDataError, StoreError
 from tilebank.store.bank import Erase
 from tilebank.store.records import PatientLabels, Vectors
 
+pytestmark = pytest.mark.usefixtures("no_rival")
+
 
 @pytest.fixture
 def path(store):

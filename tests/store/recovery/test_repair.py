@@ -16,6 +16,8 @@ from tilebank.store.records import Commit, Deleted, Grid, Slide, TilingRule, Vec
 from tilebank.store.write.batch import write
 from tilebank.store.write.entries import Embedding, Entry
 
+pytestmark = pytest.mark.usefixtures("no_rival")
+
 
 def file_of(store, slide, kind=Vectors):
     return Path(store.bank.folder.file(store.bank.snapshot.find(kind, slide_id=slide)[0].file))
