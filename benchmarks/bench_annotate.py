@@ -1,7 +1,8 @@
 """Annotations
 
-`tilebank annotate` as a whole command, against a script that goes through the same tiles one by one with shapely. The
-script prepares each outline, intersects only the tiles that its edge crosses, and writes one Parquet file a slide.
+`tilebank annotate` as a whole command, against a script that goes through the same tiles one by one with shapely and
+writes a Parquet file a slide. The plain script intersects every tile; it is timed on one slide, and that is multiplied.
+The tuned one prepares each outline and intersects only the tiles that its edge crosses.
 Each synthetic slide has 50,000 tiles, and a QuPath file with 10,000 points in two classes, one of them with a hole.
 """
 
@@ -56,9 +57,9 @@ def build(folder, slides):
             (folder / "outlines" / f"s{number}.geojson").write_text(text)
 
 
-def tile_by_tile(folder):
+def tile_by_tile(folder, tuned=True, slides=None):
     edge = TILE_UM / MPP
-    for path in (folder / "outlines").iterdir():
+    for path in sorted((folder / "outlines").iterdir())[:slides]:
         features = json.loads(path.read_text())["features"]
         shapes = {
             each["properties"]["classification"]["name"]: shapely.geometry.shape(each["geometry"]) for each in features
@@ -68,7 +69,9 @@ def tile_by_tile(folder):
         for x, y in (XY / MPP).tolist():
             tile = shapely.box(x, y, x + edge, y + edge)
             for name, shape in shapes.items():
-                if not shape.intersects(tile):
+                if not tuned:
+                    shares[name].append(shape.intersection(tile).area / edge**2)
+                elif not shape.intersects(tile):
                     shares[name].append(0.0)
                 else:
                     shares[name].append(1.0 if shape.contains(tile) else shape.intersection(tile).area / edge**2)
@@ -85,9 +88,11 @@ def run(slides=100):
         shutil.rmtree(store, ignore_errors=True)
         shutil.copytree(folder / "bare.bank", store)
 
-    theirs = race({"shapely": lambda: tile_by_tile(folder)}, repeats=1)["shapely"]
+    theirs = race({"plain": lambda: tile_by_tile(folder, False, 1), "tuned": lambda: tile_by_tile(folder)}, repeats=1)
     ours = race({"ours": lambda: subprocess.run(command, check=True, capture_output=True)}, before=fresh)["ours"]
-    yield speedup(f"annotate {slides} slides of {len(XY):,} tiles", ours, "shapely, tile by tile", theirs, 20)
+    work = f"annotate {slides} slides of {len(XY):,} tiles"
+    yield speedup(work, ours, "shapely, tile by tile", theirs["plain"] * slides, 20)
+    yield speedup(work, ours, "the same, tuned", theirs["tuned"], 20)
 
     query = "select region_stroma, region_tumor from tiles where slide_id = $1 order by y, x"
     opened = tilebank.open(store)

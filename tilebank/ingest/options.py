@@ -58,6 +58,9 @@ class EncodingOptions(Options):
         return {name: value for name, value in given.items() if value is not None}
 
 
+REGION = "region"
+WITHIN = File("Only the tiles within these outlines: files, or a column that annotate wrote.", "PATH|COLUMN")
+WITHIN_CLASS = Texts("Only this class of them.", "NAME", flags="--within-class", repeatable=True)
 DRY_RUN = Flag("Check the headers and weights, estimate tiles, disk and time, and write nothing.")
 READERS = Count("Processes that decode, for each worker.", most=256, unset="one for each core")
 WORKERS = Count("Processes that encode.", most=MAX_WORKERS, unset="one for each GPU")
@@ -82,6 +85,9 @@ class SlideOptions(EncodingOptions):
     max_tiles: Annotated[int | None, like(Tiling, "max_tiles")] = None
     seed: Annotated[int | None, like(Tiling, "seed")] = None
     colour: Annotated[str | None, like(Tiling, "colour")] = None
+    within: Annotated[FilePath | None, WITHIN] = None
+    within_classes: Annotated[Names, WITHIN_CLASS] = ()
+    within_column: Annotated[str | None, Text("The tile column for those files.", "NAME", unset=REGION)] = None
     readers: Annotated[int | None, READERS] = None
     workers: Annotated[int | None, WORKERS] = None
     timeout: Annotated[float, TIMEOUT] = 600
@@ -175,7 +181,7 @@ class AnnotateOptions(Options):
     paths: Paths
     _: KW_ONLY
     cohort: Annotated[str | Selected, Option("The cohort of the slides.", "NAME")]
-    column: Annotated[str, Text("The tile column to write.", "NAME")] = "region"
+    column: Annotated[str, Text("The tile column to write.", "NAME")] = REGION
     mpp: Annotated[float | None, FILE_MPP] = None
     rename: Mapping[str, str] | None = None
 

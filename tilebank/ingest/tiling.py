@@ -29,6 +29,7 @@ class Tiling(Options):
     max_tiles: Annotated[int | None, Count("Keep a sample of each slide's tiles.")] = None
     seed: Annotated[int, Count("That sample's seed.", least=0)] = 0
     colour: Annotated[str, Choice("srgb applies a slide's ICC profile.", among=COLOURS)] = "raw"
+    outlines: str | None = None  # the column, and the classes, that its tiles lie within
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,7 +42,7 @@ class Tiling(Options):
     def from_rule(cls, rule: dict[str, Any]) -> "Tiling | None":
         """The tiling of a stored rule, or None for that of patches or of another tool."""
         try:
-            return cls(**rule) if rule.keys() == cls().rule.keys() else None
+            return cls(**rule) if rule.keys() - {"outlines"} == cls().rule.keys() else None
         except (TypeError, UsageError):
             return None
 
@@ -62,6 +63,8 @@ class Tiling(Options):
             parts.append(f"seed{self.seed}")
         if self.colour == "srgb":
             parts.append("srgb")
+        if self.outlines:
+            parts.append(f"in-{self.outlines}")
         return "-".join(parts)
 
     @property
@@ -75,4 +78,4 @@ class Tiling(Options):
     @property
     def rule(self) -> dict[str, Any]:
         """The whole rule, ready for JSON."""
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name != "outlines" or value}

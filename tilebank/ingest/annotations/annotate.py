@@ -5,6 +5,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -22,6 +23,7 @@ from tilebank.ingest.options import AnnotateOptions
 from tilebank.names import as_paths, cohort_name, identifier
 from tilebank.options import takes
 from tilebank.output.progress import log, progress
+from tilebank.query.bags.scanning import in_threads
 from tilebank.query.derived_tiles import computing
 from tilebank.store.bank import Bank
 from tilebank.store.outlines.outlines import Outlines, share_column
@@ -46,8 +48,10 @@ def annotate(bank: Bank, options: AnnotateOptions) -> pl.DataFrame:
     return annotate_files(bank, find_files(as_paths(options.paths)), options)
 
 
-def annotate_files(bank: Bank, files: list[AnnotationFile], options: AnnotateOptions) -> pl.DataFrame:
-    """`annotate`, for files that were found already."""
+def annotate_files(
+    bank: Bank, files: list[AnnotationFile], options: AnnotateOptions, laid_the_tiles: bool = False
+) -> pl.DataFrame:
+    """`annotate`, for files that were found already. Tiles that they laid tell nothing about their unit."""
     bank.require_writable()
     snapshot = bank.refresh()
     cohort, column = cohort_name(options.cohort), identifier(options.column)
@@ -55,6 +59,7 @@ def annotate_files(bank: Bank, files: list[AnnotationFile], options: AnnotateOpt
     require_free(snapshot, column, [cohort])
     with tempfile.SpooledTemporaryFile(IN_MEMORY) as spool:
         read = _ReadFiles(snapshot, cohort, column, options, spool)
+        read.checks_unit = not (options.mpp or laid_the_tiles)
         for file in progress(files, unit="file"):
             read.add(file)
         read.require_sound()
@@ -79,6 +84,7 @@ class _ReadFiles:
         self.values: list[pl.DataFrame] = []  # tables without classes
         self.classes: set[str] = set()
         self.companions: set[str] = set()
+        self.checks_unit = True
         self._ids = SlideIds(self.slides)
         self._spool = spool
         self._places: dict[str, tuple[int, int]] = {}
@@ -142,7 +148,7 @@ class _ReadFiles:
             raise InputError(f"Slide {name} has no tiles of a known place and size. Store them with xy and tile_um.")
         geometry = SlideGeometry.of(self.snapshot, slide)
         outlines = read_outlines(path, geometry, self.options.mpp)
-        if not self.options.mpp:
+        if self.checks_unit:
             require_on_tiles(outlines, geometry, [(self.snapshot.read(grid), grid.tile_um or 0) for grid in grids])
         self._keep(name, path, outlines)
 
@@ -179,15 +185,16 @@ def _write_outlines(bank: Bank, read: _ReadFiles) -> pl.DataFrame:
     held = snapshot.get(Computation, cohort, column)
     keep_others = bool(earlier) or held is None or held.made_by["command"] in BY_HAND
     made_by = {"command": "annotate", "classes": sorted(set(spelling.values()))}
-    rows = []
+    slides = chain(
+        ((slide_id, read.outlines(slide_id).renamed(spelling)) for slide_id in read.files),
+        ((slide_id, Outlines.from_bytes(snapshot.read_attachment(earlier[slide_id]))) for slide_id in outdated),
+    )
     with ColumnWriter(bank, [column], [cohort], made_by, keep_others=keep_others) as writer:
-        for slide_id in progress([*read.files, *outdated], unit="slide"):
-            if slide_id in read.files:
-                outlines = read.outlines(slide_id).renamed(spelling)
-            else:
-                outlines = Outlines.from_bytes(snapshot.read_attachment(earlier[slide_id]))
-            counts = list(_write_slide(writer, names, read.grids[cohort, slide_id], outlines))
-            rows += counts if slide_id in read.files else []
+        counts = in_threads(
+            lambda each: list(_write_slide(writer, names, read.grids[cohort, each[0]], each[1])), slides
+        )
+        done = progress(counts, unit="slide", total=len(read.files) + len(outdated))
+        rows = [row for slide in done for row in slide if row[0] in read.files]
     summary = pl.DataFrame(rows, SUMMARY, orient="row").sort(list(SUMMARY), nulls_last=True)
     if bare := sorted(set(read.files) - set(summary.drop_nulls("class")["slide_id"])):
         log.warning(f"No class covers half of any tile of {listing(bare)}, so {column} is NULL there.")

@@ -140,7 +140,7 @@ def _bounds(outlines: Outlines) -> tuple[Floats, Floats]:
 def _on_tiles(outlines: Outlines, tilings: Sequence[tuple[Floats, float]]) -> float:
     """The share of the outlined area that has tiles, under the tiling that has most of it."""
     edges = np.concatenate(list(outlines.boundaries.values()))
-    return max(float(covered(edges, xy, tile_um).sum()) * tile_um**2 for xy, tile_um in tilings) / enclosed(edges)
+    return max(float(covered([edges], xy, tile_um).sum()) * tile_um**2 for xy, tile_um in tilings) / enclosed(edges)
 
 
 def _pair(xy: Floats) -> str:

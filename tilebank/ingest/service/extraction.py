@@ -129,7 +129,7 @@ class Extractor:
                 job.slide, DONE, held[job.target.models[0]].rows
             )  # a rival, or a lost worker, was quicker
         if not job.grid:
-            return TilingPart(tiling, job.positions, guide=job.target.guide)
+            return TilingPart(tiling, job.positions, guide=job.target.guide, within=job.within)
         if job.chosen is not None:
             return TilingPart(tiling, job.positions, job.chosen)
         try:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import polars as pl
 
 from tilebank.errors import InputError, count, listing
+from tilebank.ingest.annotations.within import Within
 from tilebank.ingest.encoding.outputs import require_recipes
 from tilebank.ingest.encoding.repeating import require_repeatable
 from tilebank.ingest.encoding.tile_choice import TileChoice
@@ -17,6 +18,7 @@ from tilebank.ingest.service.estimate import describe_tiles, estimate
 from tilebank.ingest.service.focusing import set_apart
 from tilebank.ingest.service.inbox import Inbox
 from tilebank.ingest.service.jobs import IngestPlan
+from tilebank.ingest.service.outline_planning import OutlinePlanner
 from tilebank.ingest.service.planning import IngestPlanner
 from tilebank.ingest.service.results import (
     FAILED,
@@ -53,12 +55,13 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
 
     Returns a row for each slide, with its state. If any failed, the others are stored and IngestError is raised.
     """
-    tile_choice = TileChoice.of(**options.of_tiling)
     paths = as_paths(options.paths)
     shard = Shard.parse(options.shard)
     stored_tiles = StoredTiles.asked_for(bank, options)
     cohort = stored_tiles.cohort if stored_tiles else cohort_name(options.cohort)
     check_cohort_name(cohort)
+    within = Within.asked_for(bank.refresh(), cohort, options)
+    tile_choice = TileChoice.of(**options.of_tiling, **({"outlines": within.name} if within else {}))
     encoders, slide_encoders = resolve_all(options.models)
     if not encoders and not slide_encoders:
         raise InputError("Name at least one model. `tilebank encoders` lists them.")
@@ -77,6 +80,8 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
             if not files and (encoders or paths):
                 raise InputError(f"Found no slides in {listing(paths)}. Give slide files, or folders that hold them.")
             table.check(file.slide_id for file in files)
+            if within and files:
+                within.require_some(bank.snapshot, cohort, files)
         _check_machines(options.device, options.ray, connect=not (options.dry_run or bank.started))
         weights.check([*encoders, *slide_encoders])
         absent = [
@@ -96,6 +101,8 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
             targets = tile_choice.targets(runner, encoders, slide_encoders)
             tile_choice.require_choice(snapshot, targets)
             planner = IngestPlanner(cohort, targets, pool, table, options.mpp, options.replace, options.replace)
+            if within:
+                planner = OutlinePlanner(**vars(planner), within=within, bank=bank)
             slide_tilings = {e.name: chosen[e.name][0].name if chosen[e.name] else None for e in slide_encoders}
             tiles = describe_tiles([*encoders, *slide_encoders], chosen)
         for target in planner.targets:

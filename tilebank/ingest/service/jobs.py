@@ -3,6 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tilebank.ingest.encoding.tile_choice import TilingTarget
 from tilebank.ingest.readers import SlideFile
 from tilebank.ingest.service.results import SlideResult
@@ -22,6 +25,7 @@ class SlideJob:
     grid: Grid | None = None  # to reuse: the tiling's own, or its guide's
     mode: str = "add"  # or "repair" or "replace", which go ahead though the vectors are there
     chosen: Positions | None = field(default=None, compare=False)  # the only tiles of `grid` to encode
+    within: NDArray[np.bool_] | None = field(default=None, compare=False)  # by row and column: the places to look at
 
     @property
     def positions(self) -> int:
@@ -31,7 +35,8 @@ class SlideJob:
 
     @property
     def most_tiles(self) -> int:
-        return min(self.positions, self.target.tiling.max_tiles or self.positions)
+        most = self.positions if self.within is None else min(self.positions, int(self.within.sum()))
+        return min(most, self.target.tiling.max_tiles or self.positions)
 
 
 SlidePass = tuple[SlideJob, ...]  # the jobs of one slide, which is read once for them all

@@ -109,6 +109,9 @@ class IngestPlanner:
         draft.delete(*(vectors for vectors in plan.stale if draft.get(Vectors, *vectors.key) == vectors))
         return draft.events()
 
+    def finish(self, slide_ids: Collection[str]) -> None:
+        """Store what follows once these slides of the latest plan are stored."""
+
     def _plan_target(
         self,
         target: TilingTarget,
@@ -126,7 +129,7 @@ class IngestPlanner:
             else:
                 pending.append((file, slide, decision))
         asked = [
-            (file, scales[file.slide_id], None if anew else _stored_scale(held[file.slide_id]))
+            (file, scales[file.slide_id], None if anew else stored_scale(held[file.slide_id]))
             for file, _, anew in pending
         ]
         headers = self.readers.headers(target.tiling, asked)
@@ -356,7 +359,7 @@ def _with_positions(grids: list[Grid]) -> list[Grid]:
     return [grid for grid in grids if grid.layout == "tiles"]
 
 
-def _stored_scale(held: StoredSlide) -> float | None:
+def stored_scale(held: StoredSlide) -> float | None:
     """The scale that a stored slide has to keep. Another tool's claim does not overrule the header."""
     return held.slide.mpp if held.slide and (held.grid or held.slide.details.get("mpp_source")) else None
 

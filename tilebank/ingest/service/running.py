@@ -89,7 +89,9 @@ class IngestLoop:
                 log.warning(str(result))
         self.bank.commit(lambda snapshot: planner.corrections(snapshot, plan), "ingest")
         record(self.bank, plan.results)
-        return by_file([*plan.results, *self._extract(plan)] if plan.jobs else plan.results)
+        results = by_file([*plan.results, *self._extract(plan)] if plan.jobs else plan.results)
+        planner.finish(_stored_ids(results))
+        return results
 
     def encode_stored(self, slide_ids: Sequence[str]) -> list[SlideResult]:
         """Run the slide encoders, which open no slide."""

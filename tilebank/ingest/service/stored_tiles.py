@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from tilebank.query.cohort import Cohorts
     from tilebank.query.labels.tile_filter import TileFilter
 
-SETTLED_BY_THE_STORE = ("mpp", "slide_table", "watch")
+SETTLED_BY_THE_STORE = ("mpp", "slide_table", "watch", "within")
 
 
 @dataclass(frozen=True)

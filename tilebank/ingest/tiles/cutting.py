@@ -65,10 +65,13 @@ def grid_shape(slide: OpenedSlide, tiling: Tiling) -> tuple[int, int]:
     return columns, rows
 
 
-def plan_tiles(slide: OpenedSlide, tiling: Tiling, *, earlier: Pixels | None = None) -> TilePlan:
+def plan_tiles(
+    slide: OpenedSlide, tiling: Tiling, *, earlier: Pixels | None = None, within: NDArray[np.bool_] | None = None
+) -> TilePlan:
     """The positions that may hold tissue, sorted by (y, x). Tiles that would overhang the slide are left out.
 
-    `earlier` is the thumbnail of another plan of this slide, which may spare reading one.
+    `earlier` is the thumbnail of another plan of this slide, which may spare reading one. `within` tells, by row and
+    column, which places lie within the tiling's outlines.
     """
     columns, rows = grid_shape(slide, tiling)
     xy: Positions = np.indices((rows, columns), np.float64)[::-1].reshape(2, -1).T * tiling.stride_um
@@ -86,8 +89,12 @@ def plan_tiles(slide: OpenedSlide, tiling: Tiling, *, earlier: Pixels | None = N
     if tiling.background == "tissue":
         thumbnail = survey(slide, tiling, earlier)
         glass = find_glass(slide, thumbnail, tiling, (columns, rows), lambda at: verdict(at) == "few_edges")
+    outside = {}
+    if within is not None:
+        inside = within[:rows, :columns].ravel()
+        xy, glass, outside = xy[inside], glass[inside], {"outside": xy[~inside]}
     if tiling.max_tiles is None:
-        return TilePlan(xy[~glass], screen=True, dropped={"glass": xy[glass]}, thumbnail=thumbnail)
+        return TilePlan(xy[~glass], screen=True, dropped={"glass": xy[glass]} | outside, thumbnail=thumbnail)
     # Tiles are judged in seeded order until enough are kept, so that a small cap reads little of the slide.
     verdicts = np.where(glass, "glass", "over_cap").astype(object)
     queue = np.random.default_rng(tiling.seed).permutation(len(xy))
@@ -98,7 +105,7 @@ def plan_tiles(slide: OpenedSlide, tiling: Tiling, *, earlier: Pixels | None = N
         queue = queue[wanted:]
         verdicts[turn] = [verdict(at) for at in turn]
         wanted -= int(np.count_nonzero(verdicts[turn] == "kept"))
-    return TilePlan(xy[verdicts == "kept"], screen=False, dropped=_dropped(xy, verdicts), thumbnail=thumbnail)
+    return TilePlan(xy[verdicts == "kept"], screen=False, dropped=_dropped(xy, verdicts) | outside, thumbnail=thumbnail)
 
 
 def was_misread(slide: OpenedSlide, tiling: Tiling) -> bool:

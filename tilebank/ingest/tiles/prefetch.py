@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from tilebank.errors import SlideError
@@ -57,6 +58,8 @@ class Header:
     stated_mpp: float | None
     reader: str
     positions: int  # how many tiles it has room for
+    mpp_xy: tuple[float, float]
+    bounds_origin: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class TilingPart:
     xy: Positions | None = None
     guide: Tiling | None = None  # the tiling whose tiles tell what is tissue, if it is another
     overview: bool = False  # wanted even though `xy` is given
+    within: NDArray[np.bool_] | None = None  # by row and column of the grid: the only places to look at
 
 
 @dataclass(frozen=True)
@@ -282,7 +286,17 @@ def _header(tiling: Tiling | None, file: SlideFile, mpp: float | None, stored_mp
         stated = sum(slide.scan.mpp) / 2 if slide.scan.mpp else None
         stated = stated if stated and CREDIBLE_MPP[0] <= stated <= CREDIBLE_MPP[1] else None
         positions = math.prod(grid_shape(slide, tiling)) if tiling else 0
-        return Header(slide.width, slide.height, slide.mpp, given, stated, slide.reader, positions)
+        return Header(
+            slide.width,
+            slide.height,
+            slide.mpp,
+            given,
+            stated,
+            slide.reader,
+            positions,
+            slide.mpp_xy,
+            slide.scan.bounds_origin,
+        )
 
 
 def _misread(file: SlideFile, mpp: float | None, tilings: list[Tiling]) -> list[str]:
@@ -299,8 +313,8 @@ def _survey(slide: OpenedSlide, parts: Sequence[TilingPart]) -> dict[int, SlideO
     """The overview of each part that needs one. They share a thumbnail, and a guide's plan."""
     plans: dict[Tiling, TilePlan] = {}
     pixels = None
-    for tiling in dict.fromkeys(part.guide or part.tiling for part in parts if part.xy is None):
-        plans[tiling] = plan_tiles(slide, tiling, earlier=pixels)
+    for tiling, within in {part.guide or part.tiling: part.within for part in parts if part.xy is None}.items():
+        plans[tiling] = plan_tiles(slide, tiling, earlier=pixels, within=within)
         pixels = plans[tiling].thumbnail
     wanted = {number: part for number, part in enumerate(parts) if _needs_overview(part)}
     if not wanted:

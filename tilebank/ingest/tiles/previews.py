@@ -12,6 +12,7 @@ from tilebank.ingest.tiles.prefetch import SlideOverview
 from tilebank.ingest.tiling import Tiling
 
 DROP_REASONS = {
+    "outside": "outside the outlines",
     "few_edges": "with too little tissue",
     "ink": "of ink on glass",
     "over_cap": "outside the sample",

@@ -4,20 +4,23 @@ The tiles' sides form a lattice. A shape's edges are cut where they cross it, an
 left (Green's theorem). So the time grows with the edges plus the tiles, and not with their product.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Edges = Floats  # (n, 4): x and y of the start, then of the end. The inside lies at smaller x where y grows.
 
-DECIMALS = 6  # of a µm, so that neighbours share a side whatever the rounding
+DECIMALS = 8  # of a µm, so that neighbours share a side whatever the rounding
 SMALL_LATTICE = 1 << 16  # cells
 CELLS_A_TILE = 16  # where tiles lie off any common grid, they are taken in parts
 
 
-def covered(edges: Edges, xy: Floats, tile_um: float) -> Floats:
-    """The share of each tile that lies within the closed outlines which these edges form."""
-    return _covered(edges, xy.round(DECIMALS), (xy + tile_um).round(DECIMALS)).clip(0, 1).round(7) + 0.0
+def covered(shapes: Sequence[Edges], xy: Floats, tile_um: float) -> Floats:
+    """The share of each tile that lies within each shape, as (shapes, tiles). A shape's edges form closed outlines."""
+    shares = _areas(shapes, np.ascontiguousarray(xy.T), tile_um) / tile_um**2
+    return shares.round(7).clip(0, 1) + 0.0
 
 
 def enclosed(edges: Edges) -> float:
@@ -33,30 +36,43 @@ def counted(points: Floats, xy: Floats, tile_um: float) -> NDArray[np.int64]:
     return np.asarray(KDTree(points).query_ball_point(centres, tile_um / 2, p=np.inf, return_length=True), np.int64)
 
 
-def _covered(edges: Edges, near: Floats, far: Floats) -> Floats:
-    """`covered`, for tiles with these top left and bottom right corners."""
-    xs, ys = (np.union1d(np.unique(near[:, axis]), np.unique(far[:, axis])) for axis in (0, 1))
-    top, bottom = np.minimum(edges[:, 1], edges[:, 3]), np.maximum(edges[:, 1], edges[:, 3])
-    edges = edges[(bottom > ys[0]) & (top < ys[-1]) & (top < bottom)]
-    if not len(edges):
-        return np.zeros(len(near))
-    if len(xs) * len(ys) > max(SMALL_LATTICE, CELLS_A_TILE * len(near)):
-        shares = np.empty(len(near))
-        for part in np.array_split(np.argsort(near[:, 1], kind="stable"), 2):
-            shares[part] = _covered(edges, near[part], far[part])
-        return shares
-    before = np.zeros((len(ys), len(xs)))  # the area above and left of each crossing of the lattice
-    before[1:, 1:] = _cell_areas(edges, xs, ys).cumsum(0).cumsum(1)
-    left, right = (xs.searchsorted(corner[:, 0]) for corner in (near, far))
-    upper, lower = (ys.searchsorted(corner[:, 1]) for corner in (near, far))
-    areas = before[lower, right] - before[upper, right] - before[lower, left] + before[upper, left]
-    return np.asarray(areas / ((far[:, 0] - near[:, 0]) * (far[:, 1] - near[:, 1])))
+def _areas(shapes: Sequence[Edges], corners: Floats, tile_um: float) -> Floats:
+    """Each shape's area on each tile. `corners` is (2, tiles)."""
+    (xs, left, right), (ys, upper, lower) = (_sides(axis, tile_um) for axis in corners)
+    shapes = [_between(edges, ys[0], ys[-1]) for edges in shapes]
+    areas = np.zeros((len(shapes), len(left)))
+    if len(xs) * len(ys) > max(SMALL_LATTICE, CELLS_A_TILE * len(left)):
+        for part in np.array_split(np.argsort(corners[1], kind="stable"), 2):
+            areas[:, part] = _areas(shapes, corners[:, part], tile_um)
+        return areas
+    upper, lower = upper * len(xs), lower * len(xs)
+    for edges, area in zip(shapes, areas, strict=True):
+        if len(edges):
+            before = np.zeros((len(ys), len(xs)))  # the area above and left of each crossing of the lattice
+            before[1:, 1:] = _cell_areas(edges, xs, ys).cumsum(0).cumsum(1)
+            at = before.take
+            area[:] = at(lower + right) - at(upper + right) - at(lower + left) + at(upper + left)
+    return areas
+
+
+def _sides(starts: Floats, tile_um: float) -> tuple[Floats, NDArray[np.intp], NDArray[np.intp]]:
+    """The lattice's lines along one axis, and the numbers of those at which each tile starts and ends."""
+    distinct = np.unique(starts)
+    lines, numbers = np.unique(np.stack([distinct, distinct + tile_um]).round(DECIMALS).ravel(), return_inverse=True)
+    which = distinct.searchsorted(starts)
+    return lines, numbers[which], numbers[len(distinct) :][which]
+
+
+def _between(edges: Edges, top: float, bottom: float) -> Edges:
+    """The edges that rise or fall somewhere in a band."""
+    low, high = np.minimum(edges[:, 1], edges[:, 3]), np.maximum(edges[:, 1], edges[:, 3])
+    return edges.compress((high > top) & (low < bottom) & (low < high), axis=0)
 
 
 def _cell_areas(edges: Edges, xs: Floats, ys: Floats) -> Floats:
     """The enclosed area in each cell of a lattice, as (rows, columns)."""
     pieces = _cut(_cut(edges, 1, ys), 0, xs)
-    x, y = ((pieces[:, :2] + pieces[:, 2:]) / 2).T
+    x, y = ((pieces[:, axis] + pieces[:, axis + 2]) / 2 for axis in (0, 1))
     within = (y > ys[0]) & (y < ys[-1])
     x, y, rise = x[within].clip(xs[0], xs[-1]), y[within], (pieces[:, 3] - pieces[:, 1])[within]
     shape = (len(ys) - 1, len(xs) - 1)

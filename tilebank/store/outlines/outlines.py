@@ -8,6 +8,8 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import shapely
+import xxhash
+from numpy.typing import NDArray
 
 from tilebank.names import identifier
 from tilebank.store.outlines.coverage import Edges, Floats, counted, covered, enclosed
@@ -65,13 +67,30 @@ class Outlines:
             # The very tiles that were listed keep their classes, even where they overlap.
             if not tile_um or all(marked[name].sum() == len(own) for name, own in self.tiles.items()):
                 return {name: rows.astype(np.float64) for name, rows in marked.items()}
-        return {name: covered(edges, xy, tile_um) for name, edges in self.boundaries.items()} if tile_um else {}
+        return (
+            dict(zip(self.boundaries, covered([*self.boundaries.values()], xy, tile_um), strict=True))
+            if tile_um
+            else {}
+        )
 
-    def holds(self, xy: Floats, tile_um: float, classes: Collection[str] = ()) -> Any:
-        """Whether each tile lies at least half within these classes together, or within all."""
-        wanted = {identifier(name) for name in classes or self.classes}
-        together = self.renamed({name: "" for name in self.classes if identifier(name) in wanted})
+    def only(self, classes: Collection[str]) -> Self:
+        """Those of some classes, named as in SQL, or of all if none is named."""
+        wanted = {name for name in self.classes if not classes or identifier(name) in classes}
+        kinds: Any = {
+            kind: {n: s for n, s in getattr(self, kind).items() if n in wanted} for kind in ("areas", *_WIDTHS)
+        }
+        return replace(self, **kinds)
+
+    def holds(self, xy: Floats, tile_um: float) -> NDArray[np.bool_]:
+        """Whether each tile lies at least half within all classes together."""
+        together = self.renamed(dict.fromkeys(self.classes, ""))
         return together.shares(xy, tile_um).get("", np.zeros(len(xy))) >= ENOUGH
+
+    @property
+    def digest(self) -> str:
+        """A hash of the classes' areas, whatever they are called."""
+        hashes = sorted(xxhash.xxh3_64_hexdigest(edges.round(3).tobytes()) for edges in self.boundaries.values())
+        return xxhash.xxh3_64_hexdigest("".join(hashes).encode())
 
     def fits(self, tile_um: float | None) -> bool:
         """Whether they give values to tiles of this size. Tiles of no known size can only be listed."""
@@ -91,7 +110,7 @@ class Outlines:
         order = sorted(shares, key=lambda name: (0 if self.tiles else enclosed(self.boundaries[name]), name))
         best, most = np.zeros(len(xy), np.int32), np.zeros(len(xy))
         for number, name in enumerate(order):
-            best[shares[name] > most] = number
+            np.copyto(best, number, where=shares[name] > most)
             most = np.maximum(most, shares[name])
         values: dict[str, Any] = {share_column(column, name): share for name, share in shares.items()}
         for name, points in self.points.items():
@@ -109,7 +128,8 @@ class Outlines:
             pa.schema({"class": pa.string(), "kind": pa.string(), "shape": pa.large_binary(), "tile_um": pa.float64()}),
         )
         sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, table.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")) as stream:
+        packing = pa.ipc.IpcWriteOptions(compression=None if self.areas else "lz4")  # drawn points hardly shrink
+        with pa.ipc.new_stream(sink, table.schema, options=packing) as stream:
             stream.write_table(table)
         return bytes(sink.getvalue())
 

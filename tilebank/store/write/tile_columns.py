@@ -9,6 +9,7 @@ A column may have companions, such as `type_tumor`, which are written, replaced 
 """
 
 import base64
+import threading
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -123,6 +124,7 @@ class ColumnWriter:
         self._columns: dict[str, dict[tuple[str, ...], Column]] = {name: {} for name in self.names}
         self._filled: set[tuple[str, ...]] = set()  # the columns that have a value
         self._files: list[str] = []
+        self._lock = threading.Lock()
 
     def __enter__(self) -> "ColumnWriter":
         return self
@@ -142,7 +144,7 @@ class ColumnWriter:
                     self.bank.folder.delete("files", file)
 
     def add(self, name: str, grid: Grid, table: pa.Table) -> None:
-        """Write one grid's values of the column `name` and its companions."""
+        """Write one grid's values of the column `name` and its companions. Threads may each add their own slides."""
         assert grid.cohort in self.cohorts and len(table) == grid.rows, "a row for each tile of a named cohort's grid"
         names = [identifier(column) for column in table.column_names]
         if twice := [column for column in names if names.count(column) > 1]:
@@ -152,7 +154,8 @@ class ColumnWriter:
         if any((grid.cohort, column) not in known for column in names):
             require_free(self.snapshot, name, [grid.cohort], names)
         for column in (tile_column(grid.cohort, column, table[column]) for column in names):
-            known[column.key] = joined(known.get(column.key), column)
+            with self._lock:
+                known[column.key] = joined(known.get(column.key), column)
             if table[column.name].null_count < len(table):
                 self._filled.add(column.key)
         for tiling in self._tilings_of.get((grid.cohort, grid.slide_id, grid.grid), ()):
