@@ -59,14 +59,14 @@ def test_geojson_of_every_shape(store, tmp_path, cli):
     write_geojson(tmp_path / "in" / "a_2.geojson", tumor=RING)  # of a slide that is not stored
     before = store.version
     printed = cli("annotate", store.bank.location, tmp_path / "in", "--cohort", "c")
-    assert store.refresh().version == before + 1 and "b,100um,Tumor,1" in printed.stdout and "a_2" in printed.stderr
+    assert store.refresh().version == before + 1 and "b,100um,tumor,1" in printed.stdout and "a_2" in printed.stderr
     a, b, c = (tiles_of(store, name) for name in "abc")
     close(a["region_tumor"], shares(RING | box(0, 0, 400, 200)))
     close(a["region_immune_cells"], shares(lobes))
     close(a["region_unclassified"], shares(islands))
     assert a["region_mitosis_points"].to_list() == [2, 1, *[0] * 22] and "region_rule" not in a.columns
-    assert a["region"].to_list()[6:12] == ["Tumor", "Tumor", "Tumor", "Necrosis", "Immune cells", "Immune cells"]
-    assert b["region"].to_list() == ["Tumor", *[None] * 23] and b["region_necrosis"].to_list() == [0] * 24
+    assert a["region"].to_list()[6:12] == ["tumor", "tumor", "tumor", "Necrosis", "Immune cells", "Immune cells"]
+    assert b["region"].to_list() == ["tumor", *[None] * 23] and b["region_necrosis"].to_list() == [0] * 24
     assert c["region"].null_count() == c["region_tumor"].null_count() == 24
 
 

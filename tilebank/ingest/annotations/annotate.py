@@ -178,7 +178,7 @@ def _write_outlines(bank: Bank, read: _ReadFiles) -> pl.DataFrame:
         outlines = Outlines.from_bytes(snapshot.read_attachment(kept))
         stored.update(outlines.classes)
         companions.update(outlines.column_names(column))
-    spelling = _one_spelling(column, [*sorted(stored), *sorted(read.classes)])
+    spelling = _one_spelling(column, [*sorted(stored), *sorted(read.classes, reverse=True)])  # lower case first
     names = [column, *sorted(companions)]
     groups = snapshot.find(TileColumns, cohort=cohort, slide_id=earlier.keys(), name=group_of(column))
     outdated = sorted({group.slide_id for group in groups if group.columns != names})
