@@ -67,6 +67,27 @@ def test_only_the_seed_and_the_ids_decide(tmp_path, monkeypatch):
     assert found[0] == found[1] != found[2]
 
 
+def test_a_forgotten_patients_own_centre_goes_and_the_others_keep_their_numbers(store):
+    own = np.full((1, 80), 99, "f2")
+    add(store, range(2)).add(cohort="b", patient_id="q", slide_id="q", model="m", vectors=own, xy=XY[:1], tile_um=256)
+    assert store.cluster(model="m", column="kind", k=5)["tiles"][4] == 1
+    store.forget(cohort="b", patient="q")
+    assert read_blob(store.bank.snapshot, "a", "kind", "centres") is None
+    assert add(store, [2], "c").cluster(model="m", column="kind")["tiles"].to_list() == [75, 54, 33, 18, 0]
+    assert kinds(store)["kind"].equals(kinds(store)["truth"])
+    assert read_blob(store.bank.snapshot, "c", "kind", "centres")
+    store.forget(cohort="a", patient="p0")  # whose tiles went into the centres that c now has
+    assert read_blob(store.bank.snapshot, "c", "kind", "centres") is None
+
+
+def test_a_share_has_the_numbers_if_they_are_named_and_never_the_centres(store, tmp_path):
+    add(store, range(2)).cluster(model="m", column="kind", k=4)
+    store.share(tmp_path / "partner.bank", labels="kind")
+    shared = tilebank.open(tmp_path / "partner.bank")
+    assert shared.sql("select count(kind) from tiles").item() == 120
+    assert read_blob(shared.bank.snapshot, "a", "kind", "centres") is None
+
+
 def test_other_scales_and_too_few_tiles_are_refused(store):
     add(store, [0], spread=0)
     for k, words in (61, "60 tiles cannot form 61"), (5, "only 4 clusters"):

@@ -40,6 +40,7 @@ class Clustering:
 
     centres: Array
     fit: dict[str, Any]
+    learned_from: list[str]  # the cohorts in which `forget` takes the centres with it
 
 
 @takes(ClusterOptions)
@@ -86,7 +87,7 @@ def cluster(bank: Bank, options: ClusterOptions) -> pl.DataFrame:
 
     if waiting:
         grids, blobs = grids_of(snapshot, waiting, tiles.tiling), {"centres": clustering.centres.tobytes()}
-        made_by = {"command": COMMAND, "fit": clustering.fit} | selection
+        made_by = {"command": COMMAND, "fit": clustering.fit, "learned_from": clustering.learned_from} | selection
         store_column(bank, name, cohorts, waiting, grids, assign, made_by, blobs=blobs, keep_others=earlier is not None)
     done = f"{count(sum(slide.tiles for slide in waiting), 'tile')} of {count(len(waiting), 'slide')}"
     if earlier is None:
@@ -123,7 +124,7 @@ def _fitted(
     if len(centres) < k:
         raise InputError(f"The tiles are so alike that they form only {count(len(centres), 'cluster')}. Lower -k.")
     fit = {"id": xxhash.xxh3_64_hexdigest(centres.tobytes()), "k": k, "seed": seed, "tiling": tiles.tiling}
-    return Clustering(centres, fit | {"models": _recipes(snapshot, tiles.models)} | selection)
+    return Clustering(centres, fit | {"models": _recipes(snapshot, tiles.models)} | selection, selection["cohorts"])
 
 
 def _earlier_fit(snapshot: Snapshot, made: list[Computation], options: ClusterOptions) -> dict[str, Any] | None:
@@ -147,13 +148,14 @@ def _earlier_fit(snapshot: Snapshot, made: list[Computation], options: ClusterOp
 def _kept(
     snapshot: Snapshot, made: list[Computation], chosen: Cohort, tiles: TileMatrix, fit: dict[str, Any]
 ) -> Clustering:
-    """The column's centres. `forget` erases them and a share has none, and then they are its clusters' means."""
+    """The column's centres. Once `forget` has erased them, they are its clusters' means."""
     name, cohorts = made[0].name, [each.cohort for each in made]
     holders = snapshot.table(TileColumns).filter(pl.col("cohort").is_in(cohorts), name=group_of(name)).select(SLIDE)
     require_one_scale(snapshot, pl.concat([holders, chosen.ids.select(SLIDE)]), tiles.models, tiles.tiling)
-    for cohort in cohorts:
-        if content := read_blob(snapshot, cohort, name, "centres"):
-            return Clustering(np.frombuffer(content, np.float32).reshape(fit["k"], -1), fit)
+    for each in made:
+        if content := read_blob(snapshot, each.cohort, name, "centres"):
+            centres = np.frombuffer(content, np.float32).reshape(fit["k"], -1)
+            return Clustering(centres, fit, each.made_by["learned_from"])
     try:
         held = select(snapshot, holders).having(tiles.models, tiles.tiling)
         assigned = held.tiles(tiles.models, where=f'"{name}" is not null', tiling=tiles.tiling)
@@ -161,8 +163,8 @@ def _kept(
         raise ConflictError(f"{name} has lost its centres, and the vectors that they came from. {REFIT}") from None
     sample = Sample.of(assigned.pieces, fit["seed"])
     numbers = pl.concat(assigned.read_labels(slide, [name]) for slide in sample.slides)[name].to_numpy()
-    log.info(f"The store no longer has the centres of {name}, so they are now the means of its tiles.")
-    return Clustering(kmeans.means(sample.vectors, numbers, fit["k"]), fit)
+    log.info(f"`forget` erased the centres of {name}, so they are now the means of its tiles.")
+    return Clustering(kmeans.means(sample.vectors, numbers, fit["k"]), fit, cohorts)
 
 
 def _assigned(snapshot: Snapshot, chosen: Cohort, tiles: TileMatrix, name: str, k: int) -> dict[Any, Array]:

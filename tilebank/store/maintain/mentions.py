@@ -234,7 +234,8 @@ class Mentions:
 
         def is_theirs(made: Computation) -> bool:
             named = _finder(self._ids.keys()).search(json.dumps(made.made_by, ensure_ascii=False))
-            return bool(self._erased) and (made.cohort in self._ids or bool(named))
+            cohorts = {made.cohort, *made.made_by.get("learned_from", ())}
+            return bool(self._erased) and (not cohorts.isdisjoint(self._ids) or bool(named))
 
         ever = [made for made, _ in decode(Computation, self._snapshot.history(Computation)) if made.blobs]
         learned = {blob for made in filter(is_theirs, ever) for blob in made.blobs.values()}
