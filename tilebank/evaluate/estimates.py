@@ -65,6 +65,7 @@ class Estimate:
     limits: tuple[float, float] = UNBOUNDED
     cross_validated: bool = False
     informative: float = np.nan  # how many patients it rests on, where a common class counts for less
+    least_lead: float | None = None  # over chance, of the weakest class, where it is a mean over classes
 
     @classmethod
     def without_interval(cls, mean: float) -> "Estimate":
@@ -96,6 +97,7 @@ class Estimate:
             METRICS[metric].limits,
             cross_validated=len({np.unique(each).tobytes() for each, _ in folds}) > 1,
             informative=1 / (np.bincount(person, shares) ** 2).sum(),
+            least_lead=min(np.average([score.leads for score in scores], 0, weight), key=abs, default=None),
         )
 
     @classmethod
@@ -121,7 +123,8 @@ class Estimate:
         if variance < 1e-24:
             return 0.0
         if self.cross_validated:
-            nearness = np.nan_to_num(np.exp(-((self.mean - self.chance) ** 2) / variance / FAR_FROM_CHANCE**2))
+            lead = self.mean - self.chance if self.least_lead is None else self.least_lead
+            nearness = np.nan_to_num(np.exp(-(lead**2) / variance / FAR_FROM_CHANCE**2))
             variance *= SHARING_FAR_FROM_CHANCE + (SHARING_AT_CHANCE - SHARING_FAR_FROM_CHANCE) * nearness
         return float(np.sqrt(variance))
 

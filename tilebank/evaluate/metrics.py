@@ -7,7 +7,7 @@ write a function that returns a `Score`, and give it a row in `METRICS`.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -25,6 +25,7 @@ class Score(NamedTuple):
     scarcity: NDArray  # each sample's expected part of its variance: more for one of a rare class
     chance: float = np.nan  # what guessing would score
     pairs: float = 1  # for a metric of ranks, the pairs that it compares
+    leads: tuple[float, ...] = ()  # for a mean over classes, how far each lies above chance
 
     @classmethod
     def undefined(cls, samples: int) -> "Score":
@@ -32,7 +33,8 @@ class Score(NamedTuple):
 
     @classmethod
     def mean(cls, scores: Sequence["Score"]) -> "Score":
-        return cls(*(sum(values) / len(scores) for values in zip(*scores, strict=True)))  # type: ignore[arg-type]
+        means: list[Any] = [sum(values) / len(scores) for values in zip(*(each[:-1] for each in scores), strict=True)]
+        return cls._make([*means, tuple(each.value - each.chance for each in scores)])
 
 
 def _rarity(own: NDArray) -> NDArray:
