@@ -17,7 +17,7 @@ import tilebank
 from benchmarks.harness import SCRATCH, Figure, into_cache, race, speedup
 from benchmarks.mosaics import mosaic
 
-EDGE_PX = int(os.environ.get("TILEBANK_BENCH_EDGE_PX", "30720"))  # 15 mm at 20x
+EDGE_PX = int(os.environ.get("TILEBANK_BENCH_EDGE_PX", "28160"))  # 14 mm at 20x
 
 
 def run() -> Iterator[Figure]:
@@ -41,6 +41,6 @@ def run() -> Iterator[Figure]:
                 [sys.executable, "-m", "tilebank", "ingest", copy, *options], check=True, capture_output=True
             )
 
-        few = race({"chosen": partial(ingest, "--where", condition)}, before=fresh_store)["chosen"]
+        few = race({"chosen": partial(ingest, "--where", condition)}, repeats=1, before=fresh_store)["chosen"]
         everything = race({"all": ingest}, repeats=1, before=fresh_store)["all"]
     yield speedup(f"`dino_vits16` on {chosen:,} chosen tiles", few, f"on all {len(sharpness):,}", everything, 12)

@@ -52,6 +52,7 @@ API = {
     "tilebank.query.bags.matrices.TileMatrix": "vectors frame",
     "tilebank.query.bags.matrices.Matrix": "vectors frame",
     "tilebank.evaluate.runs.training_run.Run": "path summary metrics splits left_out",
+    "tilebank.predict": "",
     "tilebank.report": "",
     "tilebank.evaluate.delong": "",
 }

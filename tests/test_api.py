@@ -9,6 +9,7 @@ import click
 import numpy as np
 import pytest
 
+import tilebank
 from tests.manual import ROOT
 from tilebank.api import Store
 from tilebank.cli import main
@@ -121,4 +122,5 @@ def test_a_method_shows_its_own_code_and_options(store):
 def test_each_option_of_a_command_is_a_keyword_of_its_method(name, store):
     command = main.get_command(click.Context(main), name)
     options = {each.name for each in command.params if isinstance(each, click.Option)}
-    assert options <= inspect.signature(getattr(store, name)).parameters.keys()
+    calls = [getattr(store, name), *([tilebank.predict] if name == "predict" else [])]
+    assert options <= {keyword for call in calls for keyword in inspect.signature(call).parameters}

@@ -1,17 +1,22 @@
 """The embedding feature store for computational pathology."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tilebank.errors import TilebankError
 
 if TYPE_CHECKING:
+    import polars as pl
+
     from tilebank.api import Store
+    from tilebank.evaluate.options import AnyRun
+    from tilebank.ingest.options import AnyEncoder, Table
+    from tilebank.names import FilePath, Names, Paths
     from tilebank.store.recovery.repair import Repair
 
-__all__ = ["TilebankError", "open", "repair", "report"]
+__all__ = ["TilebankError", "open", "predict", "repair", "report"]
 
 
 def open(location: str | os.PathLike[str], create: bool = False) -> "Store":
@@ -19,6 +24,40 @@ def open(location: str | os.PathLike[str], create: bool = False) -> "Store":
     from tilebank.api import Store
 
     return Store(location, create)
+
+
+def predict(
+    run: "AnyRun",
+    slides: "Paths",
+    *,
+    out: "FilePath | None" = None,
+    where: str | None = None,
+    model: "Names | None" = None,
+    device: str | None = None,
+    encoders: "AnyEncoder | Iterable[AnyEncoder]" = (),
+    slide_table: "Table | None" = None,
+    mpp: float | None = None,
+) -> "pl.DataFrame":
+    """Score slide files, or folders of them, with no store. The run knows its encoders and tiling.
+
+    `encoders` names those of your own. If a slide gets no score, the error's `predictions` has the others' scores.
+    """
+    from tilebank.evaluate.options import PredictFilesOptions
+    from tilebank.evaluate.slide_files.predict import predict_files
+
+    return predict_files(
+        PredictFilesOptions(
+            run,
+            slides,
+            out=out,
+            where=where,
+            model=model,
+            device=device,
+            encoders=encoders,
+            slide_table=slide_table,
+            mpp=mpp,
+        )
+    )
 
 
 def repair(

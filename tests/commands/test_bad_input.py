@@ -150,6 +150,8 @@ TRAIN --out out --epochs 0 | 2 | not in the range
 TRAIN --out used | 1 | Give a new or empty folder
 TRAIN --out run --folds 3 | 1 | holds another run
 predict used S --cohort c | 1 | no run folder
+predict run S | 2 | with --cohort
+predict run S --cohort c --mpp 1 | 2 | does not go with --cohort
 predict run S --cohort typo | 1 | It has: c
 predict run S --cohort c --where false --out notes.txt | 1 | Check the selection
 predict run S --cohort c --out run/predictions.csv | 1 | Give another file

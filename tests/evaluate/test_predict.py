@@ -29,7 +29,8 @@ def test_classes_keep_their_meaning_in_a_store_that_lacks_one(trained, store, cl
     result = cli("predict", trained[1].path, store.bank.location, "--cohort", "a", "--out", tmp_path / "p.csv")
 
     table = pl.read_csv(tmp_path / "p.csv")
-    assert table.columns == ["cohort", "patient_id", "label", "p_high", "p_low", "p_mid", "predicted", "folds"]
+    scores = ["p_high", "p_low", "p_mid", "predicted", "folds", "unfamiliarity"]
+    assert table.columns == ["cohort", "patient_id", "label", *scores]
     assert table["predicted"].to_list() == grades and table["p_high"][0] > 0.5 and set(table["folds"]) == {2}
     assert "auroc undefined" in result.stderr
 

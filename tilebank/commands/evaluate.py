@@ -7,8 +7,16 @@ import click
 import tilebank
 from tilebank.commands.parameters import STORE, argument, given, option, options_of
 from tilebank.commands.running import open_or_start, print_csv, results_only
-from tilebank.evaluate.options import BenchmarkOptions, HeatmapOptions, PredictOptions, ProbeOptions, TrainOptions
-from tilebank.options import Text
+from tilebank.errors import InputError
+from tilebank.evaluate.options import (
+    BenchmarkOptions,
+    HeatmapOptions,
+    PredictFilesOptions,
+    PredictOptions,
+    ProbeOptions,
+    TrainOptions,
+)
+from tilebank.options import Text, declared
 
 
 @click.command()
@@ -27,18 +35,37 @@ def train(store: str, **options: Any) -> None:
 
 @click.command()
 @argument("run", "RUN")
-@STORE
-@options_of(PredictOptions)
-def predict(run: str, store: str, **options: Any) -> None:
-    """Score each patient of a cohort with a trained run, or each tile with a probe.
+@argument("paths", "STORE|SLIDE...", nargs=-1, required=True)
+@options_of(PredictOptions, optional=True)
+@options_of(PredictFilesOptions, besides=PredictOptions)
+def predict(run: str, paths: tuple[str, ...], **options: Any) -> None:
+    """Score slide files or a store's --cohort with a trained run, or each tile with a probe.
 
     \b
+    $ tilebank predict runs/msi new/*.svs --out new.csv
     $ tilebank predict runs/msi partner.bank --cohort kiel --out kiel.csv
     $ tilebank predict runs/tissue study.bank --cohort tcga --column tissue
     """
-    predictions = tilebank.open(store).predict(run, **given(options))
-    if options["out"] is None:
-        print_csv(predictions)
+    options = given(options)
+    of_store = "cohort" in options
+    taken = {each.name for each, _ in declared(PredictOptions if of_store else PredictFilesOptions)}
+    if foreign := [name.removesuffix("s").replace("_", "-") for name in options if name not in taken]:
+        raise click.UsageError(f"--{foreign[0]} {'does not go with' if of_store else 'needs a STORE and'} --cohort.")
+    if of_store and len(paths) > 1:
+        raise click.UsageError("--cohort goes with one STORE. For slide files, leave it out.")
+    predictions = None
+    try:
+        with results_only(lasting=False):
+            if of_store:
+                predictions = tilebank.open(paths[0]).predict(run, **options)
+            else:
+                predictions = tilebank.predict(run, paths, **options)
+    except InputError as error:
+        predictions = getattr(error, "predictions", None)
+        raise
+    finally:
+        if predictions is not None and "out" not in options:
+            print_csv(predictions)
 
 
 @click.command()

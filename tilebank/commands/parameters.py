@@ -39,7 +39,7 @@ class _NumberType(click.FloatRange):
         return self.word if str(value).lower() == self.word else super().convert(value, param, ctx)
 
 
-def options_of(kind: type, besides: type | None = None) -> Decorator:
+def options_of(kind: type, besides: type | None = None, *, optional: bool = False) -> Decorator:
     """Give a command the options that `kind` declares. Those that come `besides` another's are never required."""
     others = {each.name for each, _ in declared(besides)} if besides else set()
     required_first = sorted(declared(kind), key=lambda pair: pair[0].default is not MISSING)
@@ -48,7 +48,7 @@ def options_of(kind: type, besides: type | None = None) -> Decorator:
         # click lists options in the reverse order of their decorators.
         for each, declaration in reversed(required_first):
             if each.name not in others:
-                required = each.default is MISSING and not besides
+                required = each.default is MISSING and not (besides or optional)
                 command = option(each.name, declaration, each.default, required=required)(command)
         return command
 

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Protocol
 from tilebank.errors import UsageError
 from tilebank.evaluate import presets
 from tilebank.evaluate.presets import EVA, SGD_PRESETS, Preset, SgdSchedule
+from tilebank.ingest.options import MPP, SLIDE_TABLE, AnyEncoder, Table
 from tilebank.names import FilePath, Frame, Names, Paths, Selected
-from tilebank.options import Choice, Count, File, Flag, Number, Option, Options, Text, Texts, declared
+from tilebank.options import Choice, Count, File, Flag, Number, Option, Options, Text, Texts, declared, like
 from tilebank.parallel.options import MAX_WORKERS, RAY, SHARD
 from tilebank.store.options import MODELS, TILING, WHERE
 
@@ -203,6 +204,23 @@ class PredictOptions(ApplyOptions):
     out: Annotated[FilePath | None, File("Write the CSV here instead of printing it.", "FILE")] = None
     where: Annotated[str | None, WHERE] = None
     column: Annotated[str | None, Text("Store a tile probe's scores as this tile column.", "NAME")] = None
+
+
+RUNS_ENCODER = Option("For slide files: the run's encoder, if it is your own.", "M", flags="--encoder", repeatable=True)
+
+
+@dataclass(frozen=True)
+class PredictFilesOptions(Options):
+    run: AnyRun
+    slides: Paths
+    _: KW_ONLY
+    out: Annotated[FilePath | None, like(PredictOptions, "out")] = None
+    where: Annotated[str | None, WHERE] = None
+    model: Annotated[Names | None, RUNS_MODEL] = None
+    device: Annotated[str | None, DEVICE] = None
+    encoders: Annotated[AnyEncoder | Iterable[AnyEncoder], RUNS_ENCODER] = ()
+    slide_table: Annotated[Table | None, replace(SLIDE_TABLE, help="For slide files: their patients and mpp.")] = None
+    mpp: Annotated[float | None, replace(MPP, help="For slide files: µm per level-0 pixel, in place of theirs.")] = None
 
 
 SLIDE_FILE = File("The slide's file, if it moved or its vectors were imported.", "PATH")

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import InputError, QueryError, UsageError, count, listing
-from tilebank.evaluate import probe_scores
+from tilebank.evaluate import familiarity, probe_scores
 from tilebank.evaluate.experiment import events, targets
 from tilebank.evaluate.experiment.experiment import features
 from tilebank.evaluate.experiment.participants import Participants
@@ -21,7 +21,7 @@ from tilebank.evaluate.runs.records import differences
 from tilebank.evaluate.runs.saved_probe import SavedProbe
 from tilebank.evaluate.runs.tables import write_csv
 from tilebank.evaluate.runs.training_run import FILES, Run
-from tilebank.names import model_name, split_names
+from tilebank.names import FilePath, model_name, split_names
 from tilebank.options import takes
 from tilebank.output.progress import log
 from tilebank.query import people
@@ -36,13 +36,16 @@ from tilebank.store.snapshot import Snapshot
 Fitted = Run | SavedProbe
 
 
-def open_fitted(options: PredictOptions) -> Fitted:
+def open_fitted(options: PredictOptions, has_store: bool = True) -> Fitted:
     """The run of `train` or `probe` that is to predict. What it cannot do is refused."""
     path = Path(options.run if isinstance(options.run, str | os.PathLike) else options.run.path).expanduser()
     record = read_record(path)
     run = SavedProbe.open(path, record, options.model) if record["kind"] == SavedProbe.kind else Run.open(options.run)
     if _is_of_tiles(run) and options.column is None:
-        raise UsageError(f"The probe in {path} scores tiles. Give --column NAME, the tile column for its scores.")
+        store = "" if has_store else "a STORE, --cohort and "
+        raise UsageError(
+            f"The probe in {path} scores tiles. Give {store}--column NAME, the tile column for its scores."
+        )
     if options.column is not None and not _is_of_tiles(run):
         raise UsageError(
             f"The run in {path} scores whole slides or patients, so it gives no tile column. Leave out --column, or "
@@ -55,15 +58,19 @@ def _is_of_tiles(run: Fitted) -> bool:
     return isinstance(run, SavedProbe) and run.per == "tile"
 
 
-def with_features(
-    run: Fitted, participants: Participants, model: Any = None, trust_model: bool = False
-) -> Participants:
-    """The participants who have the run's features. Another recipe, tiling or tile condition is refused."""
+def require_no_flaw(run: Fitted) -> None:
     if run.flaw:
         column = run.settings["event"]
         raise InputError(
             f"The run took {column} for the event, so its risks are wrong. Train with --censored {column}."
         )
+
+
+def with_features(
+    run: Fitted, participants: Participants, model: Any = None, trust_model: bool = False
+) -> Participants:
+    """The participants who have the run's features. Another recipe, tiling or tile condition is refused."""
+    require_no_flaw(run)
     snapshot, trained, tiling = participants.everyone.snapshot, run.models, run.tiling
     models = split_names(model or trained)
     if own := tilings.by_model(tiling["name"]):  # this store may call the models otherwise
@@ -138,21 +145,42 @@ def predict(bank: Bank, options: PredictOptions) -> pl.DataFrame:
     """Score each patient by the mean of the folds that never trained on them. `folds` counts those.
 
     `model` is this store's name for the run's model, if it has another. A patient without tiles gets no row. Normal
-    tissue is left out if training left it out.
+    tissue is left out if training left it out. `unfamiliarity` is over 1 where a slide is unlike the training slides.
 
     A probe of tiles needs a `column`. It stores each tile's likeliest class there and its probabilities as
     `column_CLASS`, and returns each slide's shares of the classes. Of a probe's several models, `model` chooses one.
     """
     run, snapshot = open_fitted(options), version_to_read(bank, options.cohort)
-    if run.settings.get("covariate"):
-        log.warning("These scores are of the slides alone. The run's covariates served only its comparison.")
-    out = None if options.out is None else Path(options.out).expanduser()
+    out = output_file(run, options.out)
+    participants, seen = to_predict(run, snapshot, options)
+    if isinstance(run, SavedProbe) and options.column is not None:
+        steps = [*participants.steps, *([f"where {options.where}"] if options.where else [])]
+        table = probe_scores.as_tile_column(bank, run, participants, seen, options.column, steps)
+    else:
+        table = scored(run, participants, seen, options.device)
+    if out is not None:
+        write_csv(table, out)
+    if "label" in table.columns:
+        _report_metrics(run, table.drop_nulls())
+    return table
+
+
+def output_file(run: Fitted, path: FilePath | None) -> Path | None:
+    """Where the predictions may be written."""
+    out = None if path is None else Path(path).expanduser()
     if out is not None:
         if out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet", ".tsv", ".json"):
             raise UsageError(f"Predictions are written as CSV, so {out.name} would be misnamed. End it in .csv.")
         own = {*FILES, *run.hashes}
         if out.is_dir() or any(out.resolve() == (run.path / name).resolve() for name in own):
             raise InputError(f"{out} is a folder, or one of the run's own files. Give another file as --out.")
+    return out
+
+
+def to_predict(run: Fitted, snapshot: Snapshot, options: PredictOptions) -> tuple[Participants, pl.DataFrame]:
+    """Who can be scored, and which folds learned from them."""
+    if run.settings.get("covariate"):
+        log.warning("These scores are of the slides alone. The run's covariates served only its comparison.")
     participants = _to_score(run, snapshot, options.cohort, options.where)
     seen = trained_on(run, snapshot, participants.cohort.ids)
     unusable = seen.filter(pl.len().over(PATIENT) == len(run.folds))
@@ -163,22 +191,12 @@ def predict(bank: Bank, options: PredictOptions) -> pl.DataFrame:
     log.info(participants.summary())
     if known := seen.join(participants.slides, on=PATIENT, how="semi").n_unique(PATIENT):
         log.info(f"{count(known, 'patient')} took part in the run, and only folds that held them out score them.")
-
-    if isinstance(run, SavedProbe) and options.column is not None:
-        steps = [*participants.steps, *([f"where {options.where}"] if options.where else [])]
-        table = probe_scores.as_tile_column(bank, run, participants, seen, options.column, steps)
-    else:
-        table = _table(run, Samples.of_bags(participants), seen, options.device)
-    if out is not None:
-        write_csv(table, out)
-    if "label" in table.columns:
-        _report_metrics(run, table.drop_nulls())
-    return table
+    return participants, seen
 
 
-def _table(run: Fitted, samples: Samples, seen: pl.DataFrame, device: str | None) -> pl.DataFrame:
-    """The samples with their scores."""
-    objective = run.objective
+def scored(run: Fitted, participants: Participants, seen: pl.DataFrame, device: str | None) -> pl.DataFrame:
+    """The participants' samples with their scores."""
+    samples, objective = Samples.of_bags(participants), run.objective
     if isinstance(run, SavedProbe):
         scores, votes = probe_scores.of_samples(run, samples, seen)
     else:
@@ -187,6 +205,8 @@ def _table(run: Fitted, samples: Samples, seen: pl.DataFrame, device: str | None
     if isinstance(objective, Classes):
         table = table.with_columns(predicted=np.array(objective.names)[scores.argmax(1)])
     table = table.with_columns(folds=votes)
+    if isinstance(run, Run):
+        table = familiarity.with_distances(table, run, samples)
     # An older run gives the event as typed, like its own table.
     return events.as_numbers(table) if "censored" in run.settings else table
 

@@ -11,6 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tilebank.errors import count, listing
+from tilebank.evaluate import familiarity
 from tilebank.evaluate.clinical import covariates, risk_groups
 from tilebank.evaluate.estimates import COUNTED_AS, estimate, headline, with_people
 from tilebank.evaluate.experiment import events, targets
@@ -78,6 +79,7 @@ def run_training(snapshot: Snapshot, options: TrainOptions) -> Run:
         (folder / stale).unlink(missing_ok=True)
     if comparison:
         _compare(run, experiment, comparison, predictions)
+    familiarity.write(run, experiment, record)
     run.finish()
     return Run.open(folder)
 

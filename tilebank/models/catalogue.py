@@ -65,6 +65,19 @@ def builtin() -> dict[str, EncoderRecord]:
     return records
 
 
+def installed(name: str, architecture: str) -> EncoderRecord | None:
+    """The plug-in, or the model of timm's own list, whose vectors are stored under this name by default."""
+    if name in _plugins() and name not in builtin():
+        return _from_plugin(_plugins()[name])
+    if not name.startswith(model_name(architecture)):
+        return None
+    import timm
+
+    tagged = timm.list_pretrained()
+    known = [*tagged, *(each.partition(".")[0] for each in tagged)]
+    return next((resolve(f"timm:{each}") for each in known if model_name(each) == name), None)
+
+
 def describe() -> list[dict[str, Any]]:
     """A row for each encoder of the catalogue and of installed plug-ins. Makes no network call."""
     plugins = [_from_plugin(entry) for name, entry in _plugins().items() if name not in builtin()]
