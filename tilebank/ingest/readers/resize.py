@@ -1,4 +1,4 @@
-"""Antialiased bicubic resampling of a fractional box."""
+"""Resampling: by a power of two, and of a fractional box with an antialiased bicubic filter."""
 
 from functools import lru_cache, partial
 
@@ -12,6 +12,20 @@ try:  # Pillow's filter in SIMD, five times as fast. It has no wheels for Linux 
     import cykooz_resizer as simd
 except ImportError:
     simd = None
+
+SMALL_PIXELS = 64 * 64  # up to here, most of Pillow's time is the call itself
+
+
+def shrink(pixels: Pixels, factor: int) -> Pixels:
+    """The mean of each square whose edge is `factor`, a power of two. OpenCV gives Pillow's values, sooner."""
+    height, width, _ = pixels.shape
+    if height % factor or width % factor or factor > 64 or height * width > SMALL_PIXELS:
+        return np.asarray(Image.fromarray(pixels).reduce(factor))
+    size = (width // factor, height // factor)
+    if factor == 2:
+        return np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA), np.uint8)
+    # In bytes, OpenCV would round a half to even.
+    return (cv2.resize(pixels.astype(np.float32), size, interpolation=cv2.INTER_AREA) + 0.5).astype(np.uint8)
 
 
 class Bicubic:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
-from PIL import Image
+from numpy.typing import NDArray
 
 from tilebank.errors import SlideError
-from tilebank.ingest.readers.resize import Bicubic
+from tilebank.ingest.readers.resize import Bicubic, shrink
 from tilebank.ingest.readers.scan import WHITE, Level, Pixels
 
 # A level a hair coarser than the target still counts: half of a 0.2527 mpp scan serves 0.5 mpp.
@@ -97,6 +97,17 @@ class Sampler:
                 self.read(x * self.mpp, y * self.mpp, picture[y : y + step, x : x + step])
         return picture
 
+    def blocks_under(self, axis: int, pixels: NDArray) -> tuple[NDArray, NDArray]:
+        """The first and the last block that each of these pixels of a picture from the origin may depend on."""
+        scale = self.mpp / self.pitch[axis]
+        centres = (pixels + 0.5) * scale + self.shift[axis] - 0.5
+        reach = 2 * max(scale, 1) + 1 / 256  # more than `_span` rounds by
+        first, last = (
+            np.clip(end, 0, self.size[axis] - 1).astype(int) // self.block[axis]
+            for end in (np.ceil(centres - reach), np.floor(centres + reach))
+        )
+        return first, last
+
     def _span(self, axis: int, start_um: float, pixels: int) -> Span:
         if span := self.spans.get((axis, start_um, pixels)):
             return span
@@ -151,7 +162,7 @@ class Sampler:
             if block is None:
                 return np.broadcast_to(np.uint8(WHITE), (height, width, 3))
             if rest > 1:
-                block = np.asarray(Image.fromarray(block).reduce(rest))
+                block = shrink(block, rest)
             needed = min(height, self.size[1] - row * height), min(width, self.size[0] - column * width)
             if block.shape[0] < needed[0] or block.shape[1] < needed[1]:
                 raise ValueError("a block is smaller than the header says")

@@ -102,9 +102,14 @@ class OpenedSlide:
 
     def thumbnail(self, longest: int = 1024) -> Pixels:
         """The whole slide in RGB, with square pixels of `max(size_um) / longest` µm. It never shows the label."""
+        mpp, size = self.thumbnail_scale(longest)
+        return self.sampler(mpp).read_large(*size)
+
+    def thumbnail_scale(self, longest: int) -> tuple[float, tuple[int, int]]:
+        """The mpp and the size of a thumbnail."""
         mpp = max(self.size_um) / longest
         width, height = (max(1, round(edge / mpp)) for edge in self.size_um)
-        return self.sampler(mpp).read_large(width, height)
+        return mpp, (width, height)
 
     def __enter__(self) -> Self:
         return self

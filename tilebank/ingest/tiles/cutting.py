@@ -12,6 +12,7 @@ from PIL import Image, ImageCms
 from tilebank.errors import SlideError
 from tilebank.ingest.readers import OpenedSlide
 from tilebank.ingest.readers.scan import Pixels
+from tilebank.ingest.tiles.gaps import Gaps, Miniature, survey_with_gaps
 from tilebank.ingest.tiles.glass import find_glass, survey, survey_edge
 from tilebank.ingest.tiles.tissue import QUALITY, judge_tiles
 from tilebank.ingest.tiling import Tiling
@@ -33,6 +34,8 @@ class TilePlan:
     thumbnail: Pixels | None = None
     # The tiling whose tiles the background rule judges, if it is not the one that is cut.
     guide: Tiling | None = None
+    # What the thumbnail leaves out.
+    gaps: Gaps | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class TileBatch:
     tiles: Pixels  # (n, px, px, 3), RGB
     quality: dict[str, NDArray[np.float32]]
     dropped: dict[str, Positions]
+    miniatures: Sequence[Miniature] = ()  # for the gaps in the plan's thumbnail
 
 
 def grid_shape(slide: OpenedSlide, tiling: Tiling) -> tuple[int, int]:
@@ -66,12 +70,17 @@ def grid_shape(slide: OpenedSlide, tiling: Tiling) -> tuple[int, int]:
 
 
 def plan_tiles(
-    slide: OpenedSlide, tiling: Tiling, *, earlier: Pixels | None = None, within: NDArray[np.bool_] | None = None
+    slide: OpenedSlide,
+    tiling: Tiling,
+    *,
+    earlier: Pixels | None = None,
+    within: NDArray[np.bool_] | None = None,
+    whole: bool = False,
 ) -> TilePlan:
     """The positions that may hold tissue, sorted by (y, x). Tiles that would overhang the slide are left out.
 
     `earlier` is the thumbnail of another plan of this slide, which may spare reading one. `within` tells, by row and
-    column, which places lie within the tiling's outlines.
+    column, which places lie within the tiling's outlines. Unless it has to be `whole`, the thumbnail may have gaps.
     """
     columns, rows = grid_shape(slide, tiling)
     xy: Positions = np.indices((rows, columns), np.float64)[::-1].reshape(2, -1).T * tiling.stride_um
@@ -85,16 +94,17 @@ def plan_tiles(
         return next(judge_tiles(read(xy[[at]]), tiling, tiling.background))[0]
 
     glass = np.zeros(len(xy), bool)
-    thumbnail = None
+    thumbnail = gaps = None
     if tiling.background == "tissue":
-        thumbnail = survey(slide, tiling, earlier)
+        gapped = None if whole or within is not None else survey_with_gaps(slide, tiling, (columns, rows))
+        thumbnail, gaps = gapped or (survey(slide, tiling, earlier), None)
         glass = find_glass(slide, thumbnail, tiling, (columns, rows), lambda at: verdict(at) == "few_edges")
     outside = {}
     if within is not None:
         inside = within[:rows, :columns].ravel()
         xy, glass, outside = xy[inside], glass[inside], {"outside": xy[~inside]}
     if tiling.max_tiles is None:
-        return TilePlan(xy[~glass], screen=True, dropped={"glass": xy[glass]} | outside, thumbnail=thumbnail)
+        return TilePlan(xy[~glass], screen=True, dropped={"glass": xy[glass]} | outside, thumbnail=thumbnail, gaps=gaps)
     # Tiles are judged in seeded order until enough are kept, so that a small cap reads little of the slide.
     verdicts = np.where(glass, "glass", "over_cap").astype(object)
     queue = np.random.default_rng(tiling.seed).permutation(len(xy))
@@ -163,6 +173,7 @@ def _cutter(slide: OpenedSlide, tiling: Tiling, plan: TilePlan) -> Callable[[Pos
 
     def cut(corners: Positions) -> TileBatch:
         tiles = read(corners)
+        miniatures = plan.gaps.miniatures(tiling, corners, tiles) if plan.gaps else ()
         judged = list(judge_tiles(tiles, tiling, background))
         verdicts = np.array([verdict for verdict, _ in judged], str)
         kept = np.flatnonzero(verdicts == "kept")
@@ -170,7 +181,7 @@ def _cutter(slide: OpenedSlide, tiling: Tiling, plan: TilePlan) -> Callable[[Pos
             tiles[to] = tiles[at]
         values = np.array([values for _, values in judged], np.float32).reshape(-1, len(QUALITY))
         quality = dict(zip(QUALITY, values[kept].T.copy(), strict=True))
-        return TileBatch(corners[kept], tiles[: len(kept)], quality, _dropped(corners, verdicts))
+        return TileBatch(corners[kept], tiles[: len(kept)], quality, _dropped(corners, verdicts), miniatures)
 
     if not (plan.guide and plan.screen):
         return cut

@@ -42,18 +42,26 @@ def survey(slide: OpenedSlide, tiling: Tiling, earlier: Pixels | None = None) ->
     if earlier is not None and max(earlier.shape[:2]) == longest:
         return earlier
     thumbnail = slide.thumbnail(longest)
-    # Glass lets all colours through, so even a slide full of tissue is nowhere near black.
     sample = thumbnail[::4, ::4]
-    if not np.ptp(sample[::2, ::2], axis=2).any() and is_mask(slide.path):
+    if is_grey(sample[::2, ::2]) and is_mask(slide.path):
         raise UnsupportedSlideError(
             f"{slide.path.name} is a mask, not a picture of tissue. Leave it out, or tile it with --background none."
         )
-    if np.median(sample.max(axis=2)) < 64 and np.mean(sample.min(axis=2) > 100) < 0.002:
+    if is_dark(sample):
         raise UnsupportedSlideError(
             f"{slide.path.name} has a black background, as fluorescence has, and tissue detection is for brightfield. "
             "To tile it all the same, use --background none."
         )
     return thumbnail
+
+
+def is_grey(sample: Pixels) -> bool:
+    return not np.ptp(sample, axis=2).any()
+
+
+def is_dark(sample: Pixels) -> bool:
+    """Glass lets all colours through, so even a slide full of tissue is nowhere near black."""
+    return bool(np.median(sample.max(axis=2)) < 64 and np.mean(sample.min(axis=2) > 100) < 0.002)
 
 
 def find_glass(
@@ -64,8 +72,7 @@ def find_glass(
     No brightness is assumed, since one slide's glass is darker than another's palest tissue. Tiles that look flat
     are grouped by colour, and a group is glass only if the likeliest of its tiles turn out to be bare.
     """
-    mpp = max(slide.size_um) / max(thumbnail.shape[:2])
-    darkest, brightest = extremes(thumbnail, shape, tiling.stride_um / mpp, math.ceil(tiling.tile_um / mpp) + 1)
+    darkest, brightest = extremes(thumbnail, shape, *tile_window(tiling, max(slide.size_um) / max(thumbnail.shape[:2])))
     spread = (brightest - darkest).max(axis=1)
     uniform = np.flatnonzero(spread <= MAX_GLASS_SPREAD)
     groups = (darkest[uniform] // MAX_GLASS_SPREAD) @ np.array([1 << 16, 1 << 8, 1])
@@ -82,11 +89,19 @@ def find_glass(
     return glass
 
 
+def tile_window(tiling: Tiling, mpp: float) -> tuple[float, int]:
+    """In pixels of a survey: the tiles' stride, and the edge of the square that is looked at for each."""
+    return tiling.stride_um / mpp, math.ceil(tiling.tile_um / mpp) + 1
+
+
+def window_starts(count: int, stride: float, edge: int) -> NDArray:
+    return np.minimum((np.arange(count) * stride).astype(int), edge - 1)
+
+
 def extremes(thumbnail: Pixels, shape: tuple[int, int], stride: float, window: int) -> tuple[NDArray, NDArray]:
     """The least and the greatest value of each channel under each tile."""
     lefts, tops = (
-        np.minimum((np.arange(count) * stride).astype(int), edge - 1)
-        for count, edge in zip(shape, thumbnail.shape[1::-1], strict=True)
+        window_starts(count, stride, edge) for count, edge in zip(shape, thumbnail.shape[1::-1], strict=True)
     )
     kernel = np.ones((1, window), np.uint8)
     darkest = np.stack([thumbnail[top : top + window].min(axis=0) for top in tops])

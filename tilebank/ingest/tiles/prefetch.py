@@ -34,6 +34,7 @@ from tilebank.ingest.tiles.cutting import (
     plan_tiles,
     was_misread,
 )
+from tilebank.ingest.tiles.gaps import fill
 from tilebank.ingest.tiling import Tiling
 from tilebank.parallel.pool import WAKE_SECONDS, Pool, Process, WorkerLost, WorkerTask, cpus
 
@@ -67,7 +68,7 @@ class SlideOverview:
     """What is known of a slide before its tiles are read."""
 
     plan: TilePlan
-    thumbnail: Pixels
+    thumbnail: Pixels  # its gaps, if any, are filled as the batches arrive
     thumbnail_mpp: float
 
 
@@ -164,7 +165,7 @@ class ReaderPool:
                 if not waiting:
                     return
                 with closing(self._gather(*waiting[0])) as items:
-                    yield items
+                    yield _filling_gaps(items)
                 waiting.popleft()[1].add_done_callback(_cancel)
         finally:
             for _, submitted in waiting:
@@ -244,6 +245,16 @@ class ReaderPool:
                     yield item
 
 
+def _filling_gaps(items: Iterator[ReadItem]) -> Iterator[ReadItem]:
+    thumbnails = {}
+    for number, item in items:
+        if isinstance(item, SlideOverview):
+            thumbnails[number] = item.thumbnail
+        elif item.miniatures:
+            fill(thumbnails[number], item.miniatures)
+        yield number, item
+
+
 def _cancel(submitted: Future[Submitted]) -> None:
     if not submitted.cancelled() and not submitted.exception():
         for task in submitted.result()[1]:
@@ -312,23 +323,26 @@ def _overviews(request: ReadRequest) -> dict[int, SlideOverview]:
 def _survey(slide: OpenedSlide, parts: Sequence[TilingPart]) -> dict[int, SlideOverview]:
     """The overview of each part that needs one. They share a thumbnail, and a guide's plan."""
     plans: dict[Tiling, TilePlan] = {}
-    pixels = None
+    pixels = gaps = None
+    shared = len(parts) > 1 or parts[0].guide is not None
     for tiling, within in {part.guide or part.tiling: part.within for part in parts if part.xy is None}.items():
-        plans[tiling] = plan_tiles(slide, tiling, earlier=pixels, within=within)
-        pixels = plans[tiling].thumbnail
+        plans[tiling] = plan_tiles(slide, tiling, earlier=pixels, within=within, whole=shared)
+        pixels, gaps = plans[tiling].thumbnail, plans[tiling].gaps
     wanted = {number: part for number, part in enumerate(parts) if _needs_overview(part)}
     if not wanted:
         return {}
     if pixels is None or max(pixels.shape) < MIN_THUMBNAIL_PX:
         edge = math.ceil(max(slide.size_um) / min(part.tiling.tile_um for part in parts) * 16)
-        pixels = slide.thumbnail(min(max(edge, MIN_THUMBNAIL_PX), THUMBNAIL_PX))
+        edge = min(max(edge, MIN_THUMBNAIL_PX), THUMBNAIL_PX)
+        pixels = gaps.thumbnail(slide, edge) if gaps else slide.thumbnail(edge)
     picture = Image.fromarray(pixels)
     picture.thumbnail((THUMBNAIL_PX, THUMBNAIL_PX))
+    mpp = max(slide.size_um) / max(picture.size)
     overviews = {}
     for number, part in wanted.items():
         plan = plans[part.guide or part.tiling] if part.xy is None else TilePlan(part.xy)
-        plan = replace(plan, thumbnail=None, guide=part.guide)
-        overviews[number] = SlideOverview(plan, np.asarray(picture), max(slide.size_um) / max(picture.size))
+        plan = replace(plan, thumbnail=None, guide=part.guide, gaps=gaps and replace(gaps, preview_mpp=mpp))
+        overviews[number] = SlideOverview(plan, np.array(picture), mpp)
     return overviews
 
 
