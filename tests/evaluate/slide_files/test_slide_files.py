@@ -13,6 +13,9 @@ from tests.ingest.service.tools import make_slides
 from tests.ingest.slides import make_blank
 from tests.models.makers import small, stub
 from tilebank.errors import EncoderError, InputError
+from tilebank.evaluate.slide_files.encoders import RunEncoders
+from tilebank.evaluate.slide_files.ingesting import ingests
+from tilebank.ingest.tiling import Tiling
 
 TILES = {"tile_um": 128, "tile_px": 32}
 TINY = {"cohort": "c", "label": "kind", "aggregator": "mean", "epochs": 1, "folds": 2}
@@ -28,9 +31,9 @@ def folder(tmp_path_factory):
     return folder
 
 
-def trained(store, folder, ingests, **options):
+def trained(store, folder, steps, **options):
     """A run, and what it gives the new slides through the store."""
-    for each in ingests:
+    for each in steps:
         store.ingest(folder, cohort="c", **each)
     store.add_labels(pl.DataFrame({"patient_id": [*"01234567"], "kind": [*"uv" * 4]}), cohort="c")
     run = store.train(**TINY, **options, out=f"{store.bank.folder.root}-run")
@@ -85,3 +88,15 @@ def test_runs_that_a_file_cannot_serve(store, folder, tmp_path):
     run = store.train(**TINY, model="m", where="x > 0 or kind = 'u'", out=tmp_path / "labelled")
     with pytest.raises(InputError, match="kind = 'u', which a slide's file does not tell"):
         tilebank.predict(run, folder / "new")
+
+
+@pytest.mark.parametrize(
+    ("name", "rule", "message"),
+    [
+        ("256um-224px-in-region", Tiling(outlines="region").rule, "lie within outlines"),
+        ("stamp-256um-224px", {"tile_um": 256}, "did not cut the run's tiles"),
+    ],
+)
+def test_tiles_that_cannot_be_cut_again(name, rule, message):
+    with pytest.raises(InputError, match=message):
+        ingests(["m"], {"name": name, "rule": rule}, RunEncoders([]))

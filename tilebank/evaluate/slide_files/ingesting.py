@@ -65,6 +65,8 @@ def _cut(name: str, rule: Mapping[str, Any]) -> Tiling:
     cut = pixels and Tiling.from_rule({**rule, "tile_px": int(pixels[1])})
     if not cut or cut.name != name:
         raise InputError(f"tilebank did not cut the run's tiles ({name}) from whole slides. {THROUGH_A_STORE}")
+    if cut.outlines:
+        raise InputError(f"The run's tiles lie within outlines ({name}), which no slide holds. {THROUGH_A_STORE}")
     return cut
 
 
