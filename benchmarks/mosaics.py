@@ -33,12 +33,15 @@ CODINGS = {
 }
 
 
-def mosaic(mpp: float, edge: int = 20_160, *, tissue: float = 1.0, codec: str = "jpeg", seed: int = 0) -> Path:
-    """A square slide of `edge` px with levels 1, 4 and 16. `tissue` is the share of scenes that are not bare glass.
+def mosaic(
+    mpp: float, edge: int = 20_160, *, tissue: float = 1.0, codec: str = "jpeg", seed: int = 0, pyramid: bool = True
+) -> Path:
+    """A square slide of `edge` px with levels 1, 4 and 16, or without a `pyramid` only the first.
 
-    `codec` is one of CODINGS. The pixels are the same whatever `mpp` is claimed.
+    `tissue` is the share of scenes that are not bare glass, and `codec` is one of CODINGS. The pixels are the same
+    whatever `mpp` is claimed.
     """
-    path = SCRATCH / f"mosaic-{edge}px-{mpp}mpp-{tissue}-{codec}-{seed}.svs"
+    path = SCRATCH / f"mosaic-{edge}px-{mpp}mpp-{tissue}-{codec}-{seed}{'' if pyramid else '-flat'}.svs"
     if path.exists():
         return path
     random, count = np.random.default_rng(seed), math.ceil(edge / SCENE)
@@ -47,7 +50,7 @@ def mosaic(mpp: float, edge: int = 20_160, *, tissue: float = 1.0, codec: str = 
     header = f"Aperio Image Library\n{edge}x{edge} ({BLOCK}x{BLOCK})|AppMag = {round(10 / mpp)}|MPP = {mpp}"
     SCRATCH.mkdir(parents=True, exist_ok=True)
     with tifffile.TiffWriter(unfinished := path.with_suffix(".partial")) as tiff:
-        for step in DOWNSAMPLES:
+        for step in DOWNSAMPLES if pyramid else (1,):
             size, across = edge // step, SCENE // step // BLOCK
             blocks = (
                 _block(layout[row // across, column // across], step, row % across, column % across, codec)
