@@ -83,3 +83,10 @@ def test_thirty_test_patients_give_an_interval_as_wide_as_delongs(store, tmp_pat
         assert row["high"][0] - row["low"][0] == pytest.approx(3.92 * variance**0.5, rel=0.2)
     assert probed["mean"][0] == pytest.approx(roc_auc_score(positive, table["p_1"]))
     assert "with a 95% interval over 30 patients" in caplog.text and "No site is known" in caplog.text
+
+
+def test_two_pairs_in_the_right_order_are_no_proof():
+    rows = predictions(np.array([0, 1, 0, 1]), np.array([0.0, 1, 0, 1]), fold=[0, 0, 1, 1])
+    figure = estimate(rows, TWO, "auroc")
+    assert figure.interval == pytest.approx(stats.binomtest(2, 2).proportion_ci(method="wilson"))
+    assert figure.doubt == "cannot be told from chance"

@@ -7,6 +7,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import tilebank
+from tilebank.evaluate.estimates import figure_text
 from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.sites.confounding import SiteFold, within_sites
@@ -55,7 +56,7 @@ def test_vectors_that_hold_only_the_site_are_found_out(confounded, tmp_path, cap
     assert warning in caplog.text and warning in tilebank.report(tmp_path).read_text()
 
 
-def test_a_probes_check_equals_scikit_learns_and_tells_the_encoders_apart(confounded, tmp_path):
+def test_a_probes_check_equals_scikit_learns_and_tells_the_encoders_apart(confounded, tmp_path, caplog):
     confounded.probe(cohort="c", label="kind", models=["stain", "biology"], seeds=1, folds=3, out=tmp_path)
     stain, biology = pl.read_csv(tmp_path / "sites.csv").to_dicts()
     rows = pl.read_csv(tmp_path / "predictions.csv").filter(model="stain")
@@ -67,6 +68,7 @@ def test_a_probes_check_equals_scikit_learns_and_tells_the_encoders_apart(confou
         scores.append(roc_auc_score(*rows.filter(fold=fold).join(shares, on="site")["y", "share"]))
     assert stain["site_alone"] == biology["site_alone"] == pytest.approx(np.mean(scores))
     assert biology["within_sites"] > 0.95 and biology["robustness"] > biology["robustness_chance"] > stain["robustness"]
+    assert "The lead of" in caplog.text
     page = tilebank.report(tmp_path).read_text()
     assert "The lead of" in page and "P = 0.000" not in page
 
@@ -75,6 +77,7 @@ def test_sites_that_are_held_out_get_an_interval_over_sites(confounded, tmp_path
     confounded.probe(cohort="c", label="value", models="biology", protocol="ridge", group="site", out=tmp_path)
     [row], [figure] = (pl.read_csv(tmp_path / name).to_dicts() for name in ("sites.csv", "summary.csv"))
     assert (row["sites_trained_on"], row["site_alone"]) == (0, 0) and row["new_sites_low"] < row["new_sites"]
+    assert row["new_sites_low"] <= row["score_low"] and row["new_sites_high"] >= row["score_high"]
     tilebank.report(tmp_path)
     [shown] = pl.read_csv(tmp_path / "report/tables/scores.csv").to_dicts()
     assert (shown["score"], shown["low"], shown["high"]) == pytest.approx(
@@ -115,3 +118,20 @@ def test_the_robustness_index_equals_cromas():
     )
     assert robustness(vectors, classes, sites, people).robustness == pytest.approx(oracle.value)
     assert np.isnan(robustness(vectors, sites % 2, sites, people).robustness)  # no site has two classes
+
+
+def test_a_study_of_one_model_tells_each_task_and_its_sites_on_the_terminal(confounded, tmp_path, cli):
+    (tmp_path / "study.toml").write_text(
+        'models = ["stain"]\ncohort = "c"\nfolds = 2\nprobe = { seeds = 1 }\n'
+        '[[task]]\nname = "Kind"\nlabel = "kind"\nprobes = ["knn", "logistic"]\n'
+        '[[task]]\nname = "Value"\nlabel = "value"\nprobes = ["ridge"]\n'
+    )
+    said = cli(
+        "benchmark", confounded.bank.location, tmp_path / "study.toml", "--out", tmp_path / "out", "--workers", 1
+    )
+    rows = pl.read_csv(tmp_path / "out/report/tables/scores.csv")["score", "low", "high"].rows()
+    knn, logistic, ridge = (figure_text(*row) for row in rows)
+    assert f"The balanced accuracy of stain is {knn} for Kind" in said.output and "highest mean" not in said.output
+    assert f"The Pearson r of stain is {ridge} for Value on 150 patients." in said.output
+    assert "Sites were checked in 2 of 2 tasks. They may explain a part of the score in Kind, Value." in said.output
+    assert logistic in (tmp_path / "out/report.html").read_text()

@@ -4,7 +4,7 @@ Each patient's influences on the folds' metrics are added up, whatever number of
 are in, and patients are taken as independent. docs/statistics.md has the method, and how often the intervals hold.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,17 +13,19 @@ import polars as pl
 from numpy.typing import NDArray
 from scipy import special
 
+from tilebank.errors import listing
 from tilebank.evaluate.experiment import targets
 from tilebank.evaluate.experiment.samples import Samples
 from tilebank.evaluate.metrics import METRICS, Score
 from tilebank.evaluate.objectives import Objective
-from tilebank.evaluate.statistics import wilson
+from tilebank.evaluate.statistics import SIGNIFICANT, p_equals, wilson
 from tilebank.query.people import person_key
 
 # In cross-validation each patient also trains the models that score the others. That doubles the variance of a model
 # that has learned only noise, and adds little to one that lies many standard errors from chance.
 SHARING_AT_CHANCE, SHARING_FAR_FROM_CHANCE, FAR_FROM_CHANCE = 2.0, 1.25, 3.5
 UNBOUNDED = (-np.inf, np.inf)
+OF_PAIRS = ("auroc", "c_index")
 # Columns that a table of predictions has only where it needs them.
 ALONE = "patient unknown"  # true for a patch that stands for itself
 COUNTED_AS = "counted_as"  # equal for patients who are one person, or have copies of a slide, though no id says so
@@ -89,6 +91,10 @@ class Estimate:
         # A fold's distance from the mean is its patients' doing too. With one patient a fold, it is all there is.
         apart = np.repeat([score.value - mean for score in scores], list(map(len, members))) * shares
         influence = np.concatenate([score.influence for score in scores]) * row_weights + apart
+        informative = 1 / (np.bincount(person, shares) ** 2).sum()
+        if metric in OF_PAIRS:  # by Mann and Whitney's variance, the pairs of a fold are worth so many coin tosses
+            tosses = sum(3 * score.pairs / (len(score.influence) + 1) for score in scores)
+            informative = min(informative, tosses * len(people) / len(person))
         return cls(
             float(mean),
             people,
@@ -96,8 +102,8 @@ class Estimate:
             float(chance),
             METRICS[metric].limits,
             cross_validated=len({np.unique(each).tobytes() for each, _ in folds}) > 1,
-            informative=1 / (np.bincount(person, shares) ** 2).sum(),
             least_lead=min(np.average([score.leads for score in scores], 0, weight), key=abs, default=None),
+            informative=informative,
         )
 
     @classmethod
@@ -198,6 +204,25 @@ def p_value(a: Estimate, b: Estimate) -> float:
     if not difference.standard_error > 0:
         return 1.0 if difference.standard_error == 0 and abs(difference.mean) < 1e-12 else np.nan
     return float(2 * special.stdtr(difference._degrees_of_freedom, -abs(difference.mean) / difference.standard_error))
+
+
+def lead_of_best(figures: Mapping[str, Estimate]) -> str | None:
+    """Whether the best model beats every other. As it must pass all these tests, they need no correction."""
+    ranked = sorted(
+        (name for name in figures if np.isfinite(figures[name].mean)), key=lambda n: -round(figures[n].mean, 12)
+    )
+    if len(ranked) < 2:
+        return None
+    best, *others = ranked
+    tests = {name: p_value(figures[best], figures[name]) for name in others}
+    if np.isnan(list(tests.values())).any():
+        return f"The lead of {best} cannot be tested: the runs have too few patients, or do not keep what that needs."
+    closest = max(tests, key=tests.__getitem__)
+    evidence = f"it is ahead of {closest} by {figures[best] - figures[closest]}, {p_equals(tests[closest])}"
+    if not (tied := [name for name, p in tests.items() if p >= SIGNIFICANT]):
+        return f"The lead of {best} is significant: {evidence}."
+    also = f" It cannot be told from {listing(tied, 6)}." if len(tied) > 1 else ""
+    return f"The lead of {best} is not significant: {evidence}.{also}"
 
 
 def figure_text(mean: float | None, low: float | None, high: float | None, digits: int = 3) -> str:

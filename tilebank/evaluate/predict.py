@@ -10,14 +10,17 @@ import polars as pl
 
 from tilebank.errors import InputError, QueryError, UsageError, count, listing
 from tilebank.evaluate import familiarity, probe_scores
+from tilebank.evaluate.estimates import COUNTED_AS, estimate
 from tilebank.evaluate.experiment import events, targets
 from tilebank.evaluate.experiment.experiment import features
 from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.samples import Rows, Samples
+from tilebank.evaluate.metrics import metrics_of
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.options import PredictOptions
 from tilebank.evaluate.runs.folders import read_record
 from tilebank.evaluate.runs.records import differences
+from tilebank.evaluate.runs.run_folder import PEOPLE
 from tilebank.evaluate.runs.saved_probe import SavedProbe
 from tilebank.evaluate.runs.tables import write_csv
 from tilebank.evaluate.runs.training_run import FILES, Run
@@ -113,7 +116,10 @@ def trained_on(run: Fitted, snapshot: Snapshot, slides: pl.DataFrame) -> pl.Data
     then = pl.col("cohort").replace_strict(renamed, default=None, return_dtype=pl.String)
     found = [slides.join(seen, left_on=[then, "patient_id"], right_on=PATIENT).select(*PATIENT, "fold")]
     told_here = people.links(snapshot).with_columns(cohort=then)
-    theirs = pl.concat([people.named_links(used), told_here]).join(seen.select(*PATIENT, "fold"), on=PATIENT)
+    known = [people.named_links(used), told_here]
+    if PEOPLE in run.hashes:
+        known.append(people.unhashed_links(snapshot, run.table(PEOPLE)))
+    theirs = pl.concat(known).join(seen.select(*PATIENT, "fold"), on=PATIENT)
     found.append(people.same_people(snapshot, slides, theirs))
     for kind, column in (Slide, "fingerprint"), (Vectors, "content"):
         # Copies of a slide are never on two sides of a fold. What is on two sides is a placeholder.
@@ -161,7 +167,7 @@ def predict(bank: Bank, options: PredictOptions) -> pl.DataFrame:
     if out is not None:
         write_csv(table, out)
     if "label" in table.columns:
-        _report_metrics(run, table.drop_nulls())
+        _report_metrics(run, snapshot, table.drop_nulls(), took_part=not seen.join(table, on=PATIENT).is_empty())
     return table
 
 
@@ -211,6 +217,16 @@ def scored(run: Fitted, participants: Participants, seen: pl.DataFrame, device: 
     return events.as_numbers(table) if "censored" in run.settings else table
 
 
+def score_of_patient(run: Run, snapshot: Snapshot, slide: Slide, device: str | None, **features: Any) -> pl.DataFrame:
+    """The rows that `predict` gives for a slide's patient, with the number of `slides` behind them."""
+    everyone = _to_score(run, snapshot, slide.cohort, None)
+    own = replace(
+        everyone, slides=everyone.slides.filter(patient_id=slide.patient_id), dropped=everyone.dropped.clear()
+    )
+    own = with_features(run, own, **features)
+    return scored(run, own, trained_on(run, snapshot, own.slides), device).with_columns(slides=len(own.slides))
+
+
 def _network_scores(run: Run, samples: Samples, seen: pl.DataFrame, device: str | None) -> tuple[Rows, Rows]:
     """Each bag's mean scores, and the number of folds that gave them."""
     from tilebank.evaluate.feed import Feed
@@ -226,16 +242,19 @@ def _network_scores(run: Run, samples: Samples, seen: pl.DataFrame, device: str 
     return sums / votes[:, None], votes
 
 
-def _report_metrics(run: Fitted, table: pl.DataFrame) -> None:
+def _report_metrics(run: Fitted, snapshot: Snapshot, table: pl.DataFrame, took_part: bool) -> None:
     objective = run.objective
     if isinstance(objective, Classes):
         table = table.filter(pl.col("label").is_in(objective.names))
     if table.is_empty():
         return
+    table = table.with_columns(people.person_key(table, snapshot).alias(COUNTED_AS))
     try:
-        values = targets.score(table, objective)
+        figures = {name: estimate(table, objective, name) for name in metrics_of(objective.task)}
     except InputError as error:  # the predictions stand without the labels
         return log.warning(f"No metrics: {error}")
-    shown = ", ".join(f"{name} {'undefined' if np.isnan(v) else f'{v:.3f}'}" for name, v in values.items())
+    shown = ", ".join(f"{name} {replace(figure, cross_validated=took_part)}" for name, figure in figures.items())
     positive = f" The positive class is {run.positive}." if run.positive else ""
-    log.info(f"On {count(table.n_unique(PATIENT), 'labelled patient')}: {shown}.{positive}")
+    who = count(table.n_unique(COUNTED_AS), "labelled patient")
+    log.info(f"On {who}: {shown}, with 95% intervals over patients.{positive}")
+    log.info("These score the folds' mean prediction. The run's own figures are means of each fold's score.")

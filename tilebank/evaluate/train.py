@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tilebank.errors import count, listing
 from tilebank.evaluate import familiarity
 from tilebank.evaluate.clinical import covariates, risk_groups
-from tilebank.evaluate.estimates import COUNTED_AS, estimate, headline, with_people
+from tilebank.evaluate.estimates import COUNTED_AS, estimate, headline, people_of, with_people
 from tilebank.evaluate.experiment import events, targets
 from tilebank.evaluate.experiment.experiment import Experiment, short_hash
 from tilebank.evaluate.experiment.folds import FoldRows
@@ -232,7 +232,7 @@ def _summarise(
             log.info(headline(name, metric, figure))
         undefined |= set(np.flatnonzero(np.isnan(values)).tolist())
         row = {"cohort": name, "metric": metric, "mean": figure.mean, "low": figure.low, "high": figure.high}
-        counts = {"folds": int((~np.isnan(values)).sum()), "patients": pooled.n_unique(PATIENT)}
+        counts = {"folds": int((~np.isnan(values)).sum()), "patients": len(set(people_of(predictions)))}
         rows.append(row | counts | {"pooled": together})
     if undefined:
         log.warning(f"{name}: metrics are undefined in fold {listing(sorted(undefined))}, and left empty.")

@@ -1,5 +1,6 @@
 """Which patients are one person, in one cohort or across several."""
 
+import hashlib
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
@@ -53,6 +54,24 @@ def same_people(snapshot: Snapshot, slides: pl.DataFrame, others: pl.DataFrame) 
     people = links(snapshot).join(_people(snapshot), on=PATIENT).select("link", "person").unique()
     found = others.drop(PATIENT, strict=False).join(people, on="link").drop("link").unique()
     return slides.select(PATIENT).unique().join(_people(snapshot), on=PATIENT).join(found, on="person").drop("person")
+
+
+def hashed_links(snapshot: Snapshot, slides: pl.DataFrame) -> pl.DataFrame:
+    """Hashes of the links to these slides' people that their ids do not show, by which another store can know them."""
+    everyone = links(snapshot).join(_people(snapshot), on=PATIENT).select("link", "person").unique()
+    own = slides.select(PATIENT).unique().join(_people(snapshot), on=PATIENT).join(everyone, on="person")
+    own = own.join(named_links(slides), on=[*PATIENT, "link"], how="anti")
+    return own.select(*PATIENT, link_hash=_hashes(own["link"])).sort(pl.all())
+
+
+def unhashed_links(snapshot: Snapshot, hashed: pl.DataFrame) -> pl.DataFrame:
+    """The rows of `hashed_links` whose `link` this store has too."""
+    here = links(snapshot)["link"].unique()
+    return hashed.join(pl.DataFrame({"link": here, "link_hash": _hashes(here)}), on="link_hash").drop("link_hash")
+
+
+def _hashes(texts: pl.Series) -> pl.Series:
+    return pl.Series([hashlib.blake2b(text.encode(), digest_size=12).hexdigest() for text in texts], dtype=pl.String)
 
 
 def links(snapshot: Snapshot) -> pl.DataFrame:

@@ -8,9 +8,10 @@ from scipy.stats import chi2
 
 import tilebank
 from tests.evaluate.stores import QUICK, add_cohort
-from tilebank.evaluate.clinical.risk_groups import grouped
+from tilebank.evaluate.clinical.risk_groups import describe, grouped
 from tilebank.evaluate.feed import Feed
 from tilebank.evaluate.runs import folders
+from tilebank.evaluate.statistics import p_text
 from tilebank.evaluate.trainer import predict_outputs
 
 STRENGTHS = np.linspace(0, 8, 40)
@@ -51,6 +52,13 @@ def test_each_fold_cuts_at_its_training_median_and_each_patient_counts_once(trai
         assert (row["patients"], row["events"], row["high_risk_events"]) == (40, 30, event[high].sum())
         assert row["hazard_ratio"] > 1
         assert row["corrected_p"] == (pytest.approx(chi2.sf(row["log_rank"] / 2, 1)) if cohort == "a" else None)
+        if cohort == "a":
+            widths = np.log([row["corrected_high"] / row["corrected_low"], row["high"] / row["low"]])
+            assert widths[0] == pytest.approx(2**0.5 * widths[1])
+        low, high = (row.get(f"corrected_{end}") or row[end] for end in ("low", "high"))
+        assert f"({low:.2f} to {high:.2f}). Log-rank P: {p_text(row['corrected_p'] or row['log_rank_p'])}." in describe(
+            row
+        )
 
 
 def test_a_barcode_is_one_patient_in_two_cohorts_and_another_id_is_two():
@@ -60,6 +68,8 @@ def test_a_barcode_is_one_patient_in_two_cohorts_and_another_id_is_two():
     )
     found = grouped(rows, pl.DataFrame({"seed": 0, "fold": [0, 1], "cut": [0.0, 10.0]}))
     assert found["margin", "group"].rows() == [(0.0, "low"), (1.0, "high"), (1.0, "high")]
+    linked = rows.with_columns(counted_as=pl.Series([None, None, "x", "x"]))
+    assert len(grouped(linked, pl.DataFrame({"seed": 0, "fold": [0, 1], "cut": 0.0}))) == 2
 
 
 def test_the_report_has_the_curves_and_an_older_run_says_how_to_get_them(trained, caplog):
@@ -67,6 +77,7 @@ def test_the_report_has_the_curves_and_an_older_run_says_how_to_get_them(trained
     page = tilebank.report(run.path).read_text()
     assert page.count("Kaplan-Meier curves of the risk groups") >= 2 and "Log-rank P: 0.000" not in page
     figure = next(run.path.glob("report/figures/kaplan-meier-01*.svg")).read_text()
+    assert "highest risk: patient" in page and "The patient&#39;s risk is" in page
     assert "At risk" in figure and f">{run.table('survival.csv')['high_risk_patients'][0]}<" in figure
 
     record, weights = json.loads((run.path / "run.json").read_text()), run.weights(0).stat().st_mtime_ns

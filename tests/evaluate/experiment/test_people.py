@@ -1,5 +1,7 @@
 """One person, and one site, is on one side: across cohorts, in every command, and under pseudonyms."""
 
+import re
+
 import numpy as np
 import polars as pl
 import pytest
@@ -195,3 +197,23 @@ def test_a_site_by_slide_in_one_cohort_spoils_no_other(store, twice, tmp_path):
 def test_a_site_stays_text_in_a_plain_share(twice, tmp_path):
     twice.share(tmp_path / "share", cohort="ffpe", labels="site")
     assert set(tilebank.open(tmp_path / "share").cohort().patients["site"]) == set(SITES)
+
+
+def test_a_run_knows_its_people_in_a_store_that_names_them_otherwise(store, tmp_path, caplog):
+    fill(store, "home", list("abcdef"), person_id=[f"MRN{n}" for n in range(6)])
+    run = store.train(**QUICK, cohort="home", label="coin", folds=2, out=tmp_path / "run")
+    assert not traces(run.path, "MRN")
+    elsewhere = tilebank.open(tmp_path / "elsewhere", create=True)
+    fill(elsewhere, "away", list("wxyz"), person_id=["MRN0", "MRN7", None, "MRN5"])
+    assert elsewhere.predict(run, cohort="away")["folds"].to_list() == [1, 2, 2, 1]
+    assert re.search(r"On 4 labelled patients: auroc [\d.]+ \([\d.]+ to [\d.]+\)", caplog.text)
+
+
+def test_every_count_and_figure_of_a_run_takes_a_person_once(store, tmp_path):
+    for cohort in "ab":
+        fill(store, cohort, [f"{cohort}{n}" for n in range(16)], person_id=list("abcdefghijklmnop"), age=range(16))
+    run = store.train(**QUICK, cohort="a+b", label="coin", covariate="age", folds=2, out=tmp_path / "run")
+    headline = run.summary.filter(metric="auroc")
+    slides = run.table("covariates.csv").filter(metric="auroc", inputs="slides")
+    assert slides["mean", "low", "high"].row(0) == pytest.approx(headline["mean", "low", "high"].row(0))
+    assert headline["patients"].item() == 16 and "who are 16 different people" in tilebank.report(run.path).read_text()

@@ -33,3 +33,12 @@ def test_a_model_has_one_colour_in_all_figures_and_an_interval_may_be_lopsided()
     for figure in drawn:
         assert [to_hex(line.get_color()) for line in figure.axes[0].lines[:2]] == [colours[name] for name in order]
     assert drawn[0].axes[0].collections[0].get_segments()[0].tolist() == [[0.5, 0], [0.95, 0]]
+
+
+@pytest.mark.parametrize("models", [1, 6])
+def test_rows_of_panels_leave_room_for_their_axes_and_titles(models):
+    names = [f"m{number}" for number in range(models)]
+    panels = pl.DataFrame({"panel": [f"a kind of task with a rather long name ({number})" for number in range(5)]})
+    with figures.styled(names):
+        figure = figures.dots(pl.DataFrame({"model": names, "value": 0.9}).join(panels, how="cross"), "AUROC", names)
+        assert figure.axes[0].get_tightbbox().y0 > figure.axes[3].get_tightbbox().y1

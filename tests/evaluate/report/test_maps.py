@@ -87,3 +87,23 @@ def test_without_the_files_the_maps_lie_on_the_stored_previews(mapped, request, 
     request.addfinalizer(lambda: moved.rename(run.path.parent / "in"))
     shown = cases(tilebank.report(run.path))["both"]
     assert shown.count("<figcaption>Its preview") == 3 and shown.count("<img ") == 6
+
+
+def test_the_command_gives_the_patients_score_beside_the_slides(mapped):
+    store, run, _ = mapped
+    snapshot, score = store.bank.snapshot, run.predictions().filter(patient_id="both")["p_dense"].item()
+    [several], [single] = (
+        heatmap.slide_maps(snapshot, run, heatmap.find_slide(snapshot, s, None)) for s in ("a", "s00")
+    )
+    assert several.evidence(0).title.endswith(f"From the patient's 3 slides: {score:.2f}")
+    assert "patient" not in single.evidence(0).title
+
+
+def test_a_number_has_maps_of_its_extremes(mapped, tmp_path):
+    store, _, _ = mapped
+    store.add_labels(pl.DataFrame({"patient_id": list(LABELS), "mass": np.arange(len(LABELS)) / 4}), cohort="c")
+    quick = {"aggregator": "mean", "folds": 2, "epochs": 1, "task": "regression"}
+    run = store.train(cohort="c", label="mass", model="mean_rgb", out=tmp_path, **quick)
+    patient, value = run.predictions().sort("prediction")["patient_id", "prediction"].row(-1)
+    shown = cases(tilebank.report(run.path))[patient]
+    assert "highest prediction" in shown and f"The patient's prediction is {value:.4g}" in shown and "<img " in shown

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from tilebank.errors import InputError
 from tilebank.evaluate.clinical.columns import ClinicalColumns, standardised
-from tilebank.evaluate.estimates import estimate, figure_text, p_value
+from tilebank.evaluate.estimates import estimate, figure_text, p_value, with_people
 from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.experiment import Experiment, short_hash
 from tilebank.evaluate.experiment.folds import FoldRows, sklearn_folds
@@ -144,7 +144,7 @@ class Comparison:
         own, external = self.experiment.samples, self.experiment.external
         names = ["+".join(each.name for each in own.participants[1:] or own.participants)]
         names += [samples.participants[0].name for samples in external]
-        tables = (s.table.with_columns(scored=pl.lit(n)) for s, n in zip((own, *external), names, strict=True))
+        tables = (with_people(s).with_columns(scored=pl.lit(n)) for s, n in zip((own, *external), names, strict=True))
         rows = events.as_numbers(pl.concat(tables, how="diagonal"))
         is_ridge = isinstance(self.experiment.objective, SeveralNumbers)
         return rows.rename({self.experiment.objective.roles[0]: "label"}) if is_ridge else rows

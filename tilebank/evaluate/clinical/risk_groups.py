@@ -7,13 +7,12 @@ import polars as pl
 from scipy import special
 
 from tilebank.errors import count
-from tilebank.evaluate.estimates import SHARING_AT_CHANCE
+from tilebank.evaluate.estimates import SHARING_AT_CHANCE, figure_text, people_of, rows_by_fold
 from tilebank.evaluate.experiment import targets
 from tilebank.evaluate.objectives import Survival
 from tilebank.evaluate.runs.run_folder import RunFolder
 from tilebank.evaluate.statistics import p_text
 from tilebank.evaluate.survival import curves
-from tilebank.names import person
 from tilebank.output.progress import log
 from tilebank.query.labels.catalog import PATIENT
 
@@ -34,7 +33,7 @@ def write(run: RunFolder, cuts: pl.DataFrame) -> None:
             patients = grouped(scored[0], cuts.filter(model=model))
             members.append(keys.join(patients, how="cross", maintain_order="right"))
             steps.append(keys.join(_curves(patients), how="cross", maintain_order="right"))
-            is_cross_validated = scored[0].filter(fold=scored[0]["fold"][0]).n_unique(PATIENT) < len(patients)
+            is_cross_validated = len(set(people_of(scored[0])[rows_by_fold(scored[0])[0]])) < len(patients)
             tests.append(keys.row(0, named=True) | _compared(patients, is_cross_validated))
             log.info(f"{cohort}, {model}: {describe(tests[-1])}")
     tables = {"risk_groups": pl.concat(members), "kaplan_meier": pl.concat(steps), "survival": pl.DataFrame(tests)}
@@ -47,9 +46,7 @@ def grouped(predictions: pl.DataFrame, cuts: pl.DataFrame) -> pl.DataFrame:
     Each fold's risks have an offset of their own, so they compare only with that fold's cut.
     """
     rows = predictions.join(cuts.select("seed", "fold", "cut"), on=["seed", "fold"], maintain_order="left")
-    people = {name: person(name) for name in rows["patient_id"].unique()}
-    anywhere = pl.col("patient_id").replace_strict(people, return_dtype=pl.String)
-    rows = rows.with_columns(person=pl.coalesce(anywhere, pl.struct(PATIENT).struct.json_encode()))
+    rows = rows.with_columns(person=people_of(rows))
     patients = rows.group_by("person", maintain_order=True).agg(
         pl.col(*PATIENT, "label", "event").first(), margin=(pl.col("risk") - pl.col("cut")).mean()
     )
@@ -71,11 +68,14 @@ def _compared(patients: pl.DataFrame, is_cross_validated: bool) -> dict[str, Any
     row: dict[str, Any] = {"patients": len(patients), "events": int(event.sum())}
     for name, own in zip(GROUPS, (is_high, ~is_high), strict=True):
         row |= {f"{name}_risk_patients": int(own.sum()), f"{name}_risk_events": int(event[own].sum())}
-    row |= dict(zip(("hazard_ratio", "low", "high"), curves.hazard_ratio(time, event, is_high), strict=True))
+    ratio, low, high = curves.hazard_ratio(time, event, is_high)
     statistic, p = curves.log_rank(time, event, is_high)
-    # The test takes the groups as given, but in cross-validation each patient's outcome helped to group the others.
-    corrected = special.chdtrc(1, statistic / SHARING_AT_CHANCE) if is_cross_validated else np.nan
-    return row | {"log_rank": statistic, "log_rank_p": p, "corrected_p": float(corrected)}
+    row |= {"hazard_ratio": ratio, "low": low, "high": high, "log_rank": statistic, "log_rank_p": p}
+    # Both take the groups as given, but in cross-validation each patient's outcome helped to group the others.
+    sharing = SHARING_AT_CHANCE if is_cross_validated else np.nan
+    reach = (high / ratio) ** sharing**0.5
+    corrected_p = float(special.chdtrc(1, statistic / sharing))
+    return row | {"corrected_p": corrected_p, "corrected_low": ratio / reach, "corrected_high": ratio * reach}
 
 
 def describe(test: dict[str, Any]) -> str:
@@ -87,18 +87,26 @@ def describe(test: dict[str, Any]) -> str:
     text = f"{high} of high risk, and {low} of low risk."
     if not _is_defined(test["log_rank_p"]):
         return f"{text} These groups cannot be compared."
-    ratio = ratio_text(test) or "undefined"
-    text += f" Hazard ratio with 95% interval: {ratio}. Log-rank P: {p_text(test['log_rank_p'])}"
-    if _is_defined(test["corrected_p"]):
-        text += f", or {p_text(test['corrected_p'])} when corrected for cross-validation"
-    return f"{text}."
+    ratio, p = to_quote(test)
+    text += f" Hazard ratio with 95% interval: {ratio}. Log-rank P: {p}."
+    return f"{text} Both allow for cross-validation." if is_corrected(test) else text
 
 
-def ratio_text(test: dict[str, Any]) -> str | None:
-    """The hazard ratio of a row of `survival.csv`, with its interval."""
-    if not _is_defined(test["hazard_ratio"]):
-        return None
-    return f"{test['hazard_ratio']:.2f} ({test['low']:.2f} to {test['high']:.2f})"
+def is_corrected(test: dict[str, Any]) -> bool:
+    return _is_defined(test["corrected_p"])
+
+
+def uncorrected(test: dict[str, Any]) -> tuple[str, str | None]:
+    """The hazard ratio with its interval, and the log-rank P, if the groups are taken as given."""
+    return figure_text(test["hazard_ratio"], test["low"], test["high"], 2), p_text(test["log_rank_p"])
+
+
+def to_quote(test: dict[str, Any]) -> tuple[str, str | None]:
+    """The same, corrected where the groups were cross-validated."""
+    if not is_corrected(test):
+        return uncorrected(test)
+    interval = test.get("corrected_low"), test.get("corrected_high")
+    return figure_text(test["hazard_ratio"], *interval, 2), p_text(test["corrected_p"])
 
 
 def _is_defined(value: float | None) -> bool:

@@ -22,7 +22,7 @@ from tilebank.evaluate.heatmaps.ground import Ground
 from tilebank.evaluate.heatmaps.scales import ATTENTION, EVIDENCE, evidence_scale
 from tilebank.evaluate.heatmaps.top_tiles import top_tiles
 from tilebank.evaluate.options import AnyRun, HeatmapOptions
-from tilebank.evaluate.predict import trained_on, with_features
+from tilebank.evaluate.predict import score_of_patient, trained_on, with_features
 from tilebank.evaluate.runs.tables import write_csv
 from tilebank.evaluate.runs.training_run import Run
 from tilebank.ingest.originals import reopened
@@ -51,6 +51,7 @@ class SlideMap:
     xy: NDArray
     tile_um: float
     saliency: "Saliency"
+    patient: dict[str, Any] | None = None  # the patient's scores, where they come from more `slides` than this
 
     @property
     def subjects(self) -> list[str]:
@@ -86,11 +87,15 @@ class SlideMap:
         if len(names) > 1:
             against = names[1 - column] if len(names) == 2 else "another class"
             scale = evidence_scale(against, name, f"Evidence that {label} is {name}; not a probability")
-            result = f"Probability of {name} from this slide alone: {value:.2f}"
+            result, digits = f"Probability of {name}", ".2f"
         else:
             subject = label if name == "prediction" else name
             scale = evidence_scale("lower", "higher", f"Evidence for a higher {subject}")
-            result = f"Predicted {subject} from this slide alone: {value:.4g}"
+            result, digits = f"Predicted {subject}", ".4g"
+        result += f" from this slide alone: {value:{digits}}"
+        if self.patient:
+            whole = self.patient[self.run.objective.columns[column]]
+            result += f"\nFrom the patient's {count(self.patient['slides'], 'slide')}: {whole:{digits}}"
         return Panel(f"{self.source}\n{result}", self.xy, self.tile_um, self.saliency.evidence[:, column], scale)
 
     def attention(self) -> list[Panel]:
@@ -170,7 +175,19 @@ def slide_maps(
         return []
     root = os.path.commonpath([path.parent for path in unique])
     names = ("-".join(path.relative_to(root).parts) for path in unique)
-    return [map_slide(snapshot, r, n, slide, device, **features) for n, r in zip(names, unique.values(), strict=True)]
+    maps = [map_slide(snapshot, r, n, slide, device, **features) for n, r in zip(names, unique.values(), strict=True)]
+    if len(snapshot.table(Slide).filter(cohort=slide.cohort, patient_id=slide.patient_id)) == 1:
+        return maps
+    return [replace(each, patient=_patient(snapshot, each.run, slide, device, **features)) for each in maps]
+
+
+def _patient(snapshot: Snapshot, run: Run, slide: Slide, device: str | None, **features: Any) -> dict[str, Any] | None:
+    """The patient's row of `predict`, if it has one for several slides."""
+    try:
+        rows = score_of_patient(run, snapshot, slide, device, **features)
+    except (InputError, QueryError):  # they may have only normal tissue, which can be mapped but not scored
+        return None
+    return None if "slide_id" in rows or rows["slides"][0] == 1 else rows.row(0, named=True)
 
 
 def sheet_title(slide: Slide) -> str:

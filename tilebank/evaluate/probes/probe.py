@@ -50,7 +50,8 @@ def run_probe(
     if record and (earlier := ProbeRun(folder, record)).is_complete:
         run.require_same_as(earlier)
     samples = count(len(experiment.samples.table), experiment.samples.per)
-    log.info(f"{options.protocol} on {samples}: {count(len(experiment.folds), 'fold')} for each of {listing(models)}.")
+    each = "each of " * (len(models) > 1)
+    log.info(f"{options.protocol} on {samples}: {count(len(experiment.folds), 'fold')} for {each}{listing(models)}.")
     fitted = {model: _fit(experiment, options, model) for model in models}
     tables = results.tables(experiment, fitted, run.metric)
     run.write_participants(experiment)

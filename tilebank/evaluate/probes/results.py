@@ -7,7 +7,7 @@ import polars as pl
 
 from tilebank.errors import count
 from tilebank.evaluate import metrics
-from tilebank.evaluate.estimates import COUNTED_AS, Estimate, headline, people_of_samples, with_people
+from tilebank.evaluate.estimates import COUNTED_AS, Estimate, headline, lead_of_best, people_of_samples, with_people
 from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.for_probing import ProbeExperiment, with_mean_token
@@ -36,6 +36,8 @@ def tables(experiment: ProbeExperiment, fitted: dict[str, list[FoldScores]], met
     figures = _estimates(experiment, fitted, metric)
     for model in fitted:
         log.info(headline(model, metric, figures[model, None]))
+    if lead := lead_of_best({model: figures[model, None] for model in fitted}):
+        log.info(lead)
     found = {
         "metrics": scores,
         "genes" if isinstance(experiment.objective, SeveralNumbers) else "predictions": events.as_numbers(details),

@@ -103,7 +103,7 @@ def ensembles(overview: Overview, findings: Findings) -> None:
         rows.append(row | {key: wins.get(name, {}).get(key) for key in TALLIES})
     page.heading("Ensembles")
     text = (
-        "avg(a, b) averages two models' probabilities, fold by fold. a+b is one model on both sets of features. "
+        "avg(a, b) averages two models' predictions, fold by fold. a+b is one model on both sets of features. "
         f"Errors, wins and losses are counted against {leader}, the best single model."
     )
     if overview.results.record["averages"] is None:

@@ -12,6 +12,7 @@ import polars as pl
 from scipy import stats
 
 from tilebank.errors import count, listing
+from tilebank.evaluate.metrics import METRICS
 from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.overview import ALL_TASKS, Groups, Overview, means
 from tilebank.evaluate.statistics import p_text
@@ -20,6 +21,7 @@ from tilebank.names import identifier
 SIZES = {"slides": "pretraining slides", "patients": "pretraining patients", "sites": "tissue sites"}
 SIZES |= {"pairs": "image-caption pairs"}
 FACTS = SIZES | {"parameters": "parameters"}
+MAX_ROWS_SHOWN = 24  # more are folded
 
 
 def scarce_data(overview: Overview) -> None:
@@ -73,6 +75,13 @@ def methods(overview: Overview) -> None:
     caption = f"The mean {overview.metric} of {count(len(tasks), 'task')}, by the method that reads the features."
     overview.page.figure(figure, caption, "methods")
     overview.wide(frame.with_columns(group="method"), "", "methods")
+    rows = [
+        {"task": row["task"], "model": row["model"], "method": row["method"], "metric": METRICS[row["metric"]].label}
+        | {"score": str(overview.results.estimate(row))}
+        for row in full.to_dicts()
+    ]
+    with overview.page.folded("Each task by each method", shown=len(rows) <= MAX_ROWS_SHOWN):
+        overview.page.table(pl.DataFrame(rows), "The mean over the folds, with its 95% interval over patients.")
 
 
 def slide_encoders(overview: Overview) -> None:

@@ -86,19 +86,25 @@ def _shape(series: int, colour: Any) -> dict[str, Any]:
 def dots(frame: pl.DataFrame, axis: str, rows: Sequence[str]) -> Figure:
     """Draw a dot plot with a row for each model.
 
-    `frame` has a `model`, a `value`, a `panel`, and optionally a `series` and an interval from `low` to `high`.
+    `frame` has a `model`, a `value`, a `panel`, and optionally a `series`, an interval from `low` to `high`, and a
+    `row` in place of the model's.
     """
     panels = frame.partition_by("panel")
     place = {name: number for number, name in enumerate(rows)}
     series = list(frame["series"].unique(maintain_order=True)) if "series" in frame else [""]
     across = len(panels) if len(panels) <= 4 else 3
-    height = 0.6 + 0.3 * len(rows)
-    spacing = {"hspace": 1.1 / height, "wspace": 0.15}
+    down, inner, gap = (
+        -(-len(panels) // across),
+        0.46 + 0.23 * len(rows),
+        1.0,
+    )  # inches; a gap holds an axis and a title
+    spacing = {"hspace": gap / inner, "wspace": 0.15, "top": 1, "bottom": 0}
+    height = inner + gap * (down - 1) / down
     figure, all_axes = _panels(len(panels), across, min(4.5, WIDTH / across), height, sharey=True, gridspec_kw=spacing)
     for axes, panel in zip(all_axes, panels, strict=True):
         for number, name in enumerate(series):
             own = (panel.filter(series=name) if name else panel).drop_nulls("value")
-            x, y = own["value"].to_numpy(), [place[model] for model in own["model"]]
+            x, y = own["value"].to_numpy(), [place[row] for row in own["row" if "row" in own else "model"]]
             colours = [mark(model)["color"] for model in own["model"]]
             if "low" in own and len(own):
                 axes.hlines(y, own["low"].to_numpy(), own["high"].to_numpy(), colours, lw=1.2)

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from tilebank.evaluate import statistics
-from tilebank.evaluate.objectives import Classes
+from tilebank.evaluate.objectives import Classes, Survival
 from tilebank.evaluate.report.results import Predictions, paired
 
 MAX_ERRORS = 50  # listed for a task
@@ -50,6 +50,8 @@ class Findings:
         if shared and isinstance(best.objective, Classes):
             found |= {"kappa": list(_kappas(shared)), "delong": list(_delong(shared | self._averaged(shared)))}
             found |= _cases(shared)
+        elif shared:
+            found["cases"] = _extremes(shared)
         for name, rows in found.items():
             self.keep(name, task, rows)
 
@@ -162,3 +164,22 @@ def _cases(models: dict[str, Predictions]) -> dict[str, list[Row]]:
         picks["most disputed"] = of_truth.std(0).argmax()
     picks |= zip(("worst error", "second worst error", "third worst error"), errors, strict=False)
     return {"errors": list(map(row, errors)), "cases": [{"case": why} | row(int(at)) for why, at in picks.items()]}
+
+
+def _extremes(models: dict[str, Predictions]) -> list[Row]:
+    """The cases with the best model's highest and lowest risk or number, and its worst error on a number."""
+    best = next(iter(models.values()))
+    predicted, is_risk = best.mean[:, 0], isinstance(best.objective, Survival)
+    if is_risk:  # each fold's risks have an offset of their own
+        centred = best.rows.select(pl.col("risk") - pl.median("risk").over("seed", "fold"))
+        predicted = best.averaged(centred.to_numpy())[:, 0]
+    what = "risk" if is_risk else "prediction"
+    picks = {f"highest {what}": predicted.argmax(), f"lowest {what}": predicted.argmin()}
+    if not is_risk:
+        picks["worst error"] = np.abs(predicted - best.truth.ravel()).argmax()
+    return [
+        {"case": why}
+        | best.samples[[*best.keys, "label"]].row(int(at), named=True)
+        | ({"event": int(best.truth[at, 1])} if is_risk else {})
+        for why, at in picks.items()
+    ]

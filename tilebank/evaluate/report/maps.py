@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 MAX_MODELS = 3
 TOP_TILES = 6
 HOW_TO_READ = (
-    "Each map shows the evidence for the class that was called: red tiles speak for it, and blue tiles against it. "
+    "Red tiles speak for the class that was called, or for a higher number or risk, and blue tiles against it. "
     "Colours compare the tiles of one slide, and are not probabilities. No map comes from a network that learned from "
     "that patient. Attention shows where a model looked, not what it found. Look for ink, folded tissue and blur."
 )
@@ -55,6 +55,14 @@ def heatmaps(overview: Overview, findings: Findings, snapshot: Snapshot | None) 
             _Case(page, snapshot, runs, case, name).add()
 
 
+def _outcome(case: dict[str, Any]) -> str:
+    if "called" in case:
+        return case["label"]
+    if "event" not in case:
+        return f"labelled {float(case['label']):.4g}"
+    return f"{'known to have had the event' if case['event'] else 'censored'} at {float(case['label']):.4g}"
+
+
 @dataclass(frozen=True)
 class _Case:
     """One row of the table of cases. `runs` has the best model first, and `name` starts the names of its files."""
@@ -69,7 +77,7 @@ class _Case:
         """Add the case's score and its slides. The slide that speaks most for the call comes first."""
         page, row = self.page, self.row
         # `forget --runs` finds a patient by these words.
-        page.subheading(f"{row['task']}, {row['case']}: patient {row['patient_id']} is {row['label']}.")
+        page.subheading(f"{row['task']}, {row['case']}: patient {row['patient_id']} is {_outcome(row)}.")
         mapped, unmapped = [], []
         for slide in self._slides():
             try:
@@ -78,7 +86,7 @@ class _Case:
                 raise
             except TilebankError as error:
                 unmapped.append(f"Slide {slide.slide_id} has no map. {self._without_paths(str(error))}")
-        mapped.sort(key=lambda each: -each[1][0].saliency.bag[each[1][0].subjects.index(row["called"])])
+        mapped.sort(key=lambda each: -each[1][0].saliency.bag[self._column(each[1][0])])
         verdict = self._verdict([each.name for _, maps in mapped for each in maps] or list(self.runs)[:1])
         page.text(verdict, "verdict")
         for number, (slide, maps) in enumerate(mapped, 1):
@@ -87,6 +95,10 @@ class _Case:
             self._draw(slide, maps, verdict, self.name if number == 1 else f"{self.name}-{number}")
         for text in unmapped if mapped or unmapped else ["The store no longer holds their slides."]:
             page.text(text, "note")
+
+    def _column(self, mapped: "SlideMap") -> int:
+        """Which of a map's subjects is shown: the class that was called, or the only one."""
+        return mapped.subjects.index(self.row["called"]) if "called" in self.row else 0
 
     def _own(self, table: pl.DataFrame) -> pl.DataFrame:
         """A table's rows of this patient, or of this slide where each slide has its own label."""
@@ -98,12 +110,15 @@ class _Case:
 
     def _verdict(self, models: list[str]) -> str:
         """What was called, and with which probability by each of these models."""
-        row, called = self.row, self.row["called"]
+        row, called = self.row, self.row.get("called")
+        column, digits = (f"p_{called}", ".2f") if called else ("risk" if "event" in row else "prediction", ".4g")
         scores = [
-            f"{self._own(self.runs[model].predictions())[f'p_{called}'].mean():.2f} by {model}"  # type: ignore[str-bytes-safe]
+            f"{self._own(self.runs[model].predictions())[column].mean():{digits}} by {model}"  # type: ignore[str-bytes-safe]
             for model in dict.fromkeys(models)
         ]
         whose = "slide's" if "slide_id" in row else "patient's"
+        if not called:
+            return f"The {whose} {column} is {listing(scores)}."
         text = f"Called {called}, {'rightly' if called == row['label'] else 'wrongly'}. "
         text += f"The {whose} probability of {called} is {listing(scores)}."
         if len(self.runs) > 1 and row["models wrong"]:
@@ -140,14 +155,13 @@ class _Case:
         from tilebank.evaluate.heatmaps import drawing, heatmap
 
         page, (best, *others) = self.page, maps
-        called = best.subjects.index(self.row["called"])
         with heatmap.reopened(self.snapshot, slide) as reader:
             ground = heatmap.ground_of(self.snapshot, slide, maps, reader)
-            first, strips = best.with_top_tiles(called, reader, TOP_TILES)
+            first, strips = best.with_top_tiles(self._column(best), reader, TOP_TILES)
         # Side by side, the models' evidence is enough.
         panels = [
             first,
-            *([each.evidence(each.subjects.index(self.row["called"])) for each in others] or best.attention()),
+            *([each.evidence(self._column(each)) for each in others] or best.attention()),
         ]
         pictures = [drawing.draw_map(panel, ground) for panel in panels]
         sheet = drawing.Sheet(f"{heatmap.sheet_title(slide)}\n{verdict}", ground, panels, strips)

@@ -71,6 +71,9 @@ class Overview:
         """The label of the tasks' metric, or "score" if they differ."""
         return METRICS[self.main["metric"][0]].label if self.main["metric"].n_unique() == 1 else "score"
 
+    def metric_of(self, task: str) -> str:
+        return METRICS[self.main.filter(task=task)["metric"][0]].label
+
     @cached_property
     def everything(self) -> Groups:
         """The tasks that could be scored."""
@@ -126,6 +129,17 @@ class Overview:
         columns |= {m: pl.Series([found.get((g, m)) for g in rows["group"]], dtype=long["value"].dtype) for m in models}
         self.page.table(pl.DataFrame(columns), caption, name, models, self._links)
 
+    def _tasks_of_one_model(self) -> None:
+        """Add each task's figure, in a chart for each metric."""
+        [model], tasks = self.models, self.everything[ALL_TASKS]
+        found = [(task, self.metric_of(task), self.figures[task][model]) for task in tasks]
+        points = [(model, task, metric, figure.mean, *figure.interval) for task, metric, figure in found]
+        frame = pl.DataFrame(points, ["model", "row", "metric", "value", "low", "high"], orient="row")
+        for (metric,), own in frame.partition_by("metric", as_dict=True).items():
+            figure = figures.dots(own.with_columns(panel=pl.lit("")), metric, own["row"].to_list())
+            caption = f"The {metric} of {model} in each task, with its 95% interval over patients."
+            self.page.figure(figure, caption, f"ranking-{identifier(metric)}" if self.metric == "score" else "ranking")
+
     def ranking(self, rare: list[str]) -> None:
         """Add the figures and tables that rank the models. `rare` are the tasks of low prevalence."""
         page, main = self.page, self.main
@@ -141,7 +155,10 @@ class Overview:
         over = "the folds" if len(tasks) == 1 else "the tasks, whose number is in brackets"
         caption = f"Mean {self.metric} over {over}, with its 95% interval over patients. The best model is at the top."
         page.save("ranking", frame.rename({"panel": "tasks", "value": "score"}))
-        page.figure(figures.dots(frame, self.metric, self.models), caption, "ranking")
+        if len(self.models) == 1 and len(tasks) > 1:
+            self._tasks_of_one_model()
+        else:
+            page.figure(figures.dots(frame, self.metric, self.models), caption, "ranking")
         level = dict(main.filter(pl.col("model").is_in(self.singles)).group_by("task").agg(pl.mean("score")).rows())
         strata = {"low prevalence": rare}
         strata[f"easier (over {EASY_AUROC})"] = [task for task in tasks if (level.get(task) or 0) > EASY_AUROC]

@@ -1,6 +1,7 @@
 """A survival task's risk groups: their Kaplan-Meier curves, hazard ratio and log-rank test."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -11,10 +12,8 @@ from tilebank.evaluate.clinical import risk_groups
 from tilebank.evaluate.report import figures
 from tilebank.evaluate.report.page import Page
 from tilebank.evaluate.runs.run_folder import RunFolder
-from tilebank.evaluate.statistics import p_text
 
 COLOURS = {"high": "#b2182b", "low": "#2166ac"}
-P_VALUES = {"log_rank_p": "log-rank P", "corrected_p": "P, corrected for cross-validation"}
 LACKING = (
     "There are no Kaplan-Meier curves: this run did not record its training patients' risks, which the risk groups are "
     "cut by. Repeat its `train` command, or in a study delete its file finished-… and repeat `benchmark`. Either keeps "
@@ -40,20 +39,23 @@ def add(page: Page, runs: Mapping[str, tuple[RunFolder, str]], cohort: str, slug
         f"Kaplan-Meier curves of the risk groups of {best}, with 95% bands and a tick for each censoring. Each fold "
         f"cuts at the median risk of its training patients. {risk_groups.describe(tests[best])}"
     )
-    rows = [
-        {"model": model}
-        | {
-            f"events, {group} risk": f"{test[f'{group}_risk_events']:,} of {test[f'{group}_risk_patients']:,}"
-            for group in risk_groups.GROUPS
-        }
-        | {"hazard ratio (95% interval)": risk_groups.ratio_text(test)}
-        | {title: p_text(test[name]) for name, title in P_VALUES.items() if test[name] is not None}
-        for model, test in tests.items()
-    ]
     page.figure(curves(steps, run.label), caption, f"kaplan-meier-{slug}")
-    page.table(pl.DataFrame(rows, infer_schema_length=None), "High against low risk. Each patient counts once.")
+    caption = "High against low risk. Each patient counts once."
+    if risk_groups.is_corrected(tests[best]):
+        caption += " The uncorrected values take the groups as given, as other software does, and are too sure."
+    page.table(pl.DataFrame([_row(*each) for each in tests.items()], infer_schema_length=None), caption)
     page.save(f"kaplan-meier-{slug}", steps)
     page.save(f"survival-{slug}", pl.DataFrame(list(tests.values()), infer_schema_length=None))
+
+
+def _row(model: str, test: dict[str, Any]) -> dict[str, str | None]:
+    row: dict[str, str | None] = {"model": model}
+    for group in risk_groups.GROUPS:
+        row[f"events, {group} risk"] = f"{test[f'{group}_risk_events']:,} of {test[f'{group}_risk_patients']:,}"
+    row["hazard ratio (95% interval)"], row["log-rank P"] = risk_groups.to_quote(test)
+    if risk_groups.is_corrected(test):
+        row["uncorrected"], row["uncorrected P"] = risk_groups.uncorrected(test)
+    return row
 
 
 def curves(steps: pl.DataFrame, time: str) -> Figure:

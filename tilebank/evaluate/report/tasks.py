@@ -29,6 +29,14 @@ MAX_CURVES = 5
 SHOWN_ERRORS = 8
 
 
+def _about_folds(run: RunFolder) -> str:
+    """What a reader must know of the folds: that groups were held out, or leaks dropped."""
+    text = f" No {group} is on two sides of a fold." if (group := run.settings.get("group")) else ""
+    if leaks := sum(run.record.get("leaks", {}).get("test", ())):
+        text += f" Left out {count(leaks, 'leaking test slide')}, summed over the folds."
+    return text
+
+
 @dataclass
 class TaskSections:
     """Writes each task's section, and gathers what the summary needs. `snapshot` is the store, if it is at hand."""
@@ -42,6 +50,7 @@ class TaskSections:
     site_checks: dict[str, pl.DataFrame] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     rare: list[str] = field(default_factory=list)
+    confounded: list[str] = field(default_factory=list)  # the tasks whose site check warns
 
     def ranked(self, task: str) -> pl.DataFrame:
         """A task's scores, the best model first."""
@@ -56,8 +65,9 @@ class TaskSections:
         models = {name: each for name, each in found.items() if each}
         first = next(iter(models.values()), None)
         run = results.run(best["cell"])
-        who = self._people(task, entry, run, first)
         estimates = {row["model"]: results.estimate(row, found[row["model"]]) for row in scores.to_dicts()}
+        self._people(task, entry, run)
+        who = self._who(task, run, first, estimates[best["model"]])
         if first:
             self.findings.add(task, best["metric"], models)
             self.findings.keep("sites", task, sites.at_each_site(first, sites.of_samples(first, run, self.snapshot)))
@@ -75,7 +85,7 @@ class TaskSections:
             tested = entry["scored"] if entry["scored"] != entry["cohort"] else "those whom each fold held out"
             page.text(
                 f"The label is {entry['label']}, and the method is {best['method']}. "
-                f"It was trained on {entry['cohort']}, and tested on {tested}."
+                f"It was trained on {entry['cohort']}, and tested on {tested}.{_about_folds(run)}"
             )
             counts = run.cohorts.get(entry["scored"], {})
             if "events" in counts:
@@ -131,10 +141,9 @@ class TaskSections:
         ]
         self.overview.page.table(pl.DataFrame(recalls), f"Each class, by {scores['model'][0]}.")
 
-    def _people(self, task: str, entry: dict[str, Any], run: RunFolder, scored: Predictions | None) -> str:
-        """Count the task's cohorts, and say in words who is scored."""
+    def _people(self, task: str, entry: dict[str, Any], run: RunFolder) -> None:
+        """Count the task's cohorts."""
         record, name = run.record, entry["name"]
-        classes = tally(scored.samples["label"]) if scored and isinstance(scored.objective, Classes) else {}
         relevant = {*split_names(entry["cohort"]), *split_names(entry["scored"])}
         cohorts = {cohort: own for cohort, own in run.cohorts.items() if relevant.issuperset(split_names(cohort))}
         self.left_out.append(run.left_out.cast(pl.String).select(pl.lit(name).alias("task"), pl.all()))
@@ -145,7 +154,7 @@ class TaskSections:
                 "role": own["role"],
                 "patients": own["patients"] if record.get("patients", True) else None,  # patches may have none
                 "slides": own["slides"],
-                "classes": describe(own.get("classes") or {}),
+                "classes": describe(own["classes"]) if own.get("classes") else None,
                 "patients left out": describe(own["left_out"]) if "left_out" in own else None,
             }
             if "events" in own:
@@ -156,8 +165,15 @@ class TaskSections:
             rare = entry["scored"] in entry["low_prevalence"]
         if rare:
             self.rare.append(task)
+
+    def _who(self, task: str, run: RunFolder, scored: Predictions | None, figure: Estimate) -> str:
+        """Who is scored, in words. Too few get a warning."""
+        record = run.record
+        if not scored and len(figure.people):
+            return count(len(figure.people), "patient" if record["patients"] else "sample")
         if not scored:
             return f"{count(record['samples'], 'sample')} of {count(record['patients'], 'patient')}"
+        classes = tally(scored.samples["label"]) if isinstance(scored.objective, Classes) else {}
         if min(classes.values(), default=FEW_CASES) < FEW_CASES:
             self.warnings.append(
                 f"{task} has under {FEW_CASES} cases of a class ({describe(classes)}), which proves little."
@@ -173,7 +189,11 @@ class TaskSections:
             who += f" of {count(scored.samples.n_unique(PATIENT), 'patient')}"
         if isinstance(scored.objective, Survival):
             classes = events.patient_counts(scored.samples)
-        return who + (f" ({describe(classes)})" if 0 < len(classes) <= 4 else "")
+            if classes["events"] < FEW_CASES:
+                self.warnings.append(f"{task} has only {count(classes['events'], 'event')}, which proves little.")
+        who += f" ({describe(classes)})" if 0 < len(classes) <= 4 else ""
+        people = len(set(scored.people))
+        return f"{who}, who are {people:,} different people" if people < scored.samples.n_unique(PATIENT) else who
 
     def _warn(self, task: str, best: str, models: dict[str, Predictions]) -> None:
         """Note unequal samples, and constant calls."""
@@ -203,3 +223,4 @@ class TaskSections:
         for row in of_best:
             if warning := check.warning_of(row):
                 self.warnings.append(f"{task}, in {row['cohort']}: {warning}")
+                self.confounded.append(task)

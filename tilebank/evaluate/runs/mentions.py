@@ -279,7 +279,7 @@ class _FolderSearch:
         """The use that the person's rows in a table stand for."""
         if "part" in rows:  # stopping early on a patient is learning from them
             return TRAINED if (rows["part"] != "test").any() else SCORED
-        return NAMED if "reason" in rows or path.name == "slides.csv" else SCORED
+        return NAMED if "reason" in rows or path.name in ("slides.csv", "people.csv") else SCORED
 
     def _heatmaps(self, files: list[Path], in_tables: bool) -> Iterator[Path]:
         """The files that `heatmap` wrote for the person's slides.

@@ -15,9 +15,11 @@ from tilebank.evaluate.runs.folders import RECORD, DamagedRunError, RunRecord
 from tilebank.evaluate.runs.tables import csv_bytes, read_csv
 from tilebank.evaluate.sites.check import SCHEMA
 from tilebank.output.progress import log
+from tilebank.query import people
 from tilebank.query.engine.conditions import TileCondition
 from tilebank.query.labels.catalog import IDS
 
+PEOPLE = "people.csv"
 LEAKS = "leaks in"  # starts the reason of a slide that one fold leaves out
 
 
@@ -162,6 +164,10 @@ class RunFolder(ABC):
             IDS, maintain_order=True
         )
         self.write_tables(slides=experiment.samples.files, left_out=left_out)
+        if len(links := people.hashed_links(experiment.snapshot, experiment.samples.files)):
+            self.write({PEOPLE: csv_bytes(links)})
+        else:
+            (self.path / PEOPLE).unlink(missing_ok=True)
 
     def finish(self) -> None:
         folders.write_record(self.path, self.record | {"complete": True})

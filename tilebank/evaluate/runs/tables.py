@@ -9,7 +9,7 @@ from tilebank.evaluate.runs.folders import DamagedRunError
 from tilebank.output.files import write_file
 from tilebank.output.spreadsheets import escape_formulas, unescape_formulas
 
-IDS = "cohort", "patient_id", "slide_id", "patch", "model", "content", "fingerprint"
+IDS = "cohort", "patient_id", "slide_id", "patch", "model", "content", "fingerprint", "link_hash"
 COLUMN_TYPES = (
     dict.fromkeys([*IDS, "label", "event", "predicted", "part", "scored", "by", "counted_as"], pl.String)
     | dict.fromkeys(["fold", "seed", "shots"], pl.Int64)

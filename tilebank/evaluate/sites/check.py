@@ -118,7 +118,9 @@ def figures(objective: Scored, learned: Side, scored: Side, people: People, fold
     if not len(known[0].learned_sites):  # an older run folder does not say whom it learned from
         return row | {"sites_trained_on": None}
     if not seen or row["sites"] == 1:  # it has nothing to go by
-        return row | {"site_alone": score.chance} | _columns("new_sites", confounding.at_new_sites(objective, known))
+        row |= {"site_alone": score.chance} | _columns("new_sites", over := confounding.at_new_sites(objective, known))
+        # A few sites may agree by luck, and other sites are no surer than other patients.
+        return row | {"new_sites_low": np.min([over.low, score.low]), "new_sites_high": np.max([over.high, score.high])}
     return row | _columns("site_alone", confounding.site_alone(objective, known))
 
 
@@ -164,7 +166,8 @@ def sentences(row: Row) -> Iterator[str]:
     if row["within_sites"] is None:
         yield f"The model has no score within one {by}, as no {by} has patients of a fold who differ in the label."
     else:
-        yield f"Within one {by} the model scores {shown(row, 'within_sites')}, and over all {row['score']:.3f}."
+        scores = f"{shown(row, 'within_sites')}, against {row['score']:.3f} for these patients together"
+        yield f"Within one {by} the model scores {metric} {scores}."
     if row["same_site"] is not None:
         near = f"{row['same_site']:.0%} of nearest neighbours share the {by} ({row['same_site_chance']:.0%} by chance)"
         index = "undefined"
