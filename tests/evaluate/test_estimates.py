@@ -90,3 +90,9 @@ def test_two_pairs_in_the_right_order_are_no_proof():
     figure = estimate(rows, TWO, "auroc")
     assert figure.interval == pytest.approx(stats.binomtest(2, 2).proportion_ci(method="wilson"))
     assert figure.doubt == "cannot be told from chance"
+
+
+def test_one_error_in_two_hundred_leaves_little_doubt():
+    truth = np.arange(200) % 2
+    figure = estimate(predictions(truth, np.where(np.arange(200) == 1, -1.0, truth - 0.5)), TWO, "balanced_accuracy")
+    assert figure.mean == pytest.approx(0.995) and 0.9 < figure.low < stats.binomtest(199, 200).proportion_ci().low

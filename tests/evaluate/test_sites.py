@@ -131,7 +131,10 @@ def test_a_study_of_one_model_tells_each_task_and_its_sites_on_the_terminal(conf
     )
     rows = pl.read_csv(tmp_path / "out/report/tables/scores.csv")["score", "low", "high"].rows()
     knn, logistic, ridge = (figure_text(*row) for row in rows)
-    assert f"The balanced accuracy of stain is {knn} for Kind" in said.output and "highest mean" not in said.output
-    assert f"The Pearson r of stain is {ridge} for Value on 150 patients." in said.output
+    assert (
+        f"Kind: the balanced accuracy of stain (knn probe) is {knn}," in said.output
+        and "highest mean" not in said.output
+    )
+    assert f"Value: the Pearson r of stain (ridge probe) is {ridge}, on 150 patients." in said.output
     assert "Sites were checked in 2 of 2 tasks. They may explain a part of the score in Kind, Value." in said.output
     assert logistic in (tmp_path / "out/report.html").read_text()

@@ -153,7 +153,12 @@ class Estimate:
             return _within(self.limits, *share) if np.isfinite(top - bottom) else (np.nan, np.nan)
         half = special.stdtrit(self._degrees_of_freedom, 0.975) * self.standard_error * np.array([-1, 1])
         if np.isfinite(top - bottom):
-            return _within(self.limits, *special.expit(np.log(above / below) + half * (1 / above + 1 / below)))
+            ends = special.expit(np.log(above / below) + half * (1 / above + 1 / below))
+            if self.limits == (0, 1):
+                # One or two errors leave t so few degrees of freedom that 99% could be 60%. But no share varies more
+                # than tosses of a coin by the rarer class, which has at least a quarter of those who are informative.
+                ends = ends.clip(*wilson(above * self.informative / 4, self.informative / 4))
+            return _within(self.limits, *ends)
         if np.isfinite(bottom):
             low, high = bottom + above * np.exp(half / above)
         else:
@@ -247,9 +252,9 @@ def estimate(predictions: pl.DataFrame, objective: Objective, metric: str) -> Es
     return Estimate.of_folds(metric, [(people[at], objective.score(metric, truth[at], scores[at])) for at in folds])
 
 
-def headline(who: str, metric: str, figure: Estimate) -> str:
+def headline(who: str, metric: str, figure: Estimate, units: str = "patients") -> str:
     """The sentence that gives a result on the terminal."""
     text = f"{who}: {METRICS[metric].label} {figure}"
     if np.isfinite(figure.low):
-        text += f", with a 95% interval over {len(figure.people):,} patients"
+        text += f", with a 95% interval over {len(figure.people):,} {units}"
     return f"{text}. That {figure.doubt}." if figure.doubt else f"{text}."

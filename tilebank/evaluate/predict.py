@@ -29,7 +29,7 @@ from tilebank.options import takes
 from tilebank.output.progress import log
 from tilebank.query import people
 from tilebank.query.cohort import Cohorts, version_to_read
-from tilebank.query.labels.catalog import PATIENT
+from tilebank.query.labels.catalog import IDS, PATIENT
 from tilebank.store import tilings
 from tilebank.store.bank import Bank
 from tilebank.store.records import Slide, Vectors
@@ -121,13 +121,18 @@ def trained_on(run: Fitted, snapshot: Snapshot, slides: pl.DataFrame) -> pl.Data
         known.append(people.unhashed_links(snapshot, run.table(PEOPLE)))
     theirs = pl.concat(known).join(seen.select(*PATIENT, "fold"), on=PATIENT)
     found.append(people.same_people(snapshot, slides, theirs))
+    stored = snapshot.table(Slide).select(IDS)
+    stored = stored.with_columns(people.person_key(stored, snapshot))
+    asked = slides.select(*PATIENT, people.person_key(slides, snapshot)).unique()
+    stored = stored.join(asked, on="person", how="semi")  # a copy gives its person away in every cohort
     for kind, column in (Slide, "fingerprint"), (Vectors, "content"):
         # Copies of a slide are never on two sides of a fold. What is on two sides is a placeholder.
         links = used.select(*PATIENT, column).join(splits, on=PATIENT)
         on_two_sides = links.filter((pl.col("part") == "test").n_unique().over(column, "fold") > 1)
         links = links.join(on_two_sides, on=column, how="anti").filter(pl.col("part") != "test")
-        here = snapshot.table(kind).select("cohort", "slide_id", column).join(slides, on=["cohort", "slide_id"])
-        found.append(here.join(links.select(column, "fold"), on=column).select(*PATIENT, "fold"))
+        here = snapshot.table(kind).select("cohort", "slide_id", column).join(stored, on=["cohort", "slide_id"])
+        copies = here.join(links.select(column, "fold"), on=column).select("person", "fold")
+        found.append(asked.join(copies, on="person").select(*PATIENT, "fold"))
     return pl.concat(found).unique()
 
 

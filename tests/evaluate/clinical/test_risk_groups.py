@@ -89,3 +89,9 @@ def test_the_report_has_the_curves_and_an_older_run_says_how_to_get_them(trained
     again = store.train(**OPTIONS, out=run.path)
     assert again.hashes == record["files"] and run.weights(0).stat().st_mtime_ns == weights
     assert "Hazard ratio with 95% interval" in caplog.text
+
+
+def test_a_test_cohort_without_events_is_reported_as_such(trained, tmp_path):
+    page = tilebank.report(trained[0].train(**OPTIONS, test_where="dead = 0", out=tmp_path).path).read_text()
+    for words in "These groups cannot be compared", "has only 0 events", "the C-index leaves out 2 folds":
+        assert words in page

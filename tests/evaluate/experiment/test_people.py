@@ -166,6 +166,9 @@ def test_sites_and_people_survive_pseudonyms(twice, tmp_path):
     tested = read_csv(tmp_path / "run/splits.csv").filter(part="test").join(rows, on="patient_id")
     assert len(tested) == 32 and tested.n_unique(["site", "fold"]) == 4
 
+    shared.probe(models="m", cohort="ffpe", label="coin", folds=2, seeds=1, out=tmp_path / "theirs")
+    assert numbers(twice.predict(tmp_path / "theirs", cohort="frozen").filter(folds=1)) == set(range(8, 16))
+
 
 @pytest.mark.parametrize("named", [(), ["site"]])
 def test_an_own_site_is_shared_only_if_named(store, tmp_path, named):

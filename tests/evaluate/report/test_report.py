@@ -235,3 +235,15 @@ def test_size_curves_are_drawn_though_no_task_has_every_size(known, tmp_path):
     known.benchmark(write(tmp_path, ["strong"], task=tasks), out=tmp_path / "out", workers=1)
     assert table(tmp_path / "out", "sizes-mean")["Over"].to_list() == ["20", "30", "all"]
     assert "Left out for lacking a point: Other (away)" in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_a_patients_slides_count_as_one_in_the_interval_of_sensitivity():
+    ids = {"cohort": "c", "patient_id": [str(n // 3) for n in range(24)], "slide_id": [f"{n:02}" for n in range(24)]}
+    right = np.arange(24) >= 3
+    rows = pl.DataFrame(
+        ids | {"seed": 0, "fold": 0, "label": ["a"] * 12 + ["b"] * 12, "p_a": 1.0 * (right & (np.arange(24) < 12))}
+    )
+    findings = Findings({}, "m")
+    findings.add("t", "auroc", {"m": Predictions(rows.with_columns(p_b=1 - pl.col("p_a")), Classes(("a", "b"), 0))})
+    found = findings.table("calls").filter(role="sensitivity")["share low", "share high"].row(0)
+    assert found == pytest.approx(stats.binomtest(3, 4).proportion_ci(method="wilson"))

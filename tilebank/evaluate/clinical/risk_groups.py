@@ -96,12 +96,13 @@ def is_corrected(test: dict[str, Any]) -> bool:
     return _is_defined(test["corrected_p"])
 
 
-def uncorrected(test: dict[str, Any]) -> tuple[str, str | None]:
+def uncorrected(test: dict[str, Any]) -> tuple[str, str]:
     """The hazard ratio with its interval, and the log-rank P, if the groups are taken as given."""
-    return figure_text(test["hazard_ratio"], test["low"], test["high"], 2), p_text(test["log_rank_p"])
+    p = np.nan if test["log_rank_p"] is None else test["log_rank_p"]
+    return figure_text(test["hazard_ratio"], test["low"], test["high"], 2), p_text(p)
 
 
-def to_quote(test: dict[str, Any]) -> tuple[str, str | None]:
+def to_quote(test: dict[str, Any]) -> tuple[str, str]:
     """The same, corrected where the groups were cross-validated."""
     if not is_corrected(test):
         return uncorrected(test)

@@ -34,8 +34,10 @@ def tables(experiment: ProbeExperiment, fitted: dict[str, list[FoldScores]], met
         cause = "have no event to compare with" if "risk" in details else "all have the same label"
         log.warning(f"The means leave out {count(undefined, 'fold')} whose test samples {cause}.")
     figures = _estimates(experiment, fitted, metric)
+    alone = experiment.samples.anonymous
+    units = "patches" if alone.all() else "patients and lone patches" if alone.any() else "patients"
     for model in fitted:
-        log.info(headline(model, metric, figures[model, None]))
+        log.info(headline(model, metric, figures[model, None], units))
     if lead := lead_of_best({model: figures[model, None] for model in fitted}):
         log.info(lead)
     found = {

@@ -85,7 +85,7 @@ class Findings:
 
 
 def independent(predictions: Predictions) -> bool:
-    """Whether each patient has one sample, as intervals and tests need."""
+    """Whether each patient has one sample, as DeLong's test needs."""
     return predictions.samples.n_unique(["cohort", "patient_id"]) == len(predictions.samples)
 
 
@@ -94,12 +94,13 @@ def _calls(model: str, predictions: Predictions) -> Iterator[Row]:
     objective = predictions.objective
     assert isinstance(objective, Classes)
     called = predictions.mean.argmax(1)
-    exact = independent(predictions)
     for number, name in enumerate(objective.names):
         own = predictions.truth == number
         if total := int(own.sum()):
             right = int((called[own] == number).sum())
-            limits = statistics.wilson(right, total) if exact else (np.nan, np.nan)
+            # A patient's samples may all be right or wrong together, so uneven ones count for fewer patients.
+            effective = total**2 / (np.unique(predictions.people[own], return_counts=True)[1] ** 2).sum()
+            limits = statistics.wilson(right / total * effective, effective)
             if len(objective.names) > 2:
                 role = "recall"
             else:

@@ -159,6 +159,8 @@ class Overview:
             self._tasks_of_one_model()
         else:
             page.figure(figures.dots(frame, self.metric, self.models), caption, "ranking")
+        if len(self.models) == 1 and self.metric == "score":  # a mean of unlike metrics serves only to rank models
+            return
         level = dict(main.filter(pl.col("model").is_in(self.singles)).group_by("task").agg(pl.mean("score")).rows())
         strata = {"low prevalence": rare}
         strata[f"easier (over {EASY_AUROC})"] = [task for task in tasks if (level.get(task) or 0) > EASY_AUROC]

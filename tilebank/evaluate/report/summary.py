@@ -46,9 +46,10 @@ def _results(overview: Overview, tasks: TaskSections) -> list[str]:
     if not scored:
         return [f"The {overview.metric} of {listing(overview.models)} is undefined."]
     if len(overview.models) == 1:
+        methods = dict(overview.main["task", "method"].rows())
         told = [
-            f"The {overview.metric_of(task)} of {model} is {overview.figures[task][model]} "
-            f"for {task} on {tasks.who[task]}."
+            f"{task}: the {overview.metric_of(task)} of {model} ({methods[task]}) is {overview.figures[task][model]}, "
+            f"on {tasks.who[task]}."
             for task in scored[:MAX_TOLD]
         ]
         return told + [f"The ranking has all {len(scored):,} tasks."] * (len(scored) > MAX_TOLD)

@@ -48,8 +48,8 @@ def add(page: Page, runs: Mapping[str, tuple[RunFolder, str]], cohort: str, slug
     page.save(f"survival-{slug}", pl.DataFrame(list(tests.values()), infer_schema_length=None))
 
 
-def _row(model: str, test: dict[str, Any]) -> dict[str, str | None]:
-    row: dict[str, str | None] = {"model": model}
+def _row(model: str, test: dict[str, Any]) -> dict[str, str]:
+    row = {"model": model}
     for group in risk_groups.GROUPS:
         row[f"events, {group} risk"] = f"{test[f'{group}_risk_events']:,} of {test[f'{group}_risk_patients']:,}"
     row["hazard ratio (95% interval)"], row["log-rank P"] = risk_groups.to_quote(test)
@@ -86,5 +86,5 @@ def curves(steps: pl.DataFrame, time: str) -> Figure:
             below(line, f"{number:,}", tick, colour)
     axes.set(xlabel=figures.short(time), ylabel="Share without the event", ylim=(0, 1.03), xticks=ticks)
     axes.set_xlim(0, 1.02 * end)
-    axes.legend(loc="lower left")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
     return figure

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from tilebank.errors import count, listing
-from tilebank.evaluate.estimates import Estimate, figure_text, p_value
+from tilebank.evaluate.estimates import ALONE, Estimate, figure_text, p_value
 from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.participants import describe, tally
 from tilebank.evaluate.metrics import METRICS
@@ -29,8 +29,10 @@ MAX_CURVES = 5
 SHOWN_ERRORS = 8
 
 
-def _about_folds(run: RunFolder) -> str:
+def _about_folds(run: RunFolder, entry: dict[str, Any]) -> str:
     """What a reader must know of the folds: that groups were held out, or leaks dropped."""
+    if entry["scored"] != entry["cohort"]:
+        return ""
     text = f" No {group} is on two sides of a fold." if (group := run.settings.get("group")) else ""
     if leaks := sum(run.record.get("leaks", {}).get("test", ())):
         text += f" Left out {count(leaks, 'leaking test slide')}, summed over the folds."
@@ -75,6 +77,13 @@ class TaskSections:
         if doubt := estimates[best["model"]].doubt:
             who_scores = f"even the best model, {best['model']}," if len(scores) > 1 else best["model"]
             self.warnings.append(f"{task}: {who_scores} {doubt}, at {estimates[best['model']]}.")
+        if lacking := results.folds.filter(pl.col("size").is_null(), task=task, cell=best["cell"])[
+            "score"
+        ].null_count():
+            self.warnings.append(
+                f"{task}: the {METRICS[best['metric']].label} leaves out {count(lacking, 'fold')}, in which a class "
+                "is missing or no two samples can be compared."
+            )
         self._check_sites(task, scores, models, run)
         self.who[task] = who
         if flaw := run.flaw:
@@ -85,7 +94,7 @@ class TaskSections:
             tested = entry["scored"] if entry["scored"] != entry["cohort"] else "those whom each fold held out"
             page.text(
                 f"The label is {entry['label']}, and the method is {best['method']}. "
-                f"It was trained on {entry['cohort']}, and tested on {tested}.{_about_folds(run)}"
+                f"It was trained on {entry['cohort']}, and tested on {tested}.{_about_folds(run, entry)}"
             )
             counts = run.cohorts.get(entry["scored"], {})
             if "events" in counts:
@@ -177,6 +186,11 @@ class TaskSections:
         if min(classes.values(), default=FEW_CASES) < FEW_CASES:
             self.warnings.append(
                 f"{task} has under {FEW_CASES} cases of a class ({describe(classes)}), which proves little."
+            )
+        if ALONE in scored.samples and (alone := scored.samples[ALONE].sum()):
+            self.warnings.append(
+                f"{task}: {alone:,} of the patches have no patient, and each counts as one. If several are of one "
+                "patient, the interval is too narrow, and drawn folds flatter the score."
             )
         if scored.keys == PATIENT:
             unit = "patient"
