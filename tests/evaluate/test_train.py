@@ -200,10 +200,9 @@ def test_the_cohort_can_be_the_label(store, tmp_path):
     pooled = {"cohort": "tcga_luad+tcga_lusc", "test": "cptac_lusc+cptac_luad"}
     run = store.train(**pooled, label="cohort", model="m", folds=2, out=tmp_path / "run", **QUICK)
     assert run.metrics["auroc"].min() > 0.9 and set(run.metrics["cohort"]) == set(pooled.values())
-    assert (
-        run.summary.filter(metric="auroc")["mean", "low", "high"].rows()
-        == [(1, pytest.approx(12 / (12 + 1.96**2), abs=1e-4), 1)] * 2
-    )
+    tosses = 2 * 3 * 9 / 7, 3 * 36 / 13  # of two folds of 3 against 3, and of 6 against 6
+    perfect = [(1, pytest.approx(n / (n + 1.96**2), abs=1e-4), 1) for n in tosses]
+    assert run.summary.filter(metric="auroc")["mean", "low", "high"].rows() == perfect
     assert set(run.predictions(pooled["test"]).filter(cohort="cptac_luad")["label"]) == {"tcga_luad"}
 
 

@@ -111,4 +111,5 @@ def wilson(right: float, total: float) -> tuple[float, float]:
     """Wilson's 95% interval of a share."""
     middle = right + Z_95**2 / 2
     half = Z_95 * np.sqrt(right * (total - right) / total + Z_95**2 / 4)
-    return max(0.0, (middle - half) / (total + Z_95**2)), min(1.0, (middle + half) / (total + Z_95**2))
+    low, high = (middle - half) / (total + Z_95**2), (middle + half) / (total + Z_95**2)
+    return 0.0 if right <= 0 else low, 1.0 if right >= total else high  # rounding must not leave the share outside
