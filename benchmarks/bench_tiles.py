@@ -92,7 +92,7 @@ def speed(work, path, copies, mpp, tile_um, goal, background="tissue", rounds=2)
             Path(folder, f"{number}.svs").write_bytes(path.read_bytes() + bytes(number))
         runs = np.array([(ours(folder, mpp, tile_um, background), plain(path, mpp, tile_um)) for _ in range(rounds)])
     tiles, seconds = runs.sum(axis=0).T
-    own, theirs = seconds / tiles
+    own, theirs = (seconds / tiles).tolist()
     each = tiles[0] / rounds / copies
     figure = speedup(
         f"{work}, {copies} slides of {each:,.0f} tiles", own, "OpenSlide", theirs, goal, amount=1, unit="tiles/s"
