@@ -9,6 +9,7 @@ import pytest
 import tilebank
 from tests.query.regions import store_again, with_regions
 from tilebank.errors import ConflictError, QueryError
+from tilebank.store import tilings
 from tilebank.store.records import Slide, TilingRule
 from tilebank.store.write.batch import write
 from tilebank.store.write.entries import Embedding, Entry
@@ -103,6 +104,21 @@ def test_twins_still_concatenate_and_a_slides_own_vector_stays_home(store, tmp_p
     assert sorted(shared.contents["model"]) == ["a", "b", "unplaced"]
     assert tilebank.open(tmp_path / "share").cohort().tiles("a+b").vectors.tolist() == [[0, 224, 0, 448]]
     assert store.share(tmp_path / "share").moved.slides == 0
+
+
+@pytest.mark.parametrize(("models", "where"), [("few", None), ("few+m", "x > 0")])
+def test_chosen_tiles_keep_their_parents_columns_and_still_pair_with_it(made, home, tmp_path, models, where):
+    rows = made[1].filter(slide_id="00a", region="tumor")
+    chosen = tilings.chosen_from(home.bank.snapshot.find(TilingRule)[0], "few", where=TUMOR)
+    few = Embedding("few", rows["m"].to_numpy())
+    write(home.bank, Entry(Slide("home", "00a", "00"), chosen, [few], rows["x", "y"].to_numpy(), 256))
+    home.derive("place", "row_number() over (partition by slide_id order by y, x)", cohort="home")
+    home.share(tmp_path / "share", model=models.split("+"), labels=["ink", "place"], where=where)
+    tiles = tilebank.open(tmp_path / "share").cohort().having(models).tiles(models, ["ink", "place"])
+    rows = rows.filter(pl.sql_expr(where or "true"))
+    assert np.array_equal(tiles.vectors, np.tile(rows["m"].to_numpy(), len(models.split("+"))))
+    assert tiles.frame["ink", "place"].rows() == rows.select("ink", pl.col("y") / 64 + pl.col("x") / 256 + 1).rows()
+    assert home.share(tmp_path / "share").moved.slides == 0
 
 
 @pytest.mark.parametrize("format", ["stamp", "parquet"])

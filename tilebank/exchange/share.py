@@ -166,6 +166,7 @@ def share(bank: Bank, options: ShareOptions) -> Shared:
         tile_columns={name: name for name, level in levels.items() if level == "tile"},
         origins={name: snapshot.origins[name] + suffix for name in sorted(set(chosen.ids["cohort"]))},
         labels=_labels(chosen, levels, slides),
+        derived_as_values=True,
         parts=parts,
     )
     if key:

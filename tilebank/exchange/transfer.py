@@ -17,9 +17,11 @@ import pyarrow as pa
 from tilebank.errors import ConflictError, StoreError, count, listing
 from tilebank.exchange.parts import GridParts
 from tilebank.output.progress import progress
+from tilebank.query.labels.catalog import Catalog
 from tilebank.query.labels.sites import SITE
+from tilebank.query.labels.tile_labels import TileLabels, key_of
 from tilebank.store.bank import Bank
-from tilebank.store.io.files import COPY_THREADS, read_checked
+from tilebank.store.io.files import COPY_THREADS, Written, read_checked
 from tilebank.store.records import (
     CohortOrigin,
     Column,
@@ -40,6 +42,7 @@ from tilebank.store.write.entries import Embedding, Entry, group_of
 from tilebank.store.write.labels import merge_labels
 
 SLIDES_PER_COMMIT = 1000
+NO_FILE: Written = {"file": "", "size": 0, "checksum": ""}  # of tile columns that a grid borrows, or that are derived
 
 SlideKey = tuple[str, ...]
 Labels = Mapping[tuple[str, str], tuple[list[str], dict[str, dict[str, str]]]]  # (cohort, level): columns, values by id
@@ -58,6 +61,7 @@ class TransferPlan:
     tilings: Mapping[str, str] = field(default_factory=dict)  # only those that are renamed
     derived: Sequence[Column] = ()
     owners: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by cohort: the patients of slides to come
+    derived_as_values: bool = False  # of tile columns, whose definitions then stay behind
     own_copy: bool = False  # the source is a copy of the destination, so neither follows the other
     parts: GridParts | None = None  # where only some tiles of each grid go
 
@@ -81,7 +85,13 @@ class TransferPlan:
 
     def read_side(self, group: TileColumns) -> pa.Table:
         """The rows of a group of tile columns that go."""
-        table = self.source.read_side(group)
+        if group.file:
+            table = self.source.read_side(group)
+        else:
+            xy = self.source.locate(vars(self.grids[key_of(group)]))
+            found = self._labels.untyped(key_of(group), xy, group.columns)
+            types = {name: pa.type_for_alias(self._types[name]) for name in group.columns}
+            table = pa.table({name: found.get(name, pa.nulls(group.rows)).cast(types[name]) for name in group.columns})
         return table.filter(self.parts.mask(group)) if self.parts else table
 
     def is_held(self, vectors: Vectors, held: Vectors) -> bool:
@@ -108,9 +118,37 @@ class TransferPlan:
     @cached_property
     def column_groups(self) -> list[TileColumns]:
         """The source's groups of tile columns that hold a chosen column."""
-        grids = {(*vectors.key[:3], vectors.grid) for vectors in self.vectors}
-        found = self.source.find(TileColumns) if self.tile_columns else []
-        return [group for group in found if group.key[:4] in grids and self.tile_columns.keys() & group.columns]
+        return [group for grid in self.grids.values() for group in self._groups_of(grid)] if self.tile_columns else []
+
+    def _groups_of(self, grid: Grid) -> Iterator[TileColumns]:
+        """A grid's own groups, those of a twin or parent that does not bring them along, and its derived columns."""
+        key, wanted = key_of(grid), set(self.tile_columns)
+        for group in self._labels.lenders(key):
+            columns = [name for name in group.columns if name in wanted]
+            wanted -= {*columns}
+            if columns and key_of(group) == key:
+                yield group
+            elif columns and grid.layout == "tiles" and not (self.own_copy or key_of(group) in self.grids):
+                yield TileColumns(*key, group.name, grid.rows, columns, **NO_FILE)
+        for name in sorted(wanted) if self.derived_as_values else ():
+            if (grid.cohort, name) in self._labels.derived:
+                yield TileColumns(*key, group_of(name), grid.rows, [name], **NO_FILE)
+
+    @cached_property
+    def grids(self) -> dict[tuple[str, ...], Grid]:
+        """The source's grids of the vectors to move."""
+        keys = {(*vectors.key[:3], vectors.grid) for vectors in self.vectors}
+        return {
+            grid.key: grid for grid in self.source.find(Grid, slide_id={key[1] for key in keys}) if grid.key in keys
+        }
+
+    @cached_property
+    def _labels(self) -> TileLabels:
+        return TileLabels(Catalog(self.source))
+
+    @cached_property
+    def _types(self) -> dict[str, str]:
+        return {column.name: column.dtype for column in self.source.find(Column)}
 
     @cached_property
     def definitions(self) -> dict[tuple[str, str], Any]:
@@ -179,8 +217,6 @@ class Transfer:
         for stay, names in self._differing.items():
             outcome = "stay as they are here" if stay else "changed to the source's"
             self.notes.append(f"Tile columns that differ {outcome}: {listing(names)}.")
-        grids = plan.source.find(Grid, slide_id={key[1] for key in self._jobs})
-        self._grids = {grid.key: grid for grid in grids}
 
     def run(self) -> Moved:
         """Copy the files, commit them in chunks, and then merge the labels."""
@@ -276,9 +312,10 @@ class Transfer:
         """Add one grid's queued vectors and tile columns to the batch."""
         plan = self.plan
         source = self.plan.source
-        grid = self._grids[key]
+        grid = plan.grids[key]
         for record in (grid, *self._jobs[key]):
-            _refuse_link(source, record)
+            if record.file:
+                _refuse_link(source, record)
         slide = plan.slides[key[:2]]
         rows = plan.parts.mask(grid) if plan.parts else slice(None)
         xy = source.read(grid)[rows] if grid.layout == "tiles" else None

@@ -1,6 +1,7 @@
 """Labels defined by a SQL expression. They are evaluated when read, so they follow corrections of their inputs."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import polars as pl
 
@@ -8,16 +9,15 @@ from tilebank.errors import QueryError, count, listing
 from tilebank.names import Names, Selected, cohort_names, identifier
 from tilebank.output.progress import log
 from tilebank.query.cohort import Cohort, select
-from tilebank.query.derived_tiles import COMMAND, computing, derive_tiles, reads_tiles
 from tilebank.query.engine.sql_size import measure
 from tilebank.query.engine.sql_text import column_words, words
-from tilebank.query.labels.catalog import KEYS, MINDS_MISSING, Catalog
+from tilebank.query.labels.catalog import KEYS, MINDS_MISSING, Catalog, in_order
 from tilebank.query.labels.sample_kinds import BuiltIn
+from tilebank.query.labels.tile_labels import TileLabels
 from tilebank.query.sql.run import sql
 from tilebank.store.bank import Bank
-from tilebank.store.records import Column, Computation, Deleted, Event
+from tilebank.store.records import Column, Deleted, Event
 from tilebank.store.snapshot import Snapshot
-from tilebank.store.write.tile_columns import write_tile_columns
 
 SHOWN_VALUES = 20  # of a tile column
 MAX_ROWS = 30  # that a label's counts fill on a terminal
@@ -32,43 +32,31 @@ def derive_label(bank: Bank, name: str, expression: str | None, *, cohort: Names
     name = identifier(name)
     cohort = cohort_names(cohort)
 
-    if (counts := _derive_tile_column(bank, name, expression, cohort)) is not None:
-        return counts
-
     def change(snapshot: Snapshot) -> list[Event]:
         cohorts = select(snapshot, cohort).catalog.cohorts
-        return [event for each in cohorts for event in define(Catalog(snapshot, [each]), name, expression)]
+        events = [event for each in cohorts for event in define(Catalog(snapshot, [each]), name, expression)]
+        others = [column for column in snapshot.find(Column, name=name) if column.cohort not in cohorts]
+        if any(isinstance(each, Column) and each.dtype == "double" for each in (*events, *others)):  # one type for all
+            return [replace(e, dtype="double") if isinstance(e, Column) and e.dtype == "int64" else e for e in events]
+        return events
 
     bank.commit(change, f"{'drop' if expression is None else 'derive'} label {name}")
     if expression is None:
         return pl.DataFrame(schema={name: pl.String})
     selected = select(bank.snapshot, cohort)
     level = selected.level(name)
+    if level == "tile":
+        return _commonest_of_tiles(selected, name)
     if "else" in words(expression):
         _report_else(selected, name, expression)
     values = selected.labels(name).unique(KEYS[level])[name]
     return values.value_counts(name=f"{level}s" if name != f"{level}s" else "count").sort(name, nulls_last=True)
 
 
-def _derive_tile_column(bank: Bank, name: str, expression: str | None, cohort: Names) -> pl.DataFrame | None:
-    """Store or drop a derived tile column, and count its commonest values. None if it is no tile column."""
-    catalog = select(bank.refresh(), cohort).catalog
-    made = bank.snapshot.find(Computation, cohort=catalog.cohorts, name=name)
-    derived = {each.cohort for each in made if each.made_by["command"] == COMMAND}
-    if not (reads_tiles(catalog, expression) if expression else derived and expression is None):
-        return None
-    held = {column.cohort for column in catalog.columns if column.name == name and column.level == "tile"}
-    if others := held.intersection(catalog.cohorts) - derived:
-        raise QueryError(f"{name} is a tile column of cohort {min(others)} that was not derived. Choose another name.")
-    with computing(bank, "derive" if expression else "drop", catalog.cohorts, [name]):
-        if expression is None:
-            write_tile_columns(bank, name, catalog.cohorts, [], {"command": COMMAND})
-            return pl.DataFrame(schema={name: pl.String})
-        _require_repeatable(expression, catalog.levels)
-        derive_tiles(bank, name, expression, catalog.cohorts)
+def _commonest_of_tiles(selected: Cohort, name: str) -> pl.DataFrame:
     counted = "tiles" if name != "tiles" else "count"
     query = f'select "{name}", count(*) as "{counted}" from tiles group by 1 order by 2 desc, 1 limit {SHOWN_VALUES}'
-    return sql(bank.snapshot, query, cohorts=catalog.cohorts).sort(name, nulls_last=True)
+    return sql(selected.snapshot, query, cohorts=selected.catalog.cohorts).sort(name, nulls_last=True)
 
 
 def _require_repeatable(expression: str, labels: Collection[str]) -> None:
@@ -117,7 +105,8 @@ def define(catalog: Catalog, name: str, expression: str | None) -> list[Event]:
     held = None if isinstance(own.get(name), BuiltIn) else own.get(name)
     users = [column.name for column in own.values() if name in column_words(column.expression or "")]
     if held and not held.expression:
-        raise QueryError(f"{name} is a label of cohort {cohort} that was loaded, not derived. Choose another name.")
+        how = "stored" if held.level == "tile" else "loaded"
+        raise QueryError(f"{name} is a label of cohort {cohort} that was {how}, not derived. Choose another name.")
     if expression is None:
         if held is None or users:
             cause = f"{listing(users)} is derived from it. Drop that first" if held else "there is none. Check the name"
@@ -127,8 +116,14 @@ def define(catalog: Catalog, name: str, expression: str | None) -> list[Event]:
         raise QueryError(f"The expression for {name} is empty. Write one, such as age > 60.")
     _require_repeatable(expression, own)
     of_slides = {*catalog.names("slide"), *catalog.all_slides.columns} - {name, *KEYS["patient"]}
-    column = Column(cohort, name, "slide" if column_words(expression) & of_slides else "patient", expression=expression)
+    used, of_tiles = column_words(expression), {"x", "y", *catalog.names("tile")} - {name}
+    level = "tile" if used & of_tiles else "slide" if used & of_slides else "patient"
+    column = Column(cohort, name, level, expression=expression)
+    in_order(own | {name: column}, [name])  # refuses a circle
     trial = Catalog(catalog.snapshot, [cohort], [*(own | {name: column}).values()])
-    for level in KEYS:
-        trial.text(level, [each for each in (name, *users) if trial.levels[each] == level])
+    if level == "tile":
+        dtype = TileLabels(trial).evaluator(column).dtype()
+        column = replace(column, dtype=dtype, numeric=dtype != "string")
+    for at in KEYS:
+        trial.text(at, [each for each in (name, *users) if trial.levels[each] == at])
     return [] if column == held else [column]

@@ -10,9 +10,9 @@ from tilebank.errors import ConflictError
 from tilebank.output.progress import progress
 from tilebank.query.bags.gather import SlideTiles
 from tilebank.query.bags.scanning import in_threads
-from tilebank.query.derived_tiles import computing
 from tilebank.store import tilings
 from tilebank.store.bank import Bank
+from tilebank.store.published.table import republish
 from tilebank.store.records import Column, Computation, Grid
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.tile_columns import require_free, write_tile_columns
@@ -59,5 +59,5 @@ def store_column(
         return values(slide).take(pa.array(places, mask=places < 0))
 
     tables = progress(in_threads(for_whole_grid, slides), unit="slide", total=len(slides))
-    with computing(bank, made_by["command"], cohorts, [name]):
-        write_tile_columns(bank, name, cohorts, zip(grids, tables, strict=True), made_by, **options)
+    write_tile_columns(bank, name, cohorts, zip(grids, tables, strict=True), made_by, **options)
+    republish(bank)

@@ -8,7 +8,7 @@ from shapely import box
 import tilebank
 from tests.ingest.annotations.drawn import add_slides, tiles_of, write_geojson
 from tests.store.makers import data_files, traces
-from tilebank.errors import InputError, QueryError
+from tilebank.errors import ConflictError, InputError, QueryError
 from tilebank.store.records import Attachment, Computation, Grid, Vectors
 from tilebank.store.write.tile_columns import read_blob, write_tile_columns
 
@@ -76,6 +76,37 @@ def test_derive_reads_tiles_slides_and_windows(annotated, cli):
             store.derive(name, expression, cohort="c")
     assert "expression=case when region" in cli("status", store.bank.location).stdout
     assert store.derive("rest", None, cohort="c").is_empty() and "rest" not in tiles_of(store).columns
+
+
+def test_a_derived_column_follows_corrections_and_new_slides(annotated, tmp_path):
+    store = annotated
+
+    def grade(*values):
+        store.add_labels(pl.DataFrame({"patient_id": [f"p-{s}" for s in SLIDES], "grade": values}), cohort="c")
+
+    def totals(store):
+        return store.sql("select sum(graded) from tiles group by slide_id order by 1").to_series().to_list()
+
+    grade(1, 2)
+    store.derive("graded", "case when region = 'tumor' then grade else 0 end", cohort="c")
+    store.derive("place", "rank() over (order by case when graded > 0 then graded end nulls last)", cohort="c")
+    store.tag("before")
+    store.share(tmp_path / "share", labels=["graded"])
+    grade(5, 2)
+    add_slides(store, ["new"])
+    store.share(tmp_path / "share")
+    assert totals(store) == totals(tilebank.open(tmp_path / "share")) == [0, 16, 40]
+    assert totals(tilebank.open(f"{store.bank.location}@before")) == [8, 16]
+    assert set(tiles_of(store, SLIDES[0])["place"]) == {9, 17}
+    assert len(store.cohort().where("graded = 5").tiles("m")) == 8
+    assert "graded" not in store.publish().schema.names
+    with pytest.raises(ConflictError, match="derived label"):
+        store.add_tile_labels(store.sql("select slide_id, x, y, 1 as graded from tiles"), cohort="c")
+    with pytest.raises(ConflictError, match="derived label"):
+        store.add(cohort="c", patient_id="q", slide_id="q", model="o", vectors=[[1.0]], tile_labels={"graded": [1]})
+    grade(0.5, 2)
+    with pytest.raises(QueryError, match="Run `tilebank derive` for it again"):
+        totals(store)
 
 
 def test_history_and_corrections(annotated, tmp_path):

@@ -108,9 +108,7 @@ def column_maps(snapshot: Snapshot, slide: Slide, column: str) -> list[ColumnMap
         raise QueryError(f"The tiles of {slide.slide_id} have no positions to map. Read {name} with `tilebank sql`.")
     labels, maps = TileLabels(catalog), dict[str, ColumnMap]()
     for grid in sorted(placed, key=lambda grid: grid.key):
-        tiles = labels.read(
-            (grid.cohort, grid.slide_id, grid.tiling, grid.grid), snapshot.locate(vars(grid)), ["x", "y", name]
-        )
+        tiles = labels.of_grid(grid, ["x", "y", name])
         values = tiles[name].fill_nan(None) if tiles[name].dtype.is_float() else tiles[name]
         if values.count() and grid.grid not in maps:  # twin tilings share their grid and its values
             xy, made = tiles["x", "y"].to_numpy(), snapshot.get(Computation, slide.cohort, name)

@@ -24,9 +24,9 @@ from tilebank.names import as_paths, cohort_name, identifier
 from tilebank.options import takes
 from tilebank.output.progress import log, progress
 from tilebank.query.bags.scanning import in_threads
-from tilebank.query.derived_tiles import computing
 from tilebank.store.bank import Bank
 from tilebank.store.outlines.outlines import Outlines, share_column
+from tilebank.store.published.table import republish
 from tilebank.store.records import EVERY_TILING, Attachment, Computation, Grid, Slide, TileColumns
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.entries import group_of
@@ -64,8 +64,9 @@ def annotate_files(
             read.add(file)
         read.require_sound()
         if not read.values:
-            with computing(bank, "annotate", [cohort], [column]):
-                return _write_outlines(bank, read)
+            summary = _write_outlines(bank, read)
+            republish(bank)
+            return summary
     frame = pl.concat(read.values, how="diagonal_relaxed").with_columns(pl.col("x", "y") * (options.mpp or 1))
     write_frame(bank, frame, cohort, {"command": "annotate"})
     return frame.group_by("slide_id", maintain_order=True).agg(tiles=pl.len())

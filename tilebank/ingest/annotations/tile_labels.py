@@ -11,10 +11,10 @@ from tilebank.errors import InputError, count, listing
 from tilebank.ingest.annotations.positions import Match, match_rows, placed_grids
 from tilebank.names import RESERVED, Frame, identifier
 from tilebank.query.cohort import Cohorts, select
-from tilebank.query.derived_tiles import computing
 from tilebank.query.labels.catalog import SLIDE
 from tilebank.query.listed_ids import as_frame, key_columns
 from tilebank.store.bank import Bank
+from tilebank.store.published.table import republish
 from tilebank.store.records import TileColumns
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.entries import group_of, plain
@@ -55,8 +55,7 @@ def write_frame(
     if held and not replace:  # where no earlier value stays, the type may change
         whole = {(*match.grid.key[:2], match.grid.grid) for match, _ in matches() if match.rows.min() >= 0}
         replace = all((*group.key[:2], group.grid) in whole for group in held.values())
-    writer = ColumnWriter(bank, names, cohorts, made_by, keep_others=not replace)
-    with computing(bank, made_by["command"], cohorts, names), writer:
+    with ColumnWriter(bank, names, cohorts, made_by, keep_others=not replace) as writer:
         for match, values in matches():
             given = values.take(pa.array(match.rows, mask=match.rows < 0))
             for name in names:
@@ -64,6 +63,7 @@ def write_frame(
                 if not replace and (earlier := held.get((*match.grid.key, group_of(name)))):
                     column = _over(snapshot, earlier, name, column, match)
                 writer.add(name, match.grid, pa.table({name: column}))
+    republish(bank)
     return bank.snapshot.version
 
 

@@ -160,7 +160,7 @@ class Catalog:
     def _derive(self, cohort: str, names: list[str]) -> dict[str, pl.DataFrame]:
         """Both levels' labels of one cohort, as text, after evaluating what `names` need."""
         own = {column.name: column for column in self.columns if column.cohort == cohort}
-        order = _in_order(own, names)
+        order = in_order(own, names)
         slides = self.all_slides.filter(cohort=cohort)
         frames = {}
         for level, ids in (("patient", slides.select(PATIENT).unique()), ("slide", slides)):
@@ -173,7 +173,7 @@ class Catalog:
             elif SITE in order and isinstance(own.get(SITE), BuiltIn) and self.levels[SITE] == "slide":
                 sites = tables["slide"].select(*PATIENT, SITE).unique(PATIENT)  # another cohort gives it by slide
                 tables["patient"] = tables["patient"].join(sites, on=PATIENT, how="left", maintain_order="left")
-            values = _evaluate(
+            values = _as_text(
                 column, tables[column.level], [n for n in own if own[n].level in KEYS and n != column.name]
             )
             frames[column.level] = frames[column.level].with_columns(values.alias(column.name))
@@ -202,7 +202,7 @@ def _is_number(text: pl.Expr) -> pl.Expr:
     return text.str.contains(NUMBER) & ~text.str.contains(r"^[+-]?[0-9]{19,}$")
 
 
-def _in_order(columns: dict[str, Column], names: list[str]) -> list[str]:
+def in_order(columns: dict[str, Column], names: list[str]) -> list[str]:
     """`names` and the labels that they are derived from, each after those that it needs."""
     needs: dict[str, set[str]] = {}
     waiting = list(names)
@@ -217,8 +217,12 @@ def _in_order(columns: dict[str, Column], names: list[str]) -> list[str]:
         raise QueryError(f"A label cannot be derived from itself: {' <- '.join(error.args[1])}.") from None
 
 
-def _evaluate(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Series:
-    """A derived label's value for each row, as text."""
+def _as_text(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Series:
+    return evaluate(column, rows, labels).cast(pl.String)
+
+
+def evaluate(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Series:
+    """A derived label's value for each row. A condition gives 1 or 0."""
     from tilebank.query.engine.session import SqlEngine  # DataFusion is slow to import
 
     query = f'select (\n{column.expression}\n) as value, "#" from {column.level}s'
@@ -229,7 +233,7 @@ def _evaluate(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Serie
     if used & RANKS and "over" in used and not used & MINDS_MISSING:  # or missing values would rank highest
         numbered = numbered.drop_nulls(sorted(column_words(query) & set(rows.columns) & set(labels)))
     engine = SqlEngine({f"{column.level}s": numbered})
-    engine.columns = {f"{column.level}s": [*KEYS[column.level], *labels]}
+    engine.columns = {f"{column.level}s": [*KEYS.get(column.level, [*IDS, "x", "y"]), *labels]}
     try:
         result = engine.frame(query).sort("#")
     except QueryError as error:
@@ -246,12 +250,13 @@ def _evaluate(column: Column, rows: pl.DataFrame, labels: list[str]) -> pl.Serie
         values = values.dt.total_days(fractional=True)
     if values.dtype.is_float():
         values = values.set(~values.is_finite().fill_null(True), None)
-    texts = (values.cast(pl.Int8) if values.dtype == pl.Boolean else values).cast(pl.String)
-    if (texts.str.len_chars() > LONGEST_VALUE).any():
+    if values.dtype == pl.Boolean:
+        values = values.cast(pl.Int8)
+    if values.dtype == pl.String and (values.str.len_chars() > LONGEST_VALUE).any():
         raise QueryError(
             f"The label {column.name} has a value of over {LONGEST_VALUE:,} characters. "
             "Correct or drop it with `tilebank derive`."
         )
     if len(numbered) < len(rows):
-        return pl.Series([None] * len(rows), dtype=pl.String).scatter(numbered["#"], texts)
-    return texts
+        return values.clear(len(rows)).scatter(numbered["#"], values)
+    return values

@@ -13,6 +13,7 @@ from tilebank.errors import QueryError, listing
 from tilebank.query.engine.conditions import TileCondition, columns_in
 from tilebank.query.engine.sql_text import words
 from tilebank.query.labels.catalog import IDS, SLIDE, Catalog
+from tilebank.query.labels.derived_tiles import TILE_LAYOUTS
 from tilebank.query.labels.tile_labels import GridKey, TileLabels
 from tilebank.store import tilings
 from tilebank.store.io.flat_arrays import ArrayRef
@@ -22,7 +23,7 @@ from tilebank.store.snapshot import keyed_hash
 CONDITION_ROWS = 1 << 19  # tiles tested at a time
 NO_TILE = "no tile meets the condition"
 POSITION = ("x", "y")
-OF_TILES = pl.col("layout").is_in(["tiles", "unplaced"])  # the other grids hold a slide's or a patient's own vector
+OF_TILES = pl.col("layout").is_in(TILE_LAYOUTS)
 
 
 def tile_columns(catalog: Catalog) -> set[str]:
@@ -49,7 +50,11 @@ class TileFilter:
 
     def tiling_of(self, whole: TilingRule) -> TilingRule:
         """The tiling under which the chosen tiles leave the store, so that nothing takes them for the whole grid."""
-        return tilings.chosen_from(whole, f"part-{self.mark}", part=self.mark)
+        part = tilings.chosen_from(whole, f"part-{self.mark}", part=self.mark)
+        if parent := tilings.parent_of(whole):  # chosen from the same part of its parent, so that the two still pair
+            above = self.tiling_of(parent)
+            return TilingRule(part.tiling, whole.rule | {"parent": above.tiling, "parent_rule": above.rule})
+        return part
 
     def require_columns(self, cohorts: Collection[str], tiling: str | None = None) -> None:
         """Refuse cohorts that have a column of the condition nowhere, or nowhere under this tiling."""

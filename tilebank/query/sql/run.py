@@ -104,6 +104,7 @@ def _batches(snapshot: Snapshot, cohorts: Collection[str] | None, query: str, pa
         named = sorted(used & words(" ".join(scans)) & snapshot.models.keys())
         if len(scans) == 1 < len(named):
             grids = table.join_parents(grids, [name for name in named if name in pruning.not_null(optimized)], named)
+        table.derive_ahead(grids, words(" ".join(scans)))
         on_tiles = TileQuery(engine, table, grids, optimized, widened, params)
         if not is_isolated() and on_tiles.may_overrun():
             return in_own_process()

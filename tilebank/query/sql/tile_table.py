@@ -14,6 +14,7 @@ from datafusion import functions
 from tilebank.query.bags.gather import ArrayRows
 from tilebank.query.engine.session import SqlEngine
 from tilebank.query.labels.catalog import IDS, SLIDE, Catalog
+from tilebank.query.labels.tile_filter import grid_key
 from tilebank.query.labels.tile_labels import TileLabels
 from tilebank.query.sql.vector_references import References
 from tilebank.store import tilings
@@ -80,6 +81,12 @@ class TileTable:
         apart = files.filter(pl.col("grid").n_unique().over(*SLIDE, "tiling") > 1)
         return sorted({"/".join(ids) for ids in apart.select(SLIDE).rows()})
 
+    def derive_ahead(self, grids: pl.DataFrame, scanned: set[str]) -> None:
+        """Evaluate the derived columns that a query reads. A scan cannot, as DataFusion would then wait for itself."""
+        if names := {name for _, name in self.labels.derived} & scanned:
+            for grid in grids.iter_rows(named=True):
+                self.labels.untyped(grid_key(grid), self.snapshot.locate(grid), names)
+
     def width(self, models: list[str]) -> int:
         """The bytes of a tile's vectors."""
         return sum(
@@ -135,10 +142,7 @@ class TileTable:
             tiles = grid["rows"]
             label_arrays = {}
             if labels:
-                xy = self.snapshot.locate(grid)
-                label_arrays = self.labels.arrays(
-                    (grid["cohort"], grid["slide_id"], grid["tiling"], grid["grid"]), xy, labels
-                )
+                label_arrays = self.labels.arrays(grid_key(grid), self.snapshot.locate(grid), labels)
             vectors = {name: self._rows(files[name][number], name) for name in files}
             for start in range(0, tiles, step):
                 rows = min(step, tiles - start)

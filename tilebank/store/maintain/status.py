@@ -76,6 +76,11 @@ def status(bank: Bank) -> Status:
     features.insert_column(3, pl.Series("dim", [dims[model] for model in features["model"]], pl.Int64))
     outcomes = snapshot.table(Outcome).sort("state", "cohort", "slide_id")
     in_use = [*vectors["file"], *snapshot.table(Grid)["file"]] if snapshot.damaged else []
+    derived = [
+        Computation(column.cohort, column.name, [column.name], {"command": "derive", "expression": column.expression})
+        for column in snapshot.find(Column)
+        if column.level == "tile" and column.expression
+    ]
     return Status(
         bank.location,
         FORMAT,
@@ -87,7 +92,7 @@ def status(bank: Bank) -> Status:
         len(snapshot.damaged.intersection(in_use)),
         [
             {"cohort": made.cohort, "column": made.name, "columns": made.columns, "made_by": made.made_by}
-            for made in sorted(snapshot.find(Computation), key=lambda made: made.key)
+            for made in sorted([*snapshot.find(Computation), *derived], key=lambda made: made.key)
         ],
     )
 

@@ -29,9 +29,8 @@ class _DataFile(DataFile):
 
 def schema(snapshot: Snapshot, columns: Collection[str] | None = None) -> pa.Schema:
     """The fixed columns, then tile labels and models: all of them, or those among `columns`."""
-    labels = {
-        column.name: pa.type_for_alias(column.dtype) for column in snapshot.find(Column) if column.level == "tile"
-    }
+    stored = (column for column in snapshot.find(Column) if column.level == "tile" and not column.expression)
+    labels = {column.name: pa.type_for_alias(column.dtype) for column in stored}
     models = {name: pa.list_(pa.type_for_alias(model.dtype), model.dim) for name, model in snapshot.models.items()}
     fixed = [(name, pa.float64() if name in ("x", "y") else pa.string()) for name in GRID_COLUMNS]
     optional = [*sorted(labels.items()), *sorted(models.items())]

@@ -320,6 +320,8 @@ def same_content(held: StoredFile, given: StoredFile) -> bool:
 def merge_column(draft: Draft, column: Column) -> None:
     """Put a tile label's definition into a draft, or refuse one of another level or type."""
     held = draft.get(Column, *column.key) or column
+    if held.expression:
+        raise ConflictError(f"{held.name!r} is a derived label of cohort {held.cohort}. Drop it, or use another name.")
     if (held.level, held.dtype) != (column.level, column.dtype):
         raise ConflictError(
             f"{column.name!r} is already a {held.level} label of type {held.dtype}. Choose another name."

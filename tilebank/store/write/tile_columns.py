@@ -58,7 +58,6 @@ def write_tile_columns(
     `made_by` is JSON that holds at least the `command`; `version` is this handle's unless it is given.
     `blobs` are small named bytes that belong to the column. They are never shared, and `forget` erases them.
     What the column held in these cohorts is replaced; with `keep_others`, only on the grids that are given.
-    Call it inside `query.derived_tiles.computing`, which brings derived columns and `tiles.lance` up to date.
     """
     with ColumnWriter(bank, [name], cohorts, made_by, blobs=blobs, keep_others=keep_others) as writer:
         for grid, table in tables:
@@ -78,6 +77,7 @@ def require_free(snapshot: Snapshot, name: str, cohorts: Collection[str], compan
     uses = dict.fromkeys(RESERVED, "a fixed column") | dict.fromkeys(snapshot.models, "a model")
     columns = snapshot.find(Column, name=wanted)
     uses |= {column.name: f"a {column.level} label" for column in columns if column.level != "tile"}
+    uses |= {column.name: "a derived label" for column in columns if column.expression and column.cohort in cohorts}
     if any(column.level == "tile" and column.cohort in cohorts for column in columns):
         for group in snapshot.find(TileColumns, cohort=cohorts):
             if group.name != group_of(name):
