@@ -1,9 +1,13 @@
+from itertools import product
+
 import numpy as np
 import polars as pl
 import pytest
+from PIL import Image
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
+import tilebank
 from benchmarks.bench_intervals import coverage
 from tilebank.evaluate import delong
 from tilebank.evaluate.estimates import Estimate, estimate, p_value
@@ -96,3 +100,13 @@ def test_one_error_in_two_hundred_leaves_little_doubt():
     truth = np.arange(200) % 2
     figure = estimate(predictions(truth, np.where(np.arange(200) == 1, -1.0, truth - 0.5)), TWO, "balanced_accuracy")
     assert figure.mean == pytest.approx(0.995) and 0.9 < figure.low < stats.binomtest(199, 200).proportion_ci().low
+
+
+def test_patches_without_a_patient_are_not_called_patients(store, tmp_path, caplog):
+    for number, name in product(range(6), "ab"):
+        (tmp_path / "in" / name).mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (8, 8), (number, ord(name), 0)).save(tmp_path / "in" / name / f"{number}.png")
+    store.ingest_patches(tmp_path / "in", cohort="c", models="mean_rgb")
+    store.probe(cohort="c", label="label", models="mean_rgb", protocol="knn", seeds=1, folds=2, out=tmp_path / "run")
+    assert "interval over 12 patches" in caplog.text
+    assert "12 of the patches have no patient" in tilebank.report(tmp_path / "run").read_text()

@@ -222,14 +222,18 @@ def scored(run: Fitted, participants: Participants, seen: pl.DataFrame, device: 
     return events.as_numbers(table) if "censored" in run.settings else table
 
 
-def score_of_patient(run: Run, snapshot: Snapshot, slide: Slide, device: str | None, **features: Any) -> pl.DataFrame:
-    """The rows that `predict` gives for a slide's patient, with the number of `slides` behind them."""
+def score_of_patient(
+    run: Run, snapshot: Snapshot, slide: Slide, device: str | None, **features: Any
+) -> dict[str, Any] | None:
+    """The scores that `predict` gives a slide's patient, and their number of `slides`, if several make one bag."""
     everyone = _to_score(run, snapshot, slide.cohort, None)
-    own = replace(
-        everyone, slides=everyone.slides.filter(patient_id=slide.patient_id), dropped=everyone.dropped.clear()
-    )
-    own = with_features(run, own, **features)
-    return scored(run, own, trained_on(run, snapshot, own.slides), device).with_columns(slides=len(own.slides))
+    slides = everyone.slides.filter(patient_id=slide.patient_id)
+    own = with_features(run, replace(everyone, slides=slides, dropped=everyone.dropped.clear()), **features)
+    samples = Samples.of_bags(own)
+    if "slide_id" in samples.table or len(own.slides) == 1:
+        return None
+    [scores], _ = _network_scores(run, samples, trained_on(run, snapshot, own.slides), device)
+    return dict(zip(run.objective.columns, scores, strict=True)) | {"slides": len(own.slides)}
 
 
 def _network_scores(run: Run, samples: Samples, seen: pl.DataFrame, device: str | None) -> tuple[Rows, Rows]:

@@ -4,6 +4,7 @@ import io
 import os
 import textwrap
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -178,16 +179,10 @@ def slide_maps(
     maps = [map_slide(snapshot, r, n, slide, device, **features) for n, r in zip(names, unique.values(), strict=True)]
     if len(snapshot.table(Slide).filter(cohort=slide.cohort, patient_id=slide.patient_id)) == 1:
         return maps
-    return [replace(each, patient=_patient(snapshot, each.run, slide, device, **features)) for each in maps]
-
-
-def _patient(snapshot: Snapshot, run: Run, slide: Slide, device: str | None, **features: Any) -> dict[str, Any] | None:
-    """The patient's row of `predict`, if it has one for several slides."""
-    try:
-        rows = score_of_patient(run, snapshot, slide, device, **features)
-    except (InputError, QueryError):  # they may have only normal tissue, which can be mapped but not scored
-        return None
-    return None if "slide_id" in rows or rows["slides"][0] == 1 else rows.row(0, named=True)
+    for number, each in enumerate(maps):
+        with suppress(InputError, QueryError):  # they may have only normal tissue, which is mapped but not scored
+            maps[number] = replace(each, patient=score_of_patient(each.run, snapshot, slide, device, **features))
+    return maps
 
 
 def sheet_title(slide: Slide) -> str:
