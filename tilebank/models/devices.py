@@ -15,10 +15,16 @@ def choose_device(name: str | torch.device | None = None, *, mps: bool = True) -
     return torch.device(name)
 
 
+def has_onednn() -> bool:
+    """Whether this CPU has oneDNN's x86 kernels."""
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether a device computes bfloat16 in hardware."""
     if device.type == "cpu":
-        return torch.cpu._is_avx512_bf16_supported()
+        # oneDNN may have been told not to use them.
+        return torch.cpu._is_avx512_bf16_supported() and has_onednn() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 

@@ -17,20 +17,20 @@ def drawn_tiles(edge: int) -> NDArray[np.uint8]:
     tiles = np.empty((len(STAINS), edge, edge, 3), np.int64)
     for number, (tile, (ground, spot)) in enumerate(zip(tiles, STAINS, strict=True)):
         tile[:] = ground
-        for left, top, size in _noise(f"spots {number}", SPOTS, 3):
+        for left, top, size in noise(f"spots {number}", SPOTS, 3):
             radius = edge * (2 + size % 6) // 160
             tile[(x - left * edge // 256) ** 2 + (y - top * edge // 256) ** 2 <= radius**2] = spot
-        tile += _noise(f"grain {number}", edge, edge, 3) // 8 - 16
+        tile += noise(f"grain {number}", edge, edge, 3) // 8 - 16
     return tiles.astype(np.uint8)
 
 
 def drawn_bag(width: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     """A slide encoder's input: some tile vectors, and their x and y in tile edges."""
     positions = np.stack(np.divmod(np.arange(BAG_TILES), 4)[::-1], axis=1)
-    return (_noise("bag", BAG_TILES, width) / 128 - 1).astype(np.float32), positions.astype(np.float32)
+    return (noise("bag", BAG_TILES, width) / 128 - 1).astype(np.float32), positions.astype(np.float32)
 
 
-def _noise(name: str, *shape: int) -> NDArray[np.int64]:
+def noise(name: str, *shape: int) -> NDArray[np.int64]:
     """Numbers from 0 to 255. NumPy does not promise to keep its generators' streams, and a hash does."""
     stream = hashlib.shake_128(name.encode()).digest(int(np.prod(shape)))
     return np.frombuffer(stream, np.uint8).reshape(shape).astype(np.int64)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilebank.errors import EncoderError
 
-PRECISIONS = ("float32", "float16", "bfloat16")
+PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 MEAN_TOKEN = "mean patch token"
 
 

@@ -23,7 +23,7 @@ TILES = 4
 SLIDES = 3
 MAX_SLIDES_OPENED = 20
 # How far a stored vector may lie from the plain network's, by the coarsest precision that computed any of its slide's.
-MAX_DIFFERENCE = {"bfloat16": 0.1, "float16": 0.04, "float32": 0.01}
+MAX_DIFFERENCE = {"int8": 0.1, "bfloat16": 0.1, "float16": 0.04, "float32": 0.01}
 
 
 def require_repeatable(

@@ -212,6 +212,8 @@ def _encode(
             missing = waiting[0].missing
             taken = []
             size = 0
+            if runner.judges_each_slide(missing):
+                quota = 1
             while waiting and size < quota and waiting[0].missing == missing:
                 taken.append(waiting.popleft())
                 size += len(taken[-1].labels)

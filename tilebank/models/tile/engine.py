@@ -3,89 +3,25 @@
 No fast path gives vectors until it has agreed with the plain float32 network on tiles of the same run.
 """
 
-import copy
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tilebank.errors import EncoderError
 from tilebank.models.devices import has_fast_bfloat16, is_out_of_memory
 from tilebank.models.tile.agreement import CHOSEN_HALF, FLOAT32, GIVEN_HALF, Agreement
-from tilebank.models.tile.fast_vit import LeanBlocks, PatchProduct, plain_vits
 from tilebank.models.tile.networks import TileNetwork
+from tilebank.models.tile.placed import Placed, has_fast_parts, is_foreign
+from tilebank.models.tile.shortcuts import OPENING_TILES, CheckedSlide, Shortcut, Shortcuts
 from tilebank.output.progress import log
 
 MAX_REDONE_BATCHES = 3  # then the precision is given up
 # How long a job must be to repay compiling: a whole network takes up to a minute, and lean blocks seconds.
 LONG_JOB_S = 300
 LONG_LEAN_JOB_S = 60
-
-
-class Placed:
-    """A copy of a network on a device, at one precision. With `lean` it is rearranged for speed."""
-
-    def __init__(self, exact: TileNetwork, device: torch.device, precision: str, lean: bool = True) -> None:
-        # bfloat16 is too coarse for the residual stream, so it runs under autocast on float32 weights.
-        dtype = torch.float16 if precision == "float16" else torch.float32
-        self.device = device
-        self.autocast = precision == "bfloat16"
-        self.network: Any = exact
-        self.compiled: Any = None
-        self.lean: list[LeanBlocks] = []
-        lean = lean and not _is_foreign(exact)
-        if device.type == "cpu" and dtype == torch.float32 and not lean:
-            return
-        copies: dict[int, Any] = {id(exact.encoder): exact.encoder}
-        replaced: set[Tensor] = set()
-        vits = plain_vits(exact) if lean and not self.autocast else []
-        for vit in vits:
-            class_only = vit is exact.body and vit.global_pool == "token" and not exact.mean_token
-            self.lean.append(LeanBlocks(vit.blocks, device, dtype, class_only))
-            copies[id(vit.blocks)] = self.lean[-1]
-            replaced |= set(vit.blocks.parameters())
-            if type(vit.patch_embed).__name__ == "PatchEmbed":
-                copies[id(vit.patch_embed.proj)] = PatchProduct(vit.patch_embed.proj, device, dtype)
-        for tensor in {*exact.body.parameters(), *exact.body.buffers()} - replaced:
-            layout = torch.channels_last if tensor.ndim == 4 and lean else torch.preserve_format
-            moved = tensor.to(device, dtype if tensor.is_floating_point() else None, copy=True, memory_format=layout)
-            copies[id(tensor)] = nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
-        self.network = copy.deepcopy(exact, copies).to(device)
-        self.network.dtype = dtype
-
-    def __call__(self, tiles: Tensor, batch_size: int, network: Any = None) -> Tensor:
-        with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, self.autocast):
-            network = self.network if network is None else network
-            parts = [network(part.to(self.device)) for part in tiles.split(batch_size)]
-        return torch.cat(parts).half()
-
-    def run_compiled(self, tiles: Tensor, batch_size: int) -> tuple[Tensor, Hashable | None]:
-        """The vectors, and which compiled code gave them. A small batch uses none."""
-        from torch._dynamo import config as dynamo
-        from torch._inductor import config as inductor
-
-        if self.compiled is None:
-            self.compiled = self.network if self.lean else torch.compile(self.network, dynamic=False)
-            for blocks in self.lean:
-                blocks.compile_kernels()
-        # All encoders share their code, so each counts as a recompilation. Freezing folds batch norms.
-        with dynamo.patch(recompile_limit=256), inductor.patch(freezing=self.device.type == "cpu" and not self.lean):
-            if self.lean:
-                calls = sum(blocks.compiled_calls for blocks in self.lean)
-                vectors = self(tiles, batch_size)
-                return vectors, "kernels" if sum(blocks.compiled_calls for blocks in self.lean) > calls else None
-            if 4 * len(tiles) < 3 * batch_size:  # a short rest is quicker than a padded one
-                return self(tiles, batch_size), None
-            padded = torch.cat([tiles, tiles[:1].expand(batch_size - len(tiles), -1, -1, -1)])
-            return self(padded, batch_size, self.compiled)[: len(tiles)], padded.shape  # each shape has its own
-
-
-def _is_foreign(network: TileNetwork) -> bool:
-    """Whether a network runs other people's code, which may rely on how its tensors are laid out."""
-    return bool(network.encoder.build or network.encoder.remote_code)
 
 
 class EncoderEngine:
@@ -104,6 +40,10 @@ class EncoderEngine:
         self.name = exact.encoder.name
         self.compile = compile
         precision = precision or exact.encoder.precision
+        self.wants_int8 = precision == "int8"
+        if self.wants_int8 and device.type != "cpu":
+            raise EncoderError(f"int8 runs only on a CPU. Leave it out for {self.name}, or use --device cpu.")
+        precision = None if self.wants_int8 else precision
         halves = []
         if device.type != "cpu":
             halves = ["float16", "bfloat16"] if has_fast_bfloat16(device) else ["float16"]
@@ -113,7 +53,7 @@ class EncoderEngine:
         self.batch_size = batch_size or usual
         self.placed: Placed | None = None
         self.precision_is_given = precision is not None
-        self.lean = not _is_foreign(exact)
+        self.lean = not is_foreign(exact)
         self.agreement: Agreement | None = None  # of the path in use, uncompiled
         self.sound_code: set[Hashable] = set()  # its compiled forms that have agreed
         self.long_job = False
@@ -127,17 +67,48 @@ class EncoderEngine:
     def release(self) -> None:
         self.placed = None
 
+    @cached_property
+    def shortcuts(self) -> Shortcuts | None:
+        """The rounded paths that each slide tries first, on a CPU."""
+        if self.device.type != "cpu" or self.precision_is_given:
+            return None
+        if has_fast_parts(self.exact):
+            return Shortcuts(self.exact, self._first_width)
+        if self.wants_int8:
+            log.info(f"{self.name} has no int8 form, so it runs as it would by default.")
+        return None
+
+    def new_slide(self, expected_tiles: int) -> CheckedSlide | None:
+        """What encodes the next slide, if there are shortcuts. Otherwise the engine is called with its batches."""
+        shortcuts = self.shortcuts
+        if shortcuts is None:
+            return None
+
+        def encode(tiles: Tensor, shortcut: Shortcut | None) -> Tensor:
+            if shortcut:
+                return self._fitting(lambda: shortcuts.run(shortcut, tiles, self.batch_size), len(tiles))
+            return self(tiles, expected_tiles)
+
+        return CheckedSlide(shortcuts, encode, 1 if self.wants_int8 else OPENING_TILES)
+
     def __call__(self, tiles: Tensor, expected_tiles: int = 0) -> Tensor:
         """float16 vectors on the device, which may still be computing them."""
         long = LONG_LEAN_JOB_S if self.placed and self.placed.lean and self.device.type == "cuda" else LONG_JOB_S
         if not self.long_job and (self.compile or max(expected_tiles, self.tiles) * self.seconds_per_tile > long):
             self._tune_for_long_job()
+
+        def encode() -> Tensor:
+            self._verify_path(tiles)
+            return torch.cat([self._run(part) for part in tiles.split(self.batch_size)])
+
+        return self._fitting(encode, len(tiles))
+
+    def _fitting(self, encode: Callable[[], Tensor], tiles: int) -> Tensor:
         while True:
             try:
-                self._verify_path(tiles)
-                return torch.cat([self._run(part) for part in tiles.split(self.batch_size)])
+                return encode()
             except (RuntimeError, MemoryError, AssertionError, ValueError) as error:
-                self._back_off(error, len(tiles))
+                self._back_off(error, tiles)
 
     def redo(self, tiles: Tensor) -> Tensor:
         """Encode tiles again in float32, after their vectors were not finite."""
@@ -170,7 +141,9 @@ class EncoderEngine:
 
     @property
     def _has_plainer_form(self) -> bool:
-        return self.lean and self.precisions[0] != "bfloat16"  # which runs the network's own layers
+        if self.lean and self.precisions[0] == "bfloat16":  # without fast parts, it runs the network's own layers
+            return self.device.type == "cpu" and self._place().has_fast_parts
+        return self.lean
 
     def _new_agreement(self) -> Agreement:
         precision = self.precisions[0]
@@ -219,16 +192,22 @@ class EncoderEngine:
 
     def _take_path(self, precisions: list[str], lean: bool = True) -> None:
         self.precisions = precisions
-        self.lean = lean and not _is_foreign(self.exact)
+        self.lean = lean and not is_foreign(self.exact)
         self.agreement = None
         self.sound_code = set()
         self.release()
 
     def _tune_for_long_job(self) -> None:
         self.long_job = True
+        if self.device.type == "cpu" and not self.compile and self._place().has_fast_parts:
+            return  # compiling adds little to them
         if self.compile is None:
             self.compile = self.device.type != "mps"
-        if self.device.type == "cpu" and not self.precision_is_given and has_fast_bfloat16(self.device):
+        if (
+            self.device.type == "cpu"
+            and not (self.precision_is_given or self.shortcuts)
+            and has_fast_bfloat16(self.device)
+        ):
             self._take_path(["bfloat16", "float32"])
         if self.compile:
             log.info(f"Compiling {self.name} for speed, which takes up to a minute.")

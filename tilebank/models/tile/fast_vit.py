@@ -1,4 +1,4 @@
-"""The blocks of a plain timm ViT, rearranged for inference so that little but matrix products is left."""
+"""A ViT rearranged for inference, so that little but matrix products is left. One form serves all precisions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,32 +7,43 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tilebank.models.tile.networks import TileNetwork, Transformers
+from tilebank.models.tile.products import half_type, mean_token, product_of
+from tilebank.models.tile.vit_layers import Branch, block_lists
+
 ALIGNMENT = 64  # tensor cores are slower on other widths, such as Virchow's 3416
-PLAIN_PARTS = {"norm1", "attn.qkv", "attn.proj", "norm2", "mlp.fc1", "mlp.act", "mlp.fc2"}
+SCORES_BYTES = 1 << 20  # of attention scores at a time for each thread, so that they stay in its cache
+POOLED_BY_CLASS_TOKEN = ("vit", "dinov2", "dinov2_with_registers", "clip_vision_model")
 
 
-def plain_vits(network: nn.Module) -> list[Any]:
-    """The timm ViTs in a network whose blocks `LeanBlocks` can replace."""
-    from timm.layers import GluMlp, Mlp
-    from timm.models.vision_transformer import Attention, Block, VisionTransformer
+def lean_vit_parts(network: TileNetwork, device: torch.device, precision: str) -> dict[nn.Module, nn.Module]:
+    """The fast replacement of each part of a network's ViTs. Any other network has none."""
+    body = network.body
+    of_transformers = isinstance(body, Transformers)
+    if device.type != "cpu" and (of_transformers or precision == "bfloat16"):  # never measured on a GPU
+        return {}
+    lists = block_lists(body)
+    parts: dict[nn.Module, nn.Module] = {}
+    for owner in body.modules():
+        if of_transformers and owner in lists:
+            class_only = body.model.config.model_type in POOLED_BY_CLASS_TOKEN and network.prefix != 0
+            blocks = LeanBlocks(lists[owner], device, precision, class_only and not network.mean_token)
+            parts[owner] = nn.ModuleList([blocks])
+        elif type(owner).__name__ == "VisionTransformer" and getattr(owner, "blocks", None) in lists:
+            class_only = owner is body and owner.global_pool == "token" and not network.mean_token
+            parts[owner.blocks] = LeanBlocks(lists[owner.blocks], device, precision, class_only)
+    for layer in body.modules() if parts else ():
+        if type(layer) is nn.Conv2d and layer.stride == layer.kernel_size and _cuts_patches(layer):
+            parts[layer] = PatchProduct(layer, device, "float16" if precision == "float16" else "float32")
+    return parts
 
-    def is_plain(block: Any) -> bool:
-        leaves = {name: part for name, part in block.named_modules() if not list(part.children())}
-        parts = {name for name, part in leaves.items() if not isinstance(part, nn.Identity | nn.Dropout)}
-        if type(block) is not Block or parts - {"ls1", "ls2"} != PLAIN_PARTS:
-            return False
-        mlp = block.mlp
-        gelu = type(mlp) is Mlp and type(mlp.act) is nn.GELU and mlp.act.approximate == "none"
-        swiglu = type(mlp) is GluMlp and type(mlp.act) is nn.SiLU and not mlp.gate_last
-        usual = type(block.attn) is Attention and isinstance(block.norm1, nn.LayerNorm)
-        return usual and (gelu or swiglu) and all(leaves[name].bias is not None for name in PLAIN_PARTS - {"mlp.act"})
 
-    vits: list[Any] = [module for module in network.modules() if type(module) is VisionTransformer]
-    return [vit for vit in vits if all(map(is_plain, vit.blocks))]
+def _cuts_patches(conv: nn.Conv2d) -> bool:
+    return conv.in_channels == 3 and conv.groups == 1 and conv.padding == (0, 0) and conv.dilation == (1, 1)
 
 
-def _norm(x: Tensor, offset: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return functional.layer_norm(x + offset, weight.shape, weight, bias, eps)
+def _norm(x: Tensor, offset: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return functional.layer_norm(x if offset is None else x + offset, weight.shape, weight, bias, eps)
 
 
 def _swiglu(x: Tensor) -> Tensor:
@@ -40,42 +51,86 @@ def _swiglu(x: Tensor) -> Tensor:
     return functional.silu(gate) * value
 
 
-class LeanBlocks(nn.Module):
-    """A ViT's blocks for fast inference. Layer scales are folded into the weights.
+def _attention(qkv: Tensor, queries: int) -> Tensor:
+    """From (tiles, tokens, 3, heads, width) to (tiles, heads, queries, width), for the first so many queries."""
+    q, k, v = qkv.permute(2, 0, 3, 1, 4)
+    return functional.scaled_dot_product_attention(q[:, :, :queries], k, v)
 
-    Each branch's last product adds straight into the residual stream. That leaves out the branch's bias, so the sum
+
+def _attention_in_bfloat16(qkv: Tensor, queries: int) -> Tensor:
+    """The same on a CPU, where plain products are over twice as fast as torch's fused attention."""
+    tiles, length, _, heads, width = qkv.shape
+    # Taking off the mean key changes no weight. Without that, DINOv2's scores are too large for bfloat16.
+    keys = qkv[:, :, 1].flatten(2)
+    keys.sub_(mean_token(keys, 1)).mul_(width**-0.5)
+    q, k, v = qkv.bfloat16().permute(2, 0, 3, 1, 4).contiguous().flatten(1, 2)
+    mixed = q.new_empty(tiles * heads, queries, width)
+    together = torch.get_num_threads() * max(1, SCORES_BYTES // (2 * queries * length))
+    for start in range(0, len(q), together):
+        some = slice(start, start + together)
+        torch.bmm(torch.bmm(q[some, :queries], k[some].mT).softmax(2), v[some], out=mixed[some])
+    return mixed.view(tiles, heads, queries, width)
+
+
+class LeanBranch(nn.Module):
+    """A branch with its first layers joined, its layer scale folded into the last, and its hidden width aligned."""
+
+    def __init__(self, branch: Branch, offset: Tensor | None, device: torch.device, precision: str) -> None:
+        super().__init__()
+        self.step, self.heads, self.eps = branch.step, branch.heads, branch.norm.eps
+        weight = torch.cat([layer.weight.to(device) for layer in branch.first])
+        bias = torch.cat([_bias(layer) for layer in branch.first])
+        out = branch.last.weight.to(device) * branch.scale.to(device)[:, None]
+        hidden = branch.last.in_features
+        if self.step != "attention" and (gap := -hidden % ALIGNMENT):
+            weight = functional.pad(weight.unflatten(0, (-1, hidden)), (0, 0, 0, gap)).flatten(0, 1)
+            bias = functional.pad(bias.view(-1, hidden), (0, gap)).flatten()
+            out = functional.pad(out, (0, gap))
+        out_bias = branch.scale * _bias(branch.last)
+        self.first: Any = product_of(weight, bias, device, precision)
+        self.last: Any = product_of(out, out_bias, device, precision)
+        self.next_offset = None
+        if not self.last.adds_bias:
+            offset = torch.zeros_like(out_bias) if offset is None else offset
+            self.next_offset = offset + out_bias
+        self.offset, self.gain, self.shift = (
+            None if tensor is None else tensor.detach().to(device, _stream_type(precision), copy=True)
+            for tensor in (offset, branch.norm.weight, branch.norm.bias)
+        )
+
+
+def _bias(layer: Any) -> Tensor:
+    return torch.zeros(len(layer.weight)) if layer.bias is None else layer.bias
+
+
+def _stream_type(precision: str) -> torch.dtype:
+    """Anything coarser than float16 is too coarse for the residual stream."""
+    return torch.float16 if precision == "float16" else torch.float32
+
+
+class LeanBlocks(nn.Module):
+    """A ViT's blocks for fast inference.
+
+    Each branch's last product adds straight into the residual stream. Where that leaves out the branch's bias, the sum
     of those so far is added wherever the stream is read.
     With `class_only`, the last block computes the class token alone.
     """
 
-    def __init__(self, blocks: Any, device: torch.device, dtype: torch.dtype, class_only: bool) -> None:
+    def __init__(self, branches: list[Branch], device: torch.device, precision: str, class_only: bool) -> None:
         super().__init__()
         self.class_only = class_only
-        self.heads = blocks[0].attn.num_heads
-        self.eps = blocks[0].norm1.eps
-        self.gated = isinstance(blocks[0].mlp.act, nn.SiLU)
         self.norm: Callable[..., Tensor] = _norm
         self.swiglu: Callable[..., Tensor] = _swiglu
+        self.attention: Callable[..., Tensor] = _attention
+        if precision in ("int8", "bfloat16") and half_type() == torch.bfloat16:
+            self.attention = _attention_in_bfloat16
         self.compiled_calls = 0
-        self.branches: list[list[Tensor]] = []  # attention and MLP in turn
-        offset = torch.zeros_like(blocks[0].norm1.bias)
-        for block in blocks:
-            for norm, first, last, scale in (
-                (block.norm1, block.attn.qkv, block.attn.proj, block.ls1),
-                (block.norm2, block.mlp.fc1, block.mlp.fc2, block.ls2),
-            ):
-                gamma = getattr(scale, "gamma", torch.ones(1))
-                weight = first.weight.to(device)
-                bias = first.bias
-                out = last.weight.to(device) * gamma.to(device)[:, None]
-                if last is block.mlp.fc2 and (gap := -last.in_features % ALIGNMENT):
-                    weight = functional.pad(weight.unflatten(0, (-1, last.in_features)), (0, 0, 0, gap)).flatten(0, 1)
-                    bias = functional.pad(bias.view(-1, last.in_features), (0, gap)).flatten()
-                    out = functional.pad(out, (0, gap))
-                tensors = (offset, norm.weight, norm.bias, weight, bias, out)
-                self.branches.append([tensor.detach().to(device, dtype, copy=True) for tensor in tensors])
-                offset = offset + gamma * last.bias
-        self.offset = offset.to(device, dtype)
+        self.branches: Any = nn.ModuleList()  # attention and MLP in turn
+        offset: Any = None
+        for branch in branches:
+            self.branches.append(LeanBranch(branch, offset, device, precision))
+            offset = self.branches[-1].next_offset
+        self.offset: Tensor | None = None if offset is None else offset.to(device, _stream_type(precision))
 
     def compile_kernels(self) -> None:
         """Compile the norm and the activation. That takes seconds, and serves any batch size."""
@@ -94,39 +149,37 @@ class LeanBlocks(nn.Module):
 
         self.norm, self.swiglu = compiled(_norm), compiled(_swiglu)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, *_masks: None, **_options: Any) -> Tensor:
         tiles, length, width = tokens.shape
         x = tokens.reshape(-1, width).clone()
-        for index, (offset, gain, shift, weight, bias, out) in enumerate(self.branches):
-            normed = self.norm(x, offset, gain, shift, self.eps)
-            if index % 2 == 0:
-                qkv = functional.linear(normed, weight, bias).view(tiles, length, 3, self.heads, -1)
-                q, k, v = qkv.permute(2, 0, 3, 1, 4)
+        for index, branch in enumerate(self.branches):
+            normed = self.norm(x, branch.offset, branch.gain, branch.shift, branch.eps)
+            hidden = branch.first(normed, tiles, gelu=branch.step == "gelu")
+            if branch.step == "attention":
                 if self.class_only and index == len(self.branches) - 2:
-                    q, x = q[:, :, :1], x[::length].contiguous()
-                hidden = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(len(x), -1)
-            elif self.gated:
-                hidden = self.swiglu(functional.linear(normed, weight, bias))
-            elif x.is_cuda and x.dtype == torch.float16:  # cuBLAS's GELU is as exact as float16 is
-                hidden = torch._addmm_activation(bias, normed, weight.T, use_gelu=True)
-            else:
-                hidden = functional.gelu(functional.linear(normed, weight, bias))
-            x.addmm_(hidden, out.T)
-        return (x + self.offset).view(tiles, -1, width)
+                    x = x[::length].contiguous()
+                hidden = self.attention(hidden.view(tiles, length, 3, branch.heads, -1), len(x) // tiles)
+                hidden = hidden.transpose(1, 2).reshape(len(x), -1)
+            elif branch.step == "swiglu":
+                hidden = self.swiglu(hidden)
+            elif branch.step == "quick_gelu":
+                hidden = hidden.mul_((1.702 * hidden).sigmoid_())
+            branch.last.add_to(x, hidden, tiles)
+        return (x if self.offset is None else x + self.offset).view(tiles, -1, width)
 
 
 class PatchProduct(nn.Module):
     """A patch embedding as the matrix product that it is; cuDNN is slow on three channels."""
 
-    def __init__(self, conv: Any, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, conv: Any, device: torch.device, precision: str) -> None:
         super().__init__()
         self.size = conv.kernel_size
-        self.weight = conv.weight.permute(0, 2, 3, 1).flatten(1).to(device, dtype, copy=True)
-        self.gap = -self.weight.shape[1] % 8
-        self.weight = functional.pad(self.weight, (0, self.gap))
-        self.bias = None if conv.bias is None else conv.bias.to(device, dtype, copy=True)
+        weight = conv.weight.permute(0, 2, 3, 1).flatten(1)
+        self.gap = -weight.shape[1] % 8
+        self.product: Any = product_of(functional.pad(weight, (0, self.gap)), _bias(conv), device, precision)
+        self.weight = self.product.weight  # transformers reads its dtype
 
     def forward(self, images: Tensor) -> Tensor:
         high, wide = self.size
         patches = images.unfold(2, high, high).unfold(3, wide, wide).permute(0, 2, 3, 4, 5, 1).flatten(3)
-        return functional.linear(functional.pad(patches, (0, self.gap)), self.weight, self.bias).permute(0, 3, 1, 2)
+        return self.product(functional.pad(patches, (0, self.gap)), len(images)).permute(0, 3, 1, 2)

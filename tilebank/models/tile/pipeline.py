@@ -98,17 +98,25 @@ class Pipeline:
         self, staged: Iterable[Tensor], results: dict[EncoderEngine, PipelineOutput], expected_tiles: int
     ) -> None:
         pending: deque[tuple[Any, ...]] = deque()
+        slides = {engine: slide for engine in results if (slide := engine.new_slide(expected_tiles))}
         for tiles in staged:
+            for slide in slides.values():
+                slide.add(tiles)
             on_device = self._upload(tiles)
             launched = [
                 (engine, engine(on_device, expected_tiles).to("cpu", non_blocking=self.cuda), engine.precisions[0])
                 for engine in results
+                if engine not in slides
             ]
             pending.append((tiles, launched, torch.cuda.current_stream().record_event() if self.cuda else None))
             while len(pending) >= IN_FLIGHT:
                 _collect(results, *pending.popleft())
         while pending:
             _collect(results, *pending.popleft())
+        for engine, slide in slides.items():
+            slide.settle()
+            results[engine].parts += [part.numpy() for part in slide.parts]
+            results[engine].precisions += slide.precisions
 
     def _upload(self, tiles: Tensor) -> Tensor:
         if self.copies is None:

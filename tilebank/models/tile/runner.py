@@ -98,6 +98,11 @@ class Runner:
             encoded[name] = Encoded(vectors, provenance)
         return encoded
 
+    def judges_each_slide(self, names: Iterable[str]) -> bool:
+        """Whether the precision of these outputs is chosen in each call of `encode`, which must then get one slide."""
+        encoders = [self._columns[name][0] for name in names]
+        return any(self._engine(encoder).shortcuts for encoder in encoders if not _is_mean_rgb(encoder))
+
     def names(self, encoder: Encoder) -> list[str]:
         """The outputs that one of the encoders gives."""
         return [name for name, (source, _) in self._columns.items() if source.name == encoder.name]
