@@ -12,6 +12,7 @@ from tests.models.makers import cosines, encode, normalised, tiles
 from tilebank.errors import EncoderError
 from tilebank.models import weights
 from tilebank.models.catalogue import resolve
+from tilebank.models.devices import has_fast_bfloat16
 from tilebank.models.tile.runner import Runner
 
 BATCH = tiles(2)
@@ -120,9 +121,7 @@ def library_tokens(spec, slide, number):
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", pytest.param("float16", marks=slow)])
 @pytest.mark.parametrize("spec", [DINOV2_BASE, DINOV2_REGISTERS])
 def test_each_fast_path_of_a_real_dinov2_equals_its_library(spec, precision, compile, mean_token, data):
-    if spec == DINOV2_BASE and not mean_token:
-        pytest.skip("only timm's ViTs have a path for the class token alone")
-    if spec == DINOV2_BASE and precision != "float32" and not SLOW:
+    if spec == DINOV2_BASE and not (SLOW or (precision == "float32" and mean_token)):
         pytest.skip("slow; set TILEBANK_SLOW_TESTS=1")
     slide, number = data / "slides" / "CMU-1-Small-Region.svs", 16 if SLOW else 2  # 16 reach the compiled kernels
     encoder = dataclasses.replace(downloaded(spec), name="dino", input_px=224)
@@ -131,7 +130,7 @@ def test_each_fast_path_of_a_real_dinov2_equals_its_library(spec, precision, com
     results = runner.encode([real_tiles(slide, number)])
     engine = runner._engines["dino"]
     assert engine.lean and bool(engine.sound_code) == compile, "it fell back"
-    assert bool(engine.placed.lean) == (spec == DINOV2_REGISTERS and precision != "bfloat16")
+    assert engine.placed.lean or (precision == "bfloat16" and not has_fast_bfloat16(engine.device))
     for (name, result), expected in zip(results.items(), library_tokens(spec, slide, number), strict=False):
         worst = cosines(result.vectors, expected).min()
         print(f"{spec} {options} {name}: worst cosine {worst:.7f}")
