@@ -76,8 +76,8 @@ def require_free(snapshot: Snapshot, name: str, cohorts: Collection[str], compan
     wanted = {name, *companions}
     uses = dict.fromkeys(RESERVED, "a fixed column") | dict.fromkeys(snapshot.models, "a model")
     columns = snapshot.find(Column, name=wanted)
-    uses |= {column.name: f"a {column.level} label" for column in columns if column.level != "tile"}
     uses |= {column.name: "a derived label" for column in columns if column.expression and column.cohort in cohorts}
+    uses |= {column.name: f"a {column.level} label" for column in columns if column.level != "tile"}
     if any(column.level == "tile" and column.cohort in cohorts for column in columns):
         for group in snapshot.find(TileColumns, cohort=cohorts):
             if group.name != group_of(name):
