@@ -199,8 +199,9 @@ class EncoderEngine:
 
     def _tune_for_long_job(self) -> None:
         self.long_job = True
-        if self.device.type == "cpu" and not self.compile and self._place().has_fast_parts:
-            return  # compiling adds little to them
+        if self.device.type == "cpu" and self._place().has_fast_parts and not (self.compile and self._place().lean):
+            self.compile = False  # it adds little to them, and only a ViT's have anything to compile
+            return
         if self.compile is None:
             self.compile = self.device.type != "mps"
         if (

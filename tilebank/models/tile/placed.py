@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tilebank.models.devices import has_fast_bfloat16, has_onednn
+from tilebank.models.tile.fast_resnet import is_plain_resnet, lean_resnet_parts
+from tilebank.models.tile.fast_swin import is_swin, lean_swin_parts
 from tilebank.models.tile.fast_vit import LeanBlocks, lean_vit_parts
 from tilebank.models.tile.networks import TileNetwork
 from tilebank.models.tile.products import integer_weight_limit
@@ -24,7 +26,11 @@ class Family(NamedTuple):
     parts: Callable[[TileNetwork, torch.device, str], dict[nn.Module, nn.Module]]
 
 
-FAMILIES = [Family(block_lists, lean_vit_parts)]
+FAMILIES = [
+    Family(block_lists, lean_vit_parts),
+    Family(is_plain_resnet, lean_resnet_parts),
+    Family(is_swin, lean_swin_parts),
+]
 
 
 def is_foreign(network: TileNetwork) -> bool:
