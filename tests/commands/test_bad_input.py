@@ -127,6 +127,8 @@ EXPORT out --tiling typo | 1 | m has 256um
 EXPORT out --patients 99 | 1 | Ask for 1 to 8
 EXPORT out --stratify msi | 2 | --patients
 export S out --model m --format clam | 1 | Give it with --mpp
+cluster S --model typo --column kind | 1 | typo
+cluster S --model m --column age | 1 | already a patient label
 annotate S typo --cohort c | 1 | neither a file nor a folder
 annotate S clinical.csv --cohort c | 1 | needs the columns slide_id, x and y
 annotate S clinical.csv --cohort c --column age | 1 | already a patient label
@@ -137,7 +139,7 @@ similar S --model m --slide typo | 1 | Those that have are
 similar S --model m --image notes.txt | 1 | Give a PNG or JPEG
 SIMILAR --at 1 | 2 | It must be X,Y
 SIMILAR --at 9e9,0 | 1 | The nearest is at
-SIMILAR --where false | 1 | None of the selected
+SIMILAR --where false | 1 | The selection has no slides
 SIMILAR --sheet notes.txt | 2 | .png or .jpg
 train S --cohort c --label typo --model m --out out | 1 | msi, age
 train S --cohort c --label msi --model typo --out out | 1 | It has: m

@@ -271,7 +271,7 @@ def test_what_grows_as_it_runs_is_stopped(study, query, message):
 
 def test_a_condition_on_tiles_and_a_parameter_cannot_crash_the_process_either(study):
     with pytest.raises(QueryError, match="more simply"):
-        study.cohort("east").bags("a", where="$$'$$ = x" + "::text" * 20_000 + " -- '")
+        study.cohort("east").bags("a", where="x = $$'$$ || x" + "::text" * 20_000 + " -- '")
     deep = [1]
     for _ in range(100_000):
         deep = [deep]
