@@ -119,6 +119,8 @@ def test_chosen_tiles_keep_their_parents_columns_and_still_pair_with_it(made, ho
     assert np.array_equal(tiles.vectors, np.tile(rows["m"].to_numpy(), len(models.split("+"))))
     assert tiles.frame["ink", "place"].rows() == rows.select("ink", pl.col("y") / 64 + pl.col("x") / 256 + 1).rows()
     assert home.share(tmp_path / "share").moved.slides == 0
+    home.remove(model="m")  # and the parent's grid with it
+    assert home.sql("select ink from tiles")["ink"].equals(made[1].filter(slide_id="00a", region="tumor")["ink"])
 
 
 @pytest.mark.parametrize("format", ["stamp", "parquet"])

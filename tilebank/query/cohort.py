@@ -387,7 +387,8 @@ class Cohort:
             return self
         patients = len(self) - ids.n_unique(PATIENT)
         others = f", and {count(patients, 'patient')} with no other" if patients else ""
-        log.info(f"Left out {count(len(gone), 'slide')} in which {NO_TILE}{others}.")
+        held = tiles.values_seen if ids.is_empty() else ""
+        log.info(f"Left out {count(len(gone), 'slide')} in which {NO_TILE}{others}.{held}")
         return replace(self, ids=ids, emptied=(*self.emptied, gone))
 
     def _narrow(self, rows: pl.DataFrame, key: list[str], step: str) -> "Cohort":

@@ -364,6 +364,7 @@ UNVERSIONED_KINDS: tuple[type[Record], ...] = (Setting, Tag, Condemned, Damaged,
 
 
 EVERY_TILING = ""  # the tiling of a slide's outlines, which are an attachment under their column's name
+NONE_CHOSEN = "no tile chosen"  # the state of an `Outcome`
 LOST_COMMIT = "lost to damage"  # the action of a commit that stands in for one that `repair` could not save
 UPKEEP = ("verify", "gc", "forget", "repair", LOST_COMMIT)  # the actions that add no data
 

@@ -14,6 +14,7 @@ from tilebank.errors import InputError, QueryError
 from tilebank.evaluate.runs.tables import read_csv
 from tilebank.evaluate.study.planning import StudyPlanner
 from tilebank.evaluate.study.spec import read_study
+from tilebank.store.records import NONE_CHOSEN, Outcome
 
 TUMOR = "region = 'tumor'"
 NO_TILE = "no tile meets the condition"
@@ -122,3 +123,23 @@ def test_a_corrected_column_is_noticed_by_resume_and_by_a_study(made, run, tmp_p
     assert folders().isdisjoint(before)
     with pytest.raises(InputError, match="chosen tiles"):
         store.train(where=f"age < 88 and {TUMOR}", **options)
+
+
+def test_a_condition_that_misspells_a_class_or_names_a_path_is_told_so(made, tmp_path, caplog):
+    with pytest.raises(QueryError, match="region holds 'stroma', 'tumor'"):
+        made[0].train(cohort="home", where="region = 'tumour'", out=tmp_path, **QUICK)
+    made[0].cohort("home").where("region <> 'Tumor'")
+    assert "region holds 'tumor', which the condition's 'Tumor' is not" in caplog.text
+    with pytest.raises(QueryError, match="cannot name path"):
+        made[0].train(cohort="home", where=f"{TUMOR} or path like '/home/ann/%'", out=tmp_path, **QUICK)
+
+
+def test_a_slide_of_which_the_ingest_chose_no_tile_is_left_out_of_a_probe(made, tmp_path):
+    store = tilebank.open(shutil.copytree(made[0].bank.location, tmp_path / "s.bank"))
+    for rows in made[1].filter(cohort="home", region="tumor").partition_by("slide_id"):
+        ids = rows["cohort", "patient_id", "slide_id"].row(0, named=True)
+        store.add(vectors=rows["m"].to_numpy(), model="few", tiling="few", **ids)
+    empty = [Outcome("home", name, "few", name[:2], NONE_CHOSEN, "") for name in ("01b", "02a")]
+    store.bank.commit(lambda _: empty, "ingest")
+    store.probe(cohort="home", label="msi", models="few", folds=2, out=tmp_path / "run")
+    assert json.loads((tmp_path / "run/run.json").read_text())["cohorts"]["home"]["left_out"] == {NO_TILE: 1}

@@ -12,6 +12,7 @@ import tifffile
 from PIL import Image
 from shapely import LineString, MultiPoint, Polygon, box
 
+import tilebank
 from tests.ingest.annotations.drawn import add_slides, feature, lattice, shares, tiles_of, write_geojson
 from tests.store.makers import data_files
 from tilebank.errors import InputError
@@ -204,3 +205,31 @@ def test_real_files(store, data, tmp_path):
     add_slides(store, ["B1"], 112, spots["pixel_x", "pixel_y"].to_numpy() * 0.69 - 56, cohort="her2st", mpp=0.69)
     counts = store.annotate(table, cohort="her2st")
     assert dict(counts["class", "tiles"].rows()) == dict(spots["label"].value_counts().rows())
+
+
+def test_a_file_that_tells_its_unit_is_not_taken_for_pixels(store, tmp_path):
+    add_slides(store, "a")
+    in_um, path = feature(box(0, 0, 200, 100), "tumor"), tmp_path / "a.geojson"
+    for measured in {"Area µm^2": 20_000}, [{"name": "Area µm^2", "value": 20_000}]:
+        write_geojson(path, in_um | {"properties": in_um["properties"] | {"measurements": measured}})
+        with pytest.raises(InputError, match=r"a\.geojson: It was drawn at 1 µm a pixel"):
+            store.annotate(path, cohort="c")
+    path.write_text(json.dumps({"type": "FeatureCollection", "metadata": {"units": "microns"}, "features": [in_um]}))
+    store.annotate(path, cohort="c")
+    assert tiles_of(store)["region_tumor"].to_list() == [1, 1, *[0] * 22]
+    write_geojson(path, in_um | {"properties": in_um["properties"] | {"measurements": {"Area µm^2": 5000}}})
+    store.annotate(path, cohort="c")
+    assert tiles_of(store)["region_tumor"].to_list() == [0.5, *[0] * 23]
+
+
+def test_two_that_annotate_at_once_leave_every_slide_with_every_class(store, tmp_path, monkeypatch):
+    add_slides(store, "ab")
+    rival, commit = tilebank.open(store.bank.location), store.bank.commit
+
+    def after_the_rival(change, action):
+        rival.annotate(write_geojson(tmp_path / "b.geojson", stroma=RING), cohort="c")
+        return commit(change, action)
+
+    monkeypatch.setattr(store.bank, "commit", after_the_rival)
+    store.annotate(write_geojson(tmp_path / "a.geojson", tumor=RING), cohort="c")
+    assert tiles_of(store)["region_stroma"].to_list() == tiles_of(store, "b")["region_tumor"].to_list() == [0] * 24

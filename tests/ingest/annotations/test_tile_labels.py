@@ -51,7 +51,7 @@ def test_rows_that_mean_no_tile_or_several_are_refused(store):
     version, files = store.version, data_files(store)
     for frame, cause in (
         (row.with_columns(x=102), "match no tile, the first at x=102"),
-        (pl.concat([row, row]), "has 2 rows"),
+        (pl.concat([row, row.with_columns(v=-pl.col("v"))]), "has 2 rows"),
         (row.with_columns(x=200), "several sizes: 100um, 200um"),
         (row.with_columns(slide_id=pl.lit("z")), "no slide z"),
         (row.with_columns(y=None), "lack one of"),
@@ -74,6 +74,7 @@ def test_derive_reads_tiles_slides_and_windows(annotated, cli):
     for name, expression, cause in (("region", "x > 1", "not derived"), ("rest", "rest + 1", "from itself")):
         with pytest.raises(QueryError, match=cause):
             store.derive(name, expression, cohort="c")
+    store.add_tile_labels(store.sql("select slide_id, x, y, 1 as absent from tiles"), cohort="c")  # it is listed first
     assert "expression=case when region" in cli("status", store.bank.location).stdout
     assert store.derive("rest", None, cohort="c").is_empty() and "rest" not in tiles_of(store).columns
 
@@ -166,3 +167,19 @@ def test_forget_reaches_outlines_values_records_and_centres(annotated):
     assert read_blob(store.bank.snapshot, "c", "kind", "centres") is None
     assert store.bank.snapshot.get(Computation, "c", "kind").made_by["where"] == "patient_id != '(erased)'"
     assert tiles_of(store, SLIDES[1])["region"].to_list() == LEFT and store.verify().ok
+
+
+def test_a_sql_result_may_repeat_the_tiles_that_two_tilings_have(store):
+    add_slides(store, "a")
+    store.add(
+        cohort="c",
+        patient_id="p-a",
+        slide_id="a",
+        model="few",
+        vectors=[[1.0]],
+        xy=[[100, 0]],
+        tile_um=100,
+        tiling="few",
+    )
+    store.add_tile_labels(store.sql("select slide_id, x, y, x + 1 as next from tiles"), cohort="c")
+    assert store.sql("select count(*) from tiles where next = x + 1").item() == 25

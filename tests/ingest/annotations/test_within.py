@@ -1,5 +1,7 @@
 """`ingest --within`: only the tiles within outlines are encoded."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from shapely import box
@@ -8,6 +10,10 @@ from tests.ingest.annotations.drawn import lattice, shares, write_geojson
 from tests.ingest.service.tools import ingest, states
 from tests.ingest.slides import save
 from tilebank.errors import InputError
+from tilebank.ingest.annotations.within import Within
+from tilebank.ingest.readers import find_slides
+from tilebank.ingest.service.inbox import Inbox
+from tilebank.ingest.tables.slide_table import SlideTable
 
 TILES = {"tile_um": 100, "tile_px": 50, "background": "none"}
 ALL = "100um-50px-all"
@@ -47,3 +53,14 @@ def test_new_slides_are_cut_by_files_and_stored_ones_by_their_kept_outlines(stor
     ingest(store, slide, **TILES)
     query = "select count(distinct mean_rgb), count(*) from tiles where region = 'Tumor'"
     assert store.sql(query).row(0) == (1, 2)
+
+
+def test_a_watcher_takes_a_slide_up_again_when_its_outlines_arrive(store, tmp_path):
+    slides, drawn = tmp_path / "slides", tmp_path / "drawn"
+    save(slides / "a.tif", np.zeros((200, 300, 3), np.uint8), 2.0)
+    write_geojson(drawn / "other.geojson", tumor=box(0, 0, 120, 100))
+    outlines = partial(Within("region", (), drawn).stamps, store.bank, "c")
+    inbox = Inbox(lambda: find_slides([slides]), None, SlideTable(), 0, outlines)
+    assert [len(inbox.look()) for _ in range(3)] == [0, 1, 0]
+    write_geojson(drawn / "a.geojson", tumor=box(0, 0, 120, 100))
+    assert [len(inbox.look()) for _ in range(3)] == [0, 1, 0]

@@ -14,10 +14,11 @@ from tilebank.output.progress import log
 from tilebank.query import normal_tissue
 from tilebank.query.bags import pairing
 from tilebank.query.cohort import Cohort, Cohorts, Strata, meeting, select
-from tilebank.query.engine.conditions import TileCondition
+from tilebank.query.engine.conditions import TileCondition, columns_in
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
 from tilebank.query.labels.tile_filter import NO_TILE, TileFilter
-from tilebank.store.records import Outcome, Slide
+from tilebank.store import tilings
+from tilebank.store.records import NONE_CHOSEN, Outcome, Slide
 from tilebank.store.snapshot import Snapshot
 
 NO_SLIDE = "no slide"
@@ -41,6 +42,14 @@ def name_of(snapshot: Snapshot, cohort: Cohorts) -> str:
     if not (names := sorted(set(select(snapshot, cohort).ids["cohort"]))):
         raise QueryError("The selection has no slides. Check its conditions.")
     return "+".join(names)
+
+
+def _unchosen(snapshot: Snapshot, choice: pairing.ModelChoice) -> pl.DataFrame:
+    """The slides that lack a model because its ingest chose none of their tiles. Nothing is missing there."""
+    outcomes = snapshot.table(Outcome).filter(
+        pl.col("tiling").is_in(tilings.names_in(choice.tiling)), state=NONE_CHOSEN
+    )
+    return choice.lacking.join(outcomes, on=SLIDE, how="semi")
 
 
 @dataclass(frozen=True)
@@ -96,6 +105,11 @@ class Participants:
             found = found.keep(selected.ids, "not selected by the condition")
         if without_normal and len(gone := normal_tissue.unasked(selected.catalog, selected.ids, selected.selections)):
             found = found.keep(found.slides.join(gone, on=SLIDE, how="anti"), normal_tissue.REASON)
+        if selected.tile_filter and "path" in columns_in(selected.tile_filter.condition.text):
+            raise QueryError(
+                "A run keeps its condition on tiles and passes it on, so that cannot name path. "
+                "Join that part with AND, or `derive` a label from it."
+            )
         return replace(found, tile_filter=selected.tile_filter)
 
     @property
@@ -159,8 +173,10 @@ class Participants:
         if slides.is_empty():
             is_normal = reason == normal_tissue.REASON
             step = normal_tissue.HOW_TO_ASK if is_normal else "Check the selection, label and model."
-            if reason == NO_TILE and self.tile_condition:
-                step = f"Check the condition on tiles, {self.tile_condition.text}, or select other slides."
+            if reason == NO_TILE and (tiles := self.tile_filter):
+                step = (
+                    f"Check the condition on tiles, {tiles.condition.text}, or select other slides.{tiles.values_seen}"
+                )
             raise QueryError(f"No patient of {self.name} is left ({describe(rest.counts['left_out'])}). {step}")
         return rest
 
@@ -201,10 +217,13 @@ class Participants:
         """
         choice = pairing.choose(self.everyone.snapshot, self.cohort.ids, models, tiling)
         rest = self
+        if len(unchosen := _unchosen(self.everyone.snapshot, choice)):
+            rest = self.keep(self.slides.join(unchosen, on=SLIDE, how="anti"), NO_TILE)
+            choice = pairing.choose(self.everyone.snapshot, rest.cohort.ids, models, choice.tiling)
         if leave_out:
             if len(choice.lacking) and len(choice.complete):
                 log.warning(f"{pairing.describe_lacking(choice.lacking)}. These are left out.")
-            rest = self.keep(choice.complete, f"no {'+'.join(choice.models)} vectors")
+            rest = rest.keep(choice.complete, f"no {'+'.join(choice.models)} vectors")
         if self.tile_filter and (leave_out or choice.lacking.is_empty()):
             rest = rest.keep(pairing.slides_with_tiles(self.tile_filter, rest.slides, choice), NO_TILE)
         return replace(rest, models=choice.models, tiling=choice.tiling or None).sampled_per(

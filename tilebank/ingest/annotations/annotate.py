@@ -65,6 +65,8 @@ def annotate_files(
         read.require_sound()
         if not read.values:
             summary = _write_outlines(bank, read)
+            if bank.snapshot.version > snapshot.version + 1:  # another shard may have brought other classes meanwhile
+                _write_outlines(bank, _ReadFiles(bank.snapshot, cohort, column, options, spool))
             republish(bank)
             return summary
     frame = pl.concat(read.values, how="diagonal_relaxed").with_columns(pl.col("x", "y") * (options.mpp or 1))

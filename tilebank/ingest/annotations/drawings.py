@@ -19,6 +19,8 @@ UNCLASSIFIED = "unclassified"
 MAX_BYTES = 500_000_000
 MAX_COORDINATE = 1e9
 ELLIPSE_CORNERS = 720
+MEASURED_AREA = "Area µm^2"  # as QuPath calls it
+_MICRONS = re.compile(r"[uµμ]m|micro(n|meter|metre)s?", re.IGNORECASE)
 _APERIO_TYPES = {"1": "rectangle", "2": "ellipse", "3": "line", "4": "line", "ruler": "line"}
 
 
@@ -34,7 +36,8 @@ class Drawing:
     points: dict[str, list[Floats]] = field(default_factory=lambda: defaultdict(list))
     passed_over: Counter[str] = field(default_factory=Counter)  # by what they are
     by_qupath: bool = False  # which counts from the corner of the scanned area
-    mpp: float | None = None  # as the file states it
+    mpp: float | None = None  # as the file states it, or as its measured areas imply
+    in_um: bool = False  # it says so, and then holds no pixels
 
     def outlines(self) -> Outlines:
         areas = {name: area for name, parts in self.areas.items() if parts and not (area := union(parts)).is_empty}
@@ -89,7 +92,8 @@ def _read_geojson(content: bytes) -> Drawing:
     features = document.get("features", [document]) if isinstance(document, dict) else document
     if not isinstance(features, list) or not all(isinstance(each, dict) and "type" in each for each in features):
         raise NoAnnotationsError("It is JSON, but not GeoJSON. In QuPath, use File > Export objects as GeoJSON.")
-    drawing = Drawing()
+    drawing = Drawing(in_um=_says_um(document))
+    scales = []
     kinds = [_object_type(feature) for feature in features]
     has_annotations = "annotation" in kinds
     for feature, kind in zip(features, kinds, strict=True):
@@ -103,8 +107,28 @@ def _read_geojson(content: bytes) -> Drawing:
             given = given.get("name") or ": ".join(given.get("names", ()))
         name = _class(given, properties.get("class"), properties.get("label")) or UNCLASSIFIED
         if geometry := feature["geometry"] if feature["type"] == "Feature" else feature:
+            earlier = len(drawing.areas[name])
             _add_geometry(drawing, name, geometry)
+            measured, drawn = _measured_area(properties), sum(area.area for area in drawing.areas[name][earlier:])
+            scales += [(measured / drawn) ** 0.5] if measured and drawn else []
+    drawing.mpp = float(np.median(scales)) if scales else None
     return drawing
+
+
+def _says_um(document: Any) -> bool:
+    """Whether a `unit` of the whole document is µm. GeoJSON has no fixed place for one."""
+    places = [document, document.get("properties"), document.get("metadata")] if isinstance(document, dict) else []
+    units = (place.get(key) for place in places if isinstance(place, dict) for key in ("unit", "units"))
+    return any(_MICRONS.fullmatch(str(unit)) for unit in units)
+
+
+def _measured_area(properties: dict[str, Any]) -> float | None:
+    """The area in µm² among QuPath's measurements, which its earlier versions give as a list."""
+    measured = properties.get("measurements")
+    if isinstance(measured, list):
+        measured = {each.get("name"): each.get("value") for each in measured if isinstance(each, dict)}
+    area = measured.get(MEASURED_AREA) if isinstance(measured, dict) else None
+    return area if isinstance(area, int | float) and area > 0 else None
 
 
 def _object_type(feature: dict[str, Any]) -> str | None:

@@ -94,6 +94,7 @@ def _drawing(path: Path, slide: SlideGeometry, mpp: float | None) -> Outlines:
     drawing = read_drawing(path)
     for what, number in drawing.passed_over.items():
         log.info(f"{path.name}: passed over {count(number, what)}.")
+    mpp = mpp or (1 if drawing.in_um else None)
     stated = drawing.mpp and (drawing.mpp, drawing.mpp)
     if not (scale := (mpp, mpp) if mpp else slide.mpp_xy or stated):
         raise InputError(f"It is in pixels, and slide {slide.slide_id} has no known mpp. So {GIVE_MPP}.")

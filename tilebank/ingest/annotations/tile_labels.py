@@ -43,6 +43,8 @@ def write_frame(
     names = [name for name in frame.columns if name not in RESERVED]
     cohorts = sorted(set(frame["cohort"]) | set(chosen.catalog.cohorts if replace and cohort is not None else ()))
     grids = placed_grids(snapshot, cohorts)
+    if any(len(own) > 1 for own in grids.values()):  # SQL gives a chosen tile twice, with its parent's row
+        frame = frame.unique(maintain_order=True)
     slides = frame.select(pl.col(name) for name in frame.columns if name in (*SLIDE, "tiling", "x", "y"))
     groups = slides.with_row_index("#").group_by(SLIDE, maintain_order=True)
 

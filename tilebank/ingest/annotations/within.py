@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from tilebank.errors import InputError, UsageError, listing
+from tilebank.errors import InputError, SlideError, UsageError, listing
 from tilebank.ingest.annotations.annotate import annotate_files
 from tilebank.ingest.annotations.drawings import read_drawing
 from tilebank.ingest.annotations.finding import AnnotationFile, SlideIds, find_files
@@ -69,6 +69,17 @@ class Within:
             if file.path.resolve() not in scans and (slide_id := ids.of_file(file.path)):
                 found.setdefault(slide_id, []).append(file.path)
         return found
+
+    def stamps(self, bank: Bank, cohort: str, slides: Sequence[SlideFile]) -> dict[str, list[int]]:
+        """For each slide that has outlines, numbers that change when they do."""
+        if self.path is None:
+            kept = bank.refresh().table(Attachment).filter(cohort=cohort, tiling=EVERY_TILING, name=self.column)
+            return {slide_id: [version] for slide_id, version in kept.select("slide_id", "version").rows()}
+        stamps = {}
+        for slide_id, paths in self.files(slides).items():
+            with suppress(SlideError):  # gone since it was listed
+                stamps[slide_id] = SlideFile(slide_id, paths[0], tuple(paths)).stamp()
+        return stamps
 
     def require_some(self, snapshot: Snapshot, cohort: str, slides: Sequence[SlideFile]) -> None:
         """Refuse outlines that are of none of these slides, or a class that none of them has."""

@@ -17,10 +17,19 @@ class Inbox:
     """Watches folders for slides that have finished copying.
 
     A file has arrived once its size and times have stayed the same for `settle` seconds, by this clock.
+    `outlines` gives a stamp for each slide's outlines, which then count as a part of it.
     """
 
-    def __init__(self, find: Callable[[], list[SlideFile]], source: Any, table: SlideTable, settle: float) -> None:
+    def __init__(
+        self,
+        find: Callable[[], list[SlideFile]],
+        source: Any,
+        table: SlideTable,
+        settle: float,
+        outlines: Callable[[list[SlideFile]], dict[str, list[int]]] | None = None,
+    ) -> None:
         self.find = find
+        self.outlines = outlines
         self.table = table
         self.settle = settle
         self.table_changed = False
@@ -72,9 +81,10 @@ class Inbox:
 
     def _stamps(self, files: list[SlideFile]) -> dict[Path, list[int]]:
         stamps = {}
+        outlines = self.outlines(files) if self.outlines and files else {}
         if self._source:  # the slide table is watched as the slides are
             files = [*files, SlideFile("", self._source, (self._source,))]
         for file in files:
             with suppress(SlideError):  # gone since it was listed
-                stamps[file.path] = file.stamp()
+                stamps[file.path] = file.stamp() + outlines.get(file.slide_id, [])
         return stamps

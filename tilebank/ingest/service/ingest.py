@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 import polars as pl
 
@@ -132,9 +133,9 @@ def ingest(bank: Bank, options: SlideOptions) -> pl.DataFrame:
         run = IngestLoop(bank, planner, runner, setup, slide_encoders, slide_tilings, focuses, stack)
         if watch:
             log.info(f"Watching {listing(paths)}. Stop with Ctrl-C.")
-            return as_frame(
-                run.watch(Inbox(lambda: in_shard(pool.find(paths)), options.slide_table, table, options.settle))
-            )
+            outlines = partial(within.stamps, bank, cohort) if within else None
+            inbox = Inbox(lambda: in_shard(pool.find(paths)), options.slide_table, table, options.settle, outlines)
+            return as_frame(run.watch(inbox))
         everyone = stored_tiles.slide_ids if stored_tiles else [s.slide_id for s in snapshot.find(Slide, cohort=cohort)]
         named = [file.slide_id for file in files] or everyone
         results = run.process(in_shard(files)) if encoders else run.encode_stored([n for n in named if n in shard])

@@ -11,14 +11,13 @@ from tilebank.errors import InputError, count, listing
 from tilebank.ingest.readers import UnsupportedSlideError
 from tilebank.ingest.writer import Stored
 from tilebank.store.bank import Bank
-from tilebank.store.records import Event, Outcome, Slide, Vectors
+from tilebank.store.records import NONE_CHOSEN, Event, Outcome, Slide, Vectors
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.draft import Draft
 
 STORED = "stored"
 DONE = "already stored"
 NO_TISSUE = "no tissue"
-NONE_CHOSEN = "no tile chosen"
 FAILED = "failed"
 UNSUPPORTED = "unsupported"
 FORGOTTEN = "forgotten"

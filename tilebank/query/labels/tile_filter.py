@@ -10,8 +10,9 @@ import xxhash
 from numpy.typing import NDArray
 
 from tilebank.errors import QueryError, listing
+from tilebank.output.progress import log
 from tilebank.query.engine.conditions import TileCondition, columns_in
-from tilebank.query.engine.sql_text import words
+from tilebank.query.engine.sql_text import tokens, words
 from tilebank.query.labels.catalog import IDS, SLIDE, Catalog
 from tilebank.query.labels.derived_tiles import TILE_LAYOUTS
 from tilebank.query.labels.tile_labels import GridKey, TileLabels
@@ -21,6 +22,7 @@ from tilebank.store.records import Grid, TilingRule
 from tilebank.store.snapshot import keyed_hash
 
 CONDITION_ROWS = 1 << 19  # tiles tested at a time
+NOTED_VALUES = 100  # of a text column, for messages
 NO_TILE = "no tile meets the condition"
 POSITION = ("x", "y")
 OF_TILES = pl.col("layout").is_in(TILE_LAYOUTS)
@@ -41,7 +43,16 @@ class TileFilter:
         self.catalog, self.condition = catalog, condition
         self._labels = TileLabels(catalog)
         self._bits: dict[GridKey, NDArray[np.uint8]] = {}
+        self._values: dict[str, set[str]] = {}  # of its text columns, on the tiles tested so far
         self.require_columns(catalog.cohorts)
+
+    @property
+    def values_seen(self) -> str:
+        """The end of a message that no tile was chosen: what the condition's text columns hold."""
+        return "".join(
+            f" {name} holds {listing(map(repr, sorted(values)), 12)}." if values else f" {name} is NULL on these tiles."
+            for name, values in self._values.items()
+        )
 
     @property
     def mark(self) -> str:
@@ -118,6 +129,21 @@ class TileFilter:
             return None
         return {"patients": catalog.patients(patient), "slides": catalog.slides(slide)}
 
+    def _note_values(self, tiles: pl.DataFrame) -> None:
+        """Keep some values of the text columns, and warn of one that the condition spells in another letter case."""
+        text = self.condition.text
+        quoted = {token[0][1:-1] for token in tokens(text) if token[0].startswith("'")}
+        named = {each.lower(): each for each in quoted} if words(text).isdisjoint({"lower", "upper", "ilike"}) else {}
+        for column in tiles.select(pl.col(pl.String)).iter_columns():
+            seen = self._values.setdefault(column.name, set())
+            if len(seen) < NOTED_VALUES:
+                new = {*column.unique().drop_nulls().sort().head(NOTED_VALUES)} - seen
+                seen |= new
+                for value in sorted(each for each in new - quoted if each.lower() in named):
+                    log.warning(
+                        f"{column.name} holds {value!r}, which the condition's {named[value.lower()]!r} is not."
+                    )
+
     def _test(self, grids: Mapping[GridKey, ArrayRef], coarse: dict[str, pl.DataFrame] | None) -> None:
         from tilebank.query.engine.session import SqlEngine  # DataFusion is slow to import
 
@@ -125,6 +151,7 @@ class TileFilter:
         tiles = pl.DataFrame({"#": np.arange(sum(sizes))})
         if names:
             tiles = tiles.hstack(pl.concat(self._labels.read(key, xy, names) for key, xy in grids.items()))
+        self._note_values(tiles)
         tables, source = {"tiles": tiles}, "tiles"
         if coarse:  # joined by a number, since a tile's ids would take longer than its test
             own = pl.DataFrame([key[:2] for key in grids], SLIDE, orient="row").with_row_index("#grid")

@@ -26,6 +26,7 @@ from tilebank.store.records import (
 )
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.draft import Draft, other_patient
+from tilebank.store.write.inheritance import hand_down_columns
 
 
 def reassignment(snapshot: Snapshot, cohort: str, patients: Mapping[str, str], overrule: bool = True) -> list[Event]:
@@ -81,6 +82,7 @@ def remove(bank: Bank, options: RemoveOptions) -> int:
             raise InputError(f"None of these slides has {model} vectors, so nothing was removed.")
         draft = Draft(snapshot, {vectors.slide_id for vectors in doomed})
         draft.delete(*doomed)
+        hand_down_columns(draft, {vectors.key[:2] for vectors in doomed})
         failed = [] if model else [Deleted(outcome) for outcome in snapshot.find(Outcome, **where)]
         return [*draft.events(), *failed, *_unused_models(snapshot, doomed)]
 

@@ -38,8 +38,9 @@ from tilebank.store.snapshot import Snapshot, keyed_hash, marks
 
 OUT_OF_REACH = (
     "Out of reach: the slide files and clinical tables, copies of the folder and file-system snapshots, S3 object "
-    "versions, exports, preview pages, reports and trained models. Reached later: a backup by the next `tilebank "
-    "backup`, a share when you share again, and another machine's cache when that machine next reads the ledger."
+    "versions, exports, pictures, preview pages, reports and trained models. Reached later: a backup by the next "
+    "`tilebank backup`, a share when you share again, and another machine's cache when that machine next reads the "
+    "ledger."
 )
 
 

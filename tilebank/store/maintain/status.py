@@ -100,7 +100,7 @@ def status(bank: Bank) -> Status:
 def _brief(made_by: dict[str, Any]) -> dict[str, Any]:
     """The command, the version that it read, and the start of its plain settings."""
     plain = {name: value for name, value in made_by.items() if value is not None and not isinstance(value, dict)}
-    first = {"command": plain.pop("command", ""), "from version": plain.pop("version", "")}
+    first = {"command": plain.pop("command", ""), "from version": str(plain.pop("version", ""))}
     settings = (f"{name}={listing(value) if isinstance(value, list) else value}" for name, value in plain.items())
     return first | {"with": shorten("; ".join(settings), SHOWN_SETTINGS, placeholder=" ...")}
 
