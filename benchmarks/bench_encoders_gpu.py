@@ -18,27 +18,15 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.encoder_race import compare, peer_loop, runner_loop
+from benchmarks.encoder_race import compare, peer_loop, random_model, runner_loop
 from benchmarks.harness import SCRATCH, Figure
 from tilebank.models.catalogue import resolve
-from tilebank.models.tile.loaders import create_timm
 
 TILES = 4096
 
 
 def hardware() -> str:
     return f"one {torch.cuda.get_device_name()}, torch {torch.__version__}"
-
-
-def random_model(encoder) -> torch.nn.Module:
-    """With layer scales at 1, so that every block counts in the cosine."""
-    model = create_timm(encoder).to_empty(device="cuda")
-    for name, tensor in model.state_dict().items():
-        if name.endswith(("gamma", "norm.weight", "norm1.weight", "norm2.weight")):
-            tensor.fill_(1)
-        else:
-            tensor.normal_(0, 0.02)
-    return model
 
 
 def busy_share(loop: Callable[[], object]) -> float:
@@ -59,7 +47,7 @@ def run() -> Iterator[Figure]:
     tiles = np.random.default_rng(0).integers(0, 256, (TILES, 28, 28, 3), np.uint8).repeat(8, 1).repeat(8, 2)
     for work, name in (("ViT-L/16", "uni"), ("ViT-H/14", "virchow2")):
         encoder = dataclasses.replace(resolve(name), weights=SCRATCH / f"{name}-random.safetensors")
-        model = random_model(encoder)
+        model = random_model(encoder, "cuda")
         save_file(model.state_dict(), encoder.weights)
         loops = {
             "peers": peer_loop(model, encoder, tiles, "cuda"),

@@ -10,10 +10,22 @@ import torch
 
 from benchmarks.harness import Figure, race, speedup
 from tilebank.models import Encoder
+from tilebank.models.tile.loaders import create_timm
 from tilebank.models.tile.runner import Runner
 
 PEER_BATCH = 64
 Loop = Callable[..., np.ndarray]  # encodes all the tiles, or the first so many
+
+
+def random_model(encoder: Encoder, device: str) -> torch.nn.Module:
+    """With layer scales at 1, so that every block counts in the cosine."""
+    model = create_timm(encoder).to_empty(device=device)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("gamma", "norm.weight", "norm1.weight", "norm2.weight")):
+            tensor.fill_(1)
+        else:
+            tensor.normal_(0, 0.02)
+    return model
 
 
 def peer_loop(model: torch.nn.Module, encoder: Encoder, tiles: np.ndarray, device: str) -> Loop:

@@ -9,7 +9,18 @@ from benchmarks.projections import projections
 PAGE = ROOT / "docs" / "benchmarks.md"
 # In the order in which data flows.
 NAMES = [
-    *("peers", "tiles", "encoders", "encoders_gpu", "ingest", "chosen_tiles", "workers", "import", "annotate"),
+    *(
+        "peers",
+        "tiles",
+        "encoders",
+        "rounding",
+        "encoders_gpu",
+        "ingest",
+        "chosen_tiles",
+        "workers",
+        "import",
+        "annotate",
+    ),
     *("bags", "sql", "search", "tile_models"),
     *("training", "training_gpu", "mil", "probes", "probes_full", "intervals", "report"),
     *("store", "kills", "s3", "sharing", "scale"),

@@ -1,6 +1,7 @@
 """One encoder on one device: its precision, its batch size and its compiled form.
 
-No fast path gives vectors until it has agreed with the plain float32 network on tiles of the same run.
+No fast path gives vectors until it has agreed with the plain float32 network on tiles of the same run. On a CPU, each
+slide first tries the `shortcuts`, and the engine's own path is what is left when none agrees.
 """
 
 import time
@@ -14,7 +15,7 @@ from tilebank.errors import EncoderError
 from tilebank.models.devices import has_fast_bfloat16, is_out_of_memory
 from tilebank.models.tile.agreement import CHOSEN_HALF, FLOAT32, GIVEN_HALF, Agreement
 from tilebank.models.tile.networks import TileNetwork
-from tilebank.models.tile.placed import Placed, has_fast_parts, is_foreign
+from tilebank.models.tile.placed import PATH_ERRORS, Placed, has_fast_parts, is_foreign
 from tilebank.models.tile.shortcuts import OPENING_TILES, CheckedSlide, Shortcut, Shortcuts
 from tilebank.output.progress import log
 
@@ -166,7 +167,7 @@ class EncoderEngine:
             try:
                 agreement.add(self._place()(sample, self.batch_size).cpu(), plain)
                 finding = None if agreement.holds else f"has {agreement}"
-            except RuntimeError as error:  # a network need not run in half precision at all
+            except PATH_ERRORS as error:
                 if is_out_of_memory(error):
                     raise
                 finding = f"fails ({error!r:.200})"

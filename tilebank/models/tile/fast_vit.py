@@ -1,5 +1,7 @@
 """A ViT rearranged for inference, so that little but matrix products is left. One form serves all precisions."""
 
+import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,9 +22,10 @@ def lean_vit_parts(network: TileNetwork, device: torch.device, precision: str) -
     """The fast replacement of each part of a network's ViTs. Any other network has none."""
     body = network.body
     of_transformers = isinstance(body, Transformers)
-    if device.type != "cpu" and (of_transformers or precision == "bfloat16"):  # never measured on a GPU
-        return {}
     lists = block_lists(body)
+    has_inner_norms = any(branch.inner_norm for branches in lists.values() for branch in branches)
+    if device.type != "cpu" and (of_transformers or has_inner_norms or precision == "bfloat16"):
+        return {}  # these were never measured on a GPU
     parts: dict[nn.Module, nn.Module] = {}
     for owner in body.modules():
         if of_transformers and owner in lists:
@@ -62,14 +65,21 @@ def _attention_in_bfloat16(qkv: Tensor, queries: int) -> Tensor:
     tiles, length, _, heads, width = qkv.shape
     # Taking off the mean key changes no weight. Without that, DINOv2's scores are too large for bfloat16.
     keys = qkv[:, :, 1].flatten(2)
-    keys.sub_(mean_token(keys, 1)).mul_(width**-0.5)
+    keys.sub_(mean_token(keys, 1)).mul_(width**-0.5 / math.log(2))
     q, k, v = qkv.bfloat16().permute(2, 0, 3, 1, 4).contiguous().flatten(1, 2)
-    mixed = q.new_empty(tiles * heads, queries, width)
+    mixed, totals = q.new_empty(len(q), queries, width), q.new_empty(len(q), queries, 1)
     together = torch.get_num_threads() * max(1, SCORES_BYTES // (2 * queries * length))
     for start in range(0, len(q), together):
         some = slice(start, start + together)
-        torch.bmm(torch.bmm(q[some, :queries], k[some].mT).softmax(2), v[some], out=mixed[some])
-    return mixed.view(tiles, heads, queries, width)
+        # Scores are centred, so a softmax need not look for the largest: that halves its time.
+        weights = torch.bmm(q[some, :queries], k[some].mT).exp2_()
+        torch.sum(weights, 2, keepdim=True, out=totals[some])
+        torch.bmm(weights, v[some], out=mixed[some])
+    for head in (totals.amax((1, 2)) > 2.0**100).nonzero()[:, 0]:  # unless it nearly overflows
+        weights = (q[head, :queries].float() @ k[head].float().T * math.log(2)).softmax(1)
+        mixed[head], totals[head] = weights @ v[head].float(), 1
+    by_token = torch.empty(tiles, queries, heads, width).transpose(1, 2)
+    return by_token.copy_(mixed.view(by_token.shape)).div_(totals.view(tiles, heads, queries, 1).float())
 
 
 class LeanBranch(nn.Module):
@@ -82,13 +92,14 @@ class LeanBranch(nn.Module):
         bias = torch.cat([_bias(layer) for layer in branch.first])
         out = branch.last.weight.to(device) * branch.scale.to(device)[:, None]
         hidden = branch.last.in_features
-        if self.step != "attention" and (gap := -hidden % ALIGNMENT):
+        if self.step != "attention" and not branch.inner_norm and (gap := -hidden % ALIGNMENT):
             weight = functional.pad(weight.unflatten(0, (-1, hidden)), (0, 0, 0, gap)).flatten(0, 1)
             bias = functional.pad(bias.view(-1, hidden), (0, gap)).flatten()
             out = functional.pad(out, (0, gap))
         out_bias = branch.scale * _bias(branch.last)
         self.first: Any = product_of(weight, bias, device, precision)
         self.last: Any = product_of(out, out_bias, device, precision)
+        self.inner_norm = copy.deepcopy(branch.inner_norm or nn.Identity()).to(device, _stream_type(precision))
         self.next_offset = None
         if not self.last.adds_bias:
             offset = torch.zeros_like(out_bias) if offset is None else offset
@@ -164,7 +175,7 @@ class LeanBlocks(nn.Module):
                 hidden = self.swiglu(hidden)
             elif branch.step == "quick_gelu":
                 hidden = hidden.mul_((1.702 * hidden).sigmoid_())
-            branch.last.add_to(x, hidden, tiles)
+            branch.last.add_to(x, branch.inner_norm(hidden.to(x.dtype)), tiles)
         return (x if self.offset is None else x + self.offset).view(tiles, -1, width)
 
 

@@ -13,7 +13,11 @@ from tilebank.models.tile.fast_swin import is_swin, lean_swin_parts
 from tilebank.models.tile.fast_vit import LeanBlocks, lean_vit_parts
 from tilebank.models.tile.networks import TileNetwork
 from tilebank.models.tile.products import integer_weight_limit
+from tilebank.models.tile.synthetic_tiles import synthetic_tiles
 from tilebank.models.tile.vit_layers import block_lists
+
+# How a network fails where a library's new release calls a replaced part in another way, or a precision is lacking.
+PATH_ERRORS = (RuntimeError, AttributeError, TypeError, IndexError)
 
 
 class Family(NamedTuple):
@@ -76,6 +80,8 @@ class Placed:
             copies[id(tensor)] = nn.Parameter(moved, False) if isinstance(tensor, nn.Parameter) else moved
         self.network = copy.deepcopy(exact, copies).to(device)
         self.network.dtype = dtype
+        if precision == "int8" and parts:  # calibrates, on what is the same in every run
+            self(torch.from_numpy(synthetic_tiles(exact.encoder.least_px or 224)), 2)
 
     def __call__(self, tiles: Tensor, batch_size: int, network: Any = None) -> Tensor:
         with torch.no_grad(), torch.autocast(self.device.type, torch.bfloat16, self.autocast):

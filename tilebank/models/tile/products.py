@@ -4,7 +4,7 @@ Rows are tokens: those of one tile, and then those of the next. No row's result 
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, cached_property
 from math import gcd
 
 import torch
@@ -58,31 +58,36 @@ class CentredProduct(nn.Module):
     """A product on a CPU in bfloat16 or, while `rounds` is set, in int8. It gives float32, and may overwrite its input.
 
     Only each token's difference from its tile's mean token is rounded. An error in the mean would be the same in all
-    tokens, and so would survive attention's averaging. The mean and the first token, which becomes the tile's vector,
-    go through the unrounded weights.
+    tokens, and so would survive attention's averaging. So the mean stays in float32, as does the first token, which
+    becomes the tile's vector. int8 is calibrated on the input of its first call, which stays in float32.
     """
 
     adds_bias = True
 
     def __init__(self, weight: Tensor, bias: Tensor, rounds: bool) -> None:
         super().__init__()
-        self.unrounded = PackedProduct(weight, None, half_type())
-        self.rounded = RoundedProduct(weight) if rounds else None
+        self.exact = PackedProduct(weight, bias)
+        self.rounded: RoundedProduct | None = None
         self.rounds = rounds
-        self.bias = bias
+
+    @cached_property
+    def _halved(self) -> PackedProduct:
+        return PackedProduct(self.exact.weight.to_dense(), None, half_type())
 
     def forward(self, x: Tensor, tiles: int, gelu: bool = False) -> Tensor:
+        if len(x) == tiles:
+            return self.exact(x, gelu=gelu)
         x = x.float().view(tiles, -1, x.shape[1])
-        mean = mean_token(x, 1).to(self.unrounded.weight.dtype).float()
-        of_mean, of_first = self.unrounded(torch.cat([mean, x[:, :1] - mean], 1)).float().split(1, 1)
-        of_mean += self.bias
-        if x.shape[1] == 1:
-            y = of_mean.contiguous()
-        elif self.rounds and self.rounded:
+        mean = mean_token(x, 1)
+        if self.rounds and not self.rounded:
+            self.rounded = RoundedProduct(self.exact.weight.to_dense(), (x - mean).square().mean((0, 1)).sqrt())
+            return self.exact(x.flatten(0, 1), gelu=gelu)
+        of_mean, of_first = self.exact(torch.cat([mean, x[:, :1]], 1)).split(1, 1)
+        if self.rounds and self.rounded:
             y = self.rounded(x, mean, of_mean)
-            y[:, :1] = of_mean + of_first
         else:
-            y = self.unrounded(x.sub_(mean)).float().add_(of_mean)
+            y = self._halved(x.sub_(mean)).float().add_(of_mean)
+        y[:, :1] = of_first
         return (torch.ops.aten.gelu_(y) if gelu else y).flatten(0, 1)
 
     def add_to(self, stream: Tensor, x: Tensor, tiles: int) -> None:
@@ -93,13 +98,14 @@ class RoundedProduct(nn.Module):
     """A product in int8, with a scale for each token and for each row of the weights.
 
     Channels are first balanced against their weights (SmoothQuant, arXiv:2211.10438) and mixed by a rotation, so that
-    none stands out (QuaRot, arXiv:2404.00456). Both come from the weights alone: nothing is calibrated.
+    none stands out (QuaRot, arXiv:2404.00456). `spread` is each channel's usual size.
     """
 
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, spread: Tensor) -> None:
         super().__init__()
-        spread = weight.square().mean(0).sqrt()
-        self.balance = (spread + 0.05 * spread.mean()).clamp(min=1e-20).sqrt()
+        of_weights, of_inputs = (each + 0.05 * each.mean() + 1e-12 for each in (weight.square().mean(0).sqrt(), spread))
+        # In coarse steps, so that the last bits of a calibration seldom matter.
+        self.balance = (of_weights / of_inputs).log2().round().div(2).exp2()
         self.zero_level = torch.full_like(spread, 128.5)
         self.together = gcd(weight.shape[1], ROTATED_TOGETHER)
         self.rotation = PackedProduct(_hadamard(self.together), None)

@@ -4,7 +4,8 @@ Every slide starts from the fastest and is judged on its own tiles, so no slide 
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,10 +14,10 @@ from torch import Tensor
 
 from tilebank.models.devices import is_out_of_memory
 from tilebank.models.tile.agreement import CHOSEN_HALF, Agreement
-from tilebank.models.tile.calibration_tiles import calibration_tiles
 from tilebank.models.tile.networks import TileNetwork
-from tilebank.models.tile.placed import Placed
+from tilebank.models.tile.placed import PATH_ERRORS, Placed
 from tilebank.models.tile.products import CentredProduct
+from tilebank.models.tile.synthetic_tiles import synthetic_tiles
 from tilebank.output.progress import log
 
 # A slide is checked in stretches. The first is short, so that little is redone; a smaller slide would not repay it.
@@ -49,23 +50,30 @@ class Shortcuts:
     def placed(self, precision: str) -> Placed | None:
         """The network at a precision, if it has fast parts for that on this CPU."""
         if precision not in self._placed:
-            placed = Placed(self.exact, torch.device("cpu"), precision)
-            self._placed[precision] = placed if placed.has_fast_parts else None
+            placed = None
+            with self._passing_over(precision):
+                placed = Placed(self.exact, torch.device("cpu"), precision)
+            self._placed[precision] = placed if placed and placed.has_fast_parts else None
         return self._placed[precision]
 
     def run(self, shortcut: Shortcut, tiles: Tensor, batch_size: int) -> Tensor:
         """The vectors. They are not finite if the shortcut cannot run."""
         placed = self.placed(shortcut.precision)
         assert placed
-        try:
+        with self._passing_over(shortcut.precision):
             if shortcut.precision == "int8":
                 self._spare(self._by_sensitivity[: shortcut.spared] if shortcut.spared else [])
             return placed(tiles, batch_size)
-        except RuntimeError as error:
+        return self.plain(tiles[:1], 1).expand(len(tiles), -1) * torch.nan
+
+    @contextmanager
+    def _passing_over(self, precision: str) -> Iterator[None]:
+        try:
+            yield
+        except PATH_ERRORS as error:
             if is_out_of_memory(error):
                 raise
-            log.debug(f"{self.exact.encoder.name} fails in {shortcut.precision}: {error!r}")
-        return self.plain(tiles[:1], 1).expand(len(tiles), -1) * torch.nan
+            log.debug(f"{self.exact.encoder.name} fails in {precision}: {error!r}")
 
     def agrees(self, shortcut: Shortcut, vectors: Tensor, plain: Tensor) -> bool:
         agreement = self._agreement(vectors, plain)
@@ -102,7 +110,7 @@ class Shortcuts:
         """The groups, by the harm that rounding each alone does to synthetic tiles."""
         placed = self.placed("int8")
         assert placed
-        tiles = torch.from_numpy(calibration_tiles(self.exact.encoder.least_px or 224))
+        tiles = torch.from_numpy(synthetic_tiles(self.exact.encoder.least_px or 224))
         self._spare(list(range(16)))
         unrounded = placed(tiles, len(tiles))
 
@@ -126,7 +134,7 @@ class CheckedSlide:
         self.parts: list[Tensor] = []
         self.precisions: Counter[str] = Counter()
         self._left = (each for each in FASTEST_FIRST if shortcuts.placed(each.precision))
-        self._shortcut: Shortcut | None = None
+        self.shortcut: Shortcut | None = None
         self._tiles: list[Tensor] = []  # of the open stretch
         self._vectors: list[Tensor] = []
         self._held = 0
@@ -138,7 +146,7 @@ class CheckedSlide:
             self._tiles.append(part)
             self._held += len(part)
             if self.parts:
-                self._vectors.append(self.encode(part, self._shortcut))
+                self._vectors.append(self.encode(part, self.shortcut))
             if self._held == self._room:
                 self.settle()
                 self._room = max(OPENING_TILES, min(STRETCH_TILES, STRETCH_BYTES // part[0].nbytes))
@@ -148,16 +156,16 @@ class CheckedSlide:
         if not self._held:
             return
         if not self.parts:
-            self._shortcut = next(self._left, None) if self._held >= self.least else None
+            self.shortcut = next(self._left, None) if self._held >= self.least else None
         vectors = torch.cat(self._vectors) if self._vectors else self._encode_stretch()
-        if self._shortcut:
+        if self.shortcut:
             vectors = self._checked(vectors)
         self.parts.append(vectors)
-        self.precisions[self._shortcut.precision if self._shortcut else "float32"] += self._held
+        self.precisions[self.shortcut.precision if self.shortcut else "float32"] += self._held
         self._tiles, self._vectors, self._held = [], [], 0
 
     def _encode_stretch(self) -> Tensor:
-        return torch.cat([self.encode(part, self._shortcut) for part in self._tiles])
+        return torch.cat([self.encode(part, self.shortcut) for part in self._tiles])
 
     def _checked(self, vectors: Tensor) -> Tensor:
         tiles = [tile for part in self._tiles for tile in part.split(1)]
@@ -169,9 +177,9 @@ class CheckedSlide:
             sample = torch.cat([self.encode(tiles[row], shortcut) for row in rows])
             return self.shortcuts.agrees(shortcut, sample, plain)
 
-        while self._shortcut:
-            if self.shortcuts.agrees(self._shortcut, vectors[rows], plain) and vectors.isfinite().all():
+        while self.shortcut:
+            if self.shortcuts.agrees(self.shortcut, vectors[rows], plain) and vectors.isfinite().all():
                 break
-            self._shortcut = next(filter(is_promising, self._left), None)
+            self.shortcut = next(filter(is_promising, self._left), None)
             vectors = self._encode_stretch()
         return vectors

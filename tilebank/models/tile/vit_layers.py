@@ -18,12 +18,14 @@ ROLES = {
     "q": r".*\.(q_proj|query)",
     "k": r".*\.(k_proj|key)",
     "v": r".*\.(v_proj|value)",
+    "inner_norm1": r"attn\.norm",
     "mixed": r"attn\.proj|.*\.(o_proj|out_proj)|attention\.output\.dense",
     "scale1": r"ls1|layer_scale1",
     "norm2": r"norm2|layernorm_after|layer_norm2",
     "widened": r"mlp\.(fc1|gate_proj|weights_in)|intermediate\.dense",
     "gated": r"mlp\.up_proj",
     "activation": r"mlp\.(act|activation|activation_fn|act_fn)|intermediate\.intermediate_act_fn",
+    "inner_norm2": r"mlp\.norm",
     "narrowed": r"mlp\.(fc2|down_proj|weights_out)|output\.dense",
     "scale2": r"ls2|layer_scale2",
 }
@@ -46,6 +48,7 @@ class Branch:
     last: nn.Linear
     scale: Tensor
     heads: int
+    inner_norm: nn.LayerNorm | None  # before the last layer, as in BEiT-3
 
 
 def block_lists(network: nn.Module) -> dict[nn.Module, list[Branch]]:
@@ -71,15 +74,26 @@ def _branches(block: Any) -> list[Branch]:
     mlp = [layers[role] for role in ("widened", "gated") if role in layers]
     if "unknown" in layers or not (attention and mlp and layers.keys() >= {"norm1", "norm2", "mixed", "narrowed"}):
         return []
+    if any(type(layer) is not nn.Linear for layer in (*attention, *mlp, layers["mixed"], layers["narrowed"])):
+        return []
     step = _activation(block, layers.get("activation"))
     heads = _heads(block)
     widening = sum(layer.out_features for layer in mlp) / layers["narrowed"].in_features
-    usual_norms = all(isinstance(n, nn.LayerNorm) and n.bias is not None for n in (layers["norm1"], layers["norm2"]))
+    norms = [layer for role, layer in layers.items() if "norm" in role]
+    usual_norms = all(isinstance(norm, nn.LayerNorm) and norm.bias is not None for norm in norms)
     if not (step and heads and usual_norms and widening == (2 if step == "swiglu" else 1)):
         return []
     return [
-        Branch(layers["norm1"], attention, "attention", layers["mixed"], _scale(layers.get("scale1")), heads),
-        Branch(layers["norm2"], mlp, step, layers["narrowed"], _scale(layers.get("scale2")), heads),
+        Branch(
+            layers[f"norm{n}"],
+            first,
+            kind,
+            layers[last],
+            _scale(layers.get(f"scale{n}")),
+            heads,
+            layers.get(f"inner_norm{n}"),
+        )
+        for n, first, kind, last in ((1, attention, "attention", "mixed"), (2, mlp, step, "narrowed"))
     ]
 
 

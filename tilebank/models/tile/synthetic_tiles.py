@@ -1,4 +1,4 @@
-"""Synthetic tiles that look enough like H&E to rank a network's layers on, and hold nothing of a patient."""
+"""Synthetic tiles that look enough like H&E to calibrate int8 on, and hold nothing of a patient."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ HAEMATOXYLIN, EOSIN = np.array([0.65, 0.70, 0.29]), np.array([0.15, 0.95, 0.30])
 TISSUES = ((2.5, 0.6, 0.8, 0.55), (5.0, 1.1, 1.5, 0.8))
 
 
-def calibration_tiles(edge: int) -> NDArray[np.uint8]:
+def synthetic_tiles(edge: int) -> NDArray[np.uint8]:
     """Two RGB tiles of nuclei in fibrous stroma, with gaps."""
     tiles = []
     for number, (size, sparseness, cover, eosin) in enumerate(TISSUES):
