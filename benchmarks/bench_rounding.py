@@ -1,4 +1,4 @@
-"""Encoding in int8: a whole ingest, and what it changes.
+"""Encoding in int8.
 
 All with DINOv2-S's real weights. `tilebank ingest` runs with default settings on a mosaic of real H&E, start-up,
 reading and checks included. Its baseline is only eager timm's forward pass, on the same cores, at the rate of 64 tiles.
