@@ -15,7 +15,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import timm
@@ -100,8 +100,8 @@ def measure(name: str, number: int, goal: float, suffix: str = "") -> Figure:
     cosine = torch.cosine_similarity(slide.parts[0][1:3].double(), plain.double()).mean()
     peers = peer_loop(model, encoder, tiles, "cpu")
     peers(1)
-    loops = {"ours": lambda: slide.encode(torch.from_numpy(tiles), slide.shortcut), "peers": peers}
-    seconds = race(loops, repeats=1, clock=time.process_time)
+    seconds = race({"peers": peers}, repeats=1, clock=time.process_time)
+    seconds |= race({"ours": partial(slide.encode, torch.from_numpy(tiles), slide.shortcut)}, 3, time.process_time)
     ours = seconds["ours"] + CHECKED_SHARE * seconds["peers"]
     share = number * operations(model) / limit(precision) / ours
     title = f"{CASES[name][0]}{suffix}: {precision}, cosine {cosine:.5f}, {share:.0%} of the limit"

@@ -15,6 +15,7 @@ from tilebank.models.tile.vit_layers import Branch, block_lists
 
 ALIGNMENT = 64  # tensor cores are slower on other widths, such as Virchow's 3416
 SCORES_BYTES = 1 << 20  # of attention scores at a time for each thread, so that they stay in its cache
+HIDDEN_BYTES = 1 << 24  # on a CPU: larger tensors go back to the system, and each of their pages then faults anew
 POOLED_BY_CLASS_TOKEN = ("vit", "dinov2", "dinov2_with_registers", "clip_vision_model")
 
 
@@ -51,7 +52,7 @@ def _norm(x: Tensor, offset: Tensor | None, weight: Tensor, bias: Tensor, eps: f
 
 def _swiglu(x: Tensor) -> Tensor:
     gate, value = x.chunk(2, -1)
-    return functional.silu(gate) * value
+    return functional.silu(gate).mul_(value)
 
 
 def _attention(qkv: Tensor, queries: int) -> Tensor:
@@ -133,9 +134,11 @@ class LeanBlocks(nn.Module):
         self.norm: Callable[..., Tensor] = _norm
         self.swiglu: Callable[..., Tensor] = _swiglu
         self.attention: Callable[..., Tensor] = _attention
-        if precision in ("int8", "bfloat16") and half_type() == torch.bfloat16:
+        self.is_rounded = precision in ("int8", "bfloat16")
+        if self.is_rounded and half_type() == torch.bfloat16:
             self.attention = _attention_in_bfloat16
         self.compiled_calls = 0
+        self.hidden = sum(layer.out_features for layer in branches[1].first)
         self.branches: Any = nn.ModuleList()  # attention and MLP in turn
         offset: Any = None
         for branch in branches:
@@ -161,6 +164,12 @@ class LeanBlocks(nn.Module):
         self.norm, self.swiglu = compiled(_norm), compiled(_swiglu)
 
     def forward(self, tokens: Tensor, *_masks: None, **_options: Any) -> Tensor:
+        if not self.is_rounded:
+            return self._run(tokens)
+        at_once = max(4, torch.get_num_threads(), HIDDEN_BYTES // (4 * tokens.shape[1] * self.hidden))
+        return torch.cat([self._run(part) for part in tokens.tensor_split(math.ceil(len(tokens) / at_once))])
+
+    def _run(self, tokens: Tensor) -> Tensor:
         tiles, length, width = tokens.shape
         x = tokens.reshape(-1, width).clone()
         for index, branch in enumerate(self.branches):
