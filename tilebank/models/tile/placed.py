@@ -63,6 +63,9 @@ class Placed:
         dtype = torch.float16 if precision == "float16" else torch.float32
         lean = lean and not is_foreign(exact)
         parts = fast_parts(exact, device, precision) if lean else {}
+        if parts and device.type == "cpu":
+            # glibc then keeps up to twice this much freed memory. Otherwise page faults take a third of the time.
+            torch.empty(31 << 20, dtype=torch.uint8)
         self.device = device
         self.has_fast_parts = bool(parts)
         # bfloat16 is too coarse for the residual stream, so plain layers run under autocast on float32 weights.
