@@ -3,6 +3,7 @@
 `tilebank report` on synthetic run folders in the shape of the benchmark paper's study: its 31 tasks, cohorts of
 about its sizes, 19 models and 5 folds. The time is the whole command's: start, every analysis, figure and table.
 The larger study adds three concatenations, ABMIL and three smaller cohorts. Heatmaps need a store, and are left out.
+The single run is ABMIL on 60 synthetic slides of 5,000 tiles x 384, with its heatmaps.
 """
 
 import shutil
@@ -16,6 +17,7 @@ import numpy as np
 import polars as pl
 from scipy.special import softmax
 
+import tilebank
 from benchmarks.harness import SCRATCH, Figure, cpu_time
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.presets import preset
@@ -100,13 +102,32 @@ def write_study(folder, whole):
     folders.write_record(folder, record | {"facts": shares, "left_out": {}, "notes": [], "cells": cells})
 
 
+def write_single_run(folder):
+    store, random = tilebank.open(folder / "store", create=True), np.random.default_rng(0)
+    xy = 256.0 * np.indices((100, 50)).reshape(2, -1).T
+    with store.batch():
+        for number in range(60):
+            vectors = random.standard_normal((len(xy), 384), np.float32) + 0.01 * (number % 2)
+            ids = {"patient_id": f"TCGA-A{number % 3}-{number:04}", "slide_id": f"{number}"}
+            store.add(cohort="c", **ids, model="m", vectors=vectors.astype(np.float16), xy=xy, tile_um=256)
+    store.derive_label("kind", "cast(slide_id as int) % 2", cohort="c")
+    store.train(cohort="c", label="kind", model="m", aggregator="abmil", epochs=1, out=folder / "run")
+
+
+def timed(work, folder, goal=None):
+    start, cpu = time.perf_counter(), cpu_time()
+    subprocess.run([sys.executable, "-m", "tilebank", "report", folder], check=True, capture_output=True)
+    seconds, size = time.perf_counter() - start, (folder / "report.html").stat().st_size / 1e6
+    found = f"{seconds:.1f} s ({cpu_time() - cpu:.1f} s of CPU), {size:.1f} MB"
+    return Figure(work, found, goal=f"under {goal} s", met=seconds < goal) if goal else Figure(work, found)
+
+
 def run():
     for whole, work in (False, "31 tasks x 19 models x 5 folds"), (True, "31 x 22 x 2 methods x 4 sizes x 5 folds"):
         folder = SCRATCH / f"study-{'whole' if whole else 'main'}"
         if not (folder / "run.json").exists():
             write_study(folder, whole)
-        start, cpu = time.perf_counter(), cpu_time()
-        subprocess.run([sys.executable, "-m", "tilebank", "report", folder], check=True, capture_output=True)
-        seconds, size = time.perf_counter() - start, (folder / "report.html").stat().st_size / 1e6
-        found = f"{seconds:.1f} s ({cpu_time() - cpu:.1f} s of CPU), {size:.1f} MB"
-        yield Figure(work, found) if whole else Figure(work, found, goal="under 30 s", met=seconds < 30)
+        yield timed(work, folder, None if whole else 30)
+    shutil.rmtree(folder := SCRATCH / "single-run", ignore_errors=True)
+    write_single_run(folder)
+    yield timed("one run, with heatmaps", folder / "run", 5)

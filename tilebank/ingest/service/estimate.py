@@ -62,7 +62,7 @@ def estimate(jobs: Sequence[SlideJob], runner: Runner, absent: Sequence[Encoder]
     slides = len({job.slide.slide_id for job in jobs})
     lines = [
         f"To do: {count(slides, 'slide')}. If all were tissue: {count(total, 'tile')}, {size(disk)} of disk, "
-        f"and about {taken} of time for one worker on this machine. Glass is not stored, and takes little time."
+        f"and up to {taken} of time for one worker on this machine. Glass is not stored, and takes little time."
     ]
     lines += [f"The weights of {e.name} can be had, and will be downloaded; its time is not counted." for e in absent]
     return "\n".join(lines)
