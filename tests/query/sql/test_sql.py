@@ -33,7 +33,7 @@ def test_the_five_tables_have_their_columns(study):
     expected = {
         "patients": "cohort patient_id msistatus age",
         "slides": "cohort patient_id slide_id path mpp width height stain sample_kind",
-        "features": "cohort patient_id slide_id tiling model tiles dim",
+        "features": "cohort patient_id slide_id tiling model tiles dim precision",
         "tiles": "cohort patient_id slide_id tiling x y ink kind a b c",
         "models": "model dim dtype recipe licence",
     }

@@ -87,7 +87,9 @@ class Catalog:
         dims = {name: model.dim for name, model in self.snapshot.models.items()}
         dim = pl.col("model").replace_strict(dims, return_dtype=pl.Int64)
         vectors = self.snapshot.table(Vectors).join(self.all_slides.select(IDS), on=SLIDE)
-        return vectors.select(*IDS, "tiling", "model", tiles="rows", dim=dim).sort(*IDS, "tiling", "model")
+        precision = pl.col("data").str.json_path_match("$.provenance.precision")
+        features = vectors.select(*IDS, "tiling", "model", tiles="rows", dim=dim, precision=precision)
+        return features.sort(*IDS, "tiling", "model")
 
     def models(self) -> pl.DataFrame:
         """The SQL table `models`."""
