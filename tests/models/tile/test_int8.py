@@ -11,6 +11,7 @@ import torch
 
 from tests.models.makers import cosines, normalised, randomised, small, stub, tiles
 from tilebank.errors import EncoderError
+from tilebank.ingest.service import estimate
 from tilebank.models.catalogue import resolve
 from tilebank.models.devices import has_onednn
 from tilebank.models.tile import fast_vit, loaders, products, shortcuts
@@ -123,6 +124,22 @@ def test_a_vit_with_anything_else_is_left_alone(arguments):
     torch.testing.assert_close(engine(batch).float(), exact(batch), rtol=2e-3, atol=2e-3)
 
 
+def test_a_resnet_says_that_it_has_no_int8_form_and_runs_as_by_default(caplog):
+    encoder = resolve("resnet18")
+    exact = TileNetwork(encoder, loaders.create_timm(encoder).requires_grad_(False)).eval()
+    slide = EncoderEngine(exact, CPU, "int8", None, False).new_slide(0)
+    assert "resnet18 has no int8 form" in caplog.text and slide.least == shortcuts.OPENING_TILES
+
+
+def test_a_dry_run_times_int8_on_however_few_tiles(vit, monkeypatch):
+    precisions = []
+    run = shortcuts.Shortcuts.run
+    monkeypatch.setattr(shortcuts.Shortcuts, "run", lambda *args: precisions.append(args[1].precision) or run(*args))
+    monkeypatch.setattr(estimate, "TRIAL_SECONDS", 1e-9)
+    estimate._seconds_per_tile(Runner([vit[0]], device="cpu"), "vit", 56)
+    assert precisions == ["int8", "int8"]
+
+
 def test_int8_is_refused_on_a_gpu():
     with pytest.raises(EncoderError, match="only on a CPU"):
         EncoderEngine(loaders.load(stub(lambda images: images))[0], torch.device("cuda"), "int8", None, None)
@@ -177,8 +194,6 @@ def test_the_most_sensitive_layers_are_left_unrounded_until_it_passes(vit, monke
 def test_int8_vectors_join_a_float32_model_and_each_pseudo_slide_chooses_alone(vit, store, tmp_path):
     from PIL import Image
 
-    from tilebank.store.records import Vectors
-
     def ingest(cohort, sizes, **options):
         for patient, size in sizes.items():
             (folder := tmp_path / cohort / patient).mkdir(parents=True)
@@ -189,5 +204,5 @@ def test_int8_vectors_join_a_float32_model_and_each_pseudo_slide_chooses_alone(v
 
     ingest("old", {"a": 33}, precision="float32")
     ingest("new", {"b": 2, "c": 32})
-    used = {item.rows: item.provenance["precision"] for item in store.bank.snapshot.find(Vectors)}
+    used = dict(store.sql("select tiles, precision from features").rows())
     assert used == {33: "float32", 2: "float32", 32: "int8"}

@@ -70,12 +70,12 @@ def estimate(jobs: Sequence[SlideJob], runner: Runner, absent: Sequence[Encoder]
 
 def _seconds_per_tile(runner: Runner, name: str, edge: int) -> float:
     tile = np.random.default_rng(0).integers(0, 256, (1, edge, edge, 3), np.uint8)
-    runner.encode([tile], [name])  # loads it
+    runner.rehearse(tile, name)  # loads it
     tiles = 1
     seconds = 0.0
     while seconds < TRIAL_SECONDS and tiles < 1024:
         tiles = tiles * 4
         began = time.perf_counter()
-        runner.encode([tile] * tiles, [name])
+        runner.rehearse(tile.repeat(tiles, 0), name)
         seconds = time.perf_counter() - began
     return seconds / tiles

@@ -73,11 +73,11 @@ class EncoderEngine:
         """The rounded paths that each slide tries first, on a CPU."""
         if self.device.type != "cpu" or self.precision_is_given:
             return None
-        if has_fast_parts(self.exact):
-            return Shortcuts(self.exact, self._first_width)
-        if self.wants_int8:
-            log.info(f"{self.name} has no int8 form, so it runs as it would by default.")
-        return None
+        shortcuts = Shortcuts(self.exact, self._first_width) if has_fast_parts(self.exact) else None
+        if self.wants_int8 and not (shortcuts and shortcuts.placed("int8")):
+            log.warning(f"{self.name} has no int8 form on this CPU, so it runs as it would by default.")
+            self.wants_int8 = False
+        return shortcuts
 
     def new_slide(self, expected_tiles: int) -> CheckedSlide | None:
         """What encodes the next slide, if there are shortcuts. Otherwise the engine is called with its batches."""

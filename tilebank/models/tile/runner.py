@@ -98,6 +98,17 @@ class Runner:
             encoded[name] = Encoded(vectors, provenance)
         return encoded
 
+    def rehearse(self, tiles: np.ndarray, name: str) -> None:
+        """Run a few tiles as those of a whole slide would run, so that it can be timed."""
+        encoder, _ = self._columns[name]
+        slide = None if _is_mean_rgb(encoder) else self._engine(encoder).new_slide(0)
+        if slide:
+            import torch
+
+            slide.encode(torch.from_numpy(tiles), next(slide.shortcuts.fastest_first(), None))
+        else:
+            self.encode([tiles], [name])
+
     def judges_each_slide(self, names: Iterable[str]) -> bool:
         """Whether the precision of these outputs is chosen in each call of `encode`, which must then get one slide."""
         encoders = [self._columns[name][0] for name in names]

@@ -56,6 +56,9 @@ class Shortcuts:
             self._placed[precision] = placed if placed and placed.has_fast_parts else None
         return self._placed[precision]
 
+    def fastest_first(self) -> Iterator[Shortcut]:
+        return (each for each in FASTEST_FIRST if self.placed(each.precision))
+
     def run(self, shortcut: Shortcut, tiles: Tensor, batch_size: int) -> Tensor:
         """The vectors. They are not finite if the shortcut cannot run."""
         placed = self.placed(shortcut.precision)
@@ -133,7 +136,7 @@ class CheckedSlide:
         self.least = least  # tiles for which a shortcut is tried
         self.parts: list[Tensor] = []
         self.precisions: Counter[str] = Counter()
-        self._left = (each for each in FASTEST_FIRST if shortcuts.placed(each.precision))
+        self._left = shortcuts.fastest_first()
         self.shortcut: Shortcut | None = None
         self._tiles: list[Tensor] = []  # of the open stretch
         self._vectors: list[Tensor] = []
