@@ -12,16 +12,16 @@ import subprocess
 import sys
 from datetime import date
 from importlib import import_module
-from pathlib import Path
 
 from benchmarks import page
-from benchmarks.harness import SCRATCH
+from benchmarks.harness import CPU_INFO, HAS_BFLOAT16, HAS_VNNI, SCRATCH
 
 
 def hardware() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
-    return f"{os.cpu_count()} cores, {model[1] if model else platform.machine()}"
+    model = re.search(r"model name\s*: (.*)", CPU_INFO)
+    units = " and ".join(name for name, has in (("VNNI", HAS_VNNI), ("bfloat16", HAS_BFLOAT16)) if has)
+    name = model[1] if model else platform.machine()
+    return f"{os.cpu_count()} cores, {name} {f'with {units}' if units else 'without VNNI or bfloat16'}"
 
 
 def measure(name: str) -> None:

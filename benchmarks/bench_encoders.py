@@ -5,7 +5,8 @@ DINOv2's baseline is timm's network of that shape. Real H&E tiles, CPU time. The
 tiles chooses, and each rate includes the 8 plain tiles that check a slide of 1,000. The shapes of ViT-L (UNI), ViT-H
 (Virchow2) and CTransPath have random weights. The share of the limit is the time that the network's matrix products
 would take at the rate of one large oneDNN product of that precision, over the time taken.
-"Without VNNI" holds oneDNN and torch to AVX2, for the baseline too.
+On a processor with VNNI the ViTs' goals are 4x to 6x, and the rows "without VNNI" hold oneDNN and torch to AVX2, for
+the baseline too. On any other their goal is 1.5x.
 """
 
 import dataclasses
@@ -25,7 +26,7 @@ from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.encoder_race import peer_loop, random_model
-from benchmarks.harness import DATA, SCRATCH, Figure, race, speedup
+from benchmarks.harness import DATA, HAS_BFLOAT16, HAS_VNNI, SCRATCH, Figure, race, speedup
 from tilebank.models import Encoder
 from tilebank.models.catalogue import resolve
 from tilebank.models.tile import products
@@ -45,6 +46,7 @@ CASES = {
     "uni": ("ViT-L/16's shape", 8, 6),
     "virchow2": ("ViT-H/14's shape", 4, 6),
 }
+NOT_ROUNDED, GOAL_WITHOUT_VNNI = ("resnet50", "ctranspath"), 1.5
 IN_TIMM = {"dinov2_vits14": "vit_small_patch14_dinov2", "dinov2_vitb14": "vit_base_patch14_dinov2"}
 
 
@@ -110,14 +112,15 @@ def measure(name: str, number: int, goal: float, suffix: str = "") -> Figure:
 
 def run() -> Iterator[Figure]:
     for name, (_, number, goal) in CASES.items():
-        yield measure(name, number, goal)
-    command = [sys.executable, "-m", __name__]
-    for line in subprocess.check_output(command, env=os.environ | WITHOUT_VNNI, text=True).splitlines():
-        yield Figure(*json.loads(line))
-    for precision in ("int8", "bfloat16", "float32"):
+        yield measure(name, number, goal if HAS_VNNI or name in NOT_ROUNDED else GOAL_WITHOUT_VNNI)
+    if HAS_VNNI:
+        command = [sys.executable, "-m", __name__]
+        for line in subprocess.check_output(command, env=os.environ | WITHOUT_VNNI, text=True).splitlines():
+            yield Figure(*json.loads(line))
+    for precision in ("int8", *["bfloat16"] * HAS_BFLOAT16, "float32"):
         yield Figure(f"the limit in {precision}", f"{limit(precision) / 1e9:,.0f} G operations/s")
 
 
 if __name__ == "__main__":
     for name in ("dino_vits16", "dinov2_vits14"):
-        print(json.dumps(dataclasses.astuple(measure(name, 16, 1.5, " without VNNI"))))
+        print(json.dumps(dataclasses.astuple(measure(name, 16, GOAL_WITHOUT_VNNI, " without VNNI"))))

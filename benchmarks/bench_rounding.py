@@ -29,7 +29,7 @@ import tilebank
 from benchmarks.bench_encoders import encoder_and_peer, real_tiles
 from benchmarks.bench_probes import BY_PATIENT, HER2ST, IDC, agreement
 from benchmarks.encoder_race import PEER_BATCH, peer_loop
-from benchmarks.harness import SCRATCH, Figure, race, speedup
+from benchmarks.harness import HAS_VNNI, SCRATCH, Figure, race, speedup
 from benchmarks.mosaics import mosaic
 from tilebank.api import Store
 
@@ -43,7 +43,7 @@ def whole_ingests(folder: Path) -> Iterator[Figure]:
     peers = peer_loop(model, encoder, real_tiles(PEER_BATCH), "cpu")
     peers(4)
     seconds_per_tile = race({"peers": peers}, repeats=1)["peers"] / PEER_BATCH
-    for across, goal in ((51, 3), (23, None)):
+    for across, goal in ((51, 3 if HAS_VNNI else None), (23, None)):
         slide, store = mosaic(256 / 224, 224 * across), folder / f"{across}.bank"
         start = time.perf_counter()
         command = [sys.executable, "-m", "tilebank", "ingest", store, slide, "--cohort", "c", "--model", MODEL]

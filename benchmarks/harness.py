@@ -13,6 +13,10 @@ DATA = Path(os.environ.get("TILEBANK_TEST_DATA", ROOT.parent / "shared" / "data"
 # Large inputs are built once and kept here.
 SCRATCH = Path(os.environ.get("TILEBANK_BENCH_DIR", Path(tempfile.gettempdir()) / "tilebank-benchmarks"))
 
+CPU_INFO = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+# Some goals depend on the processor's instructions for 8-bit and 16-bit products.
+HAS_VNNI, HAS_BFLOAT16 = "_vnni" in CPU_INFO, "_bf16" in CPU_INFO
+
 
 @dataclass(frozen=True)
 class Figure:
