@@ -23,6 +23,7 @@ from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.presets import preset
 from tilebank.evaluate.runs import folders
 from tilebank.evaluate.study.spec import read_study
+from tilebank.models.architecture import recorded
 
 PATIENTS = {"dachs": 2448, "ieo": 451, "bern": 307, "kiel": 320, "tcga_brca": 1041, "tcga_crc": 558, "tcga_stad": 326}
 PATIENTS |= {"tcga_luad": 461, "tcga_luad+tcga_lusc": 923, "cptac_luad+cptac_lusc": 214}  # other cohorts have 110
@@ -59,7 +60,7 @@ def write_run(folder, task, model, skill):
         "cohorts": cohorts,
         "tiling": {"name": "synthetic"},
     }
-    record |= {"models": {model: {"dim": 768}}, "training": asdict(preset("stamp"))}
+    record |= {"models": {model: {"dim": 768}}, "training": recorded(preset("stamp"))}
     finish(folder, record | {"settings": {"cohort": task.cohort, "label": task.label, "seed": 0}})
 
 

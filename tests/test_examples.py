@@ -20,7 +20,7 @@ import tilebank
 from tests.manual import ROOT, blocks
 from tests.workspace import furnish, shrink_networks
 from tilebank.cli import main
-from tilebank.models import catalogue
+from tilebank.models import catalogue, own_classes
 from tilebank.models.tile import loaders
 
 # A command with one of these needs more than a test has, so it is only parsed. So is a systemd unit.
@@ -59,6 +59,8 @@ def test_example(block, workspace, tmp_path, monkeypatch, cli):
         (shutil.copytree if (workspace / name).is_dir() else shutil.copy)(workspace / name, name)
     for output in re.findall(r"""(?:--out |out=")(runs/[\w-]+)""", block.text):
         shutil.rmtree(output, ignore_errors=True)
+    if "my_networks:" in block.text:
+        Path("my_networks.py").write_text(next(each.text for each in BLOCKS if "class NearTheCentre" in each.text))
     assert block.language in RUNNERS, f"Start the block with ``` and one of: {', '.join(RUNNERS)}, text."
     RUNNERS[block.language](block.text, cli)
 
@@ -113,7 +115,7 @@ def run_toml(text, cli):
     if "task" in fields:
         cli("benchmark", "study.bank", "example.toml", "--out", "results", "--dry-run")
     elif "project" in fields:
-        assert list(fields["project"]["entry-points"]) == [catalogue.ENTRY_POINTS]
+        assert list(fields["project"]["entry-points"]) in ([catalogue.ENTRY_POINTS], [own_classes.ENTRY_POINTS])
     else:  # an encoder, whose weights are not public
         encoder = catalogue.resolve("example.toml")
         assert loaders.create_timm(encoder).num_features == encoder.dim

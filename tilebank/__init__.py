@@ -35,12 +35,14 @@ def predict(
     model: "Names | None" = None,
     device: str | None = None,
     encoders: "AnyEncoder | Iterable[AnyEncoder]" = (),
+    aggregator: str | type | None = None,
     slide_table: "Table | None" = None,
     mpp: float | None = None,
 ) -> "pl.DataFrame":
     """Score slide files, or folders of them, with no store. The run knows its encoders and tiling.
 
-    `encoders` names those of your own. If a slide gets no score, the error's `predictions` has the others' scores.
+    `encoders` and `aggregator` name those of your own. If a slide gets no score, the error's `predictions` has the
+    others' scores.
     """
     from tilebank.evaluate.options import PredictFilesOptions
     from tilebank.evaluate.slide_files.predict import predict_files
@@ -54,6 +56,7 @@ def predict(
             model=model,
             device=device,
             encoders=encoders,
+            aggregator=aggregator,
             slide_table=slide_table,
             mpp=mpp,
         )
@@ -73,8 +76,13 @@ def repair(
     return repair(Folder.at(location), backup, confirm)
 
 
-def report(folder: str | os.PathLike[str], *, store: "Store | str | os.PathLike[str] | None" = None) -> Path:
+def report(
+    folder: str | os.PathLike[str],
+    *,
+    store: "Store | str | os.PathLike[str] | None" = None,
+    aggregator: str | type | None = None,
+) -> Path:
     """Write `report.html` into the folder of a study or a run, and return its path."""
     from tilebank.evaluate.report.build import report
 
-    return report(folder, store=store)
+    return report(folder, store=store, aggregator=aggregator)

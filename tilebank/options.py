@@ -97,14 +97,22 @@ class Choice(Option):
 
 @dataclass(frozen=True, kw_only=True)
 class Number(Option):
-    """A finite number from `least` to `most`. Without a `least` it is above 0. `word` may stand in its place."""
+    """A finite number from `least` to `most`. Without a `least` it is above 0. `word` may stand in its place.
+
+    If it is repeatable, it is several.
+    """
 
     least: float | None = None
     most: float | None = None
     word: str | None = None
     endless: bool = False  # infinity is allowed too
 
-    def checked(self, value: Any) -> float | str:
+    def checked(self, value: Any) -> float | str | tuple[float | str, ...]:
+        if self.repeatable and isinstance(value, Iterable) and not isinstance(value, str):
+            return tuple(map(self._one, value))
+        return (self._one(value),) if self.repeatable else self._one(value)
+
+    def _one(self, value: Any) -> float | str:
         if isinstance(value, str) and value.lower() == self.word:
             return value.lower()
         if self.endless and value == math.inf:

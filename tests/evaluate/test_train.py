@@ -12,8 +12,8 @@ import tilebank
 from tests.evaluate.stores import QUICK, RECIPE, add_cohort
 from tests.ingest.slides import make_blank, make_slide
 from tilebank.errors import InputError
-from tilebank.evaluate import train
 from tilebank.evaluate.experiment.for_training import plan_training
+from tilebank.evaluate.fitting import search
 from tilebank.evaluate.options import TrainOptions
 from tilebank.evaluate.runs.training_run import Run
 
@@ -84,7 +84,7 @@ def test_the_command_writes_predictions_metrics_and_provenance(source, shared, c
 
 def test_an_interrupted_run_resumes_by_fold_and_ends_like_an_unbroken_one(shared, tmp_path, monkeypatch):
     options = BASE | {"aggregator": "abmil", "epochs": 1, "test": "cptac"}
-    unbroken, fit, calls = shared.train(**options, out=tmp_path / "a"), train.fit, []
+    unbroken, fit, calls = shared.train(**options, out=tmp_path / "a"), search.fit, []
 
     def interrupted(*arguments, **keywords):
         calls.append(keywords["title"])
@@ -92,7 +92,7 @@ def test_an_interrupted_run_resumes_by_fold_and_ends_like_an_unbroken_one(shared
             raise KeyboardInterrupt
         return fit(*arguments, **keywords)
 
-    monkeypatch.setattr(train, "fit", interrupted)
+    monkeypatch.setattr(search, "fit", interrupted)
     with pytest.raises(KeyboardInterrupt):
         shared.train(**options, out=tmp_path / "b")
     with pytest.raises(InputError, match="unfinished"):

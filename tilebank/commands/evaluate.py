@@ -9,6 +9,7 @@ from tilebank.commands.parameters import STORE, argument, given, option, options
 from tilebank.commands.running import open_or_start, print_csv, results_only
 from tilebank.errors import InputError
 from tilebank.evaluate.options import (
+    RUNS_AGGREGATOR,
     BenchmarkOptions,
     HeatmapOptions,
     PredictFilesOptions,
@@ -25,7 +26,8 @@ from tilebank.options import Text, declared
 def train(store: str, **options: Any) -> None:
     """Cross-validate an aggregator by patient, and print each metric with its 95% interval.
 
-    Running it again does only what is left.
+    Running it again does only what is left. Several values of a setting are a search, which each fold decides on its
+    training patients.
 
     \b
     $ tilebank train study.bank --cohort tcga --label msi --model uni --test cptac --out runs/msi
@@ -134,10 +136,11 @@ def benchmark(store: str, study: str, **options: Any) -> None:
 @click.command()
 @argument("folder", "DIR")
 @option("store", Text("For heatmaps and sites.", "STORE", unset="the run's, if it is a local folder"))
-def report(folder: str, store: str | None) -> None:
+@option("aggregator", RUNS_AGGREGATOR)
+def report(folder: str, store: str | None, aggregator: str | None) -> None:
     """Write report.html for a study, or for one run of train or probe, and print its path.
 
     \b
     $ tilebank report runs/msi
     """
-    click.echo(tilebank.report(folder, store=store))
+    click.echo(tilebank.report(folder, store=store, aggregator=aggregator))

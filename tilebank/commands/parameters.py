@@ -82,7 +82,7 @@ def _settings(declaration: Option) -> dict[str, Any]:
             kind = int if declaration.least is None else click.IntRange(declaration.least, declaration.most)
             return {"type": kind, "metavar": metavar or "N", "multiple": repeatable}
         case Number():
-            return {"type": _NumberType(declaration), "metavar": metavar or "X"}
+            return {"type": _NumberType(declaration), "metavar": metavar or "X", "multiple": repeatable}
     # Text selects data, so a second value is refused. For the kinds above, it overrides the first.
     text = str if declaration.may_be_empty else _TextType()
     return {"type": text, "metavar": metavar, "multiple": True, "callback": None if repeatable else _once}

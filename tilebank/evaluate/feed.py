@@ -15,6 +15,8 @@ from tilebank.output.progress import progress
 # Bags stay on a GPU if they take no more than this share of its free memory.
 RESIDENT_SHARE = 0.6
 
+Read = Callable[[int, NDArray | None], NDArray]
+
 
 def pass_tiles(device: torch.device) -> int:
     """The most tiles in one pass through a network, padding included. A CPU is fastest within its caches."""
@@ -29,15 +31,16 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
 class Feed:
     """Hands numbered bags to a network, as padded batches on a device.
 
-    Bag `i` has `sizes[i]` tiles, and `read(i, rows)` gives the sorted `rows` of it, or all for None.
+    Bag `i` has `sizes[i]` tiles, and `read(i, rows)` gives the sorted `rows` of it, or all for None. `positions` gives
+    their corners in the same way.
     On a GPU the bags are read once and kept there, if they fit. The batches are the same either way.
     """
 
     def __init__(
-        self, sizes: ArrayLike, read: Callable[[int, NDArray | None], NDArray], device: str | torch.device | None = None
+        self, sizes: ArrayLike, read: Read, device: str | torch.device | None = None, positions: Read | None = None
     ) -> None:
         self.sizes = np.asarray(sizes, np.int64)
-        self.read = read
+        self.read, self.positions = read, positions
         self.device = pick_device(device)
         if not len(self.sizes) or self.sizes.min() < 1:
             raise InputError("Every bag needs a tile, and there must be a bag. Leave the empty ones out.")
@@ -95,6 +98,18 @@ class Feed:
             padded = lengths[group[-1]] < length
             mask = self.tensor(np.arange(length) < lengths[group, None]) if padded else None
             yield group, self.gather(bags[group], [rows[i] for i in group], counts[group], length), mask
+
+    def xy(self, bags: NDArray, rows: Sequence[NDArray | None], length: int) -> Tensor:
+        """The corners in µm of the chosen rows of some bags, as (bags, length, 2), padded with zeros."""
+        xy = np.zeros((len(bags), length, 2), np.float32)
+        for slot, bag, chosen in zip(xy, bags, rows, strict=True):
+            corners = self.positions(int(bag), chosen) if self.positions else np.full((1, 2), np.nan)
+            slot[: len(corners)] = corners
+        if np.isnan(xy).any():
+            raise InputError(
+                "The aggregator takes xy, but these vectors have no positions. Use a model of placed tiles."
+            )
+        return self.tensor(xy)
 
     def gather(self, bags: NDArray, rows: Sequence[NDArray | None], counts: NDArray, length: int) -> Tensor:
         """The chosen rows of some bags as one (bags, length, dim) tensor, padded with zeros."""

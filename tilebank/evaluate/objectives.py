@@ -1,6 +1,7 @@
 """What a network learns: a loss, the scores that its outputs stand for, and their metrics."""
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -26,8 +27,20 @@ class Scored:
         return {metric: self.score(metric, targets, scores).value for metric in metrics_of(self.task)}
 
 
+class Trained(Scored):
+    """An objective of a network."""
+
+    def weights(self, targets: NDArray, train: NDArray, balance: bool) -> NDArray:
+        """What each of `losses` is multiplied by, for every bag. It is learned from the `train` rows alone."""
+        return np.ones(len(targets), np.float32)
+
+    def scale(self, targets: NDArray) -> tuple[NDArray, NDArray]:
+        """The offset and the spread of the network's outputs, given its training targets."""
+        return np.zeros((), np.float32), np.ones((), np.float32)
+
+
 @dataclass(frozen=True)
-class Classes(Scored):
+class Classes(Trained):
     """Classification. Targets are positions in `names`. Binary metrics are for the class at `positive`."""
 
     names: tuple[str, ...]
@@ -39,6 +52,13 @@ class Classes(Scored):
     def columns(self) -> list[str]:
         return [f"p_{name}" for name in self.names]
 
+    def weights(self, targets: NDArray, train: NDArray, balance: bool) -> NDArray:
+        if not balance:
+            return super().weights(targets, train, balance)
+        counts = np.bincount(targets[train], minlength=len(self.names))
+        inverse = (counts > 0) / np.maximum(counts, 1)
+        return (inverse / inverse.sum())[targets].astype(np.float32)
+
     def losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         return -outputs.log_softmax(1).gather(1, targets[:, None].long())[:, 0]
 
@@ -46,7 +66,7 @@ class Classes(Scored):
         return softmax(outputs.astype(np.float64), axis=1)
 
 
-class OneNumber(Scored):
+class OneNumber(Trained):
     """An objective whose one output is its score."""
 
     def scores(self, outputs: NDArray) -> NDArray:
@@ -60,6 +80,9 @@ class Regression(OneNumber):
     task: ClassVar = "regression"
     headline: ClassVar = "pearson"
     columns: ClassVar = ["prediction"]
+
+    def scale(self, targets: NDArray) -> tuple[NDArray, NDArray]:
+        return np.array(np.median(targets), np.float32), np.array(targets.std() or 1, np.float32)
 
     def losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
         return (outputs[:, 0] - targets).abs()
@@ -98,3 +121,62 @@ class SeveralNumbers(Scored):
 
 
 Objective = Classes | Regression | Survival
+
+
+@dataclass(frozen=True)
+class SeveralLabels(Trained):
+    """Labels that share one network, whose outputs are theirs side by side.
+
+    Targets have a column for each, which is NaN where a value is missing. That has no loss.
+    """
+
+    names: tuple[str, ...]
+    parts: tuple[Classes | Regression, ...]
+    task: ClassVar = "labels"
+
+    @property
+    def roles(self) -> list[str]:
+        """The columns that hold the labels in a table of samples."""
+        return [f"label {name}" for name in self.names]
+
+    @property
+    def columns(self) -> list[str]:
+        return [
+            f"{name}_{column}" for name, part in zip(self.names, self.parts, strict=True) for column in part.columns
+        ]
+
+    @property
+    def places(self) -> list[slice]:
+        """Where each label's outputs are."""
+        ends = list(accumulate(len(part.columns) for part in self.parts))
+        return [slice(start, end) for start, end in pairwise([0, *ends])]
+
+    def weights(self, targets: NDArray, train: NDArray, balance: bool) -> NDArray:
+        """Each label weighs the same in training, whatever its unit and however often it is missing."""
+        weights = np.zeros(targets.shape, np.float32)
+        for part, values, own in zip(self.parts, targets.T, weights.T, strict=True):
+            known = ~np.isnan(values)
+            seen, filled = (
+                train[known[train]],
+                np.nan_to_num(values).astype(int if isinstance(part, Classes) else float),
+            )
+            own[known] = part.weights(filled, seen, balance)[known]
+            own *= len(train) / len(self.parts) / own[train].sum() / part.scale(values[seen])[1]
+        return weights
+
+    def scale(self, targets: NDArray) -> tuple[NDArray, NDArray]:
+        scales = [part.scale(values[~np.isnan(values)]) for part, values in zip(self.parts, targets.T, strict=True)]
+        offsets, spreads = np.repeat(scales, [len(part.columns) for part in self.parts], axis=0).T
+        return offsets, spreads
+
+    def losses(self, outputs: "Tensor", targets: "Tensor") -> "Tensor":
+        losses = outputs.new_empty(targets.shape)
+        for number, (part, place) in enumerate(zip(self.parts, self.places, strict=True)):
+            losses[:, number] = part.losses(outputs[:, place], targets[:, number].nan_to_num())
+        return losses
+
+    def scores(self, outputs: NDArray) -> NDArray:
+        return np.hstack([part.scores(outputs[:, place]) for part, place in zip(self.parts, self.places, strict=True)])
+
+
+Learned = Objective | SeveralLabels

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 from tilebank.errors import UsageError
-from tilebank.evaluate import presets
+from tilebank.evaluate import presets, settings
 from tilebank.evaluate.presets import EVA, SGD_PRESETS, Preset, SgdSchedule
 from tilebank.ingest.options import MPP, SLIDE_TABLE, AnyEncoder, Table
 from tilebank.names import FilePath, Frame, Names, Paths, Selected
@@ -38,7 +38,7 @@ class ExperimentOptions(Options):
     """Who takes part and how they are split. `train`, `probe` and studies share these."""
 
     cohort: Annotated["Cohorts", Option("The cohort, or several pooled: luad+lusc.", "NAME")]
-    label: Annotated[str, Text("What to predict: a label, `cohort`, or for spots `expression`.", "COLUMN")]
+    label: Annotated[str, Text("What to predict: a label, `cohort`, several (a+b), or spots' `expression`.", "COLUMN")]
     out: Annotated[FilePath, File("The run folder.", "DIR")]
     where: Annotated[str | None, WHERE] = None
     patients: Annotated[int | None, Count("A stratified subsample of this many patients.")] = None
@@ -67,11 +67,32 @@ class ExperimentOptions(Options):
             object.__setattr__(self, "split", None)
 
 
+@dataclass(frozen=True)
+class Network(Option):
+    """An aggregator's name. In Python it may be the class."""
+
+    def checked(self, value: Any) -> str | type:
+        if not isinstance(value, str | type):
+            raise ValueError("a name, or a class itself and not an instance")
+        return value
+
+
+Counts = int | Iterable[int]
+Numbers = float | Iterable[float]
+MAX_WIDTH = 16384
 EVENT = Text("For survival: 1 if the event happened at the time in --label, else 0.", "COLUMN")
 CENSORED = Text("Instead of --event: 1 if the patient was censored at that time, else 0.", "COLUMN")
-AGGREGATOR = Choice("The network.", among=presets.DEFAULTS, unset=next(iter(presets.DEFAULTS)))
+AGGREGATOR = Network(
+    f"The network: {', '.join(presets.DEFAULTS)}, or your own.", "NAME|MODULE:CLASS", unset=next(iter(presets.DEFAULTS))
+)
 PATIENCE = Count("Stop after this many epochs without gain.", unset=Preset.patience)
-BATCH_SIZE = Count("Bags in a step.", unset=f"an eighth of the bags, up to {Preset.batch_size}")
+BATCH_SIZE = Count("Bags in a step.", unset=f"an eighth of the bags, up to {Preset.batch_size}", repeatable=True)
+BAG_SIZE = Count("Tiles drawn from a bag each epoch.", unset=Preset.bag_size, repeatable=True)
+BY_AGGREGATOR: dict[str, Any] = {"unset": "by aggregator", "repeatable": True}
+DROPOUT = Number("The share of units dropped.", least=0, most=0.95, **BY_AGGREGATOR)
+WIDTH = Count("Of the embedded tiles.", most=MAX_WIDTH, **BY_AGGREGATOR)
+# Several values of these are a search.
+SEARCHED = ("bag_size", "batch_size", "learning_rate", "weight_decay", "dropout", "width", "attention_width")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,20 +101,24 @@ class TrainOptions(ExperimentOptions):
     task: Annotated[str | None, Choice("What the label is.", among=TASKS, unset=TASKS[0])] = None
     event: Annotated[str | None, EVENT] = None
     censored: Annotated[str | None, CENSORED] = None
-    aggregator: Annotated[str | None, AGGREGATOR] = None
+    aggregator: Annotated[str | type | None, AGGREGATOR] = None
     preset: Annotated[str, Choice("Follow a published recipe.", among=presets.PRESETS)] = "default"
     epochs: Annotated[int | None, Count("The most epochs.", unset=Preset.epochs)] = None
     patience: Annotated[int | None, PATIENCE] = None
-    bag_size: Annotated[int | None, Count("Tiles drawn from a bag each epoch.", unset=Preset.bag_size)] = None
-    batch_size: Annotated[int | None, BATCH_SIZE] = None
-    learning_rate: Annotated[float | None, Number("The peak rate.", unset="by aggregator")] = None
+    bag_size: Annotated[Counts | None, BAG_SIZE] = None
+    batch_size: Annotated[Counts | None, BATCH_SIZE] = None
+    learning_rate: Annotated[Numbers | None, Number("The peak rate.", **BY_AGGREGATOR)] = None
+    weight_decay: Annotated[Numbers | None, Number("AdamW's decay.", least=0, **BY_AGGREGATOR)] = None
+    dropout: Annotated[Numbers | None, DROPOUT] = None
+    width: Annotated[Counts | None, WIDTH] = None
+    attention_width: Annotated[Counts | None, replace(WIDTH, help="Of the attention's hidden layer.")] = None
 
     def training(self) -> Preset:
         """The preset, with the changes that these options make."""
-        changes = _given(self, "epochs", "patience", "bag_size", "batch_size", "learning_rate")
+        changes = _given(self, "epochs", "patience", *SEARCHED)
         if self.batch_size:
             changes["min_batches"] = 1
-        return replace(presets.preset(self.preset, self.aggregator), **changes)
+        return settings.with_values(settings.preset_for(self.preset, self.aggregator), changes)
 
 
 # The options that only some of a probe's protocols take.
@@ -185,6 +210,7 @@ class OpenRun(Protocol):
 
 AnyRun = FilePath | OpenRun
 RUNS_MODEL = Texts("This store's name for the run's model, or which of a probe's models.", "M")
+RUNS_AGGREGATOR = Network("The run's aggregator, if it is your own.", "MODULE:CLASS")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,6 +219,7 @@ class ApplyOptions(Options):
 
     model: Annotated[Names | None, RUNS_MODEL] = None
     trust_model: Annotated[bool, Flag("Take another store's model without a recipe for the run's.")] = False
+    aggregator: Annotated[str | type | None, RUNS_AGGREGATOR] = None
     device: Annotated[str | None, DEVICE] = None
 
 
@@ -219,6 +246,7 @@ class PredictFilesOptions(Options):
     model: Annotated[Names | None, RUNS_MODEL] = None
     device: Annotated[str | None, DEVICE] = None
     encoders: Annotated[AnyEncoder | Iterable[AnyEncoder], RUNS_ENCODER] = ()
+    aggregator: Annotated[str | type | None, RUNS_AGGREGATOR] = None
     slide_table: Annotated[Table | None, replace(SLIDE_TABLE, help="For slide files: their patients and mpp.")] = None
     mpp: Annotated[float | None, replace(MPP, help="For slide files: µm per level-0 pixel, in place of theirs.")] = None
 

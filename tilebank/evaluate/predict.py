@@ -16,7 +16,7 @@ from tilebank.evaluate.experiment.experiment import features
 from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.samples import Rows, Samples
 from tilebank.evaluate.metrics import metrics_of
-from tilebank.evaluate.objectives import Classes
+from tilebank.evaluate.objectives import Classes, SeveralLabels
 from tilebank.evaluate.options import PredictOptions
 from tilebank.evaluate.runs.folders import read_record
 from tilebank.evaluate.runs.records import differences
@@ -43,7 +43,13 @@ def open_fitted(options: PredictOptions, has_store: bool = True) -> Fitted:
     """The run of `train` or `probe` that is to predict. What it cannot do is refused."""
     path = Path(options.run if isinstance(options.run, str | os.PathLike) else options.run.path).expanduser()
     record = read_record(path)
-    run = SavedProbe.open(path, record, options.model) if record["kind"] == SavedProbe.kind else Run.open(options.run)
+    run: Fitted
+    if record["kind"] == SavedProbe.kind:
+        run = SavedProbe.open(path, record, options.model)
+    else:
+        run = Run.open(options.run).given(options.aggregator)
+        if run.is_own:
+            run.network(0)  # a class that is missing or changed is refused before any slide is read
     if _is_of_tiles(run) and options.column is None:
         store = "" if has_store else "a STORE, --cohort and "
         raise UsageError(
@@ -207,7 +213,7 @@ def to_predict(run: Fitted, snapshot: Snapshot, options: PredictOptions) -> tupl
 
 def scored(run: Fitted, participants: Participants, seen: pl.DataFrame, device: str | None) -> pl.DataFrame:
     """The participants' samples with their scores."""
-    samples, objective = Samples.of_bags(participants), run.objective
+    samples, objective = Samples.of_bags(participants), run.learned if isinstance(run, Run) else run.objective
     if isinstance(run, SavedProbe):
         scores, votes = probe_scores.of_samples(run, samples, seen)
     else:
@@ -215,6 +221,10 @@ def scored(run: Fitted, participants: Participants, seen: pl.DataFrame, device: 
     table = samples.table.with_columns(**dict(zip(objective.columns, scores.T, strict=True)))
     if isinstance(objective, Classes):
         table = table.with_columns(predicted=np.array(objective.names)[scores.argmax(1)])
+    if isinstance(objective, SeveralLabels):
+        for name, part, place in zip(objective.names, objective.parts, objective.places, strict=True):
+            if isinstance(part, Classes):
+                table = table.with_columns(pl.Series(f"{name}_predicted", part.names)[scores[:, place].argmax(1)])
     table = table.with_columns(folds=votes)
     if isinstance(run, Run):
         table = familiarity.with_distances(table, run, samples)
@@ -241,12 +251,13 @@ def _network_scores(run: Run, samples: Samples, seen: pl.DataFrame, device: str 
     from tilebank.evaluate.feed import Feed
     from tilebank.evaluate.trainer import predict_outputs
 
-    table, feed = samples.table.with_row_index(), Feed(samples.bags().sizes, samples.bags().read, device)
-    sums, votes = np.zeros((len(table), len(run.objective.columns))), np.zeros(len(table), int)
+    table, read = samples.table.with_row_index(), samples.bags()
+    feed = Feed(read.sizes, read.read, device, read.positions)
+    sums, votes = np.zeros((len(table), len(run.learned.columns))), np.zeros(len(table), int)
     for fold in run.folds:
         bags = table.join(seen.filter(fold=fold), on=PATIENT, how="anti")["index"].sort().to_numpy()
         if len(bags):
-            sums[bags] += run.objective.scores(predict_outputs(run.network(fold), feed, bags, run.preset))
+            sums[bags] += run.learned.scores(predict_outputs(run.network(fold), feed, bags, run.preset))
             votes[bags] += 1
     return sums / votes[:, None], votes
 

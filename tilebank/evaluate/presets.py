@@ -1,10 +1,10 @@
 """How aggregators and the `sgd` probe are trained, as data. Nothing here imports torch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilebank.errors import UsageError, listing
-from tilebank.models.architecture import Architecture
+from tilebank.models.architecture import OPTIONAL, Architecture
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Preset:
     balance_classes: bool = True
     standardise: bool = True  # scale each feature by the training tiles' mean and deviation
     half_precision: bool = True  # on a GPU; otherwise float32 with TF32 products
+    # Settings with several values each, among which every fold chooses. The fields above hold the first.
+    search: tuple[tuple[str, tuple[float, ...]], ...] = field(default=(), metadata=OPTIONAL)
 
 
 ABMIL = Architecture("abmil", width=256, attention_width=128, dropout=0.25)
@@ -39,6 +41,8 @@ DEFAULTS = {
     "abmil-plain": Preset(replace(ABMIL, gated=False), learning_rate=1e-3),
     "mean": Preset(Architecture("mean"), learning_rate=1e-2),
 }
+# How a user's own class is trained.
+OWN = Preset(Architecture("own"), learning_rate=1e-3, half_precision=False)
 AS_PUBLISHED: dict[str, Any] = {"min_batches": 1, "standardise": False, "half_precision": False}
 STAMP = replace(DEFAULTS["transformer"], mask_padding=False, drop_last=True, **AS_PUBLISHED)
 EVA = Preset(

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tilebank.errors import InputError
 from tilebank.evaluate.feed import Feed
-from tilebank.evaluate.objectives import Classes, Objective, Regression, Survival
+from tilebank.evaluate.objectives import Classes, Learned, Survival
 from tilebank.evaluate.presets import Preset
 from tilebank.models.aggregators import Aggregator
 from tilebank.models.devices import has_fast_bfloat16
@@ -68,6 +68,15 @@ def fixed_rows(feed: Feed, bags: NDArray, preset: Preset) -> list[NDArray | None
     return [feed.sample(bag, preset.bag_size, 42)[0] for bag in bags[:, None]]
 
 
+def inputs(
+    network: Aggregator, feed: Feed, bags: NDArray, rows: Sequence[NDArray | None], fill_to: int = 0
+) -> Iterator[tuple[NDArray, Tensor, Tensor | None, Tensor | None]]:
+    """The feed's passes, with the tiles' positions if the network takes them."""
+    for group, vectors, mask in feed.passes(bags, rows, fill_to):
+        xy = feed.xy(bags[group], [rows[i] for i in group], vectors.shape[1]) if network.pool.wants_xy else None
+        yield group, vectors, mask, xy
+
+
 def predict_outputs(network: Aggregator, feed: Feed, bags: ArrayLike, preset: Preset) -> NDArray[np.float32]:
     """The network's outputs for whole bags, a row each."""
     bags = np.asarray(bags)
@@ -76,9 +85,9 @@ def predict_outputs(network: Aggregator, feed: Feed, bags: ArrayLike, preset: Pr
     order, parts = [], []
     bar = progress(unit="bag", total=len(bags), desc="Scoring")
     with bar, torch.no_grad(), gpu_settings(feed.device), half_precision(feed.device, preset, torch.float16):
-        for group, vectors, mask in feed.passes(bags, rows):
+        for group, *tensors in inputs(network, feed, bags, rows):
             order.append(group)
-            parts.append(network(vectors, mask))
+            parts.append(network(*tensors))
             bar.update(len(group))
     outputs = torch.cat(parts).cpu().numpy()[np.argsort(np.concatenate(order))]
     if not np.isfinite(outputs).all():
@@ -115,7 +124,7 @@ def batches(bags: NDArray, preset: Preset, smallest: int) -> list[NDArray]:
 class Trainer:
     """One network in training. Class weights and scales come from the training bags alone."""
 
-    def __init__(self, feed: Feed, targets: NDArray, train: NDArray, objective: Objective, preset: Preset, seed: int):
+    def __init__(self, feed: Feed, targets: NDArray, train: NDArray, objective: Learned, preset: Preset, seed: int):
         self.feed = feed
         self.targets = targets
         self.train = train
@@ -123,14 +132,8 @@ class Trainer:
         self.preset = preset
         self.seed = seed
         self.network = Aggregator(preset.architecture, feed.dim, len(objective.columns)).to(feed.device)
-        self.weights = np.ones(len(targets), np.float32)
-        if isinstance(objective, Classes) and preset.balance_classes:
-            counts = np.bincount(targets[train], minlength=len(objective.names))
-            inverse = (counts > 0) / np.maximum(counts, 1)
-            self.weights = (inverse / inverse.sum())[targets].astype(np.float32)
-        if isinstance(objective, Regression):
-            self.network.offset.fill_(np.median(targets[train]))
-            self.network.spread.fill_(targets[train].std() or 1)
+        self.weights = objective.weights(targets, train, preset.balance_classes)
+        self.network.offset, self.network.spread = map(feed.tensor, objective.scale(targets[train]))
         if preset.standardise:
             self.standardise()
         parameters = self.network.parameters()
@@ -147,9 +150,15 @@ class Trainer:
         self.network.centre.copy_(mean)
         self.network.gain.copy_(1 / deviation.clamp(min=varying.median() / 2 if len(varying) else 1))
 
-    def forward(self, vectors: Tensor, mask: Tensor | None) -> Tensor:
+    def forward(
+        self, bags: NDArray, vectors: Tensor, mask: Tensor | None, xy: Tensor | None
+    ) -> tuple[Tensor, Tensor | float]:
+        """The outputs for these bags, and the sum of any losses that the network takes from their tiles."""
         with half_precision(self.feed.device, self.preset, torch.bfloat16):
-            return self.network(vectors, mask)
+            if not (self.network.pool.learns_from_tiles and isinstance(self.objective, Classes)):
+                return self.network(vectors, mask, xy), 0.0
+            outputs, losses = self.network.with_tile_losses(vectors, mask, self.feed.tensor(self.targets[bags]))
+        return outputs, (losses * self.feed.tensor(self.weights[bags])).sum()
 
     def loss(self, outputs: Tensor, bags: NDArray) -> Tensor:
         """The weighted sum of these bags' losses."""
@@ -158,14 +167,14 @@ class Trainer:
 
     def backward(self, bags: NDArray, rows: list[NDArray | None]) -> Tensor:
         """Add the gradient of a batch's mean loss, a few bags at a time, and return their summed loss."""
-        passes = self.feed.passes(bags, rows, 0 if self.preset.mask_padding else self.preset.bag_size)
-        parts = ((self.forward(vectors, mask), bags[group]) for group, vectors, mask in passes)
+        passes = inputs(self.network, self.feed, bags, rows, 0 if self.preset.mask_padding else self.preset.bag_size)
+        parts = ((bags[group], *self.forward(bags[group], vectors, mask, xy)) for group, vectors, mask, xy in passes)
         if isinstance(self.objective, Survival):  # Cox's loss needs the whole batch at once
-            outputs, members = zip(*parts, strict=True)
-            parts = (part for part in [(torch.cat(outputs), np.concatenate(members))])
+            members, pieces, _ = zip(*parts, strict=True)
+            parts = (part for part in [(np.concatenate(members), torch.cat(pieces), 0.0)])
         total = torch.zeros((), device=self.feed.device)
-        for part in parts:
-            loss = self.loss(*part)
+        for passed, outputs, tile_losses in parts:
+            loss = self.loss(outputs, passed) + tile_losses
             (loss / len(bags)).backward()
             total += loss.detach()
         return total
@@ -208,7 +217,7 @@ def fit(
     targets: ArrayLike,
     train: ArrayLike,
     validation: ArrayLike,
-    objective: Objective,
+    objective: Learned,
     preset: Preset,
     *,
     seed: int = 0,

@@ -268,7 +268,7 @@ def test_a_full_gpu_fails_one_run_and_not_the_study(small, tmp_path, monkeypatch
     def full(*arguments, **options):
         raise RuntimeError("CUDA out of memory")
 
-    monkeypatch.setattr("tilebank.evaluate.train.fit", full)
+    monkeypatch.setattr("tilebank.evaluate.fitting.search.fit", full)
     with pytest.raises(InputError, match=r"2 failed.*out of memory"):
         small.benchmark(write(tmp_path, MODELS[:2]), out=tmp_path / "out", workers=1)
 

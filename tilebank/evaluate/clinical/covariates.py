@@ -19,8 +19,8 @@ from tilebank.evaluate.clinical.columns import ClinicalColumns, standardised
 from tilebank.evaluate.estimates import estimate, figure_text, p_value, with_people
 from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.experiment import Experiment, short_hash
-from tilebank.evaluate.experiment.folds import FoldRows, sklearn_folds
-from tilebank.evaluate.experiment.samples import Rows, patient_groups
+from tilebank.evaluate.experiment.folds import FoldRows
+from tilebank.evaluate.experiment.inner_folds import inner_folds
 from tilebank.evaluate.metrics import METRICS, metrics_of
 from tilebank.evaluate.objectives import Classes, Objective, Regression, SeveralNumbers, Survival
 from tilebank.evaluate.runs.run_folder import RunFolder
@@ -28,7 +28,6 @@ from tilebank.evaluate.statistics import p_text
 from tilebank.evaluate.survival.cox import fit_cox
 from tilebank.output.progress import log
 
-INNER_FOLDS = 3
 LEAST_PROBABILITY = 1e-3  # added before the logarithm, so that no one sure call outweighs the rest
 INPUTS = {"clinical": "clinical columns alone", "slides": "slides alone", "both": "both"}
 FIGURES, PREDICTIONS = "covariates.csv", "covariate_predictions.csv"
@@ -64,7 +63,7 @@ class Comparison:
             objective = Regression()
         external = np.arange(len(experiment.samples.table), len(columns.text))
         folds = [replace(fold, test=np.r_[fold.test, external]) for fold in experiment.folds if not fold.shots]
-        return cls(experiment, columns, objective, folds, list(_inner_folds(experiment, folds)))
+        return cls(experiment, columns, objective, folds, list(inner_folds(experiment, folds, "--covariate")))
 
     @property
     def inner_fits(self) -> list[FoldRows]:
@@ -79,7 +78,7 @@ class Comparison:
     def write(self, run: RunFolder, models: Mapping[str, SlideScores], headline: str) -> None:
         """Add the figures and the predictions to a run, and say the figures of the `headline` metric."""
         log.info(f"The clinical columns are {self.columns}.")
-        clinical = self._table([self._fitted(self.columns.coded(_learning(fold)), fold) for fold in self.folds])
+        clinical = self._table([self._fitted(self.columns.coded(fold.learning), fold) for fold in self.folds])
         figures, predictions = [], []
         for model, scores in models.items():
             both = self._table(list(self._both(scores.inner)))
@@ -108,7 +107,7 @@ class Comparison:
         """Each fold's scores from the clinical columns and the slides' scores."""
         remaining = iter(inner_scores)
         for fold, inner in zip(self.folds, self.inner, strict=True):
-            learning = _learning(fold)
+            learning = fold.learning
             # Each fit's scores have an offset and a scale of their own.
             evidence = [standardised(self._evidence(next(remaining)), learning) for _ in inner]
             slides = np.mean(evidence, axis=0)
@@ -127,7 +126,7 @@ class Comparison:
         """A linear model's scores for the fold's tested rows. Each weight has the same weak prior, of variance 1."""
         from sklearn.linear_model import LogisticRegression, Ridge
 
-        rows = _learning(fold)
+        rows = fold.learning
         y, tested = self.experiment.targets[rows], x[fold.test]
         if isinstance(self.objective, Survival):
             return fit_cox(x[rows], y, 1 / len(rows), standardise=False).risk(tested)[:, None]
@@ -157,42 +156,6 @@ class Comparison:
             .hstack(pl.DataFrame(own.astype(float), self.objective.columns, orient="row"))
             for fold, own in zip(self.folds, scores, strict=True)
         )
-
-
-def _learning(fold: FoldRows) -> Rows:
-    return np.r_[fold.train, fold.validation]
-
-
-def _inner_folds(experiment: Experiment, folds: Sequence[FoldRows]) -> Iterator[list[FoldRows]]:
-    """Folds within each fold's training patients: by `group` if that leaves every class to learn, or by patient."""
-    samples, options, objective = experiment.samples, experiment.options, experiment.objective
-    groupings = [patient_groups(samples.cohort, samples.table, options.group)] if options.group else []
-    strata = experiment.targets if isinstance(objective, Classes) else np.zeros(len(samples.table), int)
-    if isinstance(objective, Survival):
-        strata = experiment.targets[:, 1].astype(int)
-
-    def can_learn(inner: FoldRows, fold: FoldRows) -> bool:
-        needed = {1} if isinstance(objective, Survival) else set(strata[fold.train])
-        return len(inner.train) > 1 and needed <= set(strata[inner.train])
-
-    def by(groups: Rows, fold: FoldRows) -> list[FoldRows]:
-        rows = _learning(fold)
-        if min(len(np.unique(groups[rows])), np.bincount(strata[rows]).max()) < INNER_FOLDS:
-            return []
-        held = [rows[each.test] for each in sklearn_folds(strata[rows], groups[rows], INNER_FOLDS, options.seed)]
-        inner = [
-            replace(fold, train=np.setdiff1d(fold.train, out), validation=np.setdiff1d(fold.validation, out), test=out)
-            for out in held
-        ]
-        return inner if all(can_learn(each, fold) for each in inner) else []
-
-    for fold in folds:
-        if not (inner := next(filter(None, (by(groups, fold) for groups in (*groupings, samples.groups))), None)):
-            raise InputError(
-                f"--covariate splits each fold's training patients in {INNER_FOLDS}, and fold {fold.number} has too "
-                "few of a class or with an event for that. Add patients, or leave out rare classes with --where."
-            )
-        yield inner
 
 
 def describe(figures: pl.DataFrame) -> str:

@@ -14,14 +14,14 @@ from tilebank.evaluate.experiment.expression import Expression
 from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.samples import Rows, Samples
-from tilebank.evaluate.objectives import Classes, Objective, SeveralNumbers
+from tilebank.evaluate.objectives import Classes, Learned, SeveralNumbers
 from tilebank.evaluate.options import ExperimentOptions, ProbeOptions
 from tilebank.query.labels.catalog import IDS, PATIENT
 from tilebank.store import tilings
 from tilebank.store.snapshot import Snapshot
 from tilebank.store.write.draft import without_paths
 
-Goal = TypeVar("Goal", bound=Objective | SeveralNumbers, covariant=True)
+Goal = TypeVar("Goal", bound=Learned | SeveralNumbers, covariant=True)
 
 
 def short_hash(*parts: Any) -> str:

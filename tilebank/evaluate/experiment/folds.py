@@ -13,7 +13,7 @@ import polars as pl
 from tilebank.errors import InputError, listing
 from tilebank.evaluate.experiment.participants import Participants
 from tilebank.evaluate.experiment.samples import Rows, patient_groups
-from tilebank.evaluate.objectives import Classes, Objective
+from tilebank.evaluate.objectives import Classes, Learned
 from tilebank.query.cohort import Cohort, draw_folds
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
 from tilebank.query.people import person_key
@@ -39,6 +39,11 @@ class FoldRows:
     @property
     def parts(self) -> dict[str, Rows]:
         return {"train": self.train, "validation": self.validation, "test": self.test}
+
+    @property
+    def learning(self) -> Rows:
+        """The rows that anything is learned or chosen from."""
+        return np.r_[self.train, self.validation]
 
 
 def hashed_folds(participants: Participants, k: int, seed: int, group: str | None) -> list[FoldRows]:
@@ -88,16 +93,17 @@ def sklearn_folds(classes: Rows | None, groups: Rows, k: int, seed: int | None) 
     return [FoldRows(number, train, NO_ROWS, test, seed or 0) for number, (train, test) in enumerate(filled)]
 
 
-def with_validation(fold: FoldRows, participants: Participants, objective: Objective, seed: int) -> FoldRows:
+def with_validation(fold: FoldRows, participants: Participants, objective: Learned, seed: int) -> FoldRows:
     """Set a fifth of the training patients aside for early stopping, if the fold has none and they are enough."""
     slides = participants.slides
     training: Cohort = replace(participants.cohort, ids=participants.cohort.ids[fold.train])
     if len(fold.validation) or len(training) < 5 * MIN_VALIDATING:
         return fold
     train, validation = draw_folds(training, 5, participants.strata, seed)[0]
-    labels = participants.patients.join(validation.patient_ids, on=PATIENT)["label"]
-    if isinstance(objective, Classes) and any((labels == n).sum() < MIN_VALIDATING_OF_A_CLASS for n in objective.names):
-        return fold
+    if isinstance(objective, Classes):
+        labels = participants.patients.join(validation.patient_ids, on=PATIENT)["label"]
+        if any((labels == name).sum() < MIN_VALIDATING_OF_A_CLASS for name in objective.names):
+            return fold
     return replace(fold, train=_rows(slides, train.ids, SLIDE), validation=_rows(slides, validation.ids, SLIDE))
 
 

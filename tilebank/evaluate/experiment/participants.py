@@ -69,6 +69,7 @@ class Participants:
     status: events.EventColumn | None = None
     meanings: dict[str, bool] = field(default_factory=dict)  # of the status column's values, once they are read
     without_normal: bool = False  # normal tissue stays out unless it is asked for
+    given_strata: pl.DataFrame | None = None  # in place of the first label's
 
     @classmethod
     def of(
@@ -200,6 +201,8 @@ class Participants:
     @property
     def strata(self) -> Strata:
         """What folds and subsamples balance. A column of censoring gives those of its opposite."""
+        if self.given_strata is not None:
+            return self.given_strata
         if self.status is None:
             return next(iter(self.labels.values()), None)
         return self.slides.select(*IDS, "event") if events.spellings(self.meanings) else self.status.column
@@ -238,6 +241,10 @@ class Participants:
                 "Give --per slide, or select slides that agree."
             )
         return replace(self, per=per)
+
+    def differs_between_slides(self, role: str) -> bool:
+        """Whether any patient has two values of a label."""
+        return bool(len(replace(self, slides=self.slides.select(*IDS, role))._mixed_patients()))
 
     def _natural_unit(self) -> str:
         return "slide" if len(self._mixed_patients()) else "patient"

@@ -11,7 +11,15 @@ from numpy.typing import NDArray
 from tilebank.errors import InputError, UsageError, listing
 from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.participants import Participants, describe, tally
-from tilebank.evaluate.objectives import Classes, Objective, Regression, SeveralNumbers, Survival
+from tilebank.evaluate.objectives import (
+    Classes,
+    Learned,
+    Objective,
+    Regression,
+    SeveralLabels,
+    SeveralNumbers,
+    Survival,
+)
 from tilebank.names import NUMBER, identifier
 from tilebank.output.progress import log
 
@@ -135,7 +143,7 @@ def respelled(participants: Participants, objective: Objective) -> Participants:
     return replace(participants, slides=spelled_as_classes(participants.slides, objective, by_cohort))
 
 
-def class_counts(table: pl.DataFrame, objective: Objective | SeveralNumbers) -> dict[str, int]:
+def class_counts(table: pl.DataFrame, objective: Learned | SeveralNumbers) -> dict[str, int]:
     """How many rows of each class a table has. Nothing, if the objective has no classes."""
     if not isinstance(objective, Classes):
         return {}
@@ -152,12 +160,19 @@ def score(table: pl.DataFrame, objective: Objective) -> dict[str, float]:
     return objective.metrics(encode(table, objective), predicted(table, objective))
 
 
-def encode(table: pl.DataFrame, objective: Objective | SeveralNumbers) -> NDArray:
+def encode(table: pl.DataFrame, objective: Learned | SeveralNumbers) -> NDArray:
     """The targets of a table's rows: class numbers, numbers, or (time, event) pairs."""
     if isinstance(objective, SeveralNumbers):
         columns = table.select(objective.roles).cast(pl.Float64, strict=False).to_numpy()
         if not np.isfinite(columns).all():
             raise InputError("ridge needs numeric labels, or --label expression.")
+        return columns
+    if isinstance(objective, SeveralLabels):
+        columns = np.full((len(table), len(objective.parts)), np.nan)
+        for column, role, part in zip(columns.T, objective.roles, objective.parts, strict=True):
+            column[table[role].is_not_null().to_numpy()] = encode(
+                table.select("patient_id", label=role).drop_nulls(), part
+            )
         return columns
     labels = table["label"]
     if isinstance(objective, Classes):

@@ -161,17 +161,24 @@ def map_slide(snapshot: Snapshot, run: Run, name: str, slide: Slide, device: str
     grid = next(iter(snapshot.find(Grid, **keys, tiling=tilings.names_in(bags.tiling))), None)
     if grid is None or grid.layout != "tiles":
         raise QueryError(f"The vectors of {slide.slide_id} have no positions to map. Use a model of placed tiles.")
-    maps = [explain(run.network(fold), bag.vectors, pick_device(device)) for fold in progress(folds, unit="fold")]
+    maps = [
+        explain(run.network(fold), bag.vectors, pick_device(device), bag.xy) for fold in progress(folds, unit="fold")
+    ]
     return SlideMap(name, run, folds, bag.xy, edge_of(grid, bag.xy), average(maps))
 
 
 def slide_maps(
-    snapshot: Snapshot, run: AnyRun | Iterable[AnyRun], slide: Slide, device: str | None = None, **features: Any
+    snapshot: Snapshot,
+    run: AnyRun | Iterable[AnyRun],
+    slide: Slide,
+    device: str | None = None,
+    aggregator: str | type | None = None,
+    **features: Any,
 ) -> list[SlideMap]:
-    """A map for each run, named by as much of its path as tells the runs apart."""
+    """A map for each run, or each of its labels, named by as much of its path as tells the runs apart."""
     runs = run if isinstance(run, Iterable) and not isinstance(run, str) else [run]
-    opened = [Run.open(each) for each in runs]
-    unique = {each.path.resolve(): each for each in opened}
+    opened = [Run.open(each).given(aggregator) for each in runs]
+    unique = {part.path.resolve(): part for each in opened for part in each.labels.values() or [each]}
     if not unique:
         return []
     root = os.path.commonpath([path.parent for path in unique])
@@ -255,7 +262,13 @@ def heatmap(bank: Bank, options: HeatmapOptions) -> pl.DataFrame:
         if reader is None:
             log.info("Without the slide there is no thumbnail and there are no tile images. --slide-file gives it.")
         maps = slide_maps(
-            snapshot, options.run, record, options.device, model=options.model, trust_model=options.trust_model
+            snapshot,
+            options.run,
+            record,
+            options.device,
+            options.aggregator,
+            model=options.model,
+            trust_model=options.trust_model,
         )
         if isinstance(options.cohort, Cohort):  # it may choose other tiles than a run's
             for mapped in maps:

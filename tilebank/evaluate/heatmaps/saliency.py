@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tilebank.evaluate.feed import pass_tiles
-from tilebank.models.aggregators import Abmil, Aggregator
+from tilebank.models.aggregators import Aggregator
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Saliency:
     bag: NDArray  # the prediction from all tiles
     alone: NDArray  # the prediction from a bag holding this tile alone
     evidence: NDArray  # from -1, against, to 1, for
-    attention: NDArray | None  # ABMIL's weights as multiples of an even share; one column, whatever the classes
+    attention: NDArray | None  # the network's weights as multiples of an even share; one column, whatever the classes
 
 
 def best_other(values: NDArray) -> NDArray:
@@ -44,29 +44,30 @@ def class_evidence(alone: NDArray, importance: NDArray) -> NDArray:
     return support * over_largest(weight, 0)
 
 
-def explain(network: Aggregator, vectors: NDArray, device: torch.device) -> Saliency:
+def explain(network: Aggregator, vectors: NDArray, device: torch.device, xy: NDArray | None = None) -> Saliency:
     """Score a bag and each tile alone, and weigh the tiles by gradient times input."""
     network.to(device).eval().requires_grad_(False)
     tiles = torch.tensor(vectors, dtype=torch.float32, device=device, requires_grad=True)
+    corners = torch.tensor(np.zeros((len(tiles), 2)) if xy is None else xy, dtype=torch.float32, device=device)
 
-    def scores(bags: Tensor) -> Tensor:
-        outputs = network(bags).double()
+    def scores(bags: Tensor, corners: Tensor) -> Tensor:
+        outputs = network(bags, None, corners).double()
         return outputs.softmax(1) if outputs.shape[1] > 1 else outputs
 
     def gradient_times_input(score: Tensor) -> NDArray:
         [gradient] = torch.autograd.grad(score, tiles, retain_graph=True)
         return (gradient * tiles.detach()).mean(1).abs().double().cpu().numpy()
 
-    bag = scores(tiles[None])[0]
+    bag = scores(tiles[None], corners[None])[0]
     # Two probabilities have opposite gradients, and the smaller one's is not lost to rounding. Dividing by it
     # keeps the gradient of a confident prediction within float32, and cancels when the weights are rescaled.
     targets = [bag.min() / bag.min().detach().clamp(min=1e-300)] if len(bag) == 2 else list(bag)
     importance = np.stack([gradient_times_input(score) for score in targets], 1)
     with torch.no_grad():
-        alone = torch.cat([scores(part[:, None]) for part in tiles.split(pass_tiles(device))]).cpu().numpy()
-        attention = None
-        if isinstance(network.pool, Abmil):
-            attention = network.pool.attention(network.embed(tiles[None]), None)[0].T.cpu().numpy() * len(tiles)
+        parts = zip(*(each[:, None].split(pass_tiles(device)) for each in (tiles, corners)), strict=True)
+        alone = torch.cat([scores(*part) for part in parts]).cpu().numpy()
+        shares = network.pool.attention(network.embed(tiles[None]), None)
+        attention = None if shares is None else shares[0].T.cpu().numpy() * len(tiles)
     if len(bag) > 1:
         evidence = class_evidence(alone, np.broadcast_to(importance, alone.shape))
     else:

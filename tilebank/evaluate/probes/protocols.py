@@ -16,6 +16,7 @@ from tilebank.evaluate.probes.logistic import STRENGTHS, LogisticProbe
 from tilebank.evaluate.probes.ridge import COMPONENTS, ridge_pipeline, variable_genes
 from tilebank.evaluate.sites.check import HeldOut
 from tilebank.evaluate.survival.cox import PENALTIES, search_cox
+from tilebank.models.architecture import recorded
 from tilebank.output.progress import log
 
 INNER_FOLDS = 5
@@ -160,7 +161,7 @@ PROTOCOLS = {
     "logistic": Protocol(_logistic, lambda _: {"strengths": STRENGTHS, "inner_folds": INNER_FOLDS}),
     "sgd": Protocol(_sgd, lambda options: asdict(options.sgd_schedule()), seeded=True),
     "ridge": Protocol(_ridge, lambda _: {"components": COMPONENTS}),
-    "abmil": Protocol(_abmil, lambda options: asdict(options.abmil_training()), seeded=True),
+    "abmil": Protocol(_abmil, lambda options: recorded(options.abmil_training()), seeded=True),
     "knn": Protocol(_knn, lambda options: {"k": options.neighbours}),
     "cox": Protocol(_cox, lambda _: {"penalties": PENALTIES, "inner_folds": INNER_FOLDS}),
 }

@@ -1,6 +1,7 @@
 """`report`: putting the sections of the page together."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ NOTICE = "For research only. Not for diagnosis or treatment."
 MAX_NAMED = 200  # of those left out
 
 
-def report(folder: str | os.PathLike[str], *, store: Any = None) -> Path:
+def report(folder: str | os.PathLike[str], *, store: Any = None, aggregator: str | type | None = None) -> Path:
     """Write `report.html` into the folder of a study, or of one `train` or `probe` run, and return its path.
 
     Heatmaps and results by site need the store: the one that the run read, if it is a local folder, or `store`.
@@ -32,10 +33,10 @@ def report(folder: str | os.PathLike[str], *, store: Any = None) -> Path:
     bank = None
     if store is not None:
         bank = getattr(store, "bank", None) or Bank(store)
-    return write_report(Path(folder).expanduser(), bank).folder / "report.html"
+    return write_report(Path(folder).expanduser(), bank, [aggregator] if aggregator else []).folder / "report.html"
 
 
-def write_report(folder: Path, bank: Bank | None) -> Results:
+def write_report(folder: Path, bank: Bank | None, aggregators: Sequence[str | type] = ()) -> Results:
     """Write the report of a folder, section by section, and return the results that it shows."""
     results = Results.open(folder)
     page = Page()
@@ -60,7 +61,7 @@ def write_report(folder: Path, bank: Bank | None) -> Results:
         page.heading("Each task")
         page.parts += each_task
         _people(page, tasks)
-        maps.heatmaps(overview, findings, tasks.snapshot)
+        maps.heatmaps(overview, findings, tasks.snapshot, aggregators)
         if several:
             comparisons.differences(overview, findings)
             comparisons.agreement(overview, findings)

@@ -1,5 +1,6 @@
 """The section of heatmaps: every slide of the patients whom the models got most right and most wrong."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -30,8 +31,10 @@ HOW_TO_READ = (
 )
 
 
-def heatmaps(overview: Overview, findings: Findings, snapshot: Snapshot | None) -> None:
-    """Add the heatmaps of the tasks that ask for them, or else of the one that went best."""
+def heatmaps(
+    overview: Overview, findings: Findings, snapshot: Snapshot | None, aggregators: Sequence[str | type]
+) -> None:
+    """Add the heatmaps of the tasks that ask for them, or else of the best. `aggregators` are the user's own."""
     page, results = overview.page, overview.results
     best_first = overview.main.sort("score", descending=True, nulls_last=True, maintain_order=True)
     trained = [task for task in dict.fromkeys(best_first["task"]) if results.tasks[task]["method"][0] == "train"]
@@ -46,7 +49,7 @@ def heatmaps(overview: Overview, findings: Findings, snapshot: Snapshot | None) 
     page.text(HOW_TO_READ)
     for task in [task for task in possible if results.tasks[task]["heatmaps"]] or possible[:1]:
         opened = {model: results.run(cell) for model, cell in best_first.filter(task=task)["model", "cell"].rows()}
-        runs = {model: run for model, run in opened.items() if isinstance(run, Run)}
+        runs = {model: run.given(*aggregators) for model, run in opened.items() if isinstance(run, Run)}
         cases = findings.table("cases", task)
         for case in cases.unique(
             [*PATIENT, *{"slide_id"} & {*cases.columns}], keep="first", maintain_order=True

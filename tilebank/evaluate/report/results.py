@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from tilebank.errors import InputError
+from tilebank.errors import InputError, listing
 from tilebank.evaluate.estimates import Estimate, People, people_of, rows_by_fold
 from tilebank.evaluate.experiment import targets
 from tilebank.evaluate.experiment.samples import SAMPLE_KEYS
@@ -19,6 +19,7 @@ from tilebank.evaluate.runs import folders, local_paths
 from tilebank.evaluate.runs.opening import finished_run, run_of
 from tilebank.evaluate.runs.probe_run import ProbeRun
 from tilebank.evaluate.runs.run_folder import RunFolder
+from tilebank.evaluate.runs.training_run import Run
 from tilebank.names import split_names
 
 SCHEMA: dict[str, Any] = dict.fromkeys(("task", "kind", "cancer", "model", "tokens", "method", "metric"), pl.String)
@@ -124,7 +125,8 @@ class Results:
         """Read the folder of a study, or of one `train` or `probe` run."""
         record = folders.read_record(folder)
         if record["kind"] != "study":
-            record = _as_study(run_of(folder, record))
+            run = run_of(folder, record)
+            record = _as_study_of_labels(run) if isinstance(run, Run) and run.record.get("labels") else _as_study(run)
         if outside := [c["folder"] for c in record["cells"] if Path(c["folder"]).anchor or ".." in c["folder"]]:
             raise InputError(f"{folder / folders.RECORD} is damaged: {outside[0]} lies outside the study.")
         if not (cells := [cell for cell in record["cells"] if (folder / cell["folder"] / cell["marker"]).exists()]):
@@ -220,6 +222,8 @@ class Results:
 
     def run(self, cell: int) -> RunFolder:
         """Open the run folder of the finished cell of this number."""
+        if "labels" in self.record:
+            return Run.open(self.folder / self.cells[cell]["folder"])
         if self.record["kind"] != "study":
             return run_of(self.folder, self.record)
         return finished_run(self.folder / self.cells[cell]["folder"], self.cells[cell]["marker"])
@@ -259,3 +263,14 @@ def _as_study(run: RunFolder) -> Record:
     ]
     study = {"title": f"Predicting {run.label}", "tasks": [task], "cells": cells}
     return run.record | study | {"facts": {}, "averages": None, "left_out": {}, "notes": []}
+
+
+def _as_study_of_labels(run: Run) -> Record:
+    """The record of a study with a task for each of the labels that shared a network."""
+    study: Record = _as_study(run)
+    study |= {"title": f"Predicting {listing(run.record['labels'])}", "tasks": [], "cells": []}
+    for part in run.labels.values():
+        own = _as_study(part)
+        study["tasks"] += own["tasks"]
+        study["cells"] += [cell | {"folder": part.path.relative_to(run.path).as_posix()} for cell in own["cells"]]
+    return study

@@ -157,14 +157,15 @@ class RunFolder(ABC):
     def write_tables(self, **tables: pl.DataFrame) -> None:
         self.write({f"{name}.csv": csv_bytes(frame) for name, frame in tables.items()})
 
-    def write_participants(self, experiment: Experiment) -> None:
+    def write_participants(self, experiment: Experiment, learned_from: Experiment | None = None) -> None:
         """Write which slides were used, and who was left out."""
+        slides = (learned_from or experiment).samples.files
         leaks = experiment.leaks.select(*IDS, reason=pl.format(LEAKS + " the {} part of fold {}", "part", "fold"))
         left_out = pl.concat([*(each.dropped for each in experiment.participants), leaks]).sort(
             IDS, maintain_order=True
         )
-        self.write_tables(slides=experiment.samples.files, left_out=left_out)
-        if len(links := people.hashed_links(experiment.snapshot, experiment.samples.files)):
+        self.write_tables(slides=slides, left_out=left_out)
+        if len(links := people.hashed_links(experiment.snapshot, slides)):
             self.write({PEOPLE: csv_bytes(links)})
         else:
             (self.path / PEOPLE).unlink(missing_ok=True)

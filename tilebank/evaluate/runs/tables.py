@@ -11,7 +11,7 @@ from tilebank.output.spreadsheets import escape_formulas, unescape_formulas
 
 IDS = "cohort", "patient_id", "slide_id", "patch", "model", "content", "fingerprint", "link_hash"
 COLUMN_TYPES = (
-    dict.fromkeys([*IDS, "label", "event", "predicted", "part", "scored", "by", "counted_as"], pl.String)
+    dict.fromkeys([*IDS, "label", "event", "predicted", "part", "scored", "target", "by", "counted_as"], pl.String)
     | dict.fromkeys(["fold", "seed", "shots"], pl.Int64)
     | dict.fromkeys(["prediction", "risk"], pl.Float64)
 )

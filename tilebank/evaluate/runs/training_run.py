@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -11,14 +11,16 @@ import polars as pl
 from tilebank.errors import InputError, listing
 from tilebank.evaluate.experiment import events
 from tilebank.evaluate.experiment.experiment import Experiment
-from tilebank.evaluate.objectives import Classes, Objective, Regression, Survival
-from tilebank.evaluate.options import AnyRun, TrainOptions
+from tilebank.evaluate.objectives import Classes, Learned, Objective, Regression, SeveralLabels, Survival
+from tilebank.evaluate.options import SEARCHED, AnyRun, TrainOptions
 from tilebank.evaluate.presets import Preset
 from tilebank.evaluate.runs import folders, records, unhashed
 from tilebank.evaluate.runs.folders import RECORD, DamagedRunError, OccupiedError
 from tilebank.evaluate.runs.run_folder import RunFolder
-from tilebank.models.architecture import Architecture
-from tilebank.names import as_list
+from tilebank.evaluate.settings import candidates, changed
+from tilebank.models import own_classes
+from tilebank.models.architecture import Architecture, recorded
+from tilebank.names import as_list, file_name
 from tilebank.output.progress import log
 
 if TYPE_CHECKING:
@@ -35,28 +37,38 @@ def history_name(fold: int) -> str:
     return f"fold-{fold}/history.csv"
 
 
+def search_name(fold: int) -> str:
+    return f"fold-{fold}/search.csv"
+
+
 @dataclass(frozen=True, repr=False)
 class Run(RunFolder):
     """A folder written by `train`. Each file is checked against its hash as it is read."""
 
     kind: ClassVar = "train"
+    aggregator: str | type | None = None  # the user's own class, as they have named it. A record is never trusted to.
 
     @classmethod
-    def of(cls, folder: Path, experiment: Experiment[Objective], options: TrainOptions) -> Self:
+    def of(cls, folder: Path, experiment: Experiment[Learned], options: TrainOptions, preset: Preset) -> Self:
         """The run that an experiment is to become. Nothing is written yet."""
         training, *tests = (each.name for each in experiment.participants)
         settings = {name: value for name, value in vars(options).items() if name not in ("out", "device", "splits")}
         settings |= {"cohort": training, "test": tests, "split": "+".join(experiment.split_names) or None}
+        settings |= {name: settings[name][0] for name in SEARCHED if len(settings[name] or ()) == 1}
+        settings["aggregator"] = options.aggregator and own_classes.name_of(options.aggregator)
         settings["covariate"] = as_list(options.covariate)
         settings["positive"] = None if options.positive is None else str(options.positive)
         record = records.heading(experiment.snapshot, cls.kind, folder)
-        record |= records.describe(experiment, settings, asdict(options.training()))
+        record |= records.describe(experiment, settings, recorded(preset))
         record |= {
             "task": experiment.objective.task,
             "classes": list(experiment.classes),
             "folds": experiment.fold_count,
         }
-        return cls(folder, record | {"files": {}})
+        if isinstance(experiment.objective, SeveralLabels):
+            parts = zip(experiment.objective.names, experiment.objective.parts, strict=True)
+            record["labels"] = {name: list(part.names) if isinstance(part, Classes) else [] for name, part in parts}
+        return cls(folder, record | {"files": {}}, preset.architecture.own_class)
 
     @classmethod
     def open(cls, run: AnyRun) -> Self:
@@ -68,10 +80,30 @@ class Run(RunFolder):
             raise InputError(f"The run in {path} is unfinished. Repeat its `train` command to resume it.")
         if not folders.is_hashed(record) and not unhashed.has_its_keys(record):
             raise DamagedRunError.of(path / RECORD, "it is damaged, or was edited")
-        opened = cls(path, record)
+        opened = cls(path, record, run.aggregator if isinstance(run, Run) else None)
         if not isinstance(run, Run) and (flaw := opened.flaw):
             log.warning(f"{path}: {flaw}")
         return opened
+
+    @property
+    def is_own(self) -> bool:
+        """Whether its aggregator is a user's class."""
+        return bool(self.training["architecture"].get("code"))
+
+    def given(self, *named: str | type | None) -> Self:
+        """The run with the class that the user names for its own aggregator. Of several, that of its name counts."""
+        offered = [each for each in named if each is not None]
+        fitting = [each for each in offered if len(offered) == 1 or own_classes.name_of(each) == self.method]
+        return replace(self, aggregator=fitting[0]) if fitting and self.is_own else self
+
+    def folder_of(self, label: str) -> Path:
+        """Where the run of one of several labels is."""
+        return self.path / "labels" / file_name(label, set())
+
+    @property
+    def labels(self) -> dict[str, "Run"]:
+        """Where several labels shared the network, a whole run for each."""
+        return {name: Run.open(self.folder_of(name)).given(self.aggregator) for name in self.record.get("labels", ())}
 
     @property
     def folds(self) -> range:
@@ -140,7 +172,7 @@ class Run(RunFolder):
         content = super().read(name)
         if name.endswith(".safetensors") and not folders.is_hashed(self.record):
             header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-            if header.get("__metadata__") != self.description():
+            if header.get("__metadata__") != self.description(0):
                 raise DamagedRunError.of(self.path / name, "it belongs to another run")
         return content
 
@@ -158,12 +190,34 @@ class Run(RunFolder):
         return Regression() if self.record["task"] == Regression.task else Survival()
 
     @property
+    def learned(self) -> Learned:
+        """What its networks compute: the objective, or those of several labels."""
+        if not (labels := self.record.get("labels")):
+            return self.objective
+        return SeveralLabels(tuple(labels), tuple(Classes(tuple(c)) if c else Regression() for c in labels.values()))
+
+    @property
     def preset(self) -> Preset:
         training: Any = self.training
+        own_class = None if self.aggregator is None else own_classes.load(self.aggregator)
         try:
-            return Preset(**training | {"architecture": Architecture(**training["architecture"])})
+            shape = training["architecture"] | {"own_class": own_class}
+            return Preset(**training | {"architecture": Architecture(**shape)})
         except (KeyError, TypeError):
             raise DamagedRunError.of(self.path / RECORD, "its training settings are damaged or unknown") from None
+
+    def preset_of(self, fold: int) -> Preset:
+        """The preset with the settings that a fold chose, if it had a choice."""
+        if not (preset := self.preset).search:
+            return preset
+        return changed(preset, candidates(preset)[self.table(search_name(fold))["chosen"].arg_true()[0]])
+
+    @property
+    def search(self) -> pl.DataFrame:
+        """Each fold's candidates, with their `validation_loss`, and which was `chosen`."""
+        if not self.training.get("search"):
+            raise InputError(f"The run in {self.path} made no search. Give a setting several values.")
+        return self._current("search.csv")
 
     def predictions(self, cohort: str | None = None) -> pl.DataFrame:
         """All rows, or those of the training cohort or of one test cohort, named as in `metrics`."""
@@ -191,16 +245,16 @@ class Run(RunFolder):
     def weights(self, fold: int) -> Path:
         return self.path / weights_name(fold)
 
-    def description(self) -> dict[str, str]:
-        """What each weights file says about itself."""
+    def description(self, fold: int) -> dict[str, str]:
+        """What a weights file says about itself."""
         parts = {name: self.record[name] for name in ("format", "task", "classes", "models", "tiling")}
-        return {name: json.dumps(v) for name, v in (parts | {"architecture": asdict(self.preset.architecture)}).items()}
+        parts["architecture"] = recorded(self.preset_of(fold).architecture)
+        return {name: json.dumps(value) for name, value in parts.items()}
 
     def save(self, fold: int, network: "Aggregator") -> None:
         from safetensors.torch import save
 
-        content = save({name: tensor.cpu() for name, tensor in network.state_dict().items()}, self.description())
-        self.write({weights_name(fold): content})
+        self.write({weights_name(fold): save(network.to_tensors(), self.description(fold))})
 
     def network(self, fold: int) -> "Aggregator":
         import torch
@@ -209,14 +263,19 @@ class Run(RunFolder):
         from tilebank.models.aggregators import Aggregator
 
         dim = sum(model["dim"] for model in self.models.values())
-        content = self.read(weights_name(fold))
+        content, shape = self.read(weights_name(fold)), self.preset_of(fold).architecture
+        if shape.code and not shape.own_class:
+            shape = replace(shape, own_class=own_classes.installed(shape.kind))
         with torch.random.fork_rng([]):
-            network = Aggregator(self.preset.architecture, dim, len(self.objective.columns))
-        try:
-            network.load_state_dict(load(content))
-        except RuntimeError:
-            raise DamagedRunError.of(self.weights(fold), "it holds another network") from None
-        return network.eval()
+            network = Aggregator(shape, dim, len(self.learned.columns))
+        if network.take_tensors(load(content)):
+            return network.eval()
+        if shape.code:
+            raise InputError(
+                f"{own_classes.name_of(shape.own_class or shape.kind)} does not compute what the aggregator of "
+                f"{self.path} did, given its weights. Restore that code, or train into a new --out."
+            )
+        raise DamagedRunError.of(self.weights(fold), "it holds another network")
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})\n{self.summary}"

@@ -39,7 +39,9 @@ def predict_files(options: PredictFilesOptions) -> pl.DataFrame:
     if stores := [path for path in paths if str(path).startswith("s3:") or _is_store(path)]:
         raise UsageError(f"{stores[0]} is a store. Say which of its slides to score with --cohort.")
     options = replace(options, slides=paths)
-    in_store = PredictOptions(options.run, cohort=COHORT, model=options.model, where=options.where)
+    in_store = PredictOptions(
+        options.run, cohort=COHORT, model=options.model, where=options.where, aggregator=options.aggregator
+    )
     run = open_fitted(in_store, has_store=False)
     if options.model and isinstance(run, Run):
         raise UsageError("The run knows its models. To name an encoder's weights or record, give --encoder.")

@@ -1,7 +1,7 @@
 """The runs of one task and model: an experiment each, checked, and named by its fingerprint."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from typing import Any
@@ -20,7 +20,8 @@ from tilebank.evaluate.probes.protocols import PROTOCOLS
 from tilebank.evaluate.sites.check import sites_hash
 from tilebank.evaluate.study.cells import Design
 from tilebank.evaluate.study.task import Task
-from tilebank.names import split_names
+from tilebank.models.architecture import recorded
+from tilebank.names import file_name, split_names
 from tilebank.output.progress import log
 from tilebank.query.labels.catalog import SLIDE
 from tilebank.store.records import Vectors
@@ -90,14 +91,15 @@ class Designer:
 
     def _train_design(self, experiment: Experiment[Objective], options: dict[str, Any], size: int | None) -> Design:
         method, options = options["aggregator"], options | {"patients": size}
-        trained = experiment.fingerprint(asdict(TrainOptions(**options, out="").training()), size)
+        trained = experiment.fingerprint(recorded(TrainOptions(**options, out="").training()), size)
         scored = [
             experiment.positive,
             [(test.participants[0].name, test.labelled_hash) for test in experiment.external],
             *_covariates(experiment),
         ]
         cohorts = [each.name for each in experiment.participants[1:] or experiment.participants]
-        folder, marker = f"{method}-{size or 'all'}-{trained}", f"finished-{short_hash(trained, scored)}"
+        name = file_name(method.replace(":", "."), set())
+        folder, marker = f"{name}-{size or 'all'}-{trained}", f"finished-{short_hash(trained, scored)}"
         sites = None if size else self._sites(experiment)
         return Design("train", method, size, cohorts, folder, marker, PROCESS_BYTES, options, None, sites)
 

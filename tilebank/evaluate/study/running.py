@@ -80,7 +80,7 @@ def benchmark(bank: Bank, options: BenchmarkOptions) -> pl.DataFrame:
         from tilebank.evaluate.report.build import write_report
 
         try:
-            result = write_report(folder, bank).public()
+            result = write_report(folder, bank, spec.own_aggregators).public()
         except DamagedRunError as error:
             if shard.count == 1:
                 raise

@@ -9,6 +9,7 @@ from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
 from tilebank.errors import InputError, listing
+from tilebank.evaluate import presets
 from tilebank.evaluate.runs import local_paths
 from tilebank.evaluate.study import limits
 from tilebank.evaluate.study.size import StudySize
@@ -72,6 +73,11 @@ class Study:
     model: dict[str, dict[str, Any]] = field(default_factory=dict)
     skip_missing: bool = False
     threads: int = 1
+
+    @property
+    def own_aggregators(self) -> list[str]:
+        """The user's classes that it names."""
+        return sorted({name for task in self.task for name in task.aggregators} - presets.DEFAULTS.keys())
 
 
 def stored_name(spec: str) -> str:

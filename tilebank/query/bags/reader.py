@@ -129,6 +129,12 @@ class BagReader:
             self.fill(index, rows, vectors)
         return vectors
 
+    def positions(self, index: int, rows: Array | None = None) -> Array:
+        """The top-left corners in µm of the tiles that `read` gives, NaN if they are unplaced."""
+        xy = np.empty((self.sizes[index] if rows is None else len(rows), 2))
+        self._read(index, rows, lambda slide, part, own: slide.xy.read_into(xy[part], own, self._kept, 0))
+        return xy
+
     def draw(self, index: int, epoch: int) -> tuple[Array | None, int]:
         """A bag's `sample`, and the `unchecked_before` to read it with."""
         rows = self.sample(index, epoch)

@@ -1,0 +1,106 @@
+"""Training a run's folds, and their outputs. What the folder holds already is not computed again."""
+
+import io
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from tilebank.errors import count
+from tilebank.evaluate.experiment.experiment import Experiment, short_hash
+from tilebank.evaluate.experiment.folds import FoldRows
+from tilebank.evaluate.experiment.samples import Samples
+from tilebank.evaluate.feed import Feed
+from tilebank.evaluate.fitting.search import Lesson
+from tilebank.evaluate.objectives import Learned
+from tilebank.evaluate.runs.tables import csv_bytes
+from tilebank.evaluate.runs.training_run import Run, history_name, search_name, weights_name
+from tilebank.evaluate.trainer import predict_outputs
+from tilebank.output.progress import log
+
+
+def scored_rows(experiment: Experiment[Learned], samples: Samples, fold: FoldRows) -> NDArray:
+    """A fold's held-out samples, or all of a test cohort."""
+    return fold.test if samples is experiment.samples else np.arange(len(samples.table))
+
+
+@dataclass(frozen=True)
+class Folds:
+    """The folds of an unfinished run."""
+
+    run: Run
+    experiment: Experiment[Learned]
+    _feeds: dict[int, Feed] = field(default_factory=dict, init=False)
+
+    def train(self) -> None:
+        """Train the folds that have no network, and save each as it ends."""
+        for fold in self.experiment.folds:
+            if weights_name(fold.number) not in self.run.hashes:
+                self._train(fold)
+
+    def outputs(self, samples: Samples) -> list[NDArray]:
+        """Each fold's outputs for its `scored_rows` of these samples."""
+        experiment = self.experiment
+        return [
+            self._outputs(fold.number, samples, scored_rows(experiment, samples, fold)) for fold in experiment.folds
+        ]
+
+    def training_outputs(self) -> list[NDArray]:
+        """Each fold's outputs for the samples that it learned from."""
+        samples = self.experiment.samples
+        return [self._outputs(f.number, samples, f.learning, "training-") for f in self.experiment.folds]
+
+    def inner_outputs(self, fits: list[FoldRows]) -> Iterator[NDArray]:
+        """Every cohort's outputs by a network of each inner fold, which is not kept."""
+        run, experiment = self.run, self.experiment
+        cohorts = experiment.samples, *experiment.external
+        digests = [each.digest() for each in cohorts]
+
+        def outputs(inner: FoldRows) -> NDArray:
+            lesson = Lesson.of(experiment, inner, run.preset_of(inner.number), ", for the covariates")
+            network = lesson.fit(self._feed(experiment.samples)).fitted.network
+            return np.vstack(
+                [predict_outputs(network, self._feed(each), np.arange(len(each.table)), run.preset) for each in cohorts]
+            )
+
+        for inner in fits:
+            key = short_hash(digests, inner.train.tolist(), inner.validation.tolist())
+            yield self._saved(f"fold-{inner.number}/outputs-inner-{key}.npy", partial(outputs, inner))
+
+    def _train(self, fold: FoldRows) -> None:
+        run, lesson = self.run, Lesson.of(self.experiment, fold, self.run.preset)
+        fitted, tried = lesson.fit(self._feed(self.experiment.samples))
+        for stale in run.weights(fold.number).parent.glob("outputs-*.npy"):
+            stale.unlink()
+        history = pl.DataFrame(fitted.history).with_columns(kept=pl.col("epoch") == fitted.best_epoch)
+        run.write({history_name(fold.number): csv_bytes(history)})
+        if tried:
+            run.write({search_name(fold.number): csv_bytes(pl.DataFrame(tried))})
+        run.save(fold.number, fitted.network)
+        watched = len(fold.validation)
+        stopping = f"; epoch {fitted.best_epoch} did best on {watched:,} more" if watched else ""
+        log.info(f"{lesson.title}: {count(len(history), 'epoch')} on {count(len(fold.train), 'bag')}{stopping}.")
+
+    def _feed(self, samples: Samples) -> Feed:
+        """The samples' feed, made when it is first called for: a finished run needs none."""
+        if id(samples) not in self._feeds:
+            bags = samples.bags()
+            self._feeds[id(samples)] = Feed(bags.sizes, bags.read, self.experiment.options.device, bags.positions)
+        return self._feeds[id(samples)]
+
+    def _outputs(self, fold: int, samples: Samples, rows: NDArray, part: str = "") -> NDArray:
+        """A fold's outputs for these samples, computed once for each state of their vectors."""
+        run, name = self.run, f"fold-{fold}/outputs-{part}{samples.digest()}.npy"
+        return self._saved(name, lambda: predict_outputs(run.network(fold), self._feed(samples), rows, run.preset))
+
+    def _saved(self, name: str, compute: Callable[[], NDArray]) -> NDArray:
+        """The array that the run has under this name, which is computed first if it has none."""
+        if name in self.run.hashes:
+            return np.load(io.BytesIO(self.run.read(name)))
+        outputs, content = compute(), io.BytesIO()
+        np.save(content, outputs)
+        self.run.write({name: content.getvalue()})
+        return outputs
