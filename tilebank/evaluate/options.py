@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
-from tilebank.errors import UsageError
+from tilebank.errors import UsageError, listing
 from tilebank.evaluate import presets, settings
 from tilebank.evaluate.presets import EVA, SGD_PRESETS, Preset, SgdSchedule
 from tilebank.ingest.options import MPP, SLIDE_TABLE, AnyEncoder, Table
@@ -74,6 +74,12 @@ class Network(Option):
     def checked(self, value: Any) -> str | type:
         if not isinstance(value, str | type):
             raise ValueError("a name, or a class itself and not an instance")
+        if isinstance(value, type) or value in presets.DEFAULTS:
+            return value
+        from tilebank.models.own_classes import REFERENCE, plugins
+
+        if value not in plugins() and not REFERENCE.fullmatch(value):
+            raise ValueError(f"one of {listing([*presets.DEFAULTS, *plugins()], 20)}, or your own as MODULE:CLASS")
         return value
 
 

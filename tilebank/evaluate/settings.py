@@ -7,7 +7,7 @@ from itertools import product
 from math import prod
 from typing import Any
 
-from tilebank.errors import UsageError, listing
+from tilebank.errors import UsageError
 from tilebank.evaluate import presets
 from tilebank.evaluate.presets import Preset
 from tilebank.models.architecture import HEADS, Architecture
@@ -24,12 +24,8 @@ def preset_for(name: str, aggregator: str | type | None) -> Preset:
         return presets.preset(name, aggregator)
     from tilebank.models import own_classes
 
-    kind, plugins = own_classes.name_of(aggregator), own_classes.plugins()
-    if isinstance(aggregator, str) and kind not in plugins and not own_classes.REFERENCE.fullmatch(kind):
-        known = listing([*presets.DEFAULTS, *plugins], 20)
-        raise UsageError(f"There is no aggregator {kind!r}. Choose from {known}, or give your own as MODULE:CLASS.")
     own_class = own_classes.load(aggregator)
-    shape = Architecture(kind, code=own_classes.code_hash(own_class), own_class=own_class)
+    shape = Architecture(own_classes.name_of(aggregator), code=own_classes.code_hash(own_class), own_class=own_class)
     return replace(presets.OWN if name == "default" else presets.preset(name), architecture=shape)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+from polars.testing import assert_frame_equal
 from torch import nn
 
 import tilebank
@@ -122,7 +123,7 @@ def test_a_plugin_has_a_short_name_and_need_not_be_named_again(bank, module, mon
     monkeypatch.syspath_prepend(module.parent)
     bank.train(**BASE, aggregator="largest", out="run")
     assert held_out(bank, "run") < 1e-6
-    with pytest.raises(UsageError, match=r"no aggregator 'larges'.*abmil.*largest"):
+    with pytest.raises(UsageError, match=r"cannot be 'larges'.*abmil.*largest"):
         bank.train(**BASE, aggregator="larges", out="other")
 
 
@@ -198,10 +199,23 @@ def test_a_network_of_torchmil(bank, tmp_path):
 
     run = bank.train(**BASE, aggregator=FromTorchmil, out=tmp_path / "classes")
     assert auroc(run) > 0.9 and held_out(bank, run) < 1e-6
-    risks = bank.train(
-        **BASE | {"label": "months", "cohort": "tcga"}, event="dead", aggregator=FromTorchmil, out=tmp_path / "risks"
-    )
-    assert risks.summary["mean"][0] > 0.65
+
+
+@pytest.mark.parametrize(
+    "task", [{"label": "months", "event": "dead"}, {"label": "score", "task": "regression"}, {"label": "msi+braf"}]
+)
+def test_a_class_that_computes_the_mean_gives_the_built_in_means_run(bank, tmp_path, task):
+    class Mean(nn.Module):
+        def __init__(self, dim, outputs):
+            super().__init__()
+            self.head = nn.Linear(dim, outputs)
+
+        def forward(self, vectors, mask):
+            return self.head(vectors.sum(1) / mask.sum(1, keepdim=True))
+
+    options = BASE | task | {"weight_decay": 0.01}
+    own, built_in = (bank.train(**options, aggregator=a, out=tmp_path / n) for n, a in (("a", Mean), ("b", "mean")))
+    assert_frame_equal(own.predictions(), built_in.predictions(), rel_tol=1e-3, abs_tol=1e-3)
 
 
 def returning(result):
