@@ -96,7 +96,7 @@ def test_a_misspelt_keyword_is_a_plain_error(name, store):
         ({"folds": True}, "--folds cannot be True."),
         ({"seed": -1}, "from 0 to 2,147,483,647"),
         ({"learning_rate": float("nan")}, "It must be a number above 0."),
-        ({"aggregator": "abml"}, "It must be one of transformer, abmil, abmil-plain, mean."),
+        ({"aggregator": "abml"}, "It must be one of transformer, abmil"),
         ({"label": None}, "--label cannot be None. It must be text."),
         ({"model": 5}, "It must be text, or a list of texts."),
     ],

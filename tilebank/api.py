@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     import tilebank.evaluate.train
     import tilebank.exchange.pull
     import tilebank.exchange.share
+    import tilebank.explore.explore
     import tilebank.ingest.annotations.annotate
     import tilebank.ingest.annotations.tile_labels
     import tilebank.ingest.importers.importing
@@ -202,6 +203,7 @@ class Store:
     export = Method(tilebank.query.export.export)
     similar = Method(tilebank.search.similar.similar)
     cluster = Method(tilebank.search.cluster.cluster)
+    explore = Method(tilebank.explore.explore.explore)
     train = Method(tilebank.evaluate.train.train)
     predict = Method(tilebank.evaluate.predict.predict)
     heatmap = Method(tilebank.evaluate.heatmaps.heatmap.heatmap)

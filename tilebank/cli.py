@@ -24,13 +24,14 @@ COMMANDS = {
     "store": "status log tag diff restore remove reassign publish gc verify backup repair",
     "forget": "forget",
     "exchange": "share pull",
+    "explore": "explore",
     "demo": "demo",
 }
 MODULE_OF = {name: module for module, names in COMMANDS.items() for name in names.split()}
 # These run no code but ours, and much of their time would go to starting and ending.
 LIGHT = {"derive", "diff", "export", "forget", "gc", "labels", "log", "publish", "pull", "reassign", "remove"}
 LIGHT |= {"annotate", "backup", "cluster", "repair", "restore", "share", "sql", "status", "tag", "verify"}
-SPILLING = {"similar", "sql"}  # their libraries write tiles to temporary files
+SPILLING = {"explore", "similar", "sql"}  # their libraries write tiles to temporary files
 
 
 class _WithoutPandas:

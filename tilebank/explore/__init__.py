@@ -1,0 +1,1 @@
+"""The explorer: a store, its slides and its embeddings in a browser."""

@@ -1,0 +1,1 @@
+"""The store view: its cohorts, and a table of slides."""
