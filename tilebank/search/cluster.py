@@ -1,6 +1,6 @@
 """`cluster`: tissue types as a tile column. Centres are fitted on a sample, and every tile goes to the nearest."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ from tilebank.errors import ConflictError, InputError, QueryError, count, listin
 from tilebank.names import identifier, split_names
 from tilebank.options import takes
 from tilebank.output.progress import log
-from tilebank.query.bags import pairing
 from tilebank.query.bags.gather import Array, SlideTiles
 from tilebank.query.bags.matrices import TileMatrix
 from tilebank.query.bags.scanning import map_tiles
@@ -22,7 +21,7 @@ from tilebank.query.labels.catalog import PATIENT, SLIDE
 from tilebank.query.model_columns import grids_of, require_replaceable, store_column
 from tilebank.search import kmeans
 from tilebank.search.options import CLUSTERS, ClusterOptions
-from tilebank.search.samples import Sample, draw_typical
+from tilebank.search.samples import Sample, draw_typical, with_vectors
 from tilebank.store.bank import Bank
 from tilebank.store.records import Computation, TileColumns, Vectors
 from tilebank.store.scales import require_one_scale
@@ -54,7 +53,7 @@ def cluster(bank: Bank, options: ClusterOptions) -> pl.DataFrame:
     everyone = select(snapshot, options.cohort, options.where)
     made = [each for each in bank.snapshot.find(Computation, name=name) if each.made_by.get("command") == COMMAND]
     earlier = None if options.refit else _earlier_fit(snapshot, made, options)
-    chosen, tiles = _with_vectors(everyone, options, options.tiling or (earlier and earlier["tiling"]) or None)
+    chosen, tiles = with_vectors(everyone, options.model, options.tiling or (earlier and earlier["tiling"]) or None)
     cohorts = sorted({slide.cohort for slide in tiles.pieces})
     require_replaceable(bank, name, cohorts, COMMAND)
     if options.refit and (others := [each.cohort for each in made if each.cohort not in cohorts]):
@@ -98,16 +97,6 @@ def cluster(bank: Bank, options: ClusterOptions) -> pl.DataFrame:
         log.info(f"Assigned {done} to the {k} centres that {name} has. --refit finds new ones.")
     log.info(f"Each patient's composition: select cohort, patient_id, {name}, count(*) from tiles group by 1, 2, 3")
     return _summary(name, sizes)
-
-
-def _with_vectors(everyone: Cohort, options: ClusterOptions, tiling: str | None) -> tuple[Cohort, TileMatrix]:
-    """The selected slides that have the model, and their tiles. The others are named."""
-    choice = pairing.choose(everyone.snapshot, everyone.ids, options.model, tiling)
-    chosen = everyone
-    if len(choice.lacking) and len(choice.complete):
-        log.warning(f"{pairing.describe_lacking(choice.lacking)} under the tiling {choice.tiling}. These are left out.")
-        chosen = replace(everyone, ids=choice.complete)
-    return chosen, chosen.tiles(options.model, tiling=tiling)
 
 
 def _recipes(snapshot: Snapshot, models: tuple[str, ...]) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""The options of `similar` and `cluster`."""
+"""The options of `similar`, `cluster` and `project`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 from tilebank.errors import UsageError
 from tilebank.models.encoder import Encoder
 from tilebank.names import FilePath, Names
-from tilebank.options import Count, File, Flag, Option, Options, Text
+from tilebank.options import Choice, Count, File, Flag, Option, Options, Text, Texts
 from tilebank.store.options import MODELS, SOME_COHORTS, TILING, WHERE
 
 if TYPE_CHECKING:
@@ -83,6 +83,22 @@ class ClusterOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_picture(self.sheet)
+
+
+POINTS = 50_000
+MAX_POINTS = 200_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProjectOptions(Options):
+    model: Annotated[Names, MODELS]
+    per: Annotated[str, Choice("What a point is: a tile, or a slide's mean.", among=("tile", "slide"))] = "tile"
+    cohort: Annotated["Cohorts | None", SOME_COHORTS] = None
+    where: Annotated[str | None, WHERE] = None
+    tiling: Annotated[str | None, TILING] = None
+    size: Annotated[int, Count("The most points to draw.", most=MAX_POINTS)] = POINTS
+    seed: Annotated[int, Count("The seed of the sample and the layout.", least=0, most=2**31 - 1)] = 0
+    labels: Annotated[Names, Texts("Labels and tile columns to add.", "COLUMN")] = ()
 
 
 def _require_picture(sheet: FilePath | None) -> None:

@@ -1,7 +1,7 @@
 """A seeded sample of tiles in memory, and the typical ones of each cluster."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,9 +9,13 @@ import numpy as np
 import polars as pl
 
 from tilebank.errors import count
+from tilebank.names import Names
 from tilebank.output.progress import log, progress
+from tilebank.query.bags import pairing
 from tilebank.query.bags.gather import Array, SlideTiles
+from tilebank.query.bags.matrices import TileMatrix
 from tilebank.query.bags.scanning import in_threads, widen
+from tilebank.query.cohort import Cohort
 from tilebank.query.labels.catalog import IDS, PATIENT, SLIDE
 from tilebank.query.model_columns import grids_of
 from tilebank.search.kmeans import nearest_to
@@ -22,6 +26,16 @@ MAX_TILES = 1 << 15
 MAX_VALUES = 1 << 27  # so that very wide vectors fit in memory too
 
 
+def with_vectors(everyone: Cohort, models: Names, tiling: str | None) -> tuple[Cohort, TileMatrix]:
+    """The selected slides that have the model, and their tiles. The others are named."""
+    choice = pairing.choose(everyone.snapshot, everyone.ids, models, tiling)
+    chosen = everyone
+    if len(choice.lacking) and len(choice.complete):
+        log.warning(f"{pairing.describe_lacking(choice.lacking)} under the tiling {choice.tiling}. These are left out.")
+        chosen = replace(everyone, ids=choice.complete)
+    return chosen, chosen.tiles(models, tiling=tiling)
+
+
 @dataclass(frozen=True, eq=False)
 class Sample:
     """Tiles of some slides, with their `vectors` as float32."""
@@ -30,12 +44,12 @@ class Sample:
     vectors: Array
 
     @classmethod
-    def of(cls, slides: Sequence[SlideTiles], seed: int) -> Self:
+    def of(cls, slides: Sequence[SlideTiles], seed: int, most: int | None = None) -> Self:
         """Draw evenly from all the tiles. The slides come sorted, so only their ids and the seed count."""
         files = [array.ref for array in slides[0].vectors]
         dim, dtype = sum(file.dim for file in files), np.result_type(*(file.dtype for file in files))
         starts = np.cumsum([0, *(slide.tiles for slide in slides)])
-        size = min(starts[-1], MAX_TILES, MAX_VALUES // dim)
+        size = min(starts[-1], most or MAX_TILES, MAX_VALUES // dim)
         drawn = np.sort(np.random.default_rng(seed).choice(starts[-1], size, replace=False))
         bounds, vectors = drawn.searchsorted(starts), np.empty((size, dim), np.float32)
 
