@@ -31,6 +31,7 @@ OUT_OF_REACH = {
     "--downloads ": "public data sets",
     " timm:": "the hub",
     " hf:": "the hub",
+    "tilebank explore": "a Ctrl-C; tests/explore runs it",
     "tilebank demo": "a minute; `make test-wheel` runs it",
 }
 # An example that brings vectors in starts without a store.

@@ -181,6 +181,10 @@ benchmark new.bank study.toml --out out --downloads empty | 1 | empty
 report used | 1 | no run folder
 report run --store typo | 1 | no store at typo
 encoders --fetch typo | 1 | no encoder 'typo'
+explore typo | 1 | no store at typo
+explore S --run used | 1 | no run folder
+explore S@paper --edit | 1 | Leave out @paper
+explore S --port 65536 | 2 | not in the range
 demo used | 1 | Give the demo a new folder
 demo new --slides typo | 2 | does not exist
 """

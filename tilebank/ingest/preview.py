@@ -130,6 +130,12 @@ def _rule(snapshot: Snapshot, tiling: str) -> dict[str, Any]:
     return found.rule if (found := snapshot.get(TilingRule, tiling)) else {}
 
 
+def measures_of(snapshot: Snapshot, cohort: str, tiling: str, slide_ids: list[str]) -> dict[str, dict[str, float]]:
+    """Those of `COLUMNS` that are known of each slide."""
+    cards = _stored_cards(snapshot, {"cohort": cohort, "slide_id": slide_ids}, tiling, {})
+    return {card.slide_id: {name: number for name, (number, _) in card.measures.items()} for card in cards}
+
+
 def _stored_cards(
     snapshot: Snapshot, keys: dict[str, Any], tiling: str, previews: dict[str, Attachment]
 ) -> list[_SlideCard]:

@@ -1,16 +1,18 @@
-"""Running a query in a process of its own, which may crash, or be ended for its memory or its time to plan."""
+"""Running a query in a process of its own, which may crash, or be ended for its memory or its time."""
 
 import logging
+import math
 import os
 import resource
 import signal
 import threading
+import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from queue import Queue
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -27,16 +29,27 @@ WATCH_SECONDS = 0.01
 _planning_seconds = 0.0  # set in an isolated process alone
 
 
-def batches(run: Callable[[], Batches], memory: int, planning_seconds: float, too_much: QueryError) -> Batches:
-    """What `run` yields in another process. `too_much` is raised if that grows by much more than `memory`."""
-    done, overgrown = threading.Event(), threading.Event()
+class Limit(NamedTuple):
+    """How many bytes or seconds a query may take, and the error for one that takes more."""
+
+    most: float
+    error: QueryError
+
+
+UNLIMITED = Limit(math.inf, QueryError())
+
+
+def batches(run: Callable[[], Batches], planning_seconds: float, memory: Limit, seconds: Limit = UNLIMITED) -> Batches:
+    """What `run` yields in another process, which ends if it grows by much more than `memory`, or after `seconds`."""
+    done = threading.Event()
+    passed: list[Limit] = []
     with spill_folder() as folder:
         process = Process({"TMPDIR": folder})
         messages = process.messages(partial(_serve, run, planning_seconds))
         started: Queue[Exception | None] = Queue()
         try:
             threading.Thread(
-                target=_start_and_watch, args=[messages, started, memory, done, overgrown], daemon=True
+                target=_start_and_watch, args=[messages, started, memory, seconds, done, passed], daemon=True
             ).start()
             if failure := take(started):
                 raise failure
@@ -48,8 +61,8 @@ def batches(run: Callable[[], Batches], memory: int, planning_seconds: float, to
                 elif value is not None:
                     yield pa.ipc.open_stream(value).read_next_batch()
         except WorkerLost as lost:
-            if overgrown.is_set():
-                raise too_much from None
+            if passed:
+                raise passed[0].error from None
             cause = "takes too long to plan" if "SIGPROF" in str(lost) else f"is more than DataFusion can do: it {lost}"
             raise QueryError(f"The query {cause}. Write it more simply, or make several queries.") from None
         finally:
@@ -110,21 +123,23 @@ def _serve(run: Callable[[], Batches], planning_seconds: float) -> Generator[Any
 def _start_and_watch(
     messages: Iterator[Message],
     started: "Queue[Exception | None]",
-    memory: int,
+    memory: Limit,
+    seconds: Limit,
     done: threading.Event,
-    overgrown: threading.Event,
+    passed: list[Limit],
 ) -> None:
-    """Start the process, and watch its memory. It ends with the thread that starts it, so the caller's will not do."""
+    """Start the process, and watch it. It ends with the thread that starts it, so the caller's will not do."""
     try:
         _, pid = next(messages)
-        ceiling = _resident(pid) + memory * 5 // 4 + HEADROOM
+        ceiling = _resident(pid) + memory.most * 1.25 + HEADROOM
     except Exception as error:
         started.put(error)
         return
     started.put(None)
+    deadline = time.monotonic() + seconds.most
     while not done.wait(WATCH_SECONDS):
-        if _resident(pid) > ceiling:
-            overgrown.set()
+        if (late := time.monotonic() > deadline) or _resident(pid) > ceiling:
+            passed.append(seconds if late else memory)
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
             return

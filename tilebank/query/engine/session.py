@@ -278,7 +278,7 @@ def needs_isolation(query: str, memory: int) -> bool:
 def isolated(run: Callable[[], Batches], query: str, memory: int) -> Batches:
     """The batches of `run`, from a process of its own."""
     seconds = 1 + measure(query).written / 2000
-    return isolation.batches(run, memory, seconds, MemoryLimitError.of(memory))
+    return isolation.batches(run, seconds, isolation.Limit(memory, MemoryLimitError.of(memory)))
 
 
 def collect(batches: Batches, memory: int) -> pa.Table:
