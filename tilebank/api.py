@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     import tilebank.evaluate.heatmaps.heatmap
     import tilebank.evaluate.predict
     import tilebank.evaluate.probes.probe
+    import tilebank.evaluate.probes.teaching
     import tilebank.evaluate.runs.withdrawal
     import tilebank.evaluate.study.running
     import tilebank.evaluate.train
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     import tilebank.query.derived
     import tilebank.query.export
     import tilebank.search.cluster
+    import tilebank.search.projection
     import tilebank.search.similar
     import tilebank.store.maintain.editing
     import tilebank.store.maintain.gc
@@ -203,6 +205,8 @@ class Store:
     export = Method(tilebank.query.export.export)
     similar = Method(tilebank.search.similar.similar)
     cluster = Method(tilebank.search.cluster.cluster)
+    project = Method(tilebank.search.projection.project)
+    teach = Method(tilebank.evaluate.probes.teaching.teach)
     explore = Method(tilebank.explore.explore.explore)
     train = Method(tilebank.evaluate.train.train)
     predict = Method(tilebank.evaluate.predict.predict)

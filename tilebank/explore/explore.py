@@ -11,14 +11,12 @@ from tilebank.options import takes
 from tilebank.output.progress import log
 from tilebank.store.bank import Bank
 
-EXTRA = ("nicegui", "openTSNE")
-
 
 @takes(ExploreOptions)
 def explore(bank: Bank, options: ExploreOptions) -> None:
     """Serve the store to a browser on this machine, until Ctrl-C. Prints the address, which holds a secret token."""
-    if missing := [name for name in EXTRA if not find_spec(name)]:
-        raise InputError(f"The explorer needs {missing[0]}. Install it with: pip install 'tilebank[explore]'")
+    if not find_spec("nicegui"):
+        raise InputError("The explorer needs NiceGUI. Install it with: pip install 'tilebank[explore]'")
     if options.edit:
         bank.require_writable()
     named = options.run if isinstance(options.run, Iterable) and not isinstance(options.run, str) else [options.run]
