@@ -10,7 +10,7 @@ from tilebank.evaluate.presets import preset
 from tilebank.evaluate.trainer import Trainer, fit, predict_outputs
 from tilebank.models.aggregators import Aggregator
 
-KINDS = ["transformer", "abmil", "abmil-plain", "mean"]
+KINDS = ["transformer", "abmil", "abmil-plain", "mean", "clam", "transmil"]
 
 
 def parameters(settings, dim, outputs):

@@ -40,6 +40,8 @@ DEFAULTS = {
     "abmil": Preset(ABMIL, learning_rate=1e-3),
     "abmil-plain": Preset(replace(ABMIL, gated=False), learning_rate=1e-3),
     "mean": Preset(Architecture("mean"), learning_rate=1e-2),
+    "clam": Preset(Architecture("clam", dropout=0.25), learning_rate=1e-3),
+    "transmil": Preset(Architecture("transmil", dropout=0.1), learning_rate=2e-4),
 }
 # How a user's own class is trained.
 OWN = Preset(Architecture("own"), learning_rate=1e-3, half_precision=False)
