@@ -22,8 +22,8 @@ def reopened(snapshot: Snapshot, slide: Slide, file: str | os.PathLike[str] | No
     with ExitStack() as stack:
         try:
             if path and (file or Path(path).exists()):
-                opened = stack.enter_context(readers.open_slide(path, _given_mpp(slide)))
-                _require_fit(snapshot, slide, opened)
+                opened = stack.enter_context(readers.open_slide(path, given_mpp(slide)))
+                require_fit(snapshot, slide, SlideHeader.of(opened), opened.mpp_xy)
                 reader = opened
         except SlideError as error:
             if file:
@@ -32,14 +32,14 @@ def reopened(snapshot: Snapshot, slide: Slide, file: str | os.PathLike[str] | No
         yield reader
 
 
-def _given_mpp(slide: Slide) -> float | None:
+def given_mpp(slide: Slide) -> float | None:
     """The scale that placed the tiles, unless that was the file's own."""
     return None if slide.details.get("mpp_source") == "header" else slide.mpp or slide.details.get("implied_mpp")
 
 
-def _require_fit(snapshot: Snapshot, slide: Slide, reader: readers.OpenedSlide) -> None:
-    header = SlideHeader.of(reader)
-    given = _given_mpp(slide)
+def require_fit(snapshot: Snapshot, slide: Slide, header: SlideHeader, mpp_xy: tuple[float, float]) -> None:
+    """Refuse a file that is not the scan which the slide's tiles were cut from."""
+    given = given_mpp(slide)
     header.require_size(slide.width, slide.height)
     if not given:
         header.require_mpp(slide.mpp, tolerance=0.01)
@@ -47,4 +47,4 @@ def _require_fit(snapshot: Snapshot, slide: Slide, reader: readers.OpenedSlide) 
         header.require_mpp(given)
     for grid in snapshot.find(Grid, cohort=slide.cohort, slide_id=slide.slide_id):
         if grid.layout == "tiles" and grid.file not in snapshot.damaged:
-            header.require_inside(snapshot.read(grid), grid.tile_um, reader.mpp_xy)
+            header.require_inside(snapshot.read(grid), grid.tile_um, mpp_xy)

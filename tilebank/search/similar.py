@@ -27,6 +27,7 @@ from tilebank.store.published.neighbours import Chosen, Searcher
 from tilebank.store.records import Model, Reference, Slide, TilingRule
 from tilebank.store.references import reference_of, require_repeated
 from tilebank.store.scales import require_one_scale
+from tilebank.store.snapshot import Snapshot
 from tilebank.store.tilings import root_of
 from tilebank.store.write.entries import as_json
 
@@ -45,10 +46,14 @@ def similar(bank: Bank, options: SimilarOptions) -> pl.DataFrame:
     or an RGB array), or a `vector`. The slide's own patient is left out unless `same_patient`. A large store is indexed
     on first use, unless `exact`. `sheet` is a picture file to draw the tiles in.
     """
+    return nearest_tiles(bank, bank.snapshot, options).select(RESULT)
+
+
+def nearest_tiles(bank: Bank, snapshot: Snapshot, options: SimilarOptions, may_write: bool = True) -> pl.DataFrame:
+    """The rows of `similar`, with each tile's `tile_um`. Unless it `may_write`, it uses an index but builds none."""
     tiling, vector, image = options.tiling, options.vector, options.image
     if "+" in options.model:
         raise QueryError(f"A search takes one model. Choose one of {listing(split_names(options.model))}.")
-    snapshot = bank.snapshot
     stored = snapshot.model(options.model)
     tiles = neighbours.searcher(snapshot, stored.model)
     grids, tile_filter = _selected(tiles, options.cohort, options.where)
@@ -86,13 +91,7 @@ def similar(bank: Bank, options: SimilarOptions) -> pl.DataFrame:
     by_slide = source is not None and source["layout"] == "unplaced"  # a row without a place tells nobody anything
     exact = by_slide or options.exact or bank.ref is not None or grids["rows"].sum() < neighbours.INDEX_FROM
     if not exact and tiles.wants_index:
-        try:
-            neighbours.build_index(bank, stored.model)
-            tiles.reopen()
-        except UnreachableError:
-            raise
-        except StoreError as error:
-            log.warning(f"{error} Tiles without an index are searched exactly.")
+        _get_index(bank, tiles, may_write)
     if by_slide:
         found = tiles.nearest_means(vector, grids["number"].to_list(), options.k, chosen)
     else:
@@ -100,7 +99,25 @@ def similar(bank: Bank, options: SimilarOptions) -> pl.DataFrame:
     found = tiles.grids[found["number"]].select("cohort", "patient_id", "slide_id", "tile_um").hstack(found)
     if options.sheet:
         _draw(tiles, found, source if options.at is not None else None, image, Path(options.sheet))
-    return found.select(RESULT)
+    return found.select(*RESULT, "tile_um")
+
+
+def _get_index(bank: Bank, tiles: Searcher, may_write: bool) -> None:
+    if not may_write:
+        tiles.reopen()  # another process may have built one since
+        if tiles.wants_index:
+            log.warning(
+                f"This search is slow, as the {tiles.total:,} {tiles.model} tiles lack an index. "
+                f"One `tilebank similar` with --model {tiles.model} builds it."
+            )
+        return
+    try:
+        neighbours.build_index(bank, tiles.model)
+        tiles.reopen()
+    except UnreachableError:
+        raise
+    except StoreError as error:
+        log.warning(f"{error} Tiles without an index are searched exactly.")
 
 
 def _selected(tiles: Searcher, cohort: "Cohorts | None", where: str | None) -> "tuple[pl.DataFrame, TileFilter | None]":

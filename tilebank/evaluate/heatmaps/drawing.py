@@ -4,11 +4,11 @@ For any tile column: `draw(Sheet(title, Ground.of(snapshot, slide, reader, xy, u
 """
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import matplotlib
 import numpy as np
@@ -69,15 +69,44 @@ class Sheet:
 
 def raster(panel: Panel, ground: Ground) -> NDArray:
     """The value over each pixel, or NaN. Where tiles overlap, it is their mean, or the last one's category."""
-    sums, counts = np.zeros((2, *ground.size[::-1]), np.float32)
+    cells, (heights, widths) = patchwork(panel, ground)
+    return cells.repeat(widths, axis=1).repeat(heights, axis=0)
+
+
+def patchwork(panel: Panel, ground: Ground) -> tuple[NDArray, list[NDArray]]:
+    """`raster` with one value for each cell between the tiles' edges, and the cells' heights and widths in pixels."""
     known = ~np.isnan(panel.values)
-    mixes = not isinstance(panel.scale, Categories)
-    squares = ground.squares(panel.xy[known], panel.tile_um).tolist()
-    for (left, top, right, bottom), value in zip(squares, panel.values[known].tolist(), strict=True):
-        at = slice(top, bottom), slice(left, right)
-        sums[at] = sums[at] * mixes + value
-        counts[at] = counts[at] * mixes + 1
-    return sums / np.where(counts, counts, np.nan)
+    squares, values = ground.squares(panel.xy[known], panel.tile_um), panel.values[known]
+    spans, sizes = [], []
+    for axis in (1, 0):
+        ends = squares[:, axis::2].clip(max=ground.size[axis])
+        is_edge = np.bincount(np.r_[0, ends.ravel(), ground.size[axis]]) > 0
+        spans.append((is_edge.cumsum() - 1)[ends].T)
+        sizes.append(np.diff(np.flatnonzero(is_edge)))
+    shape = len(sizes[0]), len(sizes[1])
+    sums, counts, last = np.zeros(shape).ravel(), np.zeros(shape).ravel(), np.full(shape, -1).ravel()
+    for rows, cells in _covered(spans, shape[1]):
+        if isinstance(panel.scale, Categories):
+            np.maximum.at(last, cells, rows)
+        else:
+            np.add.at(sums, cells, values[rows].astype(float))
+            np.add.at(counts, cells, 1.0)
+    means = sums / np.where(counts, counts, np.nan)
+    shown = np.r_[values, np.nan][last] if isinstance(panel.scale, Categories) else means
+    return shown.reshape(shape).astype(np.float32), sizes
+
+
+def _covered(spans: list[NDArray], across: int) -> Iterator[tuple[Any, NDArray]]:
+    """Pairs of tiles and the cells that they cover, in few steps: by the cell of all tiles, or else tile by tile."""
+    (top, bottom), (left, right) = spans
+    tallest, widest = (bottom - top).max(initial=0), (right - left).max(initial=0)
+    if tallest * widest < len(top):
+        for down, along in np.ndindex(tallest, widest):
+            rows = np.flatnonzero((top + down < bottom) & (left + along < right))
+            yield rows, (top[rows] + down) * across + left[rows] + along
+    else:
+        for row in range(len(top)):
+            yield row, np.add.outer(np.arange(top[row], bottom[row]) * across, np.arange(left[row], right[row])).ravel()
 
 
 def overlay(panel: Panel, ground: Ground) -> Image.Image:

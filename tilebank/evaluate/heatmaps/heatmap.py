@@ -167,6 +167,13 @@ def map_slide(snapshot: Snapshot, run: Run, name: str, slide: Slide, device: str
     return SlideMap(name, run, folds, bag.xy, edge_of(grid, bag.xy), average(maps))
 
 
+def named_runs(runs: Iterable[Run]) -> list[tuple[str, Run]]:
+    """Each run, or each of its labels, named by as much of its path as tells the runs apart."""
+    unique = {part.path.resolve(): part for each in runs for part in each.labels.values() or [each]}
+    root = os.path.commonpath([path.parent for path in unique]) if unique else ""
+    return [("-".join(path.relative_to(root).parts), run) for path, run in unique.items()]
+
+
 def slide_maps(
     snapshot: Snapshot,
     run: AnyRun | Iterable[AnyRun],
@@ -175,15 +182,10 @@ def slide_maps(
     aggregator: str | type | None = None,
     **features: Any,
 ) -> list[SlideMap]:
-    """A map for each run, or each of its labels, named by as much of its path as tells the runs apart."""
+    """A map for each run, or each of its labels."""
     runs = run if isinstance(run, Iterable) and not isinstance(run, str) else [run]
-    opened = [Run.open(each).given(aggregator) for each in runs]
-    unique = {part.path.resolve(): part for each in opened for part in each.labels.values() or [each]}
-    if not unique:
-        return []
-    root = os.path.commonpath([path.parent for path in unique])
-    names = ("-".join(path.relative_to(root).parts) for path in unique)
-    maps = [map_slide(snapshot, r, n, slide, device, **features) for n, r in zip(names, unique.values(), strict=True)]
+    named = named_runs(Run.open(each).given(aggregator) for each in runs)
+    maps = [map_slide(snapshot, each, name, slide, device, **features) for name, each in named]
     if len(snapshot.table(Slide).filter(cohort=slide.cohort, patient_id=slide.patient_id)) == 1:
         return maps
     for number, each in enumerate(maps):
