@@ -1,6 +1,5 @@
 """`explore`, which serves a store to a browser."""
 
-from contextlib import suppress
 from typing import Any
 
 import click
@@ -23,5 +22,5 @@ def explore(store: str, **options: Any) -> None:
     $ tilebank explore study.bank --run runs/msi --port 8765
     """
     opened = tilebank.open(store)
-    with winding_down(GRACE_SECONDS), suppress(KeyboardInterrupt):
+    with winding_down(GRACE_SECONDS):
         opened.explore(**given(options))

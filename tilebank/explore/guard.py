@@ -26,6 +26,8 @@ HEADERS = {
     "Referrer-Policy": "no-referrer",
     "X-Content-Type-Options": "nosniff",
 }
+NO_PAGE = "The explorer has no such page."
+PATH_OF_FILE = re.compile(r"\.\.|//|\x00|[^/]{200}")  # NiceGUI would take these to the file system, to refuse them there
 FRAMEWORK_FILES = "/_nicegui/"  # these hold nothing of the store, so a browser may keep them
 
 
@@ -65,4 +67,4 @@ class Guard:
         given = scope["path"].removeprefix("/").partition("/")[0]
         if not secrets.compare_digest(given.encode(errors="replace"), self.token.encode()):
             return "This address lacks the token. Open the one that `tilebank explore` printed; each start has its own."
-        return None
+        return NO_PAGE if PATH_OF_FILE.search(scope["path"]) else None

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -20,7 +21,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from tilebank.errors import InputError, TilebankError
 from tilebank.explore import frame
-from tilebank.explore.guard import Guard
+from tilebank.explore.guard import NO_PAGE, Guard
 from tilebank.explore.state import Explorer
 
 HERE = Path(__file__).parent
@@ -35,11 +36,11 @@ _views: set[frame.View] = set()
 
 
 def serve(explorer: Explorer, port: int, announce: Callable[[str], object]) -> None:
-    """Serve until this thread is interrupted. `announce` gets the address once it answers."""
+    """Serve until Ctrl-C. `announce` gets the address once it answers."""
     if not _one_at_a_time.acquire(blocking=False):
         raise InputError("This process already runs an explorer. Stop it, or run `tilebank explore` beside it.")
     try:
-        with _listening(port) as listener:
+        with _listening(port) as listener, suppress(KeyboardInterrupt):
             _serve(explorer, listener, announce)
     finally:
         explorer.close()
@@ -84,7 +85,8 @@ def _application() -> FastAPI:
     """Each folder's `page.py` registers its pages and pictures, and every style sheet is on every page."""
     for path in sorted(HERE.glob("*/page.py")):
         import_module(f"{__package__}.{path.parent.name}.page")
-    outer = FastAPI(openapi_url=None)
+    # A program that collects traces must not get the token and slide ids with them.
+    outer = FastAPI(openapi_url=None, telemetry={"auto_configure": False, "exclude": lambda _: True})
     for route, serve_picture in frame.PICTURES.items():  # outside NiceGUI, whose middleware takes longer than a picture
         outer.add_route(f"/{route}", partial(_picture, serve_picture))
     for page in frame.PAGES.values():
@@ -92,6 +94,7 @@ def _application() -> FastAPI:
     for sheet in [HERE / "theme.css", *sorted(HERE.glob("*/*.css"))]:
         ui.add_head_html(f"<style>{sheet.read_text()}</style>", shared=True)
     app.colors(primary="#005a8f", negative="#a3251b")
+    app.add_exception_handler(404, lambda *_: PlainTextResponse(NO_PAGE, 404))
     app.on_startup(_watch)
     framework_log.addFilter(_is_bug)
     ui.run_with(

@@ -3,12 +3,14 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tilebank.errors import InputError
-from tilebank.evaluate.runs.training_run import Run
 from tilebank.store.bank import Bank
 from tilebank.store.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from tilebank.evaluate.runs.training_run import Run
 
 Kept = TypeVar("Kept")
 
@@ -43,9 +45,9 @@ class Explorer:
     """One store, as it is served. Safe to share between threads."""
 
     def __init__(
-        self, bank: Bank, runs: Sequence[Run] = (), edit: bool = False, aggregator: str | type | None = None
+        self, bank: Bank, runs: Sequence["Run"] = (), edit: bool = False, aggregator: str | type | None = None
     ) -> None:
-        self.bank, self.runs, self.edit, self.aggregator = bank, list(runs), edit, aggregator
+        self.bank, self._runs, self.edit, self.aggregator = bank, runs, edit, aggregator
         self.erasures = 0  # how often patients have gone since the start
         self._version = (bank.snapshot, _Shelf())
         self._lasting = _Shelf()
@@ -55,6 +57,14 @@ class Explorer:
     def snapshot(self) -> Snapshot:
         """The version that is shown."""
         return self._version[0]
+
+    @property
+    def runs(self) -> list["Run"]:
+        return self.kept(self._reopened_runs)
+
+    def _reopened_runs(self) -> list["Run"]:
+        """`forget` rewrites run folders, and an open run holds patients' ids."""
+        return [run.open(run) for run in self._runs]
 
     def kept(self, make: Callable[[], Kept]) -> Kept:
         """`make()`, made once. It is dropped, and closed if it can be, when a patient is forgotten."""
