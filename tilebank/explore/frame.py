@@ -63,6 +63,8 @@ def address(name: str, /, **state: object) -> str:
 
 
 def sentence(error: BaseException) -> str:
+    if isinstance(error, OSError):
+        return f"A file could not be read or written ({error}). Check its permissions and the free space."
     return str(error) if isinstance(error, TilebankError) else BUG
 
 

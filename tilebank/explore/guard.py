@@ -27,7 +27,9 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
 }
 NO_PAGE = "The explorer has no such page."
-PATH_OF_FILE = re.compile(r"\.\.|//|\x00|[^/]{200}")  # NiceGUI would take these to the file system, to refuse them there
+PATH_OF_FILE = re.compile(
+    r"\.\.|//|\x00|[^/]{200}"
+)  # NiceGUI would take these to the file system, to refuse them there
 FRAMEWORK_FILES = "/_nicegui/"  # these hold nothing of the store, so a browser may keep them
 
 

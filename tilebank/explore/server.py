@@ -121,8 +121,8 @@ def _picture(serve_picture: frame.Serve, request: Request) -> Response:
         if not explorer.snapshot.folder.remote:  # on S3 the watch alone looks
             explorer.heed_erasures()
         return serve_picture(explorer, request)
-    except TilebankError as error:
-        return PlainTextResponse(str(error), 404)
+    except (TilebankError, OSError) as error:
+        return PlainTextResponse(frame.sentence(error), 404)
 
 
 def _add_page(page: frame.Page) -> None:
@@ -152,7 +152,9 @@ async def _watch() -> None:
         explorer: Explorer = app.state.explorer
         try:
             await frame.in_thread(explorer.heed_erasures)
-        except (TilebankError, OSError) as error:
+        except Exception as error:  # the watch must go on
+            if not isinstance(error, TilebankError | OSError):
+                framework_log.exception(error)
             for view in _views:
                 view.show_problem(error)
         for view in [view for view in _views if view.erasures != explorer.erasures]:

@@ -17,6 +17,8 @@ from tilebank.query.labels.catalog import SLIDE
 PAGE_ROWS = 25
 LONGEST_CELL = 200
 TITLES = {"slide_id": "Slide", "cohort": "Cohort", "patient_id": "Patient"}
+PAGE_LABEL = "(first, last) => `${first.toLocaleString('en')} to ${last.toLocaleString('en')}`"
+SEND_TEXT = "(key) => { if (!key.shiftKey) { key.preventDefault(); emit(key.target.value); } }"
 # Vue sets what stands in braces as text.
 SLIDE_CELL = """
 <q-td :props="props">
@@ -70,6 +72,7 @@ class StorePage:
                 self._map = ui.link("See them on the map", address("map"))
             self._table = ui.table(rows=[], columns=[], row_key="link", pagination=PAGE_ROWS).classes("slides")
             self._table.props('flat dense binary-state-sort no-data-label="No slides." :rows-per-page-options="[]"')
+            self._table.props[":pagination-label"] = PAGE_LABEL
             self._table.add_slot("body-cell-slide_id", SLIDE_CELL)
             self._table.on("request", self._turn, ["pagination"])
             self._table.set_visibility(False)
@@ -116,15 +119,16 @@ class StorePage:
         find = ui.input("Find in ids and labels", value=query.get("find", ""))
         find.props("outlined dense clearable debounce=250").on_value_change(lambda e: self.show(find=e.value))
         where = ui.textarea("SQL", value=query.get("where", ""), placeholder="age > 60").classes("sql")
-        where.props('outlined dense autogrow clearable spellcheck=false hint="A condition or a SELECT, then Enter"')
-        where.on("keydown.enter.exact.prevent", lambda: self.show(where=where.value))
+        where.props('outlined dense autogrow clearable spellcheck=false hint="A condition, or a SELECT"')
+        where.on("keydown.enter", lambda e: self.show(where=e.args), js_handler=SEND_TEXT)
         where.on("clear", lambda: self.show(where=None))
         ui.label("Columns").classes("heading")
-        self._labels = ui.select([], multiple=True, label="Labels").props("outlined dense options-dense")
+        self._labels = ui.select([], multiple=True, with_input=True, label="Labels")
+        self._labels.props("outlined dense options-dense")
         self._labels.on_value_change(self._choose_labels)
         self._drawn_labels: list[str] = []
         if failed := len(self.table.not_stored):
-            ui.label(f"{count(failed, 'slide')} could not be stored. `tilebank status` says why.").classes("note")
+            ui.label(f"{count(failed, 'slide')} could not be stored. The command status says why.").classes("note")
         ui.label(f"Version {self.table.snapshot.version} of {self.view.explorer.bank.location}").classes("soft origin")
 
     async def _choose_labels(self) -> None:
