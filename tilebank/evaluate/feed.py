@@ -1,7 +1,8 @@
-"""Bags as padded tensors on a device."""
+"""Bags as padded or packed tensors on a device."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Self
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,16 +12,38 @@ from torch import Tensor
 from tilebank.errors import InputError
 from tilebank.models.devices import choose_device, free_memory
 from tilebank.output.progress import progress
+from tilebank.parallel.memory import available_memory
 
 # Bags stay on a GPU if they take no more than this share of its free memory.
 RESIDENT_SHARE = 0.6
+# Reading a small bag takes longer than its arithmetic, so those are kept, in up to this share of the memory.
+SMALL_BAG_BYTES, KEPT_SHARE = 1 << 20, 1 / 16
+# On a CPU, a pass of this many tiles ends where the next bag would be over a fifth padding.
+FULL_ENOUGH = 384
 
 Read = Callable[[int, NDArray | None], NDArray]
 
 
 def pass_tiles(device: torch.device) -> int:
     """The most tiles in one pass through a network, padding included. A CPU is fastest within its caches."""
-    return 65536 if device.type == "cuda" else 1024 * max(2, torch.get_num_threads())
+    return 65536 if device.type == "cuda" else 2048
+
+
+class Pass(NamedTuple):
+    """Bags that go through a network together."""
+
+    places: NDArray  # in their batch
+    bags: NDArray
+    rows: list[NDArray | None]
+    counts: NDArray  # of those rows
+    fill_to: int = 0  # bags are filled to this size with zeros that count as tiles
+
+    @property
+    def length(self) -> int:
+        return max(self.fill_to, int(self.counts.max()))
+
+    def only(self, places: NDArray) -> "Pass":
+        return Pass(places, self.bags[places], [self.rows[at] for at in places], self.counts[places], self.fill_to)
 
 
 def pick_device(name: str | torch.device | None = None) -> torch.device:
@@ -29,7 +52,7 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
 
 
 class Feed:
-    """Hands numbered bags to a network, as padded batches on a device.
+    """Hands numbered bags to a network, as batches on a device.
 
     Bag `i` has `sizes[i]` tiles, and `read(i, rows)` gives the sorted `rows` of it, or all for None. `positions` gives
     their corners in the same way.
@@ -46,6 +69,10 @@ class Feed:
             raise InputError("Every bag needs a tile, and there must be a bag. Leave the empty ones out.")
         self.dim = read(0, np.arange(1)).shape[1]
         self.starts = np.cumsum(self.sizes) - self.sizes
+        self._kept: dict[int, NDArray] = {}
+        small = np.flatnonzero(self.sizes * self.dim * 4 <= SMALL_BAG_BYTES)
+        fits = np.cumsum(self.sizes[small]) * self.dim * 4 <= KEPT_SHARE * available_memory()
+        self._to_keep = set(small[fits].tolist() if self.device.type == "cpu" else ())
         self.resident = self.upload() if self.device.type == "cuda" else None
 
     @classmethod
@@ -61,8 +88,13 @@ class Feed:
 
     def fetch(self, bag: int, rows: NDArray | None) -> NDArray:
         """Read rows of a bag, as float16 if they are stored so and otherwise as float32."""
+        if bag in self._kept:
+            return self._kept[bag] if rows is None else self._kept[bag][rows]
         vectors = self.read(int(bag), rows)
-        return vectors if vectors.dtype == np.float16 else vectors.astype(np.float32, copy=False)
+        vectors = vectors if vectors.dtype == np.float16 else vectors.astype(np.float32, copy=False)
+        if rows is None and bag in self._to_keep:
+            self._kept[bag] = vectors
+        return vectors
 
     def upload(self) -> Tensor | None:
         """Put all tiles in one tensor on the GPU, with a last row of zeros for padding. None if they do not fit."""
@@ -80,29 +112,48 @@ class Feed:
         draw = np.random.default_rng(seed).choice
         return [np.sort(draw(n, size, replace=False, shuffle=False)) if n > size else None for n in self.sizes[bags]]
 
-    def passes(
-        self, bags: NDArray, rows: Sequence[NDArray | None], fill_to: int = 0
-    ) -> Iterator[tuple[NDArray, Tensor, Tensor | None]]:
-        """Yield (positions in `bags`, vectors, mask), grouping bags of like size so that little is padding.
-
-        With `fill_to`, bags are filled to that size with zeros that count as tiles.
-        """
-        counts = np.array([self.sizes[bag] if r is None else len(r) for bag, r in zip(bags, rows, strict=True)])
-        lengths = np.maximum(counts, fill_to)
+    def passes(self, bags: NDArray, rows: Sequence[NDArray | None], fill_to: int = 0) -> list[Pass]:
+        """Cut a batch into passes of bags of like size, so that little is padding."""
+        batch, passes = self._batch(bags, rows, fill_to), []
+        lengths = np.maximum(batch.counts, fill_to)
         waiting = np.argsort(-lengths, kind="stable")
         while len(waiting):
             length = int(lengths[waiting[0]])
             # A mask rules out the fastest attention kernels, which matters most for large bags.
             room = max(1, pass_tiles(self.device) // length) if length <= 2048 else 1
-            group, waiting = waiting[:room], waiting[room:]
-            padded = lengths[group[-1]] < length
-            mask = self.tensor(np.arange(length) < lengths[group, None]) if padded else None
-            yield group, self.gather(bags[group], [rows[i] for i in group], counts[group], length), mask
+            if self.device.type == "cpu":
+                room = min(room, max(math.ceil(FULL_ENOUGH / length), (lengths[waiting[:room]] >= 0.8 * length).sum()))
+            passes.append(batch.only(waiting[:room]))
+            waiting = waiting[room:]
+        return passes
 
-    def xy(self, bags: NDArray, rows: Sequence[NDArray | None], length: int) -> Tensor:
-        """The corners in µm of the chosen rows of some bags, as (bags, length, 2), padded with zeros."""
-        xy = np.zeros((len(bags), length, 2), np.float32)
-        for slot, bag, chosen in zip(xy, bags, rows, strict=True):
+    def packed_passes(self, bags: NDArray, rows: Sequence[NDArray | None]) -> list[Pass]:
+        """Cut a batch into passes of about as many tiles each, for `packed`."""
+        batch = self._batch(bags, rows)
+        tiles = int(batch.counts.sum())
+        middles = np.cumsum(batch.counts) - batch.counts / 2
+        numbers = middles * math.ceil(tiles / pass_tiles(self.device)) // tiles
+        return [batch.only(places) for places in np.split(batch.places, np.flatnonzero(np.diff(numbers)) + 1)]
+
+    def _batch(self, bags: NDArray, rows: Sequence[NDArray | None], fill_to: int = 0) -> Pass:
+        counts = np.array([self.sizes[bag] if r is None else len(r) for bag, r in zip(bags, rows, strict=True)])
+        return Pass(np.arange(len(bags)), bags, list(rows), counts, fill_to)
+
+    def packed(self, part: Pass) -> Tensor:
+        """The bags' tiles one after another, as (tiles, dim)."""
+        pieces = list(map(self.fetch, part.bags.tolist(), part.rows))
+        return self.tensor(pieces[0] if len(pieces) == 1 else np.concatenate(pieces))
+
+    def padded(self, part: Pass) -> tuple[Tensor, Tensor | None]:
+        """The bags as (bags, length, dim), and a mask of their tiles if there is padding."""
+        lengths, length = np.maximum(part.counts, part.fill_to), part.length
+        mask = self.tensor(np.arange(length) < lengths[:, None]) if lengths.min() < length else None
+        return self.gather(part.bags, part.rows, part.counts, length), mask
+
+    def xy(self, part: Pass) -> Tensor:
+        """The corners in µm of the tiles, as (bags, length, 2), padded with zeros."""
+        xy = np.zeros((len(part.bags), part.length, 2), np.float32)
+        for slot, bag, chosen in zip(xy, part.bags, part.rows, strict=True):
             corners = self.positions(int(bag), chosen) if self.positions else np.full((1, 2), np.nan)
             slot[: len(corners)] = corners
         if np.isnan(xy).any():

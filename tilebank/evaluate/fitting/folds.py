@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -14,11 +15,12 @@ from tilebank.evaluate.experiment.experiment import Experiment, short_hash
 from tilebank.evaluate.experiment.folds import FoldRows
 from tilebank.evaluate.experiment.samples import Samples
 from tilebank.evaluate.feed import Feed
-from tilebank.evaluate.fitting.search import Lesson
+from tilebank.evaluate.fitting.search import Chosen, Lesson
 from tilebank.evaluate.objectives import Learned
 from tilebank.evaluate.runs.tables import csv_bytes
 from tilebank.evaluate.runs.training_run import Run, history_name, search_name, weights_name
 from tilebank.evaluate.trainer import predict_outputs
+from tilebank.evaluate.trainer.crew import side_by_side
 from tilebank.output.progress import log
 
 
@@ -37,9 +39,15 @@ class Folds:
 
     def train(self) -> None:
         """Train the folds that have no network, and save each as it ends."""
-        for fold in self.experiment.folds:
-            if weights_name(fold.number) not in self.run.hashes:
-                self._train(fold)
+        run, experiment = self.run, self.experiment
+        left = [fold for fold in experiment.folds if weights_name(fold.number) not in run.hashes]
+        if not left:
+            return
+        feed, lessons = self._feed(experiment.samples), [Lesson.of(experiment, fold, run.preset) for fold in left]
+        jobs = [partial(lesson.fit, feed) for lesson in lessons]
+        with closing(side_by_side(jobs, feed, run.preset.architecture)) as ended:
+            for number, chosen in ended:
+                self._save(lessons[number], chosen)
 
     def outputs(self, samples: Samples) -> list[NDArray]:
         """Each fold's outputs for its `scored_rows` of these samples."""
@@ -70,9 +78,8 @@ class Folds:
             key = short_hash(digests, inner.train.tolist(), inner.validation.tolist())
             yield self._saved(f"fold-{inner.number}/outputs-inner-{key}.npy", partial(outputs, inner))
 
-    def _train(self, fold: FoldRows) -> None:
-        run, lesson = self.run, Lesson.of(self.experiment, fold, self.run.preset)
-        fitted, tried = lesson.fit(self._feed(self.experiment.samples))
+    def _save(self, lesson: Lesson, chosen: Chosen) -> None:
+        run, fold, (fitted, tried) = self.run, lesson.fold, chosen
         for stale in run.weights(fold.number).parent.glob("outputs-*.npy"):
             stale.unlink()
         history = pl.DataFrame(fitted.history).with_columns(kept=pl.col("epoch") == fitted.best_epoch)

@@ -3,11 +3,15 @@
 from itertools import pairwise
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from tilebank.models.aggregators.abmil import Abmil
+from tilebank.models.aggregators.chance import use_own_dropout
 from tilebank.models.aggregators.kinds import POOLS
 from tilebank.models.aggregators.own import Own, Shift
+from tilebank.models.aggregators.packed import pool_packed
 from tilebank.models.architecture import Architecture
 
 # Large bags are widened to float32 this many tiles at a time.
@@ -28,6 +32,10 @@ class Aggregator(nn.Module):
         first, computed = shape.among or (0, outputs)
         self.own_outputs = slice(first, first + outputs)
         self.pool = (Own if shape.own_class else POOLS[shape.kind])(shape, dim, computed)
+        if not shape.own_class:
+            use_own_dropout(self.pool)
+        self.takes_packed = type(self.pool) is Abmil and shape.relu
+        self.gains_from_bfloat16 = shape.kind in ("abmil", "transformer")  # in training on a CPU
         self.one_logit = shape.one_logit and outputs == 2
         widths = self.pool.width, *shape.head_widths
         self.neck = nn.Sequential(*(part for pair in pairwise(widths) for part in (nn.Linear(*pair), nn.ReLU())))
@@ -38,13 +46,23 @@ class Aggregator(nn.Module):
         self.register_buffer("offset", torch.zeros(()))
         self.register_buffer("spread", torch.ones(()))
 
+    def standardised(self, vectors: Tensor) -> Tensor:
+        if vectors.dtype == torch.float16:  # quicker than subtracting across types
+            return vectors.float().sub_(self.centre).mul_(self.gain)
+        return (vectors - self.centre).mul_(self.gain)
+
     def embed(self, vectors: Tensor) -> Tensor:
-        parts = [self.pool.embed((part - self.centre).mul_(self.gain)) for part in vectors.split(CHUNK, 1)]
+        parts = [self.pool.embed(self.standardised(part)) for part in vectors.split(CHUNK, 1)]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
     def forward(self, vectors: Tensor, mask: Tensor | None = None, xy: Tensor | None = None) -> Tensor:
         """`xy` is needed only if the pool `wants_xy`."""
         return self._outputs(self.pool(self.embed(vectors), mask, *([xy] if self.pool.wants_xy else [])))
+
+    def packed(self, vectors: Tensor, counts: NDArray) -> Tensor:
+        """`forward` for bags of `counts` tiles, one after another on a CPU, if it `takes_packed`."""
+        assert isinstance(self.pool, Abmil)
+        return self._outputs(pool_packed(self.pool, vectors, counts, self.standardised))
 
     def with_tile_losses(self, vectors: Tensor, mask: Tensor | None, classes: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs, and each bag's further loss, of a pool that `learns_from_tiles`."""
