@@ -43,6 +43,10 @@ def speedup(
     return Figure(work, show(ours), f"{baseline}: {show(theirs)}", f"{ratio:.2f}x", *verdict)
 
 
+def within(work: str, seconds: float, goal: float) -> Figure:
+    return Figure(work, f"{seconds:.3g} s", goal=f"{goal:g} s", met=bool(seconds <= goal))
+
+
 def cpu_time() -> float:
     """User plus system seconds of this process and its finished children."""
     times = os.times()

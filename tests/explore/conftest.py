@@ -3,7 +3,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.explore.serving import LAPTOP, LOOPBACK_ONLY, Served
+from tests.explore.serving import LAPTOP, Served, chromium
 
 
 @pytest.fixture(scope="module")
@@ -15,12 +15,10 @@ def serve():
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (program := shutil.which("chromium")):
+    if not shutil.which("chromium"):
         pytest.skip("needs chromium on the PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=program, args=LOOPBACK_ONLY) as browser:
-        yield browser.new_context()  # its tabs share the framework's compiled scripts
+    with chromium() as context:
+        yield context
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 """An explorer in a process of its own, for tests and benchmarks."""
 
 import http.client
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from urllib.parse import urlencode, urlsplit
 
 LAPTOP, TABLET = {"width": 1366, "height": 768}, {"width": 820, "height": 1100}
@@ -13,6 +15,16 @@ LOOPBACK_ONLY = [
     "--disable-component-update",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+
+
+@contextmanager
+def chromium():
+    """A headless browser's context, whose tabs share the framework's compiled scripts."""
+    from playwright.sync_api import sync_playwright
+
+    settings = {"executable_path": shutil.which("chromium"), "args": LOOPBACK_ONLY}
+    with sync_playwright() as driver, driver.chromium.launch(**settings) as browser:
+        yield browser.new_context(viewport=LAPTOP)
 
 
 class Served:
