@@ -3,10 +3,14 @@
 Synthetic float16 vectors of two models, in a store and as one uncompressed HDF5 file per slide and model, which is how
 STAMP keeps them. Each patient has one slide. Every reader returns vectors and coordinates in arrays that the caller
 owns; the loaders return padded batches of 32. tilebank copies in threads, except a sampled bag by index; h5py has one
-global lock, so it is parallel only in the DataLoader. The median of five passes is shown, and the first pass, which
-maps the files, has rows of its own: a cohort too large to stay mapped runs at about that speed. The floor is only the
+global lock, so it is parallel only in the DataLoader. The median of five passes is shown. The floor is only the
 seeded draw and then a bare `take` from mapped files on all cores, with no coordinates or checks. For the cold rows, the
 files are dropped from the page cache before each pass. The cold and two-model rows use the first quarter of the slides.
+
+A first pass maps each file, and so does every pass of a cohort past a third of the memory. For those rows the reader is
+told of a memory twice the cohort's size, so the files stay in the page cache, as h5py's do. A map's cost depends on
+the size of the cached pages. tilebank's files were last read from the disk by tilebank, which asks for pages of 2 MB,
+except in the rows "cached by plain reads". `read` is the trainer's call, on one thread.
 
 A file is checked against its hash once: in the first pass of whole bags, and in one of the first 20 of sampled bags.
 The last rows of each shape compare that with the same passes without the hash, and without the guard on mapped files.
@@ -30,7 +34,7 @@ import tilebank
 from benchmarks import tile_conditions
 from benchmarks.harness import SCRATCH, Figure, into_cache, race, speedup
 from tilebank.parallel.threads import run_in_threads
-from tilebank.query.bags import check_schedule
+from tilebank.query.bags import check_schedule, reader
 from tilebank.query.bags.guarded_map import GuardedMap
 from tilebank.store.io import flat_arrays
 from tilebank.store.io.marks import marks
@@ -84,10 +88,15 @@ class Hdf5Bags:
 
 
 def epoch(bags) -> None:
+    tile_conditions.drain(bags)
     if hasattr(bags, "set_epoch"):
         bags.set_epoch(bags.epoch + 1)
-    for _ in bags:
-        pass
+
+
+def as_the_trainer(bags) -> None:
+    bags.set_epoch(bags.epoch + 1)
+    for index in range(len(bags)):
+        bags.read(index, bags.sample(index, bags.epoch))
 
 
 def by_index(bags) -> None:
@@ -166,6 +175,29 @@ def evict(paths: Iterable[Path | str]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def unmapped(make: Callable, by_tilebank: bool) -> dict[str, float]:
+    """Seconds of the passes that find no file mapped, after the files came from the disk in one way or the other."""
+    files = files_of(make())
+    with patch.object(reader, "available_memory", lambda: 2 * sum(Path(file).stat().st_size for file in files)):
+        large = make()
+    gc.collect()  # pages that are still mapped cannot be dropped
+    evict(files)
+    marks.clear()
+    if by_tilebank:
+        as_the_trainer(large)
+    into_cache(files)
+    passes(large, check_schedule.PASSES)
+    seconds = warm({"large": large, "read": partial(as_the_trainer, large)}, [])
+    fresh = []
+
+    def start_anew() -> None:
+        fresh[:] = [make()]
+        gc.collect()
+        marks.clear()
+
+    return seconds | warm({"first": lambda: epoch(fresh[0])}, [], before=start_anew)
+
+
 def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
     folder, (everyone, fewest, most, dim) = build(*shape), shape
     store, few = tilebank.open(folder / "store"), everyone // 4
@@ -174,7 +206,7 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
         return store.cohort().keep([f"{slide:04}" for slide in range(slides)]).bags(list(models), size)
 
     def both(models: str, slides: int, workers: list[int]) -> tuple[dict[str, float], dict[str, float]]:
-        sampled, *fresh = (bags(models, slides, SIZE) for _ in range(6))
+        sampled = bags(models, slides, SIZE)
         fresh_whole = [bags(models, slides, None) for _ in range(5)]
         ours = {"sample": sampled, "whole": bags(models, slides, None), "loader": sampled.loader(32)}
         theirs = {how: Hdf5Bags(folder, models, how, slides) for how in ("sample", "rows", "whole")}
@@ -184,8 +216,7 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
             for n in workers
         }
         ours["index"] = partial(by_index, sampled)
-        once = {"first": lambda: epoch(fresh.pop()), "first whole": lambda: epoch(fresh_whole.pop())}
-        first = warm(once, files_of(sampled), before=marks.clear)
+        first = warm({"first whole": lambda: epoch(fresh_whole.pop())}, files_of(sampled), before=marks.clear)
         passes(sampled, check_schedule.PASSES)
         passes(ours["whole"], 1)
         ours["floor"] = floor(sampled)
@@ -195,12 +226,21 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
         return speedup(work, ours, baseline, theirs, goal, amount=slides, unit="bags/s")
 
     yield Figure(f"**{everyone} slides of {fewest:,} to {most:,} tiles x {dim:,}**", "")
+    plain, huge = (unmapped(partial(bags, "a", everyone, SIZE), by_tilebank) for by_tilebank in (False, True))
     ours, theirs = both("a", everyone, sorted({0, 2, min(8, len(os.sched_getaffinity(0)))}))
     ways = {"sample": "all rows then a sample", "rows": "only the sampled rows"}
     for how, goal in (("sample", 20), ("rows", 5)):
         yield row("512-tile bags", everyone, ours["sample"], f"h5py, {ways[how]}", theirs[how], goal)
-    for work, name in (("by index", "index"), ("first pass", "first"), ("the floor", "floor")):
-        yield row(f"512-tile bags, {work}", everyone, ours[name], f"h5py, {ways['sample']}", theirs["sample"])
+    for work, seconds, goal in (
+        ("by index", ours["index"], None),
+        ("first pass", huge["first"], 8),
+        ("past a third of the memory", huge["large"], 8),
+        ("past a third of the memory, by `read`", huge["read"], None),
+        ("first pass, cached by plain reads", plain["first"], 8),
+        ("past a third of the memory, cached by plain reads", plain["large"], 8),
+        ("the floor", ours["floor"], None),
+    ):
+        yield row(f"512-tile bags, {work}", everyone, seconds, f"h5py, {ways['sample']}", theirs["sample"], goal)
     best = min((name for name in theirs if " " in name), key=theirs.__getitem__)
     baseline = f"DataLoader with {best.split()[1]} workers, {ways[best.split()[0]]}"
     yield row("an epoch of `.loader()`", everyone, ours["loader"], baseline, theirs[best], 10)

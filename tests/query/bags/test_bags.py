@@ -214,7 +214,7 @@ def test_maps_hold_no_files_and_a_large_cohort_keeps_none(study, tmp_path, monke
     bags = cohort.bags("a", 5)
     _, files = held()
     list(bags)
-    assert held() == (22, files)  # the positions and vectors of each slide that is sampled
+    assert held() == (11, files)  # the vectors of each slide that is sampled
     monkeypatch.setattr("tilebank.query.bags.reader.MAX_MAPS", 4)
     bags = cohort.bags("a", 5)
     list(bags)

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import tilebank
 from tests.query.makers import add, copy_of, files_of, flip, lattice
 from tilebank.errors import MissingDataError
-from tilebank.query.bags import check_schedule, gather
+from tilebank.query.bags import check_schedule, gather, page_cache
 from tilebank.store.io import flat_arrays
 from tilebank.store.io.marks import marks
 from tilebank.store.records import Grid, Vectors
@@ -110,10 +110,27 @@ def test_every_reader_names_the_slide_of_a_flipped_bit(store, monkeypatch, job_b
         read(cohort)
 
 
-def test_damaged_positions_are_named(store):
+@pytest.mark.skipif(sys.platform != "linux", reason="advises the page cache")
+@pytest.mark.parametrize("huge_pages", [True, False])
+@pytest.mark.parametrize("rows", [None, np.array([3, 200])])
+def test_a_file_that_is_not_in_memory_is_read_right_and_checked(store, monkeypatch, rows, huge_pages):
+    monkeypatch.setattr(page_cache, "_READS_HUGE_PAGES", huge_pages)
+    monkeypatch.setattr(page_cache, "in_memory", lambda *_: False)  # a test's folder may be in memory for good
+    bags = store.cohort().bags("a")
+    for _ in range(2):
+        np.testing.assert_array_equal(bags.read(1, rows), stored(1)[slice(None) if rows is None else rows])
+    flip(file_of(store))
+    with pytest.raises(MissingDataError, match="x/01 is damaged"):
+        bags.read(1, rows)
+
+
+@pytest.mark.parametrize("size", [None, 5])
+def test_damaged_positions_are_named(store, size):
     flip(file_of(store, kind=Grid))
     with pytest.raises(MissingDataError, match="x/01 is damaged"):
-        store.cohort().bags("a")[1]
+        store.cohort().bags("a", size)[1]
+    with pytest.raises(MissingDataError, match="x/01 is damaged"):
+        list(store.cohort().bags("a", size).loader(SLIDES))
 
 
 def test_commands_name_the_slide_of_a_flipped_bit(store, cli, tmp_path):

@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader
 
-from tests.query.makers import copy_of, files_of
+from tests.query.makers import add, copy_of, files_of, lattice
 from tilebank.errors import MissingDataError, QueryError
+from tilebank.query.bags import reader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
@@ -28,10 +29,11 @@ def check(batches, bags):
     """Each bag arrives once, padded with zeros."""
     expected = {bag.patient_id: bag for bag in bags}
     for batch in batches:
-        for vectors, mask, label, patient in zip(*batch[:3], batch.patient_ids, strict=True):
+        for vectors, mask, label, patient, xy in zip(*batch[:3], batch.patient_ids, batch.xy, strict=True):
             bag = expected.pop(patient)
             np.testing.assert_array_equal(vectors[mask].numpy(), bag.vectors, strict=True)
-            assert not vectors[~mask].any() and bags.classes[label] == bag.label
+            np.testing.assert_array_equal(xy[mask].numpy(), bag.xy.astype(np.float32), strict=True)
+            assert not vectors[~mask].any() and not xy[~mask].any() and bags.classes[label] == bag.label
     assert not expected
 
 
@@ -46,6 +48,17 @@ def test_each_pass_draws_a_new_sample_and_kept_batches_stay_as_they_were(bags):
     assert [b.patient_ids for b in passes[0]] != [b.patient_ids for b in passes[1]]
     bags.set_epoch(1)
     assert all(torch.equal(new.vectors, old.vectors) for new, old in zip(loader, passes[1], strict=True))
+
+
+@pytest.mark.parametrize("share", [0, reader.POSITIONS_SHARE])
+@pytest.mark.parametrize("size", [None, 7])
+def test_batches_carry_the_positions_of_their_tiles(store, monkeypatch, size, share):
+    monkeypatch.setattr(reader, "POSITIONS_SHARE", share)
+    with store.batch():
+        for patient, slide, tiles in ("p", "s1", 30), ("p", "s2", 12), ("q", "s3", 9):
+            add(store, patient, slide, xy=(xy := lattice(tiles) + 256.0 * tiles), vectors=xy.astype(np.float32))
+    [batch] = store.cohort().bags("a", size, where="x != 7680").loader(2)
+    assert batch.xy.any() and torch.equal(batch.xy, batch.vectors)
 
 
 def test_a_slice_of_a_batch_outlives_the_batch(bags):

@@ -89,7 +89,7 @@ class Bags(BagReader, Sequence[Bag]):
         slide_ids = np.empty(tiles, object)
 
         def place(slide: SlideTiles, part: slice, own: Array | None) -> None:
-            slide.xy.read_into(xy[part], own, self._kept, unchecked_before)
+            self._place(slide, own, xy[part], unchecked_before)
             slide_ids[part].fill(slide.slide_id)
 
         self._read(index, rows, place)

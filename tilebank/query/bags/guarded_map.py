@@ -9,7 +9,6 @@ import ctypes
 import mmap
 import os
 import signal
-import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -31,14 +30,20 @@ class GuardedMap:
     `np.asarray` gives its bytes. Read them only within `guard`, and trust them only if it is not `cut` after.
     """
 
+    address = -1
+    _unmap = libc.munmap  # at exit, the module's names may go first
+
     def __init__(self, file: Any, size: int) -> None:
+        self.size = size
         self.address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, file.fileno(), 0)
         if self.address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.name)
-        weakref.finalize(self, libc.munmap, self.address, size).atexit = False
-        self.size = size
         self.cut = False
         self.__array_interface__ = {"version": 3, "shape": (size,), "typestr": "|u1", "data": (self.address, True)}
+
+    def __del__(self) -> None:
+        if self.address != -1:
+            self._unmap(self.address, self.size)
 
     def guard(self, read: Callable[..., object], *arguments: Any) -> None:
         """Call `read`, so that a SIGBUS within it marks this map `cut` instead of ending the process."""

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -32,6 +33,7 @@ class Batch(NamedTuple):
     cohorts: list[str]
     patient_ids: list[str]
     indices: torch.Tensor | None = None  # each bag's place in `bags`
+    xy: torch.Tensor | None = None  # (bags, tiles, 2), float32 top-left corners in µm, padded with zeros
 
 
 @dataclass(frozen=True)
@@ -138,11 +140,12 @@ class _Pass:
         bags = self.bags
         sizes = np.minimum(bags.sizes[indices], bags.size or bags.sizes.max())
         vectors = torch.from_numpy(self._recycled((len(indices), int(sizes.max()), bags.dim)))
+        xy = torch.from_numpy(np.zeros((*vectors.shape[:2], 2), np.float32))
         if pin_memory:
-            vectors = torch.empty_like(vectors, pin_memory=True)
+            vectors, xy = torch.empty_like(vectors, pin_memory=True), xy.pin_memory()
         labels = torch.tensor([bags.targets[index] for index in indices]) if bags.labels else None
         cohorts, patients = zip(*(bags.pieces[index][0][:2] for index in indices), strict=True)
-        return Batch(vectors, _mask(sizes), labels, list(cohorts), list(patients), torch.tensor(indices))
+        return Batch(vectors, _mask(sizes), labels, list(cohorts), list(patients), torch.tensor(indices), xy)
 
     def _recycled(self, shape: tuple[int, ...]) -> Array:
         """An array in the memory of a batch that nobody uses any more. Fresh memory costs as much as filling it."""
@@ -155,25 +158,27 @@ class _Pass:
         return owner.reshape(shape)
 
     def _filled(self, batch: Batch) -> Batch:
-        assert batch.indices is not None
-        fills = []
-        for index, vectors in zip(batch.indices.tolist(), batch.vectors.numpy(), strict=True):
+        assert batch.indices is not None and batch.xy is not None
+        fills, places = [], []
+        for index, vectors, xy in zip(batch.indices.tolist(), batch.vectors.numpy(), batch.xy.numpy(), strict=True):
             rows, unchecked_before = self.bags.draw(index, self.epoch)
             vectors[self.bags.sizes[index] if rows is None else len(rows) :] = 0
             fills.append(partial(self.bags.fill, index, rows, vectors, unchecked_before))
-        run_in_threads(fills)
+            places.append(partial(self.bags.fill_positions, index, rows, xy, unchecked_before))
+        # Positions take more Python than copying, so one thread has them all.
+        run_in_threads([lambda: [place() for place in places], *fills])
         return batch
 
 
 def collate(bags: Sequence[Bag], **_: Any) -> Batch:
     """Pad bags into a batch. A DataLoader does this by default."""
-    vectors = torch.nn.utils.rnn.pad_sequence([torch.from_numpy(bag.vectors) for bag in bags], batch_first=True)
+    vectors = pad_sequence([torch.from_numpy(bag.vectors) for bag in bags], batch_first=True)
+    xy = pad_sequence([torch.from_numpy(bag.xy.astype(np.float32)) for bag in bags], batch_first=True)
     patients, targets = [bag.patient_id for bag in bags], [bag.target for bag in bags]
     labelled = any(target is not None for target in targets)
     labels = torch.tensor(_require_labels(patients, targets)) if labelled else None
-    return Batch(
-        vectors, _mask(np.array([len(bag.vectors) for bag in bags])), labels, [b.cohort for b in bags], patients
-    )
+    mask = _mask(np.array([len(bag.vectors) for bag in bags]))
+    return Batch(vectors, mask, labels, [bag.cohort for bag in bags], patients, xy=xy)
 
 
 def _mask(sizes: Array) -> torch.Tensor:

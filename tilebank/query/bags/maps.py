@@ -1,8 +1,5 @@
 """A file's array through a memory map, and whether what was copied from it can be trusted."""
 
-import ctypes
-import math
-import mmap
 import os
 import sys
 import threading
@@ -14,18 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilebank.query.bags.guarded_map import GuardedMap, libc
+from tilebank.query.bags import page_cache
+from tilebank.query.bags.guarded_map import GuardedMap
 from tilebank.store.io.flat_arrays import ArrayRef, Reading, bytes_of
 from tilebank.store.io.stamps import CHANGED, INODE, stamp_of, was_hashed
 
 MAX_MAPS = 8192  # in one process; the kernel allows about 65,000
-LARGE_SLIDE = 1000  # tiles
 SMALL_FILE = 1 << 16  # bytes, up to which reading it all is quicker than mapping it once
-WORTH_SKIPPING = 1 << 12  # bytes between two rows, from which a disk is asked for each on its own
 KEPT_SECONDS = 60  # then the file is opened again: its pages may have left memory, and the S3 cache notes the use
-_MADV_POPULATE_READ = 22
-_SYS_PROCESS_MADVISE = 440
-_IOV_MAX = 1024
 
 _alive: "weakref.WeakValueDictionary[tuple[ArrayRef, int], GuardedMap]" = weakref.WeakValueDictionary()
 
@@ -74,15 +67,9 @@ class _KeptMap(Source):
         return False
 
 
-class _Positions(Source):
-    """A checked copy of a large slide's (x, y): small beside its vectors, and it spares each bag a look at a file."""
-
-    checked, until = True, math.inf
-
-
 # The sources that a reader keeps, by URI. A map lives while one of these holds it.
 # None marks a file that was read once.
-Kept = dict[str, _KeptMap | _Positions | None]
+Kept = dict[str, _KeptMap | None]
 
 
 class _OpenFile(Source):
@@ -144,18 +131,11 @@ class _NewMap(_OpenFile):
 
     def __init__(self, reading: Reading, checked: bool, kept: Kept | None) -> None:
         ref = reading.flat
-        key = (reading.flat, reading.stamp[INODE])
-        if (found := _alive.get(key)) is None or found.cut:
-            found = _alive[key] = GuardedMap(reading.file, ref.size)
+        found = GuardedMap(reading.file, ref.size) if kept is None else _shared_map(reading)
         self.reading, self.checked, self.kept, self.map, self.bytes = reading, checked, kept, found, np.asarray(found)
-        self.array = self.bytes[ref.offset : ref.offset + ref.nbytes].view(ref.dtype).reshape(ref.rows, ref.dim)
+        self.array = np.ndarray((ref.rows, ref.dim), ref.dtype, self.bytes, ref.offset)
         self.dim = ref.dim
         self._hashing = threading.Lock()
-
-    def load(self) -> None:
-        """Bring in the whole file with one call."""
-        if sys.platform == "linux":
-            libc.madvise(self.map.address, self.map.size, _MADV_POPULATE_READ)
 
     def copy(self, rows: NDArray[Any] | None, part: slice, out: NDArray[Any]) -> None:
         self.map.guard(Source.copy, self, rows, part, out)
@@ -169,16 +149,19 @@ class _NewMap(_OpenFile):
     def holds(self) -> bool:
         if self.reading.digest is not None:
             self.map.guard(self.reading.hash, self.bytes[self.reading.hashed :])
-        ref = self.reading.flat
-        positions = None
-        if self.kept is not None and self.checked and ref.dtype == "float64" and ref.rows >= LARGE_SLIDE:
-            positions = np.empty_like(self.array)
-            self.map.guard(np.copyto, positions, self.array)
         if not self.reading.holds() or self.map.cut:
             return False
         if self.kept is not None:
-            self.kept[ref.uri] = _KeptMap(self) if positions is None else _Positions(positions)
+            self.kept[self.reading.flat.uri] = _KeptMap(self)
         return True
+
+
+def _shared_map(reading: Reading) -> GuardedMap:
+    """The file's map that another reader keeps, or else a new one for them to find."""
+    key = (reading.flat, reading.stamp[INODE])
+    if (found := _alive.get(key)) is None or found.cut:
+        found = _alive[key] = GuardedMap(reading.file, reading.flat.size)
+    return found
 
 
 def source_of(ref: ArrayRef, rows: NDArray[Any] | None, kept: Kept | None, unchecked_before: int) -> Source:
@@ -193,26 +176,42 @@ def source_of(ref: ArrayRef, rows: NDArray[Any] | None, kept: Kept | None, unche
         return Source(ref.read())
     reading = Reading(ref)
     try:
-        present = _in_memory(reading.file, ref, range(ref.rows) if rows is None else rows)
-        if rows is None and present is False:  # the system reads further ahead for a plain read than for a map
-            reading.file.close()
-            return Source(ref.read())
-        keep = kept is not None and present is not False and len(_alive) <= MAX_MAPS
-        if rows is None and not (keep and ref.uri in (kept or ())):  # a single pass over whole bags keeps nothing
-            return _Streamed(reading, kept if keep else None)
+        present = page_cache.in_memory(reading.file, ref, range(ref.rows) if rows is None else rows)
         waits = rows is not None and reading.digest is not None and _check_may_wait(reading, unchecked_before)
         if waits:
             reading.digest = None
+        if present is False:
+            return _from_disk(reading, rows, not waits)
+        keep = kept is not None and len(_alive) <= MAX_MAPS
+        if rows is None and not (keep and ref.uri in (kept or ())):  # a single pass over whole bags keeps nothing
+            return _Streamed(reading, kept if keep else None)
         new_map = _NewMap(reading, not waits, kept if keep else None)
         if keep or (present and reading.digest is not None):
-            new_map.load()
+            page_cache.load(new_map.map)
         elif reading.digest is not None:
             reading.hash_rest()
         elif rows is not None and not present and sys.platform == "linux":
-            _prefetch(reading.file, ref, new_map.array, rows)
+            page_cache.prefetch(reading.file, ref, new_map.array, rows)
     except BaseException:
         reading.file.close()
         raise
+    return new_map
+
+
+def _from_disk(reading: Reading, rows: NDArray[Any] | None, checked: bool) -> Source:
+    """The source for a file that is not in memory. Only the `rows` are read, unless it must be checked."""
+    ref = reading.flat
+    new_map = _NewMap(reading, checked, None)
+    if rows is not None and reading.digest is None:
+        page_cache.prefetch(reading.file, ref, new_map.array, rows)
+    elif page_cache.read_in_huge_pages(new_map.map):
+        if reading.digest is not None:
+            page_cache.drop_scraps(reading.file)
+    elif rows is None:
+        reading.file.close()
+        return Source(ref.read())
+    else:
+        reading.hash_rest()
     return new_map
 
 
@@ -230,41 +229,5 @@ def _check_may_wait(reading: Reading, unchecked_before: int) -> bool:
 def require_present(ref: ArrayRef, kept: Kept | None) -> None:
     """Raise MissingDataError if an array's file is gone."""
     held = kept.get(ref.uri) if kept else None
-    if not (isinstance(held, _KeptMap) and time.monotonic() < held.until and os.access(held.path, os.F_OK)):
+    if not (held and time.monotonic() < held.until and os.access(held.path, os.F_OK)):
         ref.open().close()
-
-
-def _in_memory(file: Any, ref: ArrayRef, rows: NDArray[Any] | range) -> bool | None:
-    """Whether rows are in the page cache, judged by a few of them. None where the file system cannot tell."""
-    try:
-        for row in rows[:: -(len(rows) // 4 + 1)]:
-            os.preadv(file.fileno(), [bytearray(1)], ref.offset + int(row) * ref.width, os.RWF_NOWAIT)
-    except BlockingIOError:
-        return False
-    except (OSError, AttributeError):
-        return None
-    return True
-
-
-def _prefetch(file: Any, ref: ArrayRef, array: NDArray[Any], rows: NDArray[Any]) -> None:
-    """Ask for the rows all at once, so that they come side by side and without the others."""
-    places = np.sort(rows).astype(np.int64) * ref.width + ref.offset
-    gaps = np.flatnonzero(np.diff(places) > ref.width + WORTH_SKIPPING)
-    starts = places[np.r_[0, gaps + 1]] // mmap.PAGESIZE * mmap.PAGESIZE
-    lengths = places[np.r_[gaps, -1]] + ref.width - starts
-    if not _advise_all(np.stack([starts + array.ctypes.data - ref.offset, lengths], axis=1)):
-        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
-            os.posix_fadvise(file.fileno(), start, length, os.POSIX_FADV_WILLNEED)
-
-
-def _advise_all(ranges: NDArray[np.int64]) -> bool:
-    """Ask for many ranges of memory with one system call. Returns whether this kernel has it and lets us."""
-    try:
-        process = os.pidfd_open(os.getpid())
-    except (OSError, AttributeError):
-        return False
-    parts = (ranges[first : first + _IOV_MAX] for first in range(0, len(ranges), _IOV_MAX))
-    calls = ((_SYS_PROCESS_MADVISE, process, part.ctypes.data, len(part), mmap.MADV_WILLNEED, 0) for part in parts)
-    advised = all(libc.syscall(*map(ctypes.c_long, call)) >= 0 for call in calls)
-    os.close(process)
-    return advised

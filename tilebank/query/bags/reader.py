@@ -19,6 +19,8 @@ from tilebank.query.bags.maps import MAX_MAPS, Kept
 if TYPE_CHECKING:
     import polars as pl
 
+POSITIONS_SHARE = 1 / 64  # of the memory, up to which a reader keeps copies of the positions that it samples
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bag:
@@ -74,10 +76,15 @@ class BagReader:
         self._checks = CheckSchedule(self.pieces)
         # Sampling is quickest from maps that are kept. They count as memory, so a large cohort keeps none.
         sizes = [array.ref.size for bag in self.pieces for slide in bag for array in (slide.xy, *slide.vectors)]
-        self._kept: Kept | None = {} if len(sizes) <= MAX_MAPS and sum(sizes) <= available_memory() / 3 else None
+        memory = available_memory()
+        self._kept: Kept | None = {} if len(sizes) <= MAX_MAPS and sum(sizes) <= memory / 3 else None
+        # Positions are small beside vectors, and a copy spares each sample a second file.
+        fit = sum(slide.xy.ref.nbytes for bag in self.pieces for slide in bag) <= memory * POSITIONS_SHARE
+        self._positions: dict[str, Array] | None = {} if fit else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_kept": None if self._kept is None else {}, "_epoch": self._epoch.for_copy()}
+        emptied: dict[str, Any] = {name: {} for name in ("_kept", "_positions") if vars(self)[name] is not None}
+        return vars(self) | emptied | {"_epoch": self._epoch.for_copy()}
 
     @property
     def epoch(self) -> int:
@@ -132,7 +139,7 @@ class BagReader:
     def positions(self, index: int, rows: Array | None = None) -> Array:
         """The top-left corners in µm of the tiles that `read` gives, NaN if they are unplaced."""
         xy = np.empty((self.sizes[index] if rows is None else len(rows), 2))
-        self._read(index, rows, lambda slide, part, own: slide.xy.read_into(xy[part], own, self._kept, 0))
+        self.fill_positions(index, rows, xy)
         return xy
 
     def draw(self, index: int, epoch: int) -> tuple[Array | None, int]:
@@ -144,6 +151,19 @@ class BagReader:
         """Read into the first rows of `vectors`."""
         kept = self._kept
         self._read(index, rows, lambda slide, part, own: slide.read_into(vectors[part], own, kept, unchecked_before))
+
+    def fill_positions(self, index: int, rows: Array | None, xy: Array, unchecked_before: int = 0) -> None:
+        """Read positions into the first rows of `xy`."""
+        self._read(index, rows, lambda slide, part, own: self._place(slide, own, xy[part], unchecked_before))
+
+    def _place(self, slide: SlideTiles, rows: Array | None, xy: Array, unchecked_before: int) -> None:
+        if rows is None or self._positions is None:
+            slide.xy.read_into(xy, rows, self._kept, unchecked_before)
+            return
+        ref = slide.xy.ref
+        if (whole := self._positions.get(ref.uri)) is None:
+            whole = self._positions[ref.uri] = ref.read()
+        xy[:] = whole.take(rows if slide.xy.rows is None else slide.xy.rows[rows], 0)
 
     def _read(self, index: int, rows: Array | None, read: Callable[[SlideTiles, slice, Array | None], None]) -> None:
         """Call `read` with each slide that has some of a bag's `rows`, their place among those, and its own rows."""
@@ -162,6 +182,7 @@ class BagReader:
                 start, first = end, last
         except MissingDataError:
             (self._kept or {}).clear()  # or the maps would keep an erased file's blocks on the disk
+            (self._positions or {}).clear()
             raise
 
     def __len__(self) -> int:
