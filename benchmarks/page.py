@@ -21,7 +21,7 @@ NAMES = [
         "import",
         "annotate",
     ),
-    *("bags", "sql", "search", "tile_models"),
+    *("bags", "sql", "search", "explore", "tile_models"),
     *("training", "training_gpu", "mil", "probes", "probes_full", "intervals", "report"),
     *("store", "kills", "s3", "sharing", "scale"),
 ]

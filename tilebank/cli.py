@@ -31,6 +31,7 @@ MODULE_OF = {name: module for module, names in COMMANDS.items() for name in name
 # These run no code but ours, and much of their time would go to starting and ending.
 LIGHT = {"derive", "diff", "export", "forget", "gc", "labels", "log", "publish", "pull", "reassign", "remove"}
 LIGHT |= {"annotate", "backup", "cluster", "repair", "restore", "share", "sql", "status", "tag", "verify"}
+LEARNING = {"benchmark", "predict", "probe", "report", "train"}  # torch has many objects to search for cycles
 SPILLING = {"explore", "similar", "sql"}  # their libraries write tiles to temporary files
 
 
@@ -131,5 +132,6 @@ def main(context: click.Context) -> None:
         context.with_resource(own_temporary_folder())
     if context.invoked_subcommand in LIGHT and _is_ours_alone():
         sys.meta_path.insert(0, _WithoutPandas)
+    if context.invoked_subcommand in LIGHT | LEARNING and _is_ours_alone():
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
