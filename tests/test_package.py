@@ -14,7 +14,7 @@ def plain(requirement):
 
 def test_every_imported_library_is_declared_with_a_lower_bound():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    required = project["dependencies"] + project["optional-dependencies"]["ray"]
+    required = sum((project["optional-dependencies"][extra] for extra in ("explore", "ray")), project["dependencies"])
     assert [requirement for requirement in required if ">=" not in requirement] == []
     source = "".join(path.read_text() for path in (ROOT / "tilebank").rglob("*.py"))
     imported = set(re.findall(r"^ *(?:import |from (?=[\w.]+ import ))(\w+)", source, re.MULTILINE))
