@@ -8,7 +8,7 @@ from tests.query.makers import add, lattice
 from tilebank.errors import QueryError
 from tilebank.search import layout
 from tilebank.search.options import ProjectOptions
-from tilebank.search.projection import Points, project
+from tilebank.search.projection import Points
 
 CENTRES = np.random.default_rng(0).normal(size=(12, 70))
 TRUTH = np.arange(30) % 12  # more kinds than two principal components can tell apart
@@ -35,33 +35,33 @@ def agreement(frame, label):
 def test_alike_tiles_lie_together_on_every_path(store, monkeypatch, change):
     monkeypatch.setattr(layout, *change)
     monkeypatch.setattr(layout, "SCHEDULE", ((30, 12), (30, 1)))
-    frame = project(store.bank, model="m", labels="truth")
+    frame = store.project(model="m", labels="truth")
     assert agreement(frame, "truth") > 0.97
     assert trustworthiness(store.cohort().tiles("m").vectors, frame["map_x", "map_y"].to_numpy()) > 0.95
 
 
 def test_the_sample_follows_from_the_seed_and_not_from_the_model(store):
     options = {"size": 50, "where": "truth < 6", "labels": ["truth"]}
-    frame = project(store.bank, model="m", **options)
-    assert frame.equals(project(store.bank, model="m", **options))
+    frame = store.project(model="m", **options)
+    assert frame.equals(store.project(model="m", **options))
     tiles = frame.drop("map_x", "map_y")
     assert (
         len(tiles.join(store.sql("select * from tiles where truth < 6"), on=tiles.columns).unique(tiles.columns)) == 50
     )
-    assert tiles.equals(project(store.bank, model="flat", **options).select(tiles.columns))
-    assert not tiles.equals(project(store.bank, model="flat", seed=1, **options).select(tiles.columns))
+    assert tiles.equals(store.project(model="flat", **options).select(tiles.columns))
+    assert not tiles.equals(store.project(model="flat", seed=1, **options).select(tiles.columns))
 
 
 def test_slides_show_a_shift_between_cohorts(store):
-    assert agreement(project(store.bank, model="m", per="slide"), "cohort") == 1
+    assert agreement(store.project(model="m", per="slide"), "cohort") == 1
     with pytest.raises(QueryError, match="column of tiles"):
-        project(store.bank, model="m", per="slide", labels="truth")
+        store.project(model="m", per="slide", labels="truth")
 
 
 @pytest.mark.parametrize("size", [1, 2, 4])
 @pytest.mark.parametrize("model", ["m", "flat"])
 def test_a_few_or_equal_points_have_finite_places(store, size, model):
-    places = project(store.bank, model=model, size=size)["map_x", "map_y"].to_numpy()
+    places = store.project(model=model, size=size)["map_x", "map_y"].to_numpy()
     assert places.shape == (size, 2) and np.abs(places).max() <= 1
 
 

@@ -67,7 +67,7 @@ class Points:
         """Equal where the layout is, such as in versions that differ only in labels."""
         digest = xxhash.xxh3_128(f"{self.per} {self.seed}".encode())
         for array in (array for slide in self.tiles.pieces for array in slide.vectors):
-            digest.update(repr(array.ref).encode() + (b"" if array.rows is None else array.rows.tobytes()))
+            digest.update(array.ref.checksum.encode() + (b"" if array.rows is None else array.rows.tobytes()))
         return digest.hexdigest()
 
     @cached_property

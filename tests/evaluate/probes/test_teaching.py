@@ -7,7 +7,7 @@ import tilebank
 from tests.query.makers import add, lattice
 from tilebank.errors import ConflictError, InputError, StoreError
 from tilebank.evaluate.probes import teaching
-from tilebank.evaluate.probes.teaching import STRENGTH, Lesson, teach
+from tilebank.evaluate.probes.teaching import STRENGTH, Lesson
 
 KINDS = np.array(["Tumor", "<b>fat</b>", "stroma"])
 TRUTH = np.arange(60) % 3
@@ -39,9 +39,7 @@ def taught(store, slide):
 @pytest.mark.parametrize("rows", [[0, 1, 3], [0, 1, 2, 3, 4, 8]])
 def test_the_guesses_are_scikit_learns_and_one_version(store, rows):
     before = store.version
-    assert (
-        teach(store.bank, pl.concat([marks("a", rows), marks("c", [0], [None])]), model="m", column="T") == before + 1
-    )
+    assert store.teach(marks("a", rows), model="m", column="T", cohort="y") == before + 1
     learned = vectors("a")[rows].astype(float)
     oracle = LogisticRegression(C=STRENGTH / learned.var(0).sum(), class_weight="balanced", tol=1e-8, max_iter=5000)
     oracle.fit(learned - 30, KINDS[TRUTH[rows]])
@@ -55,8 +53,8 @@ def test_the_guesses_are_scikit_learns_and_one_version(store, rows):
 
 
 def test_later_marks_join_the_saved_ones_and_every_slide_is_guessed_anew(store):
-    teach(store.bank, marks("a", [0, 1, 3, 4]), model="m", column="t")
-    teach(store.bank, pl.concat([marks("c", [2, 5]), marks("a", [4], [None])]), model="m", column="t")
+    store.teach(marks("a", [0, 1, 3, 4]), model="m", column="t")
+    store.teach(pl.concat([marks("c", [2, 5]), marks("a", [4], [None])]), model="m", column="t")
     saved = Lesson.saved(store.bank.snapshot, "t", "m").marks
     assert saved == {("x", "a"): {0: "Tumor", 1: KINDS[1], 3: "Tumor"}, ("y", "c"): {2: "stroma", 5: "stroma"}}
     assert taught(store, "a")["t"].to_list() == KINDS[TRUTH].tolist()
@@ -75,7 +73,7 @@ def test_later_marks_join_the_saved_ones_and_every_slide_is_guessed_anew(store):
         (marks("z", [0, 1]), "t", "no slide z"),
         (marks("a", [0, 1]).with_columns(x=100), "t", "match no tile"),
         (marks("a", [0, 1]).with_columns(x=None), "t", "lacks its x"),
-        (marks("a", [0, 1]).drop("kind"), "t", "need rows of"),
+        (marks("a", [0, 1]).drop("kind"), "t", "need slide_id"),
         (marks("a", [0, 1]), "m", "already a model"),
         (marks("a", [0, 1]), "own", "was not taught"),
         (marks("a", [0, 1]), "side", "'side_tumor' is already a tile column"),
@@ -84,24 +82,24 @@ def test_later_marks_join_the_saved_ones_and_every_slide_is_guessed_anew(store):
 def test_bad_marks_and_columns_of_other_origin_are_refused(store, frame, column, message):
     before = store.add_tile_labels(marks("c", [0]).select("slide_id", "x", "y", own=1, side_tumor=1))
     with pytest.raises((InputError, ConflictError), match=message):
-        teach(store.bank, frame, model="m", column=column)
+        store.teach(frame, model="m", column=column)
     assert store.refresh().version == before
 
 
 def test_a_tag_is_read_only(store):
     store.tag("paper")
     with pytest.raises(StoreError, match="read-only"):
-        teach(tilebank.open(f"{store.bank.location}@paper").bank, marks("a", [0, 1]), model="m", column="t")
+        tilebank.open(f"{store.bank.location}@paper").teach(marks("a", [0, 1]), model="m", column="t")
 
 
 def test_marks_that_a_colleague_saves_meanwhile_are_not_lost(store, monkeypatch):
     def after_a_rival(recipe):
         monkeypatch.undo()
-        teach(tilebank.open(store.bank.location).bank, marks("a", [6, 7]), model="m", column="t")
+        tilebank.open(store.bank.location).teach(marks("a", [6, 7]), model="m", column="t")
         return recipe
 
     monkeypatch.setattr(teaching, "without_paths", after_a_rival)
     with pytest.raises(ConflictError, match="changed meanwhile"):
-        teach(store.bank, marks("a", [0, 1]), model="m", column="t")
-    teach(store.bank, marks("a", [0, 1]), model="m", column="t")
+        store.teach(marks("a", [0, 1]), model="m", column="t")
+    store.teach(marks("a", [0, 1]), model="m", column="t")
     assert taught(store, "a")["t_marked"].is_not_null().arg_true().to_list() == [0, 1, 6, 7]

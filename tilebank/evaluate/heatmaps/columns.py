@@ -51,6 +51,8 @@ class ColumnMap:
         held, made = self.values.drop_nulls().unique(), self.made
         if made and made.made_by.get("command") == "cluster":
             return [str(number) for number in range(made.made_by["fit"]["k"])]
+        if made and made.made_by.get("command") == "teach":
+            return made.made_by["kinds"]
         if made and (companions := [name for name in made.columns if name != made.name]):
             spelled = {identifier(f"{made.name}_{value}"): value for value in held.cast(pl.String)}
             if len(spelled) == len(held) and spelled.keys() <= {*companions}:

@@ -1,6 +1,6 @@
 """`teach`: a logistic probe learns from a few marked tiles, and guesses the kind of all others in those slides."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -13,10 +13,11 @@ from tilebank.errors import ConflictError, InputError, count, listing
 from tilebank.evaluate.classifiers import Array, Ensemble, layer
 from tilebank.ingest.annotations.positions import match_rows
 from tilebank.names import Frame, identifier
-from tilebank.query.bags import pairing
+from tilebank.output.progress import progress
 from tilebank.query.bags.gather import SlideTiles
+from tilebank.query.bags.matrices import TileMatrix
 from tilebank.query.bags.scanning import map_tiles
-from tilebank.query.cohort import Cohort, select
+from tilebank.query.cohort import Cohorts, select
 from tilebank.query.labels.catalog import SLIDE
 from tilebank.query.listed_ids import as_frame, key_columns
 from tilebank.query.model_columns import grids_of
@@ -37,25 +38,30 @@ SlideKey = tuple[str, str]
 Marks = Mapping[SlideKey, Mapping[int, str]]  # the kind of each marked row of a slide's grid
 
 
-def teach(bank: Bank, marks: Frame, *, model: str, column: str, tiling: str | None = None) -> int:
+def teach(
+    bank: Bank, marks: Frame, *, model: str, column: str, cohort: "Cohorts | None" = None, tiling: str | None = None
+) -> int:
     """Learn kinds of tiles from marks, and store the marks and the guesses in one version, which is returned.
 
-    `marks` has `slide_id`, `x`, `y` and `kind`, and `cohort` if an id needs it. They join the column's earlier marks.
-    A row with no `kind` takes a mark back; so any tile's row brings in a slide that has none. Each slide, named now or
-    before, gets `COLUMN` (the mark, or else the likeliest kind), `COLUMN_KIND` (probabilities) and `COLUMN_marked`.
+    `marks` has `slide_id`, `x`, `y` and `kind`, and `cohort` if an id needs it. They join the column's earlier marks,
+    and a row with no `kind` takes one back. The marked slides, those that have the column and those of `cohort` get
+    `COLUMN` (the mark, or else the likeliest kind), `COLUMN_KIND` (probabilities) and `COLUMN_marked`.
     """
     if not hasattr(marks, "columns"):
         raise InputError(f"Give the marks as a polars or pandas frame, not a {type(marks).__name__}.")
     bank.require_writable()
-    lesson = Lesson.saved(bank.refresh(), column, model, tiling).with_marks(as_frame(marks))
-    cohorts = sorted({cohort for cohort, _ in lesson.marks})
-    sizes = dict(zip(lesson.kinds, np.bincount(lesson.targets).tolist(), strict=True))
-    recipe = without_paths(lesson.snapshot.model(model).recipe)
-    made_by: dict[str, Any] = {"command": COMMAND, "model": lesson.model, "tiling": lesson.tiling, "cohorts": cohorts}
-    made_by |= {"marks": sizes, "recipe": recipe, "protocol": "logistic", "strength": STRENGTH}
+    snapshot = bank.refresh()
+    further = [] if cohort is None else select(snapshot, cohort).ids[SLIDE].rows()
+    lesson = Lesson.saved(snapshot, column, model, tiling).with_marks(as_frame(marks), further)
+    sizes = np.bincount(lesson.targets).tolist()
+    cohorts = sorted({name for name, _ in lesson.marks})
+    recipe = without_paths(snapshot.model(model).recipe)
+    made_by: dict[str, Any] = {"command": COMMAND, "model": lesson.model, "tiling": lesson.tiles.tiling}
+    made_by |= {"kinds": lesson.kinds, "marks": sizes, "protocol": "logistic", "strength": STRENGTH}
+    made_by |= {"recipe": recipe, "cohorts": cohorts, "version": snapshot.version}
     with _LessonWriter(bank, [lesson.column], cohorts, made_by) as writer:
-        writer.snapshot = lesson.snapshot
-        for slide, (grid, _) in lesson.slides.items():
+        writer.snapshot = snapshot
+        for slide, (grid, _) in progress(lesson.slides.items(), unit="slide"):
             writer.add(lesson.column, grid, lesson.guess(slide))
     republish(bank)
     return bank.snapshot.version
@@ -95,15 +101,17 @@ class Lesson:
     snapshot: Snapshot
     column: str
     model: str
-    tiling: str | None  # None until a slide tells
+    tiling: str | None  # None for the only one that fits
     marks: Marks
+    order: Sequence[str]  # of the kinds, as they came, so that each keeps its colour
 
     @classmethod
     def saved(cls, snapshot: Snapshot, column: str, model: str, tiling: str | None = None) -> Self:
         """A column's stored marks, or none if it is new. Any model of its tiling can learn from them."""
         name = identifier(column)
         require_teachable(snapshot, name, [])
-        taught = lessons(snapshot).get(name, {}).get("tiling", tiling)
+        made_by = lessons(snapshot).get(name, {})
+        taught = made_by.get("tiling", tiling)
         if tiling not in (None, taught):
             raise ConflictError(f"{name} was taught on the tiling {taught}, not {tiling}. Choose another column name.")
         marks = {}
@@ -112,47 +120,34 @@ class Lesson:
             marks[group.cohort, group.slide_id] = dict(
                 zip(kinds.is_not_null().arg_true(), kinds.drop_nulls(), strict=True)
             )
-        return cls(snapshot, name, snapshot.model(model).model, taught, marks)
+        return cls(snapshot, name, snapshot.model(model).model, taught, marks, made_by.get("kinds", []))
 
-    def with_rows(self, changes: Mapping[SlideKey, Mapping[int, str | None]]) -> Self:
-        """With further marks, by their rows in the grid. None takes one back."""
-        merged = {slide: {**self.marks.get(slide, {}), **changes.get(slide, {})} for slide in {*self.marks, *changes}}
-        marks = {slide: {row: kind for row, kind in own.items() if kind is not None} for slide, own in merged.items()}
-        lesson = replace(self, marks=marks)
-        if lesson.tiling is None:
-            lesson = replace(lesson, tiling=pairing.choose(self.snapshot, lesson._cohort.ids, self.model, None).tiling)
-        return lesson
-
-    def with_marks(self, frame: pl.DataFrame) -> Self:
-        """With the marks of a frame, as `teach` takes it."""
-        if not {"slide_id", "x", "y", "kind"} <= set(frame.columns) or frame.is_empty():
-            raise InputError(
-                f"The marks need rows of slide_id, x, y and kind. They have: {listing(frame.columns, 20)}."
-            )
-        ids = select(self.snapshot).ids
-        key = key_columns(frame.select(name for name in SLIDE if name in frame.columns), ids)
-        frame = frame.select(*key, pl.col("x", "y").cast(pl.Float64, strict=False), pl.col("kind").cast(pl.String))
-        if len(unknown := frame.join(ids, on=key, how="anti")):
-            raise InputError(f"The store has no slide {listing(unknown['slide_id'].unique())}. Check the marks' ids.")
-        if not frame.select(pl.all_horizontal(pl.col("x", "y").is_finite().fill_null(False)).all()).item():
-            raise InputError("A mark lacks its x or y. Give each tile's top left corner in µm.")
-        parts: dict[Any, pl.DataFrame] = (
-            frame.unique().join(ids.select(SLIDE), on=key).partition_by(SLIDE, as_dict=True)
-        )
-        lesson, changes = self.with_rows({slide: {} for slide in parts}), {}
+    def with_marks(self, frame: pl.DataFrame, further: Iterable[SlideKey] = ()) -> Self:
+        """With the marks of a frame, as `teach` takes it, and with `further` slides to guess."""
+        frame = _checked(frame, select(self.snapshot).ids)
+        parts: dict[Any, pl.DataFrame] = frame.partition_by(SLIDE, as_dict=True)
+        marks = {slide: dict(self.marks.get(slide, {})) for slide in (*self.marks, *parts, *further)}
+        if not marks:
+            raise InputError("The marks have no rows. Mark tiles of at least two kinds.")
+        lesson = replace(self, marks=marks, order=list(dict.fromkeys([*self.order, *frame["kind"].drop_nulls()])))
         for slide, own in parts.items():
             [match] = match_rows(self.snapshot, slide[1], [lesson.slides[slide][0]], own)
-            changes[slide] = {int(row): own["kind"][int(match.rows[row])] for row in np.flatnonzero(match.rows >= 0)}
-        return lesson.with_rows(changes)
+            for row in np.flatnonzero(match.rows >= 0).tolist():
+                if (kind := own["kind"][int(match.rows[row])]) is None:
+                    marks[slide].pop(row, None)
+                else:
+                    marks[slide][row] = kind
+        return lesson
 
     @cached_property
-    def _cohort(self) -> Cohort:
-        return select(self.snapshot, pl.DataFrame(list(self.marks), SLIDE, orient="row"))
+    def tiles(self) -> TileMatrix:
+        ids = pl.DataFrame(list(self.marks), SLIDE, orient="row")
+        return select(self.snapshot, ids).tiles(self.model, tiling=self.tiling)
 
     @cached_property
     def slides(self) -> dict[SlideKey, tuple[Grid, SlideTiles]]:
         """Each slide's grid and tiles, in the order of their ids."""
-        tiles = self._cohort.tiles(self.model, tiling=self.tiling)
+        tiles = self.tiles
         grids = grids_of(self.snapshot, tiles.pieces, tiles.tiling)
         if unplaced := [grid.slide_id for grid in grids if grid.layout != "tiles"]:
             raise InputError(f"The rows of {listing(unplaced)} have no positions to mark. Store them with coordinates.")
@@ -160,7 +155,8 @@ class Lesson:
 
     @cached_property
     def kinds(self) -> list[str]:
-        return sorted({kind for own in self.marks.values() for kind in own.values()})
+        used = {kind for own in self.marks.values() for kind in own.values()}
+        return [*(kind for kind in self.order if kind in used), *sorted(used - {*self.order})]
 
     @cached_property
     def targets(self) -> Array:
@@ -193,6 +189,19 @@ class Lesson:
         columns = [kinds.take(np.where(marked < 0, scores.argmax(1), marked)), *scores.T]
         columns.append(kinds.take(pa.array(marked, mask=marked < 0)))
         return pa.table(columns, [self.column, *(f"{self.column}_{identifier(own)}" for own in (*self.kinds, MARKED))])
+
+
+def _checked(marks: pl.DataFrame, ids: pl.DataFrame) -> pl.DataFrame:
+    """The marks once each, with their cohorts, and with positions as floats."""
+    if not {"slide_id", "x", "y", "kind"} <= set(marks.columns):
+        raise InputError(f"The marks need slide_id, x, y and kind. They have: {listing(marks.columns, 20)}.")
+    key = key_columns(marks.select(name for name in SLIDE if name in marks.columns), ids)
+    marks = marks.select(pl.col(*key, "kind").cast(pl.String), pl.col("x", "y").cast(pl.Float64, strict=False))
+    if len(unknown := marks.join(ids, on=key, how="anti")):
+        raise InputError(f"The store has no slide {listing(unknown['slide_id'].unique())}. Check the marks' ids.")
+    if not np.isfinite(marks["x", "y"].to_numpy()).all():
+        raise InputError("A mark lacks its x or y. Give each tile's top left corner in µm.")
+    return marks.unique(maintain_order=True).join(ids.select(SLIDE), on=key, maintain_order="left")
 
 
 class _LessonWriter(ColumnWriter):

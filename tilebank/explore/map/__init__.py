@@ -1,0 +1,1 @@
+"""The map: tiles or slides in two dimensions, coloured by a label."""
