@@ -3,7 +3,8 @@
 The benchmark paper's transformer under the `stamp` preset, on synthetic slides of 3,000 to 12,000 tiles x 1,024. An
 epoch is 64 bags of 512 tiles. tilebank reads a store. The baseline is STAMP's method in plain torch:
 `nn.MultiheadAttention` in both layers, on whole HDF5 files from a warm cache. Both compute in float32 from the same
-weights, and their outputs and gradients are compared. Memory is the peak of a fresh process, torch included.
+weights, and their outputs and gradients are compared. The default preset takes several steps for those bags, and
+trains in bfloat16 if the CPU has it. Memory is the peak of a fresh process, torch included.
 """
 
 import subprocess
@@ -16,11 +17,12 @@ from torch.utils.data import DataLoader
 
 import tilebank
 from benchmarks import stamp_loop
-from benchmarks.harness import SCRATCH, Figure, into_cache, race, speedup
+from benchmarks.harness import HAS_BFLOAT16, SCRATCH, Figure, into_cache, race, speedup
 from tilebank.evaluate.feed import Feed
 from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.presets import preset
 from tilebank.evaluate.trainer import Trainer, predict_outputs
+from tilebank.evaluate.trainer.crew import with_crew
 
 SLIDES = 64
 LARGE_BAG = """
@@ -56,6 +58,11 @@ def gradient_gap(trainer, plain, bags):
     return max((ours[name] - parameter.grad).abs().max().item() for name, parameter in plain.named_parameters())
 
 
+def epoch(trainer):
+    """An epoch with the threads that `fit` gives it."""
+    with_crew(lambda: trainer.run_epoch(0), trainer.feed, trainer.preset.architecture)
+
+
 def run():
     files, labels = stamp_loop.synthetic_files(SLIDES), np.arange(SLIDES) % 2
     bags = stored_bags(files)
@@ -74,17 +81,21 @@ def run():
     )
     yield speedup(f"a whole bag of {bags.sizes[0]:,} tiles", seconds["ours"], "STAMP", seconds["plain"], 4)
 
+    default = Trainer(feed, labels, np.arange(SLIDES), Classes(("a", "b")), preset("default", "transformer"), seed=0)
     optimiser = torch.optim.AdamW(plain.parameters(), 1e-4)
     batches = DataLoader(stamp_loop.FileBags(files, labels, 512), 64, shuffle=True)
     into_cache([*files, *(SCRATCH / "training.bank" / "files").iterdir()])
     seconds = race(
         {
-            "ours": lambda: trainer.run_epoch(0),
+            "ours": lambda: epoch(trainer),
+            "default": lambda: epoch(default),
             "plain": lambda: stamp_loop.train_epoch(plain, optimiser, batches, "cpu"),
         },
-        repeats=3,
+        repeats=2,
     )
     yield speedup("an epoch", seconds["ours"], "STAMP", seconds["plain"], 3, amount=SLIDES, unit="bags/s")
+    work, goal = "an epoch of the default preset", 6 if HAS_BFLOAT16 else None
+    yield speedup(work, seconds["default"], "STAMP", seconds["plain"], goal, amount=SLIDES, unit="bags/s")
 
     for name, gap in ("outputs", np.abs(outputs["ours"] - outputs["plain"]).max()), ("gradients", gradients):
         yield Figure(f"largest difference in {name}", f"{gap:.1e}", goal="1e-5", met=bool(gap < 1e-5))

@@ -9,6 +9,7 @@ from sklearn import metrics as oracle
 from sklearn.model_selection import StratifiedKFold, train_test_split
 
 import tilebank
+from tests.evaluate.cores import cores
 from tests.evaluate.stores import QUICK, RECIPE, add_cohort
 from tests.ingest.slides import make_blank, make_slide
 from tilebank.errors import InputError
@@ -93,12 +94,16 @@ def test_an_interrupted_run_resumes_by_fold_and_ends_like_an_unbroken_one(shared
         return fit(*arguments, **keywords)
 
     monkeypatch.setattr(search, "fit", interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    with cores(1), pytest.raises(KeyboardInterrupt):
         shared.train(**options, out=tmp_path / "b")
     with pytest.raises(InputError, match="unfinished"):
         Run.open(tmp_path / "b")
-    assert shared.train(**options, out=tmp_path / "b").predictions().equals(unbroken.predictions())
-    assert calls == ["Fold 0", "Fold 1", "Fold 1", "Fold 2"]
+    with cores(3):
+        assert shared.train(**options, out=tmp_path / "b").predictions().equals(unbroken.predictions())
+        assert sorted(calls) == ["Fold 0", "Fold 1", "Fold 1", "Fold 2"]
+        shutil.rmtree(tmp_path / "b" / "fold-1")
+        assert shared.train(**options, out=tmp_path / "b").predictions().equals(unbroken.predictions())
+    assert calls[4:] == ["Fold 1"]
 
 
 def test_a_folder_takes_new_test_cohorts_but_never_another_run(own, tmp_path):

@@ -1,7 +1,7 @@
 """Training a run's folds, and their outputs. What the folder holds already is not computed again."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -51,32 +51,29 @@ class Folds:
 
     def outputs(self, samples: Samples) -> list[NDArray]:
         """Each fold's outputs for its `scored_rows` of these samples."""
-        experiment = self.experiment
-        return [
-            self._outputs(fold.number, samples, scored_rows(experiment, samples, fold)) for fold in experiment.folds
-        ]
+        return self._outputs(samples, [scored_rows(self.experiment, samples, fold) for fold in self.experiment.folds])
 
     def training_outputs(self) -> list[NDArray]:
         """Each fold's outputs for the samples that it learned from."""
-        samples = self.experiment.samples
-        return [self._outputs(f.number, samples, f.learning, "training-") for f in self.experiment.folds]
+        return self._outputs(self.experiment.samples, [fold.learning for fold in self.experiment.folds], "training-")
 
-    def inner_outputs(self, fits: list[FoldRows]) -> Iterator[NDArray]:
+    def inner_outputs(self, fits: list[FoldRows]) -> list[NDArray]:
         """Every cohort's outputs by a network of each inner fold, which is not kept."""
         run, experiment = self.run, self.experiment
         cohorts = experiment.samples, *experiment.external
         digests = [each.digest() for each in cohorts]
+        keys = [short_hash(digests, inner.train.tolist(), inner.validation.tolist()) for inner in fits]
 
-        def outputs(inner: FoldRows) -> NDArray:
-            lesson = Lesson.of(experiment, inner, run.preset_of(inner.number), ", for the covariates")
-            network = lesson.fit(self._feed(experiment.samples)).fitted.network
-            return np.vstack(
-                [predict_outputs(network, self._feed(each), np.arange(len(each.table)), run.preset) for each in cohorts]
-            )
+        def outputs(lesson: Lesson, feeds: list[Feed]) -> NDArray:
+            network = lesson.fit(feeds[0]).fitted.network
+            return np.vstack([predict_outputs(network, each, np.arange(len(each.sizes)), run.preset) for each in feeds])
 
-        for inner in fits:
-            key = short_hash(digests, inner.train.tolist(), inner.validation.tolist())
-            yield self._saved(f"fold-{inner.number}/outputs-inner-{key}.npy", partial(outputs, inner))
+        def job(number: int) -> Callable[[], NDArray]:
+            lesson = Lesson.of(experiment, fits[number], run.preset_of(fits[number].number), ", for the covariates")
+            return partial(outputs, lesson, [self._feed(each) for each in cohorts])
+
+        names = [f"fold-{inner.number}/outputs-inner-{key}.npy" for inner, key in zip(fits, keys, strict=True)]
+        return self._saved(names, job, cohorts)
 
     def _save(self, lesson: Lesson, chosen: Chosen) -> None:
         run, fold, (fitted, tried) = self.run, lesson.fold, chosen
@@ -98,16 +95,25 @@ class Folds:
             self._feeds[id(samples)] = Feed(bags.sizes, bags.read, self.experiment.options.device, bags.positions)
         return self._feeds[id(samples)]
 
-    def _outputs(self, fold: int, samples: Samples, rows: NDArray, part: str = "") -> NDArray:
-        """A fold's outputs for these samples, computed once for each state of their vectors."""
-        run, name = self.run, f"fold-{fold}/outputs-{part}{samples.digest()}.npy"
-        return self._saved(name, lambda: predict_outputs(run.network(fold), self._feed(samples), rows, run.preset))
+    def _outputs(self, samples: Samples, rows: list[NDArray], part: str = "") -> list[NDArray]:
+        """Each fold's outputs for its rows of these samples, computed once for each state of their vectors."""
+        run, folds, digest = self.run, self.experiment.folds, samples.digest()
 
-    def _saved(self, name: str, compute: Callable[[], NDArray]) -> NDArray:
-        """The array that the run has under this name, which is computed first if it has none."""
-        if name in self.run.hashes:
-            return np.load(io.BytesIO(self.run.read(name)))
-        outputs, content = compute(), io.BytesIO()
-        np.save(content, outputs)
-        self.run.write({name: content.getvalue()})
-        return outputs
+        def job(number: int) -> Callable[[], NDArray]:
+            return partial(
+                predict_outputs, run.network(folds[number].number), self._feed(samples), rows[number], run.preset
+            )
+
+        return self._saved([f"fold-{fold.number}/outputs-{part}{digest}.npy" for fold in folds], job, [samples])
+
+    def _saved(
+        self, names: list[str], job: Callable[[int], Callable[[], NDArray]], read: Sequence[Samples]
+    ) -> list[NDArray]:
+        """The run's arrays of these names. One that it lacks is computed first, by the job of its number."""
+        if left := [number for number, name in enumerate(names) if name not in self.run.hashes]:
+            largest = max(map(self._feed, read), key=lambda feed: feed.sizes.max())
+            with closing(side_by_side([*map(job, left)], largest, self.run.preset.architecture)) as ended:
+                for at, outputs in ended:
+                    np.save(content := io.BytesIO(), outputs)
+                    self.run.write({names[left[at]]: content.getvalue()})
+        return [np.load(io.BytesIO(self.run.read(name))) for name in names]

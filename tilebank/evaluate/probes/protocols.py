@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,21 +98,26 @@ def _abmil(
 ) -> Iterator[FoldScores]:
     from tilebank.evaluate.feed import Feed
     from tilebank.evaluate.trainer import fit, predict_outputs
+    from tilebank.evaluate.trainer.crew import side_by_side
 
     bags, preset, objective = experiment.samples.bags(model), options.abmil_training(), experiment.objective
     assert isinstance(objective, Classes)
     feed = Feed(bags.sizes, bags.read, options.device)
-    for fold in folds:
-        train, validation = (
-            (fold.train, fold.validation) if len(fold.validation) else _with_quarter_aside(experiment, fold)
-        )
+
+    def scored(fold: FoldRows, train: Rows, validation: Rows) -> FoldScores:
         fitted = fit(feed, experiment.targets, train, validation, objective, preset, seed=fold.seed)
         scores = objective.scores(predict_outputs(fitted.network, feed, fold.test, preset))
-        yield FoldScores(scores, chosen={"epoch": fitted.best_epoch})
+        return FoldScores(scores, chosen={"epoch": fitted.best_epoch})
+
+    jobs = [partial(scored, fold, *_with_quarter_aside(experiment, fold)) for fold in folds]
+    ended = dict(side_by_side(jobs, feed, preset.architecture))
+    yield from (ended[number] for number in range(len(folds)))
 
 
 def _with_quarter_aside(experiment: ProbeExperiment, fold: FoldRows) -> tuple[Rows, Rows]:
-    """The rows to train and validate on: a quarter of the patients choose the epoch, if every class can spare one."""
+    """The rows to train and validate on. A fold without the latter gives a quarter, if every class can spare one."""
+    if len(fold.validation):
+        return fold.train, fold.validation
     y, groups = experiment.targets[fold.train], experiment.samples.groups[fold.train]
     if groups_by_class(y, groups)[np.unique(y)].min() < 4:
         return fold.train, NO_ROWS

@@ -22,7 +22,6 @@ from tilebank.parallel.pool import take
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-TILE_BYTES = 32 << 10  # about the most that a tile of a whole bag takes on its way through a network
 _thread = threading.local()
 
 
@@ -88,6 +87,12 @@ def is_shared(feed: Feed, shape: Architecture) -> bool:
     return feed.device.type == "cpu" and not shape.own_class
 
 
+def _largest_pass(feed: Feed, shape: Architecture) -> int:
+    """Roughly the bytes that one thread needs to score the largest bag."""
+    layers = 12 if shape.kind in ("transformer", "transmil") else 3
+    return 4 * (feed.dim + layers * shape.width) * int(feed.sizes.max())
+
+
 def each(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map`, with the help of any idle threads of the crew that this one is in."""
     crew: _Crew | None = getattr(_thread, "crew", None)
@@ -105,7 +110,7 @@ def side_by_side(
     if not is_shared(feed, shape) or (threads := torch.get_num_threads()) == 1:  # as it is within a crew
         yield from in_turn
         return
-    size = min(threads, available_memory() // 2 // (TILE_BYTES * int(feed.sizes.max())))
+    size = min(threads, available_memory() // 2 // _largest_pass(feed, shape))
     torch.set_num_threads(1)
     try:
         yield from _Crew(size).run(jobs) if size > 1 else in_turn

@@ -96,8 +96,8 @@ def predict_outputs(network: Aggregator, feed: Feed, bags: ArrayLike, preset: Pr
                 bar.update(len(part))
         return parts
 
-    # A feed of one bag is one pass, which only torch's own threads can share.
-    parts = score() if len(feed.sizes) == 1 else with_crew(score, feed, preset.architecture)
+    # A few bags would leave most of a crew idle, and torch's own threads can share each.
+    parts = score() if len(plan) < torch.get_num_threads() else with_crew(score, feed, preset.architecture)
     outputs = torch.cat(parts).cpu().numpy()[np.argsort(np.concatenate([part.places for part in plan]))]
     if not np.isfinite(outputs).all():
         raise InputError("The network's scores overflowed. Check the scale of the vectors, and the learning rate.")
