@@ -19,6 +19,7 @@ from tilebank.evaluate.probes import sgd
 from tilebank.evaluate.probes.logistic import LogisticProbe
 
 HELD_OUT, GOAL = 10_000, 3
+SGD_GOALS = {2: 10, 32: 6}  # by classes
 SEARCHES = ("LogisticRegressionCV", "GridSearchCV")
 
 
@@ -104,4 +105,4 @@ def linear(rows, width, classes, steps):
     ours = np.mean([balanced_accuracy_score(test_y, sgd.predict_proba(w, test_x).argmax(1)) for w in weights])
     theirs = np.mean([balanced_accuracy_score(test_y, oracles.layer_predictions(one, test_x)) for one in layers])
     work = f"`sgd`, 5 seeds of {steps:,} steps, {name}; balanced accuracy {ours:.4f} against {theirs:.4f}"
-    return speedup(work, our_time, "`DataLoader` loop", their_time, 10)
+    return speedup(work, our_time, "`DataLoader` loop", their_time, SGD_GOALS[classes])

@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.base import clone
@@ -54,10 +55,16 @@ def test_constant_vectors_predict_every_class_alike():
     np.testing.assert_allclose(fitted.predict_proba(np.full((2, 3), 0.5)), 0.5, atol=1e-4)
 
 
-@pytest.mark.parametrize("preset", ["paper", "eva"])
+@pytest.fixture(params=[0, sgd.LARGE_BATCH], ids=["a core each", "stacked"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(sgd, "LARGE_BATCH", request.param)
+
+
+@pytest.mark.parametrize(("preset", "dtype"), [("paper", "float16"), ("paper", "float32"), ("eva", "float16")])
 @pytest.mark.parametrize("classes", [2, 3])
-def test_stacked_runs_end_at_the_weights_of_plain_torch_loops(preset, classes):
+def test_runs_end_at_the_weights_of_plain_torch_loops(preset, dtype, classes, either_way):
     x, y, _ = embeddings(700, 12, classes)
+    x = x.astype(dtype)
     schedule = replace(SGD_PRESETS[preset], steps=40)
     runs = [sgd.Fit(np.arange(700), NO_ROWS, 0), sgd.Fit(np.arange(200, 500), NO_ROWS, 1)]
     for run, weights in zip(runs, sgd.fit_linear(x, y, runs, schedule), strict=True):
@@ -81,7 +88,7 @@ class Epochs:
             yield batch[batch >= 0].tolist()
 
 
-def test_validation_keeps_an_early_epoch_when_training_harms_it():
+def test_validation_keeps_an_early_epoch_when_training_harms_it(either_way):
     x, y, _ = embeddings(400, 8, 2, signal=2)
     y[300:] = 1 - y[300:]
     schedule = replace(SGD_PRESETS["paper"], steps=300, learning_rate=0.003)
@@ -93,7 +100,20 @@ def test_validation_keeps_an_early_epoch_when_training_harms_it():
     assert best > last + 0.1
 
 
-def test_divergence_is_an_error():
+def test_large_fits_end_at_the_same_weights_on_any_number_of_cores_and_leave_torchs_threads(monkeypatch):
+    x, y, _ = embeddings(300, 512, 3)
+    runs = [sgd.Fit(np.arange(seed, 300), NO_ROWS, seed) for seed in range(3)]
+    schedule, threads, results = replace(SGD_PRESETS["paper"], steps=10), torch.get_num_threads(), []
+    for cores in 1, 3:
+        monkeypatch.setenv("TILEBANK_CPUS", str(cores))
+        torch.set_num_threads(cores)
+        results.append(sgd.fit_linear(x, y, runs, schedule))
+        assert torch.get_num_threads() == cores
+    torch.set_num_threads(threads)
+    np.testing.assert_array_equal(*results)
+
+
+def test_divergence_is_an_error(either_way):
     x, y, _ = embeddings(50, 4, 3)
     schedule = replace(SGD_PRESETS["paper"], steps=20, learning_rate=1e38)
     with pytest.raises(InputError, match="diverged"):
