@@ -116,7 +116,9 @@ class Lesson:
             raise ConflictError(f"{name} was taught on the tiling {taught}, not {tiling}. Choose another column name.")
         marks = {}
         for group in snapshot.find(TileColumns, name=group_of(name), tiling=taught or ()):
-            kinds = pl.Series(snapshot.read_side(group)[f"{name}_{MARKED}"])
+            if (marked := f"{name}_{MARKED}") not in group.columns:
+                raise ConflictError(f"{name} has lost its marks, which were in {marked}. Choose another name.")
+            kinds = pl.Series(snapshot.read_side(group)[marked])
             marks[group.cohort, group.slide_id] = dict(
                 zip(kinds.is_not_null().arg_true(), kinds.drop_nulls(), strict=True)
             )

@@ -26,7 +26,8 @@ def colourable(points: Points) -> list[str]:
     """The labels that can colour these points, the likeliest to show a batch effect first."""
     catalog = points.cohort.catalog
     labels = [name for level in ("tile", "slide", "patient")[points.per == "slide" :] for name in catalog.names(level)]
-    first = ["site"] * ("site" in labels) + ["cohort"] * (len(catalog.cohorts) > 1)
+    first = [name for name in ("site", "cohort") if name in (*labels, *IDS) and catalog.level(name) != "tile"]
+    first = [name for name in first if points.values(name).drop_nulls().n_unique() > 1]
     return list(dict.fromkeys([*first, *reversed(IDS), *sorted(labels), "mpp"]))
 
 

@@ -81,7 +81,7 @@ class MapPage:
                 continue
             step, bar.value, places = await view.work("Laying out the map", layouts.progress, points, POLL_SECONDS)
             doing.text = f"{step}…"
-        labels = colourable(points)
+        labels = await view.work("Colouring the map", colourable, points)
         label = view.query["colour"] if view.query.get("colour") in labels else labels[0]
         colouring = await view.work("Colouring the map", Colouring.of, points, label)
         if turn != self._turn:
@@ -92,6 +92,8 @@ class MapPage:
                 InputError("The store has changed since this address was made, so its selection is gone.")
             )
         view.remember(layout=points.fingerprint[:8])
+        if view.query.get("colour", label) != label:  # such as a tile column, on a map of slides
+            view.remember(colour=None, only=None)
         start = self._numbers("at", 3, 3)
         with self._ground.clear():
             scatter = Scatter(places, None if start is None else start.ravel().tolist())

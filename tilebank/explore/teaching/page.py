@@ -1,6 +1,7 @@
 """The section of a slide's page in which tiles are marked. It is there only with --edit."""
 
 from functools import partial
+from importlib import import_module
 
 import polars as pl
 from nicegui import ui
@@ -205,6 +206,7 @@ def _saved(explorer: Explorer, column: str, tiles: ModelTiles) -> Lesson:
 
 def _guessed(saved: Lesson, marks: pl.DataFrame, slide: SlideKey) -> tuple[Lesson, pl.Series | None]:
     """The lesson with the unsaved marks, and the kind of each of the slide's tiles if it can be guessed."""
+    import_module("tilebank.evaluate.probes.logistic")  # which takes a second: before the first guess, not during it
     lesson = saved.with_marks(marks, [slide])
     return lesson, pl.Series(lesson.guess(slide)[0]) if len(lesson.kinds) > 1 else None
 
