@@ -16,6 +16,7 @@ import tilebank
 from benchmarks.harness import SCRATCH, Figure, speedup
 
 SLIDES, TILES, DIM, QUERIES = 200, 5000, 768, 40
+XY = np.stack(np.divmod(np.arange(TILES), 100)[::-1], axis=1) * 256.0
 
 
 def slide_vectors(number):
@@ -27,15 +28,19 @@ def slide_vectors(number):
     return (latent @ basis + 0.5 * own.standard_normal((TILES, DIM), "f4")).astype("f2")
 
 
-def run():
-    xy = np.stack(np.divmod(np.arange(TILES), 100)[::-1], axis=1) * 256.0
+def indexed_store():
     store = tilebank.open(SCRATCH / "search.bank", create=True)
     if not store.version:
         with store.batch():
             for n in range(SLIDES):
                 ids = {"cohort": "c", "patient_id": f"p{n}", "slide_id": f"s{n}"}
-                store.add(**ids, model="m", vectors=slide_vectors(n), xy=xy, tile_um=256)
+                store.add(**ids, model="m", vectors=slide_vectors(n), xy=XY, tile_um=256)
     store.similar(model="m", slide="s0")
+    return store
+
+
+def run():
+    store = indexed_store()
     random = np.random.default_rng(2)
     picks = list(zip(random.choice(SLIDES, QUERIES, replace=False), random.choice(TILES, QUERIES), strict=True))
     queries = np.stack([slide_vectors(n)[row] for n, row in picks]).astype("f4")
@@ -51,11 +56,11 @@ def run():
     ours, theirs, recalls = [], [], []
     for number, (n, row) in enumerate(picks):
         start = time.perf_counter()
-        found = store.similar(model="m", slide=f"s{n}", at=xy[row])
+        found = store.similar(model="m", slide=f"s{n}", at=XY[row])
         ours.append(time.perf_counter() - start)
         scores[n, :, number] = -np.inf
         best = np.argpartition(scores[:, :, number].ravel(), -10)[-10:]
-        truth = {(f"s{at // TILES}", *xy[at % TILES]) for at in best}
+        truth = {(f"s{at // TILES}", *XY[at % TILES]) for at in best}
         recalls.append(len(truth.intersection(found.select("slide_id", "x", "y").rows())) / 10)
         if number % 8 == 0:
             nearest = {"column": "m", "q": queries[number], "k": 10, "metric": "cosine", "use_index": False}

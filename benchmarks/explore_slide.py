@@ -1,34 +1,60 @@
-"""The explorer's slide page: pictures beside OpenSlide's DeepZoomGenerator, overlays, and look-alikes."""
+"""The explorer's slide page, on a 40x mosaic of 40,320 px a side in Aperio's JPEG.
+
+Pictures are raced without HTTP, six at a time as a browser asks, and no picture comes twice. A screenful lasts from
+Chromium's first request to its last answer, at each zoom. Look-alikes last from the click until they are listed.
+"""
 
 import io
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 
 import numpy as np
 from openslide import OpenSlide
 from openslide.deepzoom import DeepZoomGenerator
+from playwright.sync_api import sync_playwright
 
 import tilebank
+from benchmarks import bench_search
 from benchmarks.harness import SCRATCH, Figure, into_cache, speedup
 from benchmarks.mosaics import mosaic
-from tilebank.evaluate.heatmaps.drawing import Panel
-from tilebank.explore.slide.painting import as_png, paint_tiles
+from tests.explore.marked import add_slide
+from tests.explore.serving import LOOPBACK_ONLY, Served
 from tilebank.explore.slide.pictures import Pictures
-from tilebank.explore.slide.pyramid import EDGE_PX, Pyramid
+from tilebank.explore.slide.pyramid import EDGE_PX
 from tilebank.explore.slide.reading import QUALITY
 from tilebank.store.records import Slide
 
-SCREEN = np.array([1920, 1080])
+SCREEN = {"width": 1920, "height": 1080}
 CONNECTIONS = 6  # that a browser opens to one host
-MPP, EDGE = 0.25, 40_320
+MPP, EDGE, TILES_ACROSS = 0.25, 40_320, 320
+LOADED = """layers => !document.querySelector(".viewer-loading, .leaflet-zoom-anim")
+    && layers.every(layer => document.querySelector(layer + " img"))"""
+SCREENFUL_SECONDS = """() => {
+    const asked = performance.getEntriesByType("resource").filter(each => each.name.includes("/square?"));
+    performance.clearResourceTimings();
+    return (Math.max(...asked.map(each => each.responseEnd)) - Math.min(...asked.map(each => each.startTime))) / 1000;
+}"""
 
 
-def screenfuls(pyramid, zooms, each):
-    """The pictures of screens at random places. None comes twice, so no cache helps."""
+def mosaic_store():
+    path = mosaic(MPP, EDGE, codec="rgb")
+    store = tilebank.open(SCRATCH / "explore-slide.bank", create=True)
+    if not store.bank.snapshot.find(Slide):
+        tile_um, random = EDGE * MPP / TILES_ACROSS, np.random.default_rng(0)
+        xy = np.argwhere(np.ones((TILES_ACROSS, TILES_ACROSS))) * tile_um
+        add_slide(store, "s", path, xy, tile_um=tile_um, tile_labels={"score": random.random(len(xy))})
+    into_cache([path])
+    return store
+
+
+def screenfuls(pyramid):
+    """The pictures of up to three screens at each zoom, at random places."""
     random, seen = np.random.default_rng(0), set()
-    for zoom in list(zooms) * each:
-        extent = np.minimum(SCREEN * pyramid.mpp_at(zoom), pyramid.box[2:])
+    for zoom in list(range(0, pyramid.least_zoom - 1, -1)) * 3:
+        extent = np.minimum(np.multiply([*SCREEN.values()], pyramid.mpp_at(zoom)), pyramid.box[2:])
         for _ in range(100):
             corner = random.uniform(0, pyramid.box[2:] - extent)
             if seen.isdisjoint(squares := pyramid.squares(zoom, (*corner, *(corner + extent)))):
@@ -37,53 +63,71 @@ def screenfuls(pyramid, zooms, each):
                 break
 
 
-def seconds(threads, fetch, squares):
-    start = time.perf_counter()
-    list(threads.map(fetch, squares))
-    return time.perf_counter() - start
-
-
-def pictures_against_deep_zoom(codec, name):
-    path = mosaic(MPP, EDGE, codec=codec)
-    into_cache([path])
-    snapshot = tilebank.open(SCRATCH / "explore-empty.bank", create=True).bank.snapshot
-    slide, pictures = Slide("c", "s", "p", path=str(path)), Pictures()
-    backdrop = pictures.backdrop(snapshot, slide)
-    pyramid = backdrop.pyramid
-    deep_zoom = DeepZoomGenerator(OpenSlide(path), EDGE_PX, overlap=0)
+def against_deep_zoom(store):
+    [slide] = store.bank.snapshot.find(Slide)
+    deep_zoom = DeepZoomGenerator(OpenSlide(slide.path), EDGE_PX, overlap=0)
 
     def theirs(square):
         tile = deep_zoom.get_tile(deep_zoom.level_count - 1 + square.zoom, square[1:])
         tile.save(io.BytesIO(), "jpeg", quality=QUALITY)
 
-    servers = partial(pictures.picture, backdrop), theirs
-    first, *screens = screenfuls(pyramid, range(0, pyramid.least_zoom - 1, -1), 3 if codec != "jpeg2000" else 1)
-    with ThreadPoolExecutor(CONNECTIONS) as threads:
-        ours, baseline = np.array([[seconds(threads, s, each) for s in servers] for each in (first, *screens)])[1:].T
-    pictures.close()
-    work, amount = f"{EDGE_PX} px pictures at every zoom, {name}", sum(map(len, screens))
-    yield speedup(work, ours.sum(), "DeepZoomGenerator", baseline.sum(), 2, amount=amount, unit="pictures/s")
-    yield within(f"a screenful of 1920 x 1080 px, {name}: the median", np.median(ours), 0.5)
-    yield within(f"a screenful of 1920 x 1080 px, {name}: the slowest", ours.max(), 0.5)
+    def seconds(fetch, squares):
+        start = time.perf_counter()
+        list(threads.map(fetch, squares))
+        return time.perf_counter() - start
+
+    with closing(Pictures()) as pictures, ThreadPoolExecutor(CONNECTIONS) as threads:
+        backdrop = pictures.backdrop(store.bank.snapshot, slide)
+        screens, servers = list(screenfuls(backdrop.pyramid)), (partial(pictures.picture, backdrop), theirs)
+        ours, baseline = np.sum([[seconds(each, squares) for each in servers] for squares in screens][1:], axis=0)
+    work, amount = f"a slide's {EDGE_PX} px pictures, at every zoom", sum(map(len, screens[1:]))
+    return speedup(work, ours, "DeepZoomGenerator", baseline, 2, amount=amount, unit="pictures/s")
 
 
-def overlay():
-    xy = np.stack(np.divmod(np.arange(100_000), 400)[::-1], axis=1) * 64.0
-    panel = Panel.of("score", xy, 64, np.random.default_rng(0).random(len(xy)))
-    pyramid = Pyramid(MPP, (0, 0, *(xy.max(0) + 64)))
+def zooming(tab, address, layers):
+    """The seconds of each screenful, from the whole slide down to its cells."""
+    tab.goto(address)
+    for step in range(7):
+        if step:
+            before = tab.evaluate("location.href")
+            tab.get_by_label("Zoom in").click()
+            tab.wait_for_function("before => location.href != before", arg=before, polling=100)
+        tab.wait_for_function(LOADED, arg=layers, polling=100)
+        yield tab.evaluate(SCREENFUL_SECONDS)
 
-    def paint(square):
-        as_png(paint_tiles(panel, pyramid.box_of(square)))
 
-    with ThreadPoolExecutor(CONNECTIONS) as threads:
-        taken = [seconds(threads, paint, each) for each in screenfuls(pyramid, range(pyramid.least_zoom, 1), 1)]
-    yield within("a screenful of an overlay of 100,000 tiles: the slowest", max(taken), 0.5)
+def clicking(tab, address):
+    """The seconds of each click's look-alikes."""
+    tab.goto(address)
+    tab.wait_for_function(LOADED, arg=[".viewer-tissue"], polling=100)
+    for x in range(500, 1300, 100):
+        start = time.perf_counter()
+        tab.locator(".viewer").click(position={"x": x, "y": 400})
+        tab.wait_for_selector(".strip a")
+        yield time.perf_counter() - start
+        tab.get_by_label("Close").click()
+        tab.wait_for_selector(".strip a", state="hidden")
 
 
-def within(work, taken, goal):
-    return Figure(work, f"{taken:.3g} s", goal=f"{goal:g} s", met=bool(taken <= goal))
+def within(work, seconds, goal=None):
+    typical = float(np.median(seconds))
+    verdict = {"goal": f"{goal:g} s", "met": typical <= goal} if goal else {}
+    return Figure(work, f"{typical:.2f} s (slowest: {max(seconds):.2f} s)", **verdict)
 
 
 def run():
-    yield from pictures_against_deep_zoom("rgb", "Aperio JPEG")
-    yield from overlay()
+    store = mosaic_store()
+    yield against_deep_zoom(store)
+    program = shutil.which("chromium")
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=program, args=LOOPBACK_ONLY) as browser:
+        tab = browser.new_page(viewport=SCREEN)
+        with Served(store.bank.location) as served:
+            seconds = zooming(tab, served.url("slide", slide="s"), [".viewer-tissue"])
+            yield within("a screenful of slide, 1920 x 1080 px", list(seconds), 0.5)
+        with Served(store.bank.location) as served:
+            address = served.url("slide", slide="s", overlay="column:score")
+            seconds = zooming(tab, address, [".viewer-tissue", ".viewer-overlay"])
+            yield within(f"the same under an overlay of {TILES_ACROSS**2:,} tiles", list(seconds))
+        with Served(bench_search.indexed_store().bank.location) as served:
+            seconds = clicking(tab, served.url("slide", slide="s7"))
+            yield within("look-alikes among a million indexed tiles", list(seconds), 1)

@@ -49,7 +49,7 @@ def screen(tab, opacity):
 
 
 def test_an_overlay_lies_on_its_tissue_at_every_zoom_and_the_scale_bar_measures_it(served, visit):
-    x, y = np.add(CENTRE, (7, -5))
+    x, y = np.add(CENTRE, (30, -20))
     tab = visit(served, "slide", slide=ODD, overlay="column:mark", x=x, y=y, mpp=8 / 2**0.25)
     for clicks in (0, 2, 2, 1):
         for _ in range(clicks):

@@ -17,6 +17,7 @@ from tilebank.output.progress import log
 from tilebank.search.options import SimilarOptions
 from tilebank.search.similar import nearest_tiles
 from tilebank.store.bank import Bank
+from tilebank.store.published import neighbours
 from tilebank.store.records import Slide, Vectors
 from tilebank.store.snapshot import Snapshot
 
@@ -64,7 +65,10 @@ def query_of(slide: Slide, tiles: ModelTiles, tile: Tile) -> SimilarOptions:
 def look_alikes(bank: Bank, snapshot: Snapshot, query: SimilarOptions, edit: bool) -> tuple[pl.DataFrame, list[str]]:
     """The result of `similar` with each tile's size, and its warnings. Only with `edit` is an index built."""
     with _warnings() as said:
-        return nearest_tiles(bank, snapshot, query, may_write=edit), said
+        found = nearest_tiles(bank, snapshot, query, may_write=edit)
+    if bank.ref and neighbours.searcher(snapshot, query.model).total >= neighbours.INDEX_FROM:
+        said.append(f"This search is slow, as a past version uses no index. Explore the store without @{bank.ref}.")
+    return found, said
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The page of one slide."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -96,13 +97,14 @@ class SlidePage:
 
     async def restore(self, state: dict[str, str]) -> None:
         """Show the click and the overlay that an address names."""
+        clicks = []
         if "at" in state:
             try:
-                point = Point("").checked(state["at"])
+                clicks.append(Point("").checked(state["at"]))
             except ValueError as error:
                 raise InputError(f"The address gives at as {state['at']!r}. It must be {error}.") from None
-            await self._pick(*point)
-        await self._overlay.choose(state.get("overlay", ""), state.get("map"))
+        overlay = self._overlay.choose(state.get("overlay", ""), state.get("map"))
+        await asyncio.gather(*(self._pick(*point) for point in clicks), overlay)
 
     def _model_menu(self) -> ui.select:
         several = len({each.tiling for each in self._models}) > 1
