@@ -79,6 +79,15 @@ def test_pixels_are_square_though_the_scanners_are_not(pictures, store, tmp_path
             pictures.tile(store.bank.snapshot, slide, x, 0, size)
 
 
+def test_plain_images_are_held_by_one_reader_and_one_at_a_time(pictures, store, tmp_path):
+    for name, colour in (("red", (200, 30, 30)), ("blue", (30, 30, 200))):
+        Image.new("RGB", (700, 600), colour).save(tmp_path / f"{name}.png")
+        slide = add_slide(store, name, tmp_path / f"{name}.png", CORNER, mpp=0.5)
+        assert difference(whole(pictures, store, slide, 0)[0][:590, :680], colour) < 2
+    held = partial(eval, "[*__import__('tilebank.explore.slide.reading', fromlist=['_open'])._open]")
+    assert pictures.readers.run("", held, alone=True) == [slide.path]
+
+
 def test_without_its_file_a_slide_shows_its_preview_and_says_why(pictures, store, tmp_path):
     path = make_slide(tmp_path / "gone.tif", tiles=(4, 3), margin=0.1)
     ingest(store, path)

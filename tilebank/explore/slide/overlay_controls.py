@@ -73,7 +73,7 @@ class OverlayControls:
         except TilebankError as error:
             if turn == self._turn:
                 with self._legend:
-                    ui.label(str(error)).classes("note")
+                    ui.label(str(error)).classes("note caption")
         else:
             if turn == self._turn:  # or else a later choice has overtaken this one
                 self._set_layers(layers, part)

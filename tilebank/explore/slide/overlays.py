@@ -133,10 +133,12 @@ class Overlays:
 
 def _of_run(snapshot: Snapshot, slide: Slide, run: Run) -> list[TileLayer]:
     [mapped] = slide_maps(snapshot, run, slide)
-    named = [(f"Evidence: {mapped.subjects[column]}", mapped.evidence(column)) for column in mapped.shown]
-    named += [("Attention", panel) for panel in mapped.attention()]
     promise = sheet_title(slide).rpartition("\n")[2]
-    return [TileLayer(name, panel, f"{panel.title}\n{promise}") for name, panel in named]
+    evidence = {mapped.subjects[column]: mapped.evidence(column) for column in mapped.shown}
+    return [
+        *(TileLayer(f"Evidence: {name}", panel, f"{panel.title}\n{promise}") for name, panel in evidence.items()),
+        *(TileLayer("Attention", panel, f"{mapped.source}\n{promise}") for panel in mapped.attention()),
+    ]
 
 
 def _of_outlines(snapshot: Snapshot, slide: Slide, name: str) -> OutlineLayer:

@@ -81,7 +81,7 @@ class Pictures:
 
     def _read(self, file: Original, x: float, y: float, mpp: float, edge: int) -> bytes:
         call = partial(reading.read, file, x, y, mpp, edge)
-        return self._pictures.get(call.args, partial(self.readers.run, file.path, call))
+        return self._pictures.get(call.args, partial(self.readers.run, file.path, call, file.is_decoded_whole))
 
     def _file(self, snapshot: Snapshot, slide: Slide) -> Original | str:
         """The slide's file, or why it cannot be used."""

@@ -30,13 +30,17 @@ class Readers:
     def __init__(self, timeout: float = SILENT_SECONDS, per_file: int | None = None) -> None:
         self._per_file = per_file or min(cpus(), MOST_PER_FILE)
         self._pool = Pool(Process(ONE_THREAD, timeout) for _ in range(self._per_file + 1))
+        self._alone = Pool([Process(ONE_THREAD, timeout)])
         self._lock = threading.Lock()
         self._turns: WeakValueDictionary[str, threading.Semaphore] = WeakValueDictionary()
         self._failures: dict[str, _Failure] = {}
         self._awake = False
 
-    def run(self, path: str, call: Call) -> Any:
-        """The last item of a call that reads this file. Raises a SlideError, whatever went wrong with the file."""
+    def run(self, path: str, call: Call, alone: bool = False) -> Any:
+        """The last item of a call that reads this file. Raises a SlideError, whatever went wrong with the file.
+
+        All calls that run `alone` share one child, so that no other holds a copy of what they decode.
+        """
         with self._lock:
             turn = self._turns.setdefault(path, threading.Semaphore(self._per_file))
             # The children start side by side, and not one at each of the first pictures.
@@ -47,7 +51,7 @@ class Readers:
             if (failure := self._failures.get(path)) and time.monotonic() - failure.time < REST_SECONDS:
                 raise SlideError(failure.sentence)
             try:
-                return deque(self._pool.submit(call), maxlen=1).pop()
+                return deque((self._alone if alone else self._pool).submit(call), maxlen=1).pop()
             except WorkerLost as error:
                 sentence = f"The reader of {Path(path).name} {error}. Check the file and its disk, and try in a minute."
                 self._failures[path] = _Failure(sentence)
@@ -58,3 +62,4 @@ class Readers:
     def close(self) -> None:
         """End the children, and with them every pixel that they hold."""
         self._pool.close()
+        self._alone.close()

@@ -18,6 +18,8 @@ from tilebank.ingest.readers.scan import WHITE, Pixels
 
 OPEN_FILES = 4
 SCALES = 3  # whose samplers a file keeps, each with the blocks of the rows that it read last
+ROW_BLOCKS = 24
+HUGE_BLOCK_PIXELS = 4096**2
 SOURCE_PX = 1100  # the edge of the pixels that are resampled at once
 QUALITY = 85
 SIGN_OF_LIFE_SECONDS = 1
@@ -32,6 +34,7 @@ class Original:
     header: SlideHeader
     mpp_xy: tuple[float, float]
     stamp: tuple[int, int]
+    is_decoded_whole: bool  # as a plain JPEG or PNG is, which may take gigabytes
 
     @property
     def size_um(self) -> tuple[float, float]:
@@ -50,7 +53,7 @@ class _OpenFile:
         if len(self.samplers) > SCALES:
             self.samplers.popitem(last=False)
         # Left alone, a sampler keeps every block of a row, however far the view moves along it.
-        if sum(map(len, sampler.rows.values())) * math.prod(sampler.block) > 8 * SOURCE_PX**2:
+        if any(len(row) > ROW_BLOCKS for row in sampler.rows.values()):
             sampler.rows.clear()
         sampler.spans.clear()
         return sampler
@@ -71,10 +74,11 @@ def describe(path: str, given_mpp: float | None) -> Original | None:
         return None
     status = Path(path).stat()
     slide = readers.open_slide(path, given_mpp)
-    original = Original(path, given_mpp, SlideHeader.of(slide), slide.mpp_xy, (status.st_size, status.st_mtime_ns))
+    stamp = status.st_size, status.st_mtime_ns
+    whole = slide.reader == "picture" or math.prod(slide.scan.levels[0].block) > HUGE_BLOCK_PIXELS
+    original = Original(path, given_mpp, SlideHeader.of(slide), slide.mpp_xy, stamp, whole)
     _open[path] = _OpenFile(original, slide)
-    if len(_open) > OPEN_FILES:
-        _open.popitem(last=False)[1].slide.close()
+    _keep_last(OPEN_FILES)
     return original
 
 
@@ -106,4 +110,11 @@ def _opened(original: Original) -> _OpenFile:
     if not (held and held.original == original) and describe(original.path, original.given_mpp) != original:
         raise SlideError(f"{original.path} has changed or gone since it was opened. Load the page again in a minute.")
     _open.move_to_end(original.path)
+    if original.is_decoded_whole:
+        _keep_last(1)
     return _open[original.path]
+
+
+def _keep_last(files: int) -> None:
+    while len(_open) > files:
+        _open.popitem(last=False)[1].slide.close()

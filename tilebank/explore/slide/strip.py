@@ -24,7 +24,7 @@ def slide_address(cohort: str, slide_id: str, x: float, y: float, tile_um: float
 def tile_picture(cohort: str, slide_id: str, x: float, y: float, tile_um: float) -> None:
     """A tile's picture. Where the slide's file is not at hand, it says so."""
     with ui.element("div").classes("tile-picture"):
-        image = ui.element("img").props('alt=""')
+        image = ui.element("img").props('loading=lazy alt=""')
         image.props["src"] = tile_address(cohort, slide_id, x, y, tile_um)
         image.on("error", js_handler="(event) => event.target.parentElement.classList.add('missing')")
 
@@ -35,9 +35,9 @@ class Strip:
         with ui.element("section").classes("strip") as self._strip:
             self._clicked = ui.element("div").classes("clicked")
             with ui.element("div").classes("found"):
-                self._title = ui.label().classes("heading")
+                ui.label("Look-alikes in other patients").classes("heading")
+                self._notes = ui.label().classes("remarks soft").props("tabindex=0")  # one line, until it is tapped
                 self._tiles = ui.element("div").classes("tiles")
-                self._notes = ui.label().classes("soft caption")
             ui.button(icon="close", on_click=closed).props('flat round dense size=sm aria-label="Close"')
         self.hide()
 
@@ -51,7 +51,7 @@ class Strip:
     async def show(self, tiles: ModelTiles, tile: Tile) -> None:
         self._turn = turn = self._turn + 1
         self.open()
-        self._title.text, self._notes.text = "Look-alikes in other patients", ""
+        self._notes.text = ""
         self._tiles.clear()
         with self._clicked.clear():
             ui.label("This tile").classes("heading")
@@ -63,13 +63,15 @@ class Strip:
             found, said = await self._view.work(
                 "Finding look-alikes", look_alikes, explorer.bank, explorer.snapshot, query, explorer.edit
             )
-            rows = found.rows(named=True)
         except TilebankError as error:
-            rows, said = [], [str(error)]
+            if turn == self._turn:
+                with self._tiles:
+                    ui.label(str(error)).classes("note caption")
+            return
         if turn == self._turn:  # or else a later click has overtaken this one
-            self._notes.text = " ".join(said)
+            self._notes.text = " ".join(reversed(said))
             with self._tiles:
-                for row in rows:
+                for row in found.rows(named=True):
                     self._link(row, tiles)
 
     def _link(self, row: dict[str, Any], tiles: ModelTiles) -> None:
