@@ -43,7 +43,7 @@ class Served:
         self._stderr.seek(0)
         return self._stderr.read()
 
-    def url(self, page="", **state):
+    def url(self, page="", /, **state):
         return self.address + page + (f"?{urlencode(state)}" if state else "")
 
     def get(self, path="", headers=None, method="GET"):
