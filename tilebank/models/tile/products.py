@@ -1,6 +1,10 @@
 """A linear layer's matrix product, by each kernel and at each precision that the fast networks use.
 
 Rows are tokens: those of one tile, and then those of the next. No row's result depends on another tile.
+
+The CPU's kernels are torch's own oneDNN. On ViT layers in int8 (one thread of an AMD EPYC with VNNI, torch 2.14),
+torchao 0.18, ONNX Runtime 1.32 and OpenVINO 2026.5 were no faster. OpenVINO gained a sixth on ViT-S's whole blocks,
+but would need each network a second time, as a graph.
 """
 
 from collections.abc import Callable
