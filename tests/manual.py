@@ -37,7 +37,7 @@ slides it also takes a frame of ids, and `train`, `probe`, `predict`, `heatmap` 
 `Cohort` is pinned to. A command that acts on whole cohorts, such as `remove`, refuses a `Cohort` that is only a part.
 
 This page is made from the signatures and docstrings. `help()` on a method shows its types too.
-[Your own encoder](own-encoders.md) has `tilebank.models.Encoder`.
+[Your own encoder](encoders.md#your-own-encoder) has `tilebank.models.Encoder`.
 """
 # What the Python reference covers. A class shows its documented methods and properties, and the fields named here.
 API = {

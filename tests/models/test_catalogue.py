@@ -89,10 +89,13 @@ def test_the_listing_has_every_encoder_and_knows_whose_weights_are_here(cli, tmp
     assert len(cli("encoders").stdout.splitlines()) == 1 + len(rows)
 
 
-def test_the_manual_lists_each_encoder_with_its_width_and_check():
-    rows = [line for line in (DOCS / "encoders.md").read_text().splitlines() if line.startswith("| `")]
-    for name, encoder in builtin().items():
-        assert any(f"| `{name}` | {encoder.dim or ''} |" in row and encoder.checked in row for row in rows), name
+def test_the_manual_lists_each_encoder_with_its_gating_licence_and_check():
+    table = (DOCS / "encoders.md").read_text().split("\n## The catalogue")[1]
+    rows = [line.strip("| ").split(" | ") for line in table.splitlines() if line.startswith("| `")]
+    listed = {name: (licence, checked) for names, licence, checked in rows for name in names.split(", ")}
+    assert listed == {
+        f"`{name}`" + r"\*" * encoder.gated: (encoder.licence, encoder.checked) for name, encoder in builtin().items()
+    }
 
 
 @pytest.mark.parametrize(
@@ -100,7 +103,7 @@ def test_the_manual_lists_each_encoder_with_its_width_and_check():
     [("panakeia", 21_665_664, 384), ("atlas", 630_764_800, 1280), ("rudolfv", 303_230_976, 1024)],
 )
 def test_the_manuals_records_for_unreleased_models_run(name, parameters, dim, tmp_path):
-    text = (DOCS / "own-encoders.md").read_text().split(f"# {name}.toml")[1].split("```")[0].split("\n\n")[0]
+    text = (DOCS / "encoders.md").read_text().split(f"# {name}.toml")[1].split("```")[0].split("\n\n")[0]
     (tmp_path / f"{name}.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
     encoder = resolve(tmp_path / f"{name}.toml")
     assert (sum(tensor.numel() for tensor in create_timm(encoder).parameters()), encoder.dim) == (parameters, dim)

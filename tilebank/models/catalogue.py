@@ -185,7 +185,7 @@ def _record(fields: dict[str, Any], bases: Mapping[str, EncoderRecord]) -> Encod
         return SlideEncoder(**fields) if "reads" in fields else Encoder(**fields)
     except TypeError as error:
         problem = str(error).rpartition("__init__() ")[2]
-        raise EncoderError(f"Correct the record {name}: {problem}. docs/own-encoders.md lists its fields.") from error
+        raise EncoderError(f"Correct the record {name}: {problem}. docs/encoders.md lists its fields.") from error
 
 
 def _from_hub(spec: str, revision: str | None) -> EncoderRecord:

@@ -12,7 +12,7 @@ MEAN_TOKEN = "mean patch token"
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderRecord:
-    """The fields that tile and slide encoders share. docs/own-encoders.md describes each."""
+    """The fields that tile and slide encoders share. docs/encoders.md describes each."""
 
     name: str  # the vectors are stored under it
     origin: str = ""  # the name before `NAME=ENCODER` changed it
