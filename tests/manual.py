@@ -3,8 +3,8 @@
 import inspect
 import pkgutil
 import re
-import textwrap
-from functools import cached_property
+from collections import Counter
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,20 +23,22 @@ After SIGTERM it is 143, except for `ingest` and `explore`.
 In CSV that does not go to a terminal, text that a spreadsheet would run as a formula gets a leading `'`.
 
 `STORE` is a folder or an `s3://` prefix, and `STORE@REF` reads a tag or a version number.
-Each command is also [one call in Python](python.md). [Installing](install.md#shell-completion) has shell completion.
+`tilebank COMMAND --help` adds examples, and each command is also [one call in Python](python.md).
+[Installing](install.md#shell-completion) has shell completion.
+"""
+SHARED = """## Shared options
+
+These mean the same in every command that lists them as shared.
 """
 PYTHON = """# Python
 
-Each [command](cli.md) on a store is a method of `tilebank.open(STORE)` with the same name, except `import`
-(`import_features`) and `ingest --patches` or `--spots` (`ingest_patches`, `ingest_spots`). Options are keywords, and
-tables are polars frames. Messages go to the logger `tilebank`.
+Each [command](cli.md) on a store is a method of `tilebank.open(STORE)`, and its heading here leads to the command's
+description. `**options` stands for the command's other options as keywords, so `--dry-run` is `dry_run=True`. A
+repeatable one takes a list, and None leaves one out. `help()` shows a method's whole signature and text, and `Store` is
+typed for mypy and editors. Tables are polars frames, and messages go to the logger `tilebank`.
 
-`Store` is typed, so mypy and editors check a script's calls. A misspelt option, or a value of the wrong kind, raises
-`OptionError`, and None leaves an option out. Each `cohort=` takes a `Cohort` as well as a name. Where a command selects
-slides it also takes a frame of ids, and `train`, `probe`, `predict`, `heatmap` and `export` read the version that a
-`Cohort` is pinned to. A command that acts on whole cohorts, such as `remove`, refuses a `Cohort` that is only a part.
-
-This page is made from the signatures and docstrings. `help()` on a method shows its types too.
+Each `cohort=` takes a `Cohort` as well as a name. Where a command selects slides it also takes a frame of ids, and
+`train`, `probe`, `predict`, `heatmap` and `export` read the version that a `Cohort` is pinned to.
 [Your own encoder](encoders.md#your-own-encoder) has `tilebank.models.Encoder`.
 """
 # What the Python reference covers. A class shows its documented methods and properties, and the fields named here.
@@ -59,10 +61,21 @@ API = {
 # These have docstrings, but only tilebank calls them.
 INTERNAL = {
     "Cohort": "at whole_names",
-    "Bags": "start_pass sample read fill",
+    "Bags": "start_pass sample draw read fill positions fill_positions",
     "Run": "read table check weights description save network of write write_participants require_same_as scored "
-    "settings models tiling training cohorts positive hashes method compared scored_cohorts status",
+    "settings models tiling training cohorts positive hashes method compared scored_cohorts status is_own given "
+    "folder_of learned preset_of",
 }
+# The methods of `Store` that are not called as their command is.
+COMMAND_OF = {
+    "import_features": "import",
+    "ingest_patches": "ingest",
+    "ingest_spots": "ingest",
+    "add_labels": "labels",
+    "derive_label": "derive",
+}
+# Their docstrings say more than their commands' help.
+TOLD_WHOLE = {"ingest_patches", "ingest_spots", "derive_label", "predict"}
 
 
 class Block(NamedTuple):
@@ -82,14 +95,52 @@ def blocks():
             yield Block(page, text.count("\n", 0, found.start()) + 1, *found.groups())
 
 
+@cache
+def commands():
+    """The context of each command, by its name."""
+    root = click.Context(main, info_name="tilebank", **main.context_settings)
+    return {name: click.Context(main.get_command(root, name), root, name) for name in sorted(main.list_commands(root))}
+
+
+def options_of(context):
+    """The (flags, help) rows of a command's `--help`."""
+    options = [each for each in context.command.params if isinstance(each, click.Option)]
+    return [row for each in options if (row := each.get_help_record(context))]
+
+
+def flag_of(row):
+    return row[0].split()[0].rstrip(",")
+
+
+def shared_options():
+    """For each flag, its commonest row if several commands have that."""
+    shared = {}
+    for row, count in Counter(row for context in commands().values() for row in options_of(context)).most_common():
+        if count > 1:
+            shared.setdefault(flag_of(row), row)
+    return sorted(shared.values())
+
+
 def command_reference():
-    root = click.Context(main, info_name="tilebank", terminal_width=110, **main.context_settings)
-    sections = [COMMANDS]
-    for name in main.list_commands(root):
-        command = main.get_command(root, name)
-        text = command.get_help(click.Context(command, root, name))
-        lines = [line for line in text.splitlines() if "Show this message and exit" not in line]
-        sections.append(f"## {name}\n\n```text\n" + "\n".join(lines).removesuffix("\nOptions:").strip() + "\n```\n")
+    shared, page = shared_options(), click.HelpFormatter(width=110)
+    page.write_dl(shared)
+    sections = [COMMANDS, SHARED, f"```text\n{page.getvalue()}```\n"]
+    for name, context in commands().items():
+        page, rows = click.HelpFormatter(width=110), options_of(context)
+        arguments = [piece for piece in context.command.collect_usage_pieces(context) if piece != "[OPTIONS]"]
+        page.write_usage(context.command_path, " ".join(arguments), prefix="")
+        context.command.format_help_text(context, page)
+        context.command.format_epilog(context, page)
+        with page.indentation():
+            if rows:
+                page.write_paragraph()
+            if own := [row for row in rows if row not in shared]:
+                page.write_dl(own)
+            if flags := [flag_of(row) for row in rows if row in shared]:
+                page.write_text(f"Shared options: {' '.join(flags)}")
+        text = re.sub(r" +$", "", page.getvalue(), flags=re.MULTILINE)
+        text = re.sub(r"\n(\n +\$ .*)+", "", text).rstrip()  # the guides have examples, which are run
+        sections.append(f"## {name}\n\n```text\n{text}\n```\n")
     return "\n".join(sections)
 
 
@@ -126,23 +177,42 @@ def members(kind, skip):
         if name.startswith("_") or name in skip or not ((is_property or inspect.isroutine(member)) and member.__doc__):
             continue
         title = f"{kind.__name__}.{name}"
+        command = COMMAND_OF.get(name, name) if kind.__name__ == "Store" else None
         if first_names.setdefault(member, title) != title:
             yield f"### {title}\n\nAnother name for `{first_names[member]}`.\n"
+        elif command in commands():
+            yield f"### [{title}](cli.md#{command})\n\n{beside_its_command(name, member, commands()[command])}"
         else:
             yield f"### {title}\n\n" + ("" if is_property else signature(name, member, 1) + "\n") + prose(member)
 
 
-def signature(name, function, bound=0):
-    """Without the arguments' types, which would bury their names."""
+def beside_its_command(name, method, context):
+    """A method without what its command says. That leaves what it returns, and the keywords that are no option."""
+    flags = {flag for each in context.command.params for flag in each.opts if flag.startswith("-")}
+    options = {flag.lstrip("-").replace("-", "_") for flag in flags}
+    keywords = [each for each in inspect.signature(method).parameters.values() if each.kind == each.KEYWORD_ONLY]
+    optional = {each.name for each in keywords if each.default is not each.empty}
+    own = optional - options - {each.name for each in context.command.params}
+    telling = re.compile("|".join(["[Rr]eturn", r"\b[Aa] row\b", *(f"`{word}`" for word in own)]))
+    paragraphs = [each for each in prose(method).strip().split("\n\n") if name in TOLD_WHOLE or telling.search(each)]
+    hidden = () if name.startswith("ingest_") else optional & options  # these take only some of the options
+    return "\n".join([signature(name, method, 1, hidden), *(f"{each}\n" for each in paragraphs)])
+
+
+def signature(name, function, bound=0, hidden=()):
+    """Without the arguments' types, which would bury their names. `**options` stands for several `hidden` ones."""
     whole = inspect.signature(function)
     parameters = [
         each.replace(annotation=each.empty, default=_shown(each.default))
         for each in list(whole.parameters.values())[0 if inspect.ismethod(function) else bound :]
     ]
+    if len(hidden) > 1:
+        parameters = [each for each in parameters if each.name not in hidden]
+        parameters.append(inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD))
     result = whole.return_annotation
     result = re.sub(r"[\w.]+\.", "", result if isinstance(result, str) else inspect.formatannotation(result))
     line = f"{name}{inspect.Signature(parameters)} -> ".replace("=Ellipsis", "=...") + result.replace("'", "")
-    return f"```text\n{textwrap.fill(line, 110, subsequent_indent='    ', break_on_hyphens=False)}\n```\n"
+    return f"`{line.removesuffix(' -> None')}`\n"
 
 
 def _shown(default):

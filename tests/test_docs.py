@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.manual import PAGES, REFERENCES, ROOT
+from tests.manual import PAGES, REFERENCES, ROOT, commands
 from tilebank.api import Store
 
 
@@ -14,8 +14,21 @@ def test_the_reference_is_current(name):
 
 
 def test_every_method_of_a_store_is_in_the_python_reference():
-    listed = re.findall(r"^### Store\.(\w+)", (ROOT / "docs" / "python.md").read_text(), re.MULTILINE)
+    listed = re.findall(r"^### \[?Store\.(\w+)", (ROOT / "docs" / "python.md").read_text(), re.MULTILINE)
     assert {name for name in vars(Store) if not name.startswith("_")} == {*listed, "version"}
+
+
+def test_the_command_reference_has_every_option_of_each_help(cli):
+    sections = dict(each.split("\n", 1) for each in (ROOT / "docs" / "cli.md").read_text().split("\n## "))
+    for name in commands():
+        own, _, shared = sections[name].partition("Shared options:")
+        rows = re.findall(r"^(-.*)", sections["Shared options"], re.MULTILINE)
+        shown = own + " ".join(row for row in rows if row.split()[0].rstrip(",") in shared.split())
+        assert flags_in(cli(name, "--help").stdout) - {"--help"} <= flags_in(shown), name
+
+
+def flags_in(text):
+    return set(re.findall(r"--[a-z-]+", text))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
