@@ -33,7 +33,7 @@ These mean the same in every command that lists them as shared.
 PYTHON = """# Python
 
 Each [command](cli.md) on a store is a method of `tilebank.open(STORE)`, and its heading here leads to the command's
-description. `**options` stands for the command's other options as keywords, so `--dry-run` is `dry_run=True`. A
+description. `**options` stands for the keywords that are named like its options, such as `dry_run` for `--dry-run`. A
 repeatable one takes a list, and None leaves one out. `help()` shows a method's whole signature and text, and `Store` is
 typed for mypy and editors. Tables are polars frames, and messages go to the logger `tilebank`.
 
