@@ -33,7 +33,7 @@ def study(sound):
     store, folder = sound
     file = write(folder, ["strong", "weak"], 'probes = ["logistic"]\nprobe = { seeds = 1 }')
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tilebank.evaluate.report.build.write_report", lambda out, _: Results.open(out))
+        patch.setattr("tilebank.evaluate.report.build.write_report", lambda out, *_: Results.open(out))
         yield file, store.benchmark(file, out=folder / "study", workers=1)
 
 
@@ -180,7 +180,7 @@ def test_a_study_refuses_to_report_on_damaged_runs_and_makes_them_again(sound, s
 def test_a_shard_leaves_a_damaged_run_to_the_shard_that_has_it(sound, study, tmp_path, monkeypatch):
     store, (file, scores) = sound[0], study
     out = shutil.copytree(sound[1] / "study", tmp_path / "study")
-    monkeypatch.setattr("tilebank.evaluate.report.build.write_report", lambda out, _: Results.open(out))
+    monkeypatch.setattr("tilebank.evaluate.report.build.write_report", lambda out, *_: Results.open(out))
     cell = out / store.benchmark(file, out=out, shard="1/3", dry_run=True)["folder"][0]
     damage(cell / "metrics.csv", "cut")
     assert "state" in store.benchmark(file, out=out, shard="0/3", workers=1).columns
@@ -213,7 +213,7 @@ def test_a_released_record_with_a_damaged_key_is_named(released):
 
 
 def test_a_released_run_and_study_are_mended_and_gain_hashes(released, monkeypatch):
-    monkeypatch.setattr("tilebank.evaluate.report.build.write_report", lambda out, _: Results.open(out))
+    monkeypatch.setattr("tilebank.evaluate.report.build.write_report", lambda out, *_: Results.open(out))
     [cell] = Path("study/runs/t/m").glob("mean-*")
     for folder in Path("run"), cell:
         damage(folder / "fold-1/weights.safetensors", "zeroed")

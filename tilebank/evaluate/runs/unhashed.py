@@ -20,10 +20,11 @@ def files_of(record: RunRecord) -> list[str]:
 
 
 def has_its_keys(record: RunRecord) -> bool:
-    """Whether a `train` record has the entries that are read from it, but for those of its preset."""
+    """Whether a `train` record has the entries that are read from it, but for its preset's settings."""
     try:
         parts = [
             (record, "task classes folds training data origins"),
+            (record["training"]["architecture"], "kind"),
             (record["store"], "location uuid version"),
             (record["tiling"], "name rule"),
             (record["settings"], "cohort label model where test test_where patients event group split seed"),

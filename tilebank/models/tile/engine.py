@@ -6,6 +6,7 @@ slide first tries the `shortcuts`, and the engine's own path is what is left whe
 
 import time
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from tilebank.errors import EncoderError
 from tilebank.models.devices import has_fast_bfloat16, is_out_of_memory
-from tilebank.models.tile.agreement import CHOSEN_HALF, FLOAT32, GIVEN_HALF, Agreement
+from tilebank.models.tile.agreement import CHOSEN_HALF, FLOAT32, GIVEN_HALF, Agreement, Bar
 from tilebank.models.tile.networks import TileNetwork
 from tilebank.models.tile.placed import PATH_ERRORS, Placed, has_fast_parts, is_foreign
 from tilebank.models.tile.shortcuts import OPENING_TILES, CheckedSlide, Shortcut, Shortcuts
@@ -55,6 +56,7 @@ class EncoderEngine:
         self.placed: Placed | None = None
         self.precision_is_given = precision is not None
         self.lean = not is_foreign(exact)
+        self.fast_bar = CHOSEN_HALF  # for a half precision that has a plainer form, or was not given
         self.agreement: Agreement | None = None  # of the path in use, uncompiled
         self.sound_code: set[Hashable] = set()  # its compiled forms that have agreed
         self.long_job = False
@@ -150,7 +152,7 @@ class EncoderEngine:
         precision = self.precisions[0]
         if precision == "float32":
             return Agreement(FLOAT32, self._first_width)
-        bar = GIVEN_HALF if self.precision_is_given and not self._has_plainer_form else CHOSEN_HALF
+        bar = GIVEN_HALF if self.precision_is_given and not self._has_plainer_form else self.fast_bar
         return Agreement(bar, self._first_width, skip_overflows=self.precision_is_given)
 
     def _verify_path(self, tiles: Tensor) -> None:
@@ -166,6 +168,8 @@ class EncoderEngine:
                 plain = self._in_float32(sample)  # first, so that tiles which no path can take are not blamed on this
             try:
                 agreement.add(self._place()(sample, self.batch_size).cpu(), plain)
+                if not agreement.holds and self.precisions == ["bfloat16"] and self._has_plainer_form:
+                    agreement.bar = self.fast_bar = self._bar_of_plain_form(sample, plain)
                 finding = None if agreement.holds else f"has {agreement}"
             except PATH_ERRORS as error:
                 if is_out_of_memory(error):
@@ -175,6 +179,12 @@ class EncoderEngine:
                 return
             self.agreement = None
             self._fall_back(finding)
+
+    def _bar_of_plain_form(self, sample: Tensor, plain: Tensor) -> Bar:
+        """A given bfloat16 keeps its fast form where the network's own layers round worse, as DINOv2's do."""
+        own = Agreement(GIVEN_HALF, self._first_width, skip_overflows=True)
+        own.add(Placed(self.exact, self.device, "bfloat16", lean=False)(sample, self.batch_size).cpu(), plain)
+        return replace(CHOSEN_HALF, cosine=min(CHOSEN_HALF.cosine, max(GIVEN_HALF.cosine, own.cosine)))
 
     def _fall_back(self, finding: str) -> None:
         precision = self.precisions[0]
