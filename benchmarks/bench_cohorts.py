@@ -64,11 +64,11 @@ def auroc(run):
     return pl.read_csv(run / "summary.csv").filter(metric="auroc")["mean"].item()
 
 
-def real_store(release):
+def real_store():
     def make(path):
         for name in "lung", "brca":
-            command(release, "import", path, DATA / f"tcga/{name}_vectors.tar.gz", "--cohort", name, "--model", "v")
-            command(release, "labels", path, DATA / f"tcga/tcga_{name}_subset.csv.zip", "--cohort", name)
+            command(ROOT, "import", path, DATA / f"tcga/{name}_vectors.tar.gz", "--cohort", name, "--model", "v")
+            command(ROOT, "labels", path, DATA / f"tcga/tcga_{name}_subset.csv.zip", "--cohort", name)
 
     return made(FOLDER / "tcga.bank", make)
 
@@ -119,7 +119,7 @@ def run():
     release = made(FOLDER / "release", extract_release)
     for tree in release, ROOT:  # neither side is timed while Python compiles it
         subprocess.run([sys.executable, "-m", "compileall", "-q", tree / "tilebank"], check=True)
-    store = real_store(release)
+    store = real_store()
     for name in COHORTS:
         yield from subtypes(release, store, name)
     yield large_slides(release)
