@@ -1,6 +1,7 @@
 """`demo`, which runs the other commands on synthetic slides."""
 
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 from typing import cast
 
@@ -9,21 +10,8 @@ import click
 import tilebank
 from tilebank.errors import InputError
 
-MODELS = ("resnet18", "dino_vits16")
-COHORTS = {"synthetic": range(20), "synthetic_external": range(20, 40)}
-STUDY = """\
-title = "Demo: tumour grade in synthetic slides"
-models = {models}
-aggregators = ["abmil"]
-train = {{ epochs = 12 }}
-
-[[task]]
-name = "Grade"
-cohort = "synthetic"
-test = ["synthetic_external"]
-label = "grade"
-positive = "high"
-"""
+MODELS = ("resnet18", "mean_rgb")
+FOLDS = 4
 MARK = ".tilebank-demo"
 BAG = """\
 >>> import tilebank
@@ -35,64 +23,90 @@ BAG = """\
 @click.argument("folder", metavar="[DIR]", default="tilebank-demo", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--slides", type=click.Path(exists=True), metavar="DIR", help="Your own slides, not synthetic ones.")
 def demo(folder: Path, slides: str | None) -> None:
-    """Go from slides to a study's report. It prints each command, so that you can repeat it.
+    """Go from slides to a heatmap and a report. It prints each command, so that you can repeat it.
 
     \b
     $ tilebank demo
     $ tilebank demo my-demo --slides /data/slides
     """
-    from tilebank.demo.cohorts import draw_cohort
-
     if folder.is_dir() and any(folder.iterdir()) and not (folder / MARK).exists():
         raise InputError(f"{folder} holds other files. Give the demo a new folder.")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MARK).touch()
-    store = str(folder / ("own.bank" if slides else "demo.bank"))
-    cohort = "own" if slides else "synthetic"
-    models = [word for model in MODELS for word in ("--model", model)]
-    partly_done = None
     if slides:
-        try:
-            text = "Cut your slides into tiles, and encode each with two networks."
-            step(text, "ingest", store, slides, "--cohort", cohort, *models)
-        except InputError as error:
-            if not hasattr(error, "slides"):
-                raise
-            partly_done = error
+        _on_own_slides(folder, slides)
     else:
-        say("Drawing two small cohorts. Their slides and patients are synthetic; the encoders are real.")
-        for name, patients in COHORTS.items():
-            own = folder / name
-            draw_cohort(own, patients)
-            text = "Cut the slides into tiles. Encode each with two networks, and by its mean colour as a baseline."
-            options = "--cohort", name, *models, "--model", "mean_rgb", "--slide-table", own / "slides.csv"
-            step(text, "ingest", store, own / "slides", *options)
-            step("Load the clinical table.", "labels", store, own / "clinical.csv", "--cohort", name)
+        _on_synthetic_slides(folder)
+
+
+def _on_synthetic_slides(folder: Path) -> None:
+    from tilebank.demo.cohorts import draw_cohort
+
+    store, run, drawn = folder / "gut.bank", folder / "run", folder / "gut"
+    cohort, model = ("--cohort", "gut"), ("--model", MODELS[0])
+    say("Drawing slides from two sites, half of them with a tumour. They are synthetic; the encoder is real.")
+    slide = next(patient.name for patient in draw_cohort(drawn) if patient.diagnosis == "tumour")
+    _ingest(store, drawn / "slides", "gut")
+    mask = _look(store, "gut")
+    step("Load the clinical table.", "labels", store, drawn / "clinical.csv", *cohort)
+    text = "Train on the diagnosis alone, in folds of patients. Every run checks whether the site explains its score."
+    options = "--label", "diagnosis", "--positive", "tumour", "--aggregator", "abmil", "--folds", FOLDS
+    step(text, "train", store, *cohort, *model, *options, "--out", run)
+    step("Make the tumours' outlines a column of the tiles.", "annotate", store, drawn / "outlines", *cohort)
+    query = "select slide_id, count(*) as tiles from tiles where region_tumour > 0.5 group by 1 order by 2 desc limit 3"
+    step("Ask in SQL: which tumours are largest?", "sql", store, query)
+    text = "Map the tumour with a network that saw neither this patient nor any outline, beside the true outline."
+    step(text, "heatmap", run, store, "--slide", slide, "--column", "region_tumour", "--out", folder / "maps")
+    step("Write the report.", "report", run)
+    say("Open these in a browser:")
+    for page in mask, *sorted((folder / "maps").glob("*.png")), run / "report.html":
+        click.echo(page.absolute().as_uri())
+    _offer_explorer(store, "--run", run)
+
+
+def _on_own_slides(folder: Path, slides: str) -> None:
+    store, partly_done = folder / "own.bank", None
+    try:
+        _ingest(store, slides, "own")
+    except InputError as error:
+        if not hasattr(error, "slides"):
+            raise
+        partly_done = error
     step("See what is stored.", "status", store)
-    step("See which tiles were kept.", "preview", store, "--cohort", cohort, "--out", folder / f"{cohort}.html")
-    if not tilebank.open(store).status().features:
-        raise partly_done or InputError("No slide has tissue, so there is nothing to query. Look at the page above.")
-    query = (
-        "select slide_id, count(*) as tiles, avg(tissue_share) as tissue from tiles group by 1 order by 1 limit 10"
-        if slides
-        else "select grade, count(distinct patient_id) as patients, count(*) as tiles "
-        "from tiles join patients using (cohort, patient_id) group by 1 order by 1"
-    )
+    try:
+        _look(store, "own")
+    finally:
+        if partly_done:
+            raise partly_done
+    query = "select slide_id, count(*) as tiles, avg(tissue_share) as tissue from tiles group by 1 order by 1 limit 10"
     step("Ask in SQL.", "sql", store, query)
-    say("In Python, take a patient's bag of tiles, with both encoders' vectors side by side.")
-    click.secho(BAG.format(store=store, cohort=cohort, models=list(MODELS)), bold=True)
+    say("To go on, load your labels with `tilebank labels`, then try `tilebank train` and `tilebank report`.")
+    _offer_explorer(store)
+
+
+def _ingest(store: Path, slides: str | Path, cohort: str) -> None:
+    models = [word for model in MODELS for word in ("--model", model)]
+    text = "Cut the slides into tiles. Encode each with a network, and by its mean colour as a baseline."
+    step(text, "ingest", store, slides, "--cohort", cohort, *models)
+
+
+def _look(store: Path, cohort: str) -> Path:
+    """Write the page of tissue masks, and show a bag."""
+    page = store.with_name(f"{cohort}-masks.html")
+    step("See which tiles were kept.", "preview", store, "--cohort", cohort, "--out", page)
+    if not tilebank.open(store).status().features:
+        raise InputError("No slide has tissue, so there is nothing to query. Look at the page above.")
+    say("In Python, take a patient's bag of tiles, with both models' vectors side by side.")
+    click.secho(BAG.format(store=str(store), cohort=cohort, models=list(MODELS)), bold=True)
     bag = tilebank.open(store).cohort(cohort).bags(MODELS, size=512)[0]
     click.echo(f"{bag.patient_id} {bag.vectors.shape} {bag.vectors.dtype}")
-    if partly_done:
-        raise partly_done
-    if slides:
-        say("To go on, load your labels with `tilebank labels`, then try `tilebank train` and `tilebank report`.")
-        return
-    study = folder / "study.toml"
-    study.write_text(STUDY.format(models=[*MODELS, "+".join(MODELS), "mean_rgb"]), "utf-8")
-    text = f"Run the study in {study}: train on one cohort with each model, and test on the other."
-    step(text, "benchmark", store, study, "--out", folder / "study")
-    say(f"Open the report in a browser: {(folder / 'study' / 'report.html').absolute().as_uri()}")
+    return page
+
+
+def _offer_explorer(*words: object) -> None:
+    lacking = "" if find_spec("nicegui") else " It needs the extra tilebank[explore]."
+    say(f"Next, zoom into the slides, lay any column or heatmap over them, and click a tile for its like.{lacking}")
+    click.secho(f"$ tilebank explore {shlex.join(map(str, words))}", bold=True)
 
 
 def say(text: str) -> None:

@@ -1,51 +1,56 @@
-"""The demo's synthetic cohorts. A high grade shows as one focus of crowded nuclei, and staining varies by slide."""
+"""The demo's synthetic cohort: two sites that stain differently, and a tumour in every second patient."""
 
 import csv
+import json
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
-from tilebank.demo.synthetic import GLASS, draw_tissue, write_slide
+from tilebank.demo.sections import Section, Stain
+from tilebank.demo.synthetic import write_slide
 from tilebank.output.files import replacing
+from tilebank.output.progress import progress
 
-NUCLEI = 1900  # per mm²
-CROWDED = 2.4  # times as many in a focus
-EDGE_PX = 780
-FOCUS_PX = 150
-MPP = 1.0
-
-
-def draw_cohort(folder: Path, patients: range) -> None:
-    """Write slides/, slides.csv and clinical.csv. A few patients have two slides. Slides that exist stay."""
-    (folder / "slides").mkdir(parents=True, exist_ok=True)
-    slides = [("FILENAME", "PATIENT")]
-    clinical = [("PATIENT", "grade", "age")]
-    for number in patients:
-        random = np.random.default_rng(number)
-        patient = f"P{number + 1:02}"
-        grade = "high" if number % 2 else "low"
-        clinical.append((patient, grade, str(random.integers(40, 85))))
-        letters = "AB" if number % 15 == 0 else "A"
-        for letter in letters:
-            path = folder / "slides" / f"synthetic-{patient}-{letter}.tif"
-            seed = int(random.integers(1 << 31))
-            slides.append((path.name, patient))
-            if not path.exists():
-                with replacing(path) as part:
-                    write_slide(part, _draw(seed, grade == "high"), MPP)
-    for name, rows in (("slides.csv", slides), ("clinical.csv", clinical)):
-        with (folder / name).open("w", newline="") as file:
-            csv.writer(file).writerows(rows)
+PATIENTS = 24
+SIZE_UM = (3840, 2816)
+STAINS = {
+    "north": Stain(haematoxylin=(0.62, 0.85, 0.32), eosin=(0.06, 0.62, 0.26)),
+    "south": Stain(haematoxylin=(0.74, 0.80, 0.32), eosin=(0.13, 0.48, 0.17)),
+}
 
 
-def _draw(seed: int, focus: bool) -> np.ndarray:
-    random = np.random.default_rng(seed)
-    nuclei = NUCLEI * random.lognormal(0, 0.25)
-    image = draw_tissue(EDGE_PX, EDGE_PX, MPP, seed, nuclei=nuclei, margin=0.04)
-    if focus:
-        size = 2 * FOCUS_PX
-        (top, left) = random.integers(EDGE_PX // 7, EDGE_PX * 6 // 7 - 2 * FOCUS_PX, 2)
-        inside = np.hypot(*np.mgrid[-FOCUS_PX:FOCUS_PX, -FOCUS_PX:FOCUS_PX]) < FOCUS_PX
-        crowded = draw_tissue(size, size, MPP, seed + 1, nuclei=nuclei * CROWDED, margin=0)
-        image[top : top + size, left : left + size][inside] = crowded[inside]
-    return (GLASS + random.uniform(0.8, 1.1) * (image - np.array(GLASS, np.float32))).clip(0, 255).astype(np.uint8)
+class Patient(NamedTuple):
+    name: str
+    site: str
+    diagnosis: str
+
+
+def draw_cohort(folder: Path) -> list[Patient]:
+    """Write slides/, clinical.csv and the tumours' outlines/. A slide has its patient's name. Those that exist stay."""
+    for name in "slides", "outlines":
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    patients = [_patient(number) for number in range(PATIENTS)]
+    for seed, patient in enumerate(progress(patients, unit="slide")):
+        path = folder / "slides" / f"{patient.name}.tif"
+        if not path.exists():
+            section = Section(*SIZE_UM, seed, with_tumour=patient.diagnosis == "tumour")
+            if section.tumour is not None:
+                outline = json.dumps(_feature(section.tumour.tolist()))
+                (folder / "outlines" / f"{patient.name}.geojson").write_text(outline, "utf-8")
+            with replacing(path) as part:
+                write_slide(part, section.stained(STAINS[patient.site]), mpp=1.0)
+    with (folder / "clinical.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("PATIENT", "site", "diagnosis"), *patients])
+    return patients
+
+
+def _patient(number: int) -> Patient:
+    """As in real cohorts, the site hints at the label: two thirds of the tumours come from the north."""
+    has_tumour, is_typical = number % 2 == 0, number % 3 < 2
+    site = "north" if has_tumour == is_typical else "south"
+    return Patient(f"P{number + 1:02}", site, "tumour" if has_tumour else "normal")
+
+
+def _feature(points: list[list[int]]) -> dict[str, object]:
+    """An outline as QuPath writes it."""
+    geometry = {"type": "Polygon", "coordinates": [[*points, points[0]]]}
+    return {"type": "Feature", "geometry": geometry, "properties": {"classification": {"name": "tumour"}}}
