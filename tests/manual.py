@@ -20,7 +20,7 @@ COMMANDS = """# Commands
 Results go to stdout, and progress and messages to stderr. The exit status is 0 when done, 1 when failed or partly done,
 and 2 for wrong usage, which includes an empty value, or two for an option that selects data and is not repeatable.
 After SIGTERM it is 143, except for `ingest` and `explore`.
-In CSV that does not go to a terminal, text that a spreadsheet would run as a formula gets a leading `'`.
+A table is rounded on a terminal. Elsewhere it is CSV, in which text that a spreadsheet would run gets a leading `'`.
 
 `STORE` is a folder or an `s3://` prefix, and `STORE@REF` reads a tag or a version number.
 `tilebank COMMAND --help` adds examples, and each command is also [one call in Python](python.md).

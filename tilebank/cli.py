@@ -27,6 +27,16 @@ COMMANDS = {
     "explore": "explore",
     "demo": "demo",
 }
+# As `--help` lists them.
+JOBS = {
+    "Look": "demo explore status preview",
+    "Put data in": "ingest import labels annotate derive encoders",
+    "Ask": "sql similar cluster export",
+    "Learn": "train predict heatmap probe benchmark report",
+    "Keep versions": "log tag diff restore remove reassign",
+    "Share and erase": "share pull publish forget",
+    "Keep the store sound": "verify backup repair gc",
+}
 MODULE_OF = {name: module for module, names in COMMANDS.items() for name in names.split()}
 # These run no code but ours, and much of their time would go to starting and ending.
 LIGHT = {"derive", "diff", "export", "forget", "gc", "labels", "log", "publish", "pull", "reassign", "remove"}
@@ -63,8 +73,16 @@ class Commands(click.Group):
             return None
         module = import_module(f"tilebank.commands.{MODULE_OF[cmd_name]}")
         command: click.Command = getattr(module, "import_features" if cmd_name == "import" else cmd_name)
-        command.short_help = command.get_short_help_str(limit=200)  # or the list of commands would cut it short
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, MODULE_OF))
+        for job, names in JOBS.items():
+            commands = {name: self.get_command(ctx, name) for name in names.split()}
+            with formatter.section(job):
+                formatter.write_dl(
+                    [(name.ljust(width), c.get_short_help_str(200)) for name, c in commands.items() if c]
+                )
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

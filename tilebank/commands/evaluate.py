@@ -6,7 +6,7 @@ import click
 
 import tilebank
 from tilebank.commands.parameters import STORE, argument, given, option, options_of
-from tilebank.commands.running import open_or_start, print_csv, results_only
+from tilebank.commands.running import open_or_start, print_table, results_only
 from tilebank.errors import InputError
 from tilebank.evaluate.options import (
     RUNS_AGGREGATOR,
@@ -32,7 +32,7 @@ def train(store: str, **options: Any) -> None:
     \b
     $ tilebank train study.bank --cohort tcga --label msi --model uni --test cptac --out runs/msi
     """
-    print_csv(tilebank.open(store).train(**given(options)).summary)
+    print_table(tilebank.open(store).train(**given(options)).summary)
 
 
 @click.command()
@@ -67,7 +67,7 @@ def predict(run: str, paths: tuple[str, ...], **options: Any) -> None:
         raise
     finally:
         if predictions is not None and "out" not in options:
-            print_csv(predictions)
+            print_table(predictions)
 
 
 @click.command()
@@ -81,7 +81,7 @@ def heatmap(runs: tuple[str, ...], store: str, **options: Any) -> None:
     $ tilebank heatmap runs/msi-uni runs/msi-conch study.bank --slide S1 --out maps
     $ tilebank heatmap study.bank --slide S1 --column kind --out maps
     """
-    print_csv(tilebank.open(store).heatmap(runs, **given(options)))
+    print_table(tilebank.open(store).heatmap(runs, **given(options)))
 
 
 @click.command()
@@ -94,7 +94,7 @@ def probe(store: str, **options: Any) -> None:
     $ tilebank probe study.bank --cohort idc --label label --model uni --model virchow2 --out runs/idc
     $ tilebank probe study.bank --cohort her2st --label expression --model uni --protocol ridge --out runs/st
     """
-    print_csv(tilebank.open(store).probe(**given(options)))
+    print_table(tilebank.open(store).probe(**given(options)))
 
 
 def print_example(context: click.Context, _: click.Parameter, name: str | None) -> None:
@@ -130,7 +130,7 @@ def benchmark(store: str, study: str, **options: Any) -> None:
     """
     opened = open_or_start(store) if options["downloads"] else tilebank.open(store)
     with results_only(lasting=bool(options["ray"])) as results:
-        print_csv(opened.benchmark(study, **given(options)), results)
+        print_table(opened.benchmark(study, **given(options)), results)
 
 
 @click.command()

@@ -6,7 +6,7 @@ import click
 
 import tilebank
 from tilebank.commands.parameters import STORE, argument, given, option, options_of, parse_renames
-from tilebank.commands.running import confirm, confirm_erasure, open_or_start, print_csv
+from tilebank.commands.running import confirm, confirm_erasure, open_or_start, print_table
 from tilebank.exchange.options import PullOptions, ShareOptions
 from tilebank.options import Flag, Texts
 
@@ -39,7 +39,7 @@ def share(
     )
     click.echo(shared, err=bool(list_ids))
     if list_ids:
-        print_csv(shared.ids)
+        print_table(shared.ids)
 
 
 @click.command()

@@ -9,7 +9,7 @@ import click
 
 import tilebank
 from tilebank.commands.parameters import JSON, STORE, argument, given, option, options_of, parse_renames
-from tilebank.commands.running import open_or_start, print_csv, results_only
+from tilebank.commands.running import open_or_start, print_table, results_only
 from tilebank.errors import InputError
 from tilebank.ingest.options import (
     AnnotateOptions,
@@ -26,7 +26,8 @@ from tilebank.stopping import winding_down
 # The options of each kind of input, by the flag that asks for it. Whole slides need no flag.
 INPUTS = {None: SlideOptions, "patches": PatchOptions, "spots": SpotOptions}
 WIND_DOWN_SECONDS = 300  # to commit the finished slides, after a signal
-MAX_SUMMARY_LINES = 200  # that `labels` prints on a terminal
+# On a terminal. Slides that fail are named apart from the table.
+SLIDES_SHOWN, LABELS_SHOWN = 8, 200
 ENCODER_COLUMNS = ("name", "kind", "dim", "tile_um", "tile_px", "gated", "here", "checked", "licence")
 
 
@@ -51,10 +52,10 @@ def ingest(store: str, paths: tuple[str, ...], **options: Any) -> None:
     try:
         with winding_down(WIND_DOWN_SECONDS), results_only(lasting="ray" in options) as results:
             method = getattr(open_or_start(store), f"ingest_{kind}" if kind else "ingest")
-            print_csv(method(paths, **options), results)
+            print_table(method(paths, **options), results, None if "dry_run" in options else SLIDES_SHOWN)
     except InputError as error:
         if hasattr(error, "slides"):
-            print_csv(error.slides, results)
+            print_table(error.slides, results)
         raise
     except KeyboardInterrupt:
         raise click.ClickException("Stopped. What was finished is stored; run it again for the rest.") from None
@@ -91,7 +92,7 @@ def import_features(store: str, paths: tuple[str, ...], **options: Any) -> None:
     \b
     $ tilebank import study.bank features/uni/ --cohort tcga --model uni --slide-table slides.csv
     """
-    print_csv(open_or_start(store).import_features(paths, **given(options)))
+    print_table(open_or_start(store).import_features(paths, **given(options)), most=SLIDES_SHOWN)
 
 
 @click.command()
@@ -105,12 +106,7 @@ def labels(store: str, table: str, **options: Any) -> None:
     $ tilebank labels study.bank clinical.xlsx --cohort tcga
     """
     opened = open_or_start(store) if options["ahead"] else tilebank.open(store)
-    summary = opened.labels(table, **given(options))
-    if sys.stdout.isatty() and len(summary) > MAX_SUMMARY_LINES:
-        print_csv(summary.head(MAX_SUMMARY_LINES))
-        click.echo(f"... and {len(summary) - MAX_SUMMARY_LINES:,} more labels. Redirect the output to a file for all.")
-    else:
-        print_csv(summary)
+    print_table(opened.labels(table, **given(options)), most=LABELS_SHOWN)
 
 
 @click.command()
@@ -126,7 +122,7 @@ def annotate(store: str, paths: tuple[str, ...], **options: Any) -> None:
     \b
     $ tilebank annotate study.bank outlines/ --cohort tcga
     """
-    print_csv(tilebank.open(store).annotate(paths, **given(options)))
+    print_table(tilebank.open(store).annotate(paths, **given(options)), most=SLIDES_SHOWN)
 
 
 @click.command()

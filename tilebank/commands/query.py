@@ -7,7 +7,7 @@ import click
 
 import tilebank
 from tilebank.commands.parameters import STORE, argument, given, option, options_of
-from tilebank.commands.running import print_csv
+from tilebank.commands.running import print_table
 from tilebank.options import Choice, File, Flag, Number, Text
 from tilebank.query.options import ExportOptions
 from tilebank.search.options import ClusterOptions, SimilarOptions
@@ -57,7 +57,7 @@ def derive(store: str, name: str, expression: str | None, cohort: str, drop: boo
     if not drop:
         from tilebank.query.derived import in_brief
 
-        print_csv(in_brief(counts))
+        print_table(in_brief(counts))
 
 
 @click.command()
@@ -70,7 +70,7 @@ def export(store: str, folder: str, **options: Any) -> None:
     \b
     $ tilebank export study.bank for-stamp/ --model conch+virchow2 --format stamp --cohort tcga --label msi
     """
-    print_csv(tilebank.open(store).export(folder, **given(options)))
+    print_table(tilebank.open(store).export(folder, **given(options)))
 
 
 @click.command()
@@ -84,7 +84,7 @@ def similar(store: str, **options: Any) -> None:
     """
     if (options["slide"] is None) == (options["image"] is None):
         raise click.UsageError("Give either --slide or --image.")
-    print_csv(tilebank.open(store).similar(**given(options)))
+    print_table(tilebank.open(store).similar(**given(options)))
 
 
 @click.command()
@@ -98,4 +98,4 @@ def cluster(store: str, **options: Any) -> None:
     \b
     $ tilebank cluster study.bank --model uni --column kind -k 12 --cohort tcga
     """
-    print_csv(tilebank.open(store).cluster(**given(options)))
+    print_table(tilebank.open(store).cluster(**given(options)))

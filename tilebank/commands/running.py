@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
+from tilebank.errors import count
+
 if TYPE_CHECKING:
     from tilebank.api import Store
 
@@ -28,12 +30,19 @@ def results_only(lasting: bool) -> Iterator[TextIO]:
         sys.stdout = sys.stderr if lasting else results
 
 
-def print_csv(frame: Any, stream: TextIO | None = None) -> None:
-    """Print a polars frame as a result. What does not go to a terminal may end up in a spreadsheet."""
+def print_table(frame: Any, stream: TextIO | None = None, most: int | None = None) -> None:
+    """Print a polars frame as a result: as CSV, or on a terminal as its first `most` rows, aligned and rounded."""
+    from tilebank.output.progress import rounded, text_table
     from tilebank.output.spreadsheets import escape_formulas
 
     stream = stream or sys.stdout
-    stream.write((frame if stream.isatty() else escape_formulas(frame)).write_csv())
+    if not stream.isatty():
+        stream.write(escape_formulas(frame).write_csv())
+        return
+    rows = [{name: rounded(value) for name, value in row.items()} for row in frame[:most].iter_rows(named=True)]
+    stream.write(f"{text_table(rows) or '  '.join(frame.columns)}\n")
+    if len(rows) < len(frame):
+        stream.write(f"... and {count(len(frame) - len(rows), 'more row')}. Redirect the output to a file for all.\n")
 
 
 def confirm_erasure(plan: object) -> bool:

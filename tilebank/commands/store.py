@@ -8,7 +8,7 @@ import click
 
 import tilebank
 from tilebank.commands.parameters import JSON, STORE, argument, given, option, options_of
-from tilebank.commands.running import confirm, print_csv
+from tilebank.commands.running import confirm, print_table
 from tilebank.options import File, Flag, Text, Texts
 from tilebank.store.options import GcOptions, RemoveOptions
 
@@ -36,7 +36,7 @@ def log(store: str) -> None:
     \b
     $ tilebank log study.bank
     """
-    print_csv(tilebank.open(store).log())
+    print_table(tilebank.open(store).log())
 
 
 @click.command()
@@ -63,7 +63,7 @@ def diff(store: str, before: str, after: str | None) -> None:
     \b
     $ tilebank diff study.bank paper 42
     """
-    print_csv(tilebank.open(store).diff(before, after))
+    print_table(tilebank.open(store).diff(before, after))
 
 
 @click.command()
@@ -140,7 +140,7 @@ def verify(store: str, **options: Any) -> None:
     """
     result = tilebank.open(store).verify(**given(options))
     if len(result.damage):
-        print_csv(result.damage)
+        print_table(result.damage)
     if not result.ok:
         raise click.ClickException(str(result))
     click.echo(result, err=True)

@@ -1,5 +1,6 @@
 """Progress and messages, both on stderr, and the wording that they share."""
 
+import json
 import logging
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +19,14 @@ def progress(items: Iterable[Any] | None = None, *, unit: str, total: int | None
 def size(nbytes: float) -> str:
     """A number of bytes as text, such as `1.50 GB`."""
     return f"{nbytes:.0f} B" if abs(nbytes) < 1000 else re.sub(r"(\w)$", r" \1B", tqdm.format_sizeof(nbytes))
+
+
+def rounded(value: Any) -> str:
+    """A cell for people to read: a number keeps at least two digits, and text stays on its line."""
+    if isinstance(value, float):
+        return format(value, ".3g" if 0 < abs(value) < 0.01 else ".3f" if abs(value) < 100 else ".1f")
+    text = "" if value is None else str(value)
+    return text if text.isprintable() else json.dumps(text)
 
 
 def text_table(rows: Sequence[Mapping[str, Any]]) -> str:
