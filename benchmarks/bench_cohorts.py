@@ -2,9 +2,8 @@
 
 Whole commands in fresh processes, from start-up to the finished run folder or report, timed once each on one store. The
 network is `abmil`, in five folds. The real cohorts are HIPT's vectors of TCGA: lung (862 patients, LUAD or LUSC) and
-breast (837, IDC or ILC), with about 40 vectors of 192 numbers a patient. Each release has its own defaults, unless a
-row says otherwise. The synthetic slides are trained for four epochs on both sides. AUROCs are the means of five seeds,
-and those of 0.2.0 are computed once and kept.
+breast (837, IDC or ILC), with about 40 vectors of 192 numbers a patient. Each release has its own defaults. The
+synthetic slides are trained for four epochs on both sides. AUROCs are the means of five seeds.
 """
 
 import os
@@ -12,6 +11,8 @@ import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -24,19 +25,15 @@ FOLDER = SCRATCH / "cohorts"
 SEEDS, SLIDES, EPOCHS = 5, 200, 4
 COHORTS = {"lung": ["--cohort", "lung"], "breast": ["--cohort", "brca", "--where", "oncotree_code in ('IDC', 'ILC')"]}
 GENES = "TP53", "TTN", "MUC16", "CSMD3", "RYR2", "LRP1B", "USH2A", "ZFHX4", "SPTA1", "XIRP2"
-RELEASE_SETTINGS = (
-    "--width=256 --attention-width=128 --dropout=0.25 --learning-rate=1e-3 --weight-decay=0.01 "
-    "--epochs=32 --patience=8 --bag-size=512 --batch-size=64"
-)
 
 
 def made(path, make):
     """A path that `make` fills once."""
     if not path.exists():
-        shutil.rmtree(partial := path.with_suffix(".tmp"), ignore_errors=True)
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        make(partial)
-        partial.rename(path)
+        shutil.rmtree(part := path.with_suffix(".tmp"), ignore_errors=True)
+        part.parent.mkdir(parents=True, exist_ok=True)
+        make(part)
+        part.rename(path)
     return path
 
 
@@ -46,10 +43,12 @@ def extract_release(folder):
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
 
 
-def command(tree, *words):
+def command(tree, *words, **variables):
     """Run a command of the tilebank in that folder, and return its seconds."""
     start, line = time.perf_counter(), [sys.executable, "-m", "tilebank", *map(str, words)]
-    done = subprocess.run(line, cwd=tree, env=os.environ | {"PYTHONPATH": str(tree)}, capture_output=True, text=True)
+    done = subprocess.run(
+        line, cwd=tree, env=os.environ | variables | {"PYTHONPATH": str(tree)}, capture_output=True, text=True
+    )
     if done.returncode:
         raise RuntimeError(done.stderr)
     return time.perf_counter() - start
@@ -84,17 +83,23 @@ def synthetic_store(path):
 
 def subtypes(release, store, name):
     train = "train", store, *COHORTS[name], "--label", "oncotree_code", "--model", "v", "--aggregator", "abmil"
-    theirs = timed(release, *train)
-    yield speedup(f"the {name} cohort", timed(ROOT, *train), "0.2.0", theirs, 5)
-    ours, released, seconds = [], [], []
-    for seed in range(SEEDS):
-        seconds.append(timed(ROOT, *train, "--seed", seed, *RELEASE_SETTINGS.split()))
-        ours.append(auroc(FOLDER / "out"))
-        kept = FOLDER / f"release-{name}-{seed}"
-        released.append(auroc(made(kept, lambda out, s=seed: command(release, *train, "--seed", s, "--out", out))))
-    yield speedup("the same with the settings of 0.2.0", seconds[0], "0.2.0", theirs, None)
+    seconds, ours, released = {}, [], []
+    for tree, aurocs in (release, released), (ROOT, ours):
+        seconds[tree] = timed(tree, *train)
+        aurocs.append(auroc(FOLDER / "out"))
+    yield speedup(f"the {name} cohort", seconds[ROOT], "0.2.0", seconds[release], 5)
+
+    def of_seed(tree, seed):
+        out = FOLDER / f"{name}-{seed}"
+        shutil.rmtree(out, ignore_errors=True)
+        command(tree, *train, "--seed", seed, "--out", out, OMP_NUM_THREADS="1")
+        return auroc(out)
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        for tree, aurocs in (release, released), (ROOT, ours):
+            aurocs += threads.map(partial(of_seed, tree), range(1, SEEDS))
     gap, baseline = np.mean(ours) - np.mean(released), f"0.2.0: {np.mean(released):.4f}"
-    yield Figure("AUROC with those", f"{np.mean(ours):.4f}", baseline, f"{gap:+.4f}", "-0.003", bool(gap >= -0.003))
+    yield Figure("its AUROC", f"{np.mean(ours):.4f}", baseline, f"{gap:+.4f}", "-0.003", bool(gap >= -0.003))
 
 
 def large_slides(release):

@@ -22,7 +22,7 @@ NAMES = [
         "annotate",
     ),
     *("bags", "sql", "search", "explore", "tile_models"),
-    *("training", "training_gpu", "mil", "probes", "probes_full", "intervals", "report"),
+    *("cohorts", "training", "training_gpu", "mil", "probes", "sgd", "probes_full", "intervals", "report"),
     *("store", "kills", "s3", "sharing", "scale"),
 ]
 HEAD = """# Benchmarks

@@ -20,6 +20,7 @@ RESIDENT_SHARE = 0.6
 SMALL_BAG_BYTES, KEPT_SHARE = 1 << 20, 1 / 16
 # On a CPU, a pass of this many tiles ends where the next bag would be over a fifth padding.
 FULL_ENOUGH = 384
+FEWEST_TILES = 8  # a bag is not halved below this
 
 Read = Callable[[int, NDArray | None], NDArray]
 
@@ -88,13 +89,15 @@ class Feed:
 
     def fetch(self, bag: int, rows: NDArray | None) -> NDArray:
         """Read rows of a bag, as float16 if they are stored so and otherwise as float32."""
-        if bag in self._kept:
-            return self._kept[bag] if rows is None else self._kept[bag][rows]
+        if bag not in self._to_keep:
+            return self._read_floats(bag, rows)
+        if bag not in self._kept:
+            self._kept[bag] = self._read_floats(bag, None)
+        return self._kept[bag] if rows is None else self._kept[bag].take(rows, 0)
+
+    def _read_floats(self, bag: int, rows: NDArray | None) -> NDArray:
         vectors = self.read(int(bag), rows)
-        vectors = vectors if vectors.dtype == np.float16 else vectors.astype(np.float32, copy=False)
-        if rows is None and bag in self._to_keep:
-            self._kept[bag] = vectors
-        return vectors
+        return vectors if vectors.dtype == np.float16 else vectors.astype(np.float32, copy=False)
 
     def upload(self) -> Tensor | None:
         """Put all tiles in one tensor on the GPU, with a last row of zeros for padding. None if they do not fit."""
@@ -111,6 +114,23 @@ class Feed:
         """Draw at most `size` rows of each bag, without replacement. None stands for all of a bag's rows."""
         draw = np.random.default_rng(seed).choice
         return [np.sort(draw(n, size, replace=False, shuffle=False)) if n > size else None for n in self.sizes[bags]]
+
+    def halves(self, bags: NDArray, size: int, *seed: int) -> list[NDArray | None]:
+        """`sample`, but of no more than half of a bag, or of FEWEST_TILES if that is more."""
+        random = np.random.default_rng(seed)
+
+        def half(tiles: int) -> NDArray | None:
+            count = min(size, max(FEWEST_TILES, tiles // 2))
+            if count >= tiles:
+                return None
+            # For a small bag, shuffling all of it is the quicker call.
+            rows = (
+                random.permutation(tiles)[:count] if tiles < 512 else random.choice(tiles, count, False, shuffle=False)
+            )
+            rows.sort()
+            return rows
+
+        return [half(tiles) for tiles in self.sizes[bags].tolist()]
 
     def passes(self, bags: NDArray, rows: Sequence[NDArray | None], fill_to: int = 0) -> list[Pass]:
         """Cut a batch into passes of bags of like size, so that little is padding."""

@@ -33,6 +33,11 @@ class Preset:
     # Settings with several values each, among which every fold chooses. The fields above hold the first.
     search: tuple[tuple[str, tuple[float, ...]], ...] = field(default=(), metadata=OPTIONAL)
 
+    @property
+    def is_steadied(self) -> bool:
+        """Whether epochs are averaged, and classes are learned from halves of bags. The default ABMIL gains from both."""
+        return self.half_precision and self.architecture.kind == "abmil"
+
 
 ABMIL = Architecture("abmil", width=256, attention_width=128, dropout=0.25)
 DEFAULTS = {

@@ -11,7 +11,7 @@ from tilebank.evaluate.feed import Feed
 from tilebank.evaluate.heatmaps.saliency import explain
 from tilebank.evaluate.objectives import Classes, Regression, Survival
 from tilebank.evaluate.presets import preset
-from tilebank.evaluate.trainer import batches, fit, predict_outputs, rates
+from tilebank.evaluate.trainer import Trainer, batches, fit, predict_outputs, rates
 
 BINARY = Classes(("a", "b"))
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
@@ -84,7 +84,8 @@ def test_training_stops_after_its_patience_and_restores_the_best_epoch():
 
 
 @pytest.mark.parametrize("name, samples", [("default", 3), ("eva", 1)])
-def test_tiles_are_drawn_afresh_each_epoch_unless_fixed_and_other_bags_are_never_read(name, samples):
+def test_tiles_are_drawn_afresh_each_epoch_unless_fixed_and_other_bags_are_never_read(name, samples, monkeypatch):
+    monkeypatch.setattr("tilebank.evaluate.feed.SMALL_BAG_BYTES", 0)
     bag, seen = planted(np.random.default_rng(0), 0, tiles=200), {}
 
     def read(index, rows):
@@ -95,6 +96,38 @@ def test_tiles_are_drawn_afresh_each_epoch_unless_fixed_and_other_bags_are_never
     fit(feed, [0, 1] * 3, [1, 2], [3, 4], BINARY, narrow(name, "abmil", epochs=3, bag_size=10, standardise=False))
     assert len(seen[1]) == samples and all(len(set(rows)) == 10 for rows in seen[1])
     assert (seen[3] == {None}) == (name == "default") and 5 not in seen
+
+
+@pytest.mark.parametrize(
+    "name, kind, trained, judged",
+    [
+        ("default", "abmil", [5, 8, 50, 512], [100, 2048]),
+        ("default", "mean", [5, 12, 100, 512], [100, 2048]),
+        ("stamp", "abmil", [5, 12, 100, 512], [100, 3000]),
+    ],
+)
+def test_how_many_tiles_train_and_judge_an_epoch(name, kind, trained, judged, monkeypatch):
+    monkeypatch.setattr("tilebank.evaluate.feed.SMALL_BAG_BYTES", 0)
+    sizes, bag, seen = [5, 12, 100, 3000, 100, 3000], planted(np.random.default_rng(0), 0, tiles=3000), {}
+
+    def read(index, rows):
+        seen[index] = set(range(sizes[index]) if rows is None else rows)
+        return bag[sorted(seen[index])]
+
+    fit(Feed(sizes, read, "cpu"), [0, 1] * 3, range(4), [4, 5], BINARY, narrow(name, kind, epochs=1))
+    assert [len(seen[index]) for index in range(6)] == trained + judged
+
+
+def test_the_default_abmil_keeps_the_running_average_of_its_epochs():
+    random, settings = np.random.default_rng(0), narrow("default", "abmil", epochs=6)
+    feed, targets = Feed.of([planted(random, n % 2, tiles=20) for n in range(8)], "cpu"), np.arange(8) % 2
+    trainer, epochs = Trainer(feed, targets, np.arange(8), BINARY, settings, seed=0), []
+    for epoch in range(6):
+        trainer.run_epoch(epoch)
+        epochs.append(trainer.network.head.weight.detach().numpy().copy())
+    expected = np.average(epochs, 0, [0.75**2 / 4] * 4 + [0.75 / 4, 1 / 4])
+    kept = fit(feed, targets, range(8), [], BINARY, settings).network.head.weight.detach()
+    np.testing.assert_allclose(kept, expected, atol=1e-6)
 
 
 def test_the_stamp_schedule_is_one_cycle_and_drops_the_last_partial_batch():

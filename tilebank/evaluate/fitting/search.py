@@ -50,7 +50,8 @@ class Lesson:
                 losses.append(sum(held) / len(self.fold.train))
                 continue
             fitted = self._fit(feed, self.fold, preset)
-            losses.append(fitted.history[fitted.best_epoch]["validation_loss"])
+            # Of whole bags: the history's loss is of a sample, which may depend on the settings.
+            losses.append(self._loss(feed, fitted, self.fold.validation, preset) / len(self.fold.validation))
             best = fitted if np.argmin(losses) == len(losses) - 1 else best
         chosen = int(np.argmin(losses))
         rows = [each | {"validation_loss": losses[n], "chosen": n == chosen} for n, each in enumerate(tried)]

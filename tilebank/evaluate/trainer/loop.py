@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,6 +28,10 @@ from tilebank.output.progress import progress
 SMALLEST_COX_BATCH = 16
 # Features are standardised from about this many training tiles.
 SCALING_TILES = 16384
+# The default preset judges an epoch on this many tiles of each bag. Whole bags would cost more than the training.
+VALIDATION_TILES = 2048
+# In a running average of the weights, that of the latest epoch.
+NEWEST_SHARE = 0.25
 _generator_lock = threading.Lock()
 
 
@@ -154,14 +159,16 @@ class Trainer:
         feed, preset = self.feed, self.preset
         shuffled = np.random.default_rng([self.seed, epoch]).permutation(self.train)
         groups = batches(shuffled, preset, SMALLEST_COX_BATCH if isinstance(self.objective, Survival) else 1)
+        # Half a bag has its class, but not its amount of anything.
+        draw = feed.halves if preset.is_steadied and isinstance(self.objective, Classes) else feed.sample
         self.network.train()
         total = torch.zeros((), device=feed.device)
         with gpu_settings(feed.device):
             for step, bags in enumerate(groups, epoch * len(groups)):
                 if preset.fixed_tiles:
-                    rows = fixed_rows(feed, bags, preset)
+                    rows = fixed_rows(feed, bags, preset.bag_size)
                 else:
-                    rows = feed.sample(bags, preset.bag_size, self.seed, epoch, step + 1)
+                    rows = draw(bags, preset.bag_size, self.seed, epoch, step + 1)
                 total += self.backward(bags, rows, step)
                 self.optimiser.step(*rates(preset, step, len(groups)))
         loss = total.item() / sum(map(len, groups))
@@ -169,9 +176,10 @@ class Trainer:
             raise InputError("Training diverged. Lower --learning-rate, and check the scale of the vectors and labels.")
         return loss
 
-    def validate(self, bags: NDArray) -> dict[str, float]:
+    def validate(self, network: Aggregator, bags: NDArray) -> dict[str, float]:
         """The mean loss of some bags, and the metric that the preset stops on."""
-        outputs = predict_outputs(self.network, self.feed, bags, self.preset)
+        most_tiles = max(VALIDATION_TILES, self.preset.bag_size) if self.preset.half_precision else None
+        outputs = predict_outputs(network, self.feed, bags, self.preset, most_tiles)
         row = {"validation_loss": self.loss(self.feed.tensor(outputs), bags).item() / len(bags)}
         if (metric := self.preset.stop_on) != "loss":
             scores = self.objective.metrics(self.targets[bags], self.objective.scores(outputs))
@@ -199,14 +207,23 @@ def fit(
         return with_crew(lambda: _best_epoch(start(), np.asarray(validation), title), feed, preset.architecture)
 
 
+@torch.no_grad()
+def _move_towards(average: Aggregator, network: Aggregator, share: float) -> None:
+    for mean, newest in zip(average.parameters(), network.parameters(), strict=True):
+        mean.lerp_(newest, share)
+
+
 def _best_epoch(trainer: Trainer, validation: NDArray, title: str) -> Fitted:
-    network, preset, history = trainer.network, trainer.preset, []
+    preset, history = trainer.preset, []
+    network = deepcopy(trainer.network) if preset.is_steadied else trainer.network
     with progress(unit="epoch", total=preset.epochs, desc=title) as bar:
         best, best_epoch, best_state = math.inf, 0, None
         for epoch in range(preset.epochs):
             row = {"train_loss": trainer.run_epoch(epoch)}
+            if preset.is_steadied:
+                _move_towards(network, trainer.network, max(NEWEST_SHARE, 1 / (epoch + 1)))
             if len(validation):
-                row |= trainer.validate(validation)
+                row |= trainer.validate(network, validation)
             history.append({"epoch": epoch, **row})
             bar.set_postfix(row, refresh=False)
             bar.update()

@@ -39,9 +39,9 @@ def gpu_settings(device: torch.device) -> Iterator[None]:
         torch.utils.deterministic.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
 
 
-def fixed_rows(feed: Feed, bags: NDArray, preset: Preset) -> list[NDArray | None]:
+def fixed_rows(feed: Feed, bags: NDArray, size: int) -> list[NDArray | None]:
     """The sample of each bag that depends on its size alone."""
-    return [feed.sample(bag, preset.bag_size, 42)[0] for bag in bags[:, None]]
+    return [feed.sample(bag, size, 42)[0] if feed.sizes[bag[0]] > size else None for bag in bags[:, None]]
 
 
 @dataclass(frozen=True)
@@ -82,11 +82,14 @@ class Passes:
         return nullcontext()
 
 
-def predict_outputs(network: Aggregator, feed: Feed, bags: ArrayLike, preset: Preset) -> NDArray[np.float32]:
-    """The network's outputs for whole bags, a row each."""
+def predict_outputs(
+    network: Aggregator, feed: Feed, bags: ArrayLike, preset: Preset, most_tiles: int | None = None
+) -> NDArray[np.float32]:
+    """The network's outputs for whole bags, or for a fixed sample of `most_tiles` of each. A row for each bag."""
     bags = np.asarray(bags)
     passes = Passes(network.to(feed.device).eval(), feed, preset)
-    plan = passes.plan(bags, fixed_rows(feed, bags, preset) if preset.fixed_tiles else [None] * len(bags))
+    size = preset.bag_size if preset.fixed_tiles else most_tiles
+    plan = passes.plan(bags, fixed_rows(feed, bags, size) if size else [None] * len(bags))
 
     def score() -> list[Tensor]:
         parts = []
