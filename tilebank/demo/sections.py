@@ -109,7 +109,7 @@ class Section:
         cells.insert(centres.tolist())
         walls, middles = cells.getVoronoiFacetList([])
         is_fat = self._at(self._plan, np.array(middles)) == Kind.FAT
-        walls = [wall.astype(np.int32) for wall, kept in zip(walls, is_fat, strict=True) if kept]
+        walls = [np.array(wall, np.int32) for wall, kept in zip(walls, is_fat, strict=True) if kept]
         cv2.polylines(self._dyes, walls, True, (18, 95), 4)
         self._nuclei(np.array([wall[0] for wall in walls]).reshape(-1, 2), 6, 4, (150, 40))
 

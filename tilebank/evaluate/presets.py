@@ -35,7 +35,7 @@ class Preset:
 
     @property
     def is_steadied(self) -> bool:
-        """Whether epochs are averaged, and classes are learned from halves of bags. The default ABMIL gains from both."""
+        """Whether epochs are averaged, and classes learned from halves of bags, as suits the default ABMIL."""
         return self.half_precision and self.architecture.kind == "abmil"
 
 
