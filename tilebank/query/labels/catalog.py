@@ -22,6 +22,7 @@ IDS = ["cohort", "patient_id", "slide_id"]
 KEYS = {"patient": PATIENT, "slide": SLIDE}
 RANKS = {"rank", "dense_rank", "percent_rank", "cume_dist", "ntile", "row_number"}
 MINDS_MISSING = {"null", "nulls", "coalesce", "ifnull", "nvl", "nvl2"}
+FEW_LABELS = 32
 LONGEST_VALUE = 100_000  # of a derived label, so that labels cannot double each other without end
 
 
@@ -184,8 +185,13 @@ class Catalog:
 
 def _decoded(records: pl.DataFrame, key: list[str], names: list[str]) -> pl.DataFrame:
     values = pl.Struct({"values": pl.Struct(dict.fromkeys(names, pl.String))})
+    data = records["data"]
+    if len(names) <= FEW_LABELS:  # finding them is far quicker than parsing a patient's thousands of others
+        keys = "|".join(pl.escape_regex(json.dumps(name)) for name in names)
+        pairs = data.str.extract_all(rf'[{{ ](?:{keys}): "(?:[^"\\]|\\.)*"')
+        data = '{"values": {' + pairs.list.join(",").str.strip_prefix("{") + "}}"
     # As an expression, unnest would copy the whole struct's type for each field: gigabytes for 20,000 labels.
-    labels = records["data"].str.json_decode(values).struct.field("values").struct.unnest()
+    labels = data.str.json_decode(values).struct.field("values").struct.unnest()
     return records.select(key).hstack(labels)
 
 
