@@ -126,7 +126,7 @@ class SlideMap:
         """Tiles as QuPath reads them, with every value as a measurement."""
         evidence = self.saliency.evidence[:, self.shown].max(1)
         colours = EVIDENCE((evidence + 1) / 2, bytes=True)[:, :3].tolist()
-        rows = zip(colours, self.table().drop("x", "y").to_dicts(), strict=True)
+        rows = zip(colours, self.table().drop("x", "y").iter_rows(named=True), strict=True)
         properties = ({"color": colour, "measurements": values} for colour, values in rows)
         return tiles_as_geojson(frame, self.xy, self.tile_um, properties)
 

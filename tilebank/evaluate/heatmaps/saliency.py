@@ -47,27 +47,36 @@ def class_evidence(alone: NDArray, importance: NDArray) -> NDArray:
 def explain(network: Aggregator, vectors: NDArray, device: torch.device, xy: NDArray | None = None) -> Saliency:
     """Score a bag and each tile alone, and weigh the tiles by gradient times input."""
     network.to(device).eval().requires_grad_(False)
-    tiles = torch.tensor(vectors, dtype=torch.float32, device=device, requires_grad=True)
-    corners = torch.tensor(np.zeros((len(tiles), 2)) if xy is None else xy, dtype=torch.float32, device=device)
+    corners = torch.tensor(np.zeros((len(vectors), 2)) if xy is None else xy, dtype=torch.float32, device=device)
+    parts = [slice(start, start + pass_tiles(device)) for start in range(0, len(vectors), pass_tiles(device))]
 
-    def scores(bags: Tensor, corners: Tensor) -> Tensor:
-        outputs = network(bags, None, corners).double()
+    def widened(part: slice) -> Tensor:
+        """Only a part of a large bag is held as float32 at a time."""
+        return torch.tensor(vectors[None, part], device=device).float()
+
+    def scores(tiles: Tensor, corners: Tensor) -> Tensor:
+        outputs = network.of_embedded(tiles, None, corners).double()
         return outputs.softmax(1) if outputs.shape[1] > 1 else outputs
 
     def gradient_times_input(score: Tensor) -> NDArray:
-        [gradient] = torch.autograd.grad(score, tiles, retain_graph=True)
-        return (gradient * tiles.detach()).mean(1).abs().double().cpu().numpy()
+        [slopes] = torch.autograd.grad(score, tiles, retain_graph=True)
+        products = torch.empty(len(vectors), device=device)
+        for part in parts:
+            inputs = widened(part).requires_grad_()
+            [gradient] = torch.autograd.grad(network.embed(inputs), inputs, slopes[:, part])
+            products[part] = gradient.mul_(inputs.detach())[0].mean(1)
+        return products.abs().double().cpu().numpy()
 
-    bag = scores(tiles[None], corners[None])[0]
+    tiles = torch.cat([network.embed(widened(part)) for part in parts], 1).requires_grad_()
+    with torch.no_grad():
+        alone = torch.cat([scores(tiles[0, part, None], corners[part, None]) for part in parts]).cpu().numpy()
+        shares = network.pool.attention(tiles, None)
+        attention = None if shares is None else shares[0].T.cpu().numpy() * len(vectors)
+    bag = scores(tiles, corners[None])[0]
     # Two probabilities have opposite gradients, and the smaller one's is not lost to rounding. Dividing by it
     # keeps the gradient of a confident prediction within float32, and cancels when the weights are rescaled.
     targets = [bag.min() / bag.min().detach().clamp(min=1e-300)] if len(bag) == 2 else list(bag)
     importance = np.stack([gradient_times_input(score) for score in targets], 1)
-    with torch.no_grad():
-        parts = zip(*(each[:, None].split(pass_tiles(device)) for each in (tiles, corners)), strict=True)
-        alone = torch.cat([scores(*part) for part in parts]).cpu().numpy()
-        shares = network.pool.attention(network.embed(tiles[None]), None)
-        attention = None if shares is None else shares[0].T.cpu().numpy() * len(tiles)
     if len(bag) > 1:
         evidence = class_evidence(alone, np.broadcast_to(importance, alone.shape))
     else:

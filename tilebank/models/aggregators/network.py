@@ -57,7 +57,10 @@ class Aggregator(nn.Module):
 
     def forward(self, vectors: Tensor, mask: Tensor | None = None, xy: Tensor | None = None) -> Tensor:
         """`xy` is needed only if the pool `wants_xy`."""
-        return self._outputs(self.pool(self.embed(vectors), mask, *([xy] if self.pool.wants_xy else [])))
+        return self.of_embedded(self.embed(vectors), mask, xy)
+
+    def of_embedded(self, tiles: Tensor, mask: Tensor | None, xy: Tensor | None) -> Tensor:
+        return self._outputs(self.pool(tiles, mask, *([xy] if self.pool.wants_xy else [])))
 
     def packed(self, vectors: Tensor, counts: NDArray) -> Tensor:
         """`forward` for bags of `counts` tiles, one after another on a CPU, if it `takes_packed`."""
