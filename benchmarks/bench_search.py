@@ -3,7 +3,7 @@
 The 10 nearest tiles of other patients to a stored tile, among 1 million synthetic float16 vectors on 200 slides.
 They are drawn as 40 tissue types with a decaying spectrum, plus a shift for each slide and noise in every dimension.
 Times are medians of `store.similar` on an open store, against plain Lance's exact search of the same table.
-Recall is against a NumPy search. The index is built once, by the first search.
+Recall is against a NumPy search. The index is built beforehand.
 """
 
 import statistics
@@ -35,7 +35,7 @@ def indexed_store():
             for n in range(SLIDES):
                 ids = {"cohort": "c", "patient_id": f"p{n}", "slide_id": f"s{n}"}
                 store.add(**ids, model="m", vectors=slide_vectors(n), xy=XY, tile_um=256)
-    store.similar(model="m", slide="s0")
+    store.similar(model="m", slide="s0", index=True)
     return store
 
 

@@ -86,7 +86,7 @@ def test_a_read_only_search_writes_nothing_and_says_how_to_get_an_index(store, s
     found, [said] = look_alikes(store.bank, snapshot, query, edit=False)
     np.testing.assert_array_equal(found["x", "y"], nearest)
     assert set(found["slide_id"]) == {"other"} and "lack an index" in said and sorted(tmp_path.rglob("*")) == before
-    type(store)(store.bank.location).similar(model="m", slide="other", same_patient=True)
+    type(store)(store.bank.location).similar(model="m", slide="other", same_patient=True, index=True)
     assert look_alikes(store.bank, snapshot, query, edit=False)[1] == []
     past = type(store)(f"{store.bank.location}@{store.version}").bank
     assert "past version uses no index" in look_alikes(past, past.snapshot, query, edit=False)[1][0]

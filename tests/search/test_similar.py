@@ -43,6 +43,11 @@ def small(tmp_path_factory):
     return fill(tilebank.open(tmp_path_factory.mktemp("small") / "bank", create=True))
 
 
+@pytest.fixture(autouse=True)
+def index_at_once(monkeypatch):
+    monkeypatch.setattr(neighbours, "SEARCHES_BEFORE_INDEX", 0)
+
+
 @pytest.fixture
 def indexed(store, monkeypatch):
     monkeypatch.setattr(neighbours, "INDEX_FROM", 100)
@@ -51,6 +56,17 @@ def indexed(store, monkeypatch):
     fill(store).similar(model="m", slide="s0")
     assert neighbours.searcher(store.bank.snapshot, "m").unindexed_share == 0
     return store
+
+
+@pytest.mark.parametrize("asked, unindexed", [(False, [1, 1, 0]), (True, [0, 0, 0])])
+def test_an_index_is_built_when_asked_for_or_after_many_searches(store, monkeypatch, caplog, asked, unindexed):
+    monkeypatch.setattr(neighbours, "INDEX_FROM", 100)
+    monkeypatch.setattr(neighbours, "SEARCHES_BEFORE_INDEX", 2)
+    fill(store)
+    for share in unindexed:
+        assert len(store.similar(model="m", slide="s0", index=asked)) == 10
+        assert neighbours.searcher(store.bank.snapshot, "m").unindexed_share == share
+    assert caplog.text.count("--index builds it") == (not asked)
 
 
 @pytest.mark.parametrize("exact", [True, False])

@@ -49,6 +49,7 @@ class SimilarOptions(Options):
     tiling: Annotated[str | None, TILING] = None
     encoder: Annotated[str | Encoder | None, ENCODER] = None
     exact: Annotated[bool, Flag("Compare with every tile; neither build nor use an index.")] = False
+    index: Annotated[bool, Flag("First index a large store, for this and later searches.")] = False
     sheet: Annotated[FilePath | None, File("Draw the tiles in this .png or .jpg file.", "FILE")] = None
 
     def __post_init__(self) -> None:

@@ -44,7 +44,7 @@ def similar(bank: Bank, options: SimilarOptions) -> pl.DataFrame:
 
     The query is the tile of `slide` that holds the point `at` (in µm), the mean of all its tiles, an `image` (a file
     or an RGB array), or a `vector`. The slide's own patient is left out unless `same_patient`. A large store is indexed
-    on first use, unless `exact`. `sheet` is a picture file to draw the tiles in.
+    if `index`, or after 20 slow searches in one process. `sheet` is a picture file to draw the tiles in.
     """
     return nearest_tiles(bank, bank.snapshot, options).select(RESULT)
 
@@ -91,7 +91,7 @@ def nearest_tiles(bank: Bank, snapshot: Snapshot, options: SimilarOptions, may_w
     by_slide = source is not None and source["layout"] == "unplaced"  # a row without a place tells nobody anything
     exact = by_slide or options.exact or bank.ref is not None or grids["rows"].sum() < neighbours.INDEX_FROM
     if not exact and tiles.wants_index:
-        _get_index(bank, tiles, may_write)
+        _get_index(bank, tiles, may_write, options.index)
     if by_slide:
         found = tiles.nearest_means(vector, grids["number"].to_list(), options.k, chosen)
     else:
@@ -102,13 +102,18 @@ def nearest_tiles(bank: Bank, snapshot: Snapshot, options: SimilarOptions, may_w
     return found.select(*RESULT, "tile_um")
 
 
-def _get_index(bank: Bank, tiles: Searcher, may_write: bool) -> None:
-    if not may_write:
+def _get_index(bank: Bank, tiles: Searcher, may_write: bool, is_asked: bool) -> None:
+    """Build the index if it is asked for, or once the searches without it have cost about as much as it will."""
+    if tiles.slow_searches:
         tiles.reopen()  # another process may have built one since
-        if tiles.wants_index:
+        if not tiles.wants_index:
+            return
+    tiles.slow_searches += 1
+    if not (may_write and (is_asked or tiles.slow_searches > neighbours.SEARCHES_BEFORE_INDEX)):
+        if tiles.slow_searches == 1 or not may_write:
             log.warning(
                 f"This search is slow, as the {tiles.total:,} {tiles.model} tiles lack an index. "
-                f"One `tilebank similar` with --model {tiles.model} builds it."
+                f"One `tilebank similar` with --model {tiles.model} --index builds it."
             )
         return
     try:

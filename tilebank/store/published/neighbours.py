@@ -30,6 +30,7 @@ from tilebank.store.records import Grid, Vectors
 from tilebank.store.snapshot import Snapshot
 
 INDEX_FROM = 500_000  # tiles; below it an exact search takes a fraction of a second
+SEARCHES_BEFORE_INDEX = 20  # building it takes as long as so many exact ones
 UNINDEXED_SHARE = 0.1  # beyond it, the index is built again
 TILES_PER_PARTITION = 2048
 PROBED_SHARE = 0.03  # of the partitions, and at least 20
@@ -61,6 +62,7 @@ class Searcher:
         self.grids = snapshot.table(Grid).join(vectors, on=Grid.KEY).sort(Grid.KEY).with_row_index("number")
         self._rows = self.grids.rows(named=True)
         self.total = int(self.grids["rows"].sum())
+        self.slow_searches = 0  # that an index would have served
         self._refs: dict[int, ArrayRef] = {}
 
     def locate(self, number: int) -> ArrayRef:
