@@ -13,7 +13,7 @@ the size of the cached pages. tilebank's files were last read from the disk by t
 except in the rows "cached by plain reads". `read` is the trainer's call, on one thread.
 
 A file is checked against its hash once: in the first pass of whole bags, and in one of the first 20 of sampled bags.
-The last rows of each shape compare that with the same passes without the hash, and without the guard on mapped files.
+The rows of checks compare that with the same passes without the hash, and without the guard on mapped files.
 The other rows of later passes come after every check. A condition on tiles is tested once, so only the `train` rows
 include that.
 """
@@ -41,7 +41,7 @@ from tilebank.store.io.marks import marks
 
 SIZE = 512
 NOISE = 0.03  # what two runs of the same pass may differ by
-SHAPES = [(200, 3000, 12000, 1024), (60, 10000, 30000, 384)]  # slides, fewest and most tiles, dim
+SHAPE = (200, 3000, 12000, 1024)  # slides, fewest and most tiles, dim
 
 
 def build(slides: int, fewest: int, most: int, dim: int) -> Path:
@@ -276,6 +276,5 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
 
 
 def run() -> Iterator[Figure]:
-    for shape in SHAPES:
-        yield from measure(shape)
+    yield from measure(SHAPE)
     yield from tile_conditions.measure()

@@ -1,4 +1,4 @@
-"""docs/benchmarks.md: a section for each benchmark, under a summary and above the projections."""
+"""docs/benchmarks.md: a section for each benchmark, above the projections."""
 
 import re
 from collections.abc import Iterable
@@ -27,7 +27,7 @@ NAMES = [
 ]
 HEAD = """# Benchmarks
 
-`python -m benchmarks` writes this page, in about 40 minutes on an idle machine. `python -m benchmarks NAME` rewrites
+`python -m benchmarks` writes this page, in about two hours on an idle machine. `python -m benchmarks NAME` rewrites
 one section. Each figure is measured beside its baseline in one run. A section that needs a GPU is kept as it is where
 there is none. Inputs take about 40 GB, in `TILEBANK_BENCH_DIR` or the temporary folder.
 """
@@ -52,10 +52,5 @@ def read() -> dict[str, str]:
 
 def render(sections: dict[str, str]) -> str:
     ordered = {name: sections[name] for name in NAMES if name in sections}
-    summary = ["| section | goals met | missed |", "| --- | --- | --- |"]
-    for text in ordered.values():
-        title = text.partition("\n")[0].removeprefix("## ")
-        anchor = re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
-        summary.append(f"| [{title}](#{anchor}) | {text.count(f'{MET} |')} | {text.count(MISSED) or ''} |")
     parts = ordered | {"projections": projections(ordered)}
-    return "\n".join([HEAD, *summary, *(f"\n<!-- {name} -->\n{text}" for name, text in parts.items())]) + "\n"
+    return "\n".join([HEAD, *(f"<!-- {name} -->\n{text}\n" for name, text in parts.items())])

@@ -3,7 +3,7 @@ from benchmarks.harness import ROOT
 from benchmarks.paper_store import WIDTHS
 
 
-def test_the_page_holds_every_benchmark_with_a_true_summary_and_projections():
+def test_the_page_holds_every_benchmark_with_true_projections():
     modules = {path.stem.removeprefix("bench_") for path in ROOT.glob("benchmarks/bench_*.py")}
     assert modules == set(page.NAMES) == set(page.read())
     assert page.PAGE.read_text() == page.render(page.read())
