@@ -68,6 +68,12 @@ def test_identifiers_are_told_from_findings_at_any_size(patients):
         assert kind(name, [value(draw) for _ in range(patients)]) is None, name
 
 
+@pytest.mark.parametrize("name, patients", [("operated", 2), ("date_of_birth", 8)])
+def test_a_date_of_birth_or_of_a_few_patients_is_no_batchs(name, patients):
+    rows = pl.DataFrame({"patient": [f"p{n}" for n in range(patients)], "value": "1961-03-24"})
+    assert identifier_kind(name, rows) == "exact dates"
+
+
 def test_batches_and_one_patients_many_slides_single_nobody_out():
     assert kind("scanned", ["2021-03-04", "2021-06-07"] * 10) is None
     assert identifier_kind("stain", pl.DataFrame({"patient": "p", "value": [f"CD{n}" for n in range(30)]})) is None

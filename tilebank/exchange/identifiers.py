@@ -90,7 +90,8 @@ def identifier_kind(name: str, rows: pl.DataFrame) -> str | None:
     if copies and (patients >= ENOUGH_FOR_LONG_TEXT or not mostly(r"^\d$")):  # grades 1 to 3 may do so by chance
         return "the patients' own ids"
     if mostly(_DATE) or (_DATE_NAME.search(name) and mostly(_SPREADSHEET_DAY)):
-        return "exact dates" if own >= 0.25 or values.n_unique() > MAX_BATCH_DATES else None
+        is_batch = own < 0.25 and values.n_unique() <= MAX_BATCH_DATES and patients >= ENOUGH_FOR_LONG_TEXT
+        return None if is_batch and not _IDENTIFIER_NAME.search(name) else "exact dates"
     if own >= 0.5 and mostly(_KEY):
         return "a key for each patient or slide"
     if own >= 0.25 and _IDENTIFIER_NAME.search(name) and mostly("..."):  # not the samples 1 and 2

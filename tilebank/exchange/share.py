@@ -82,10 +82,11 @@ class Shared:
     @property
     def facts(self) -> list[str]:
         ids = "replaced with keyed pseudonyms" if self.pseudonymous else "as they are in the source"
+        of_slide = "size and scale" if self.pseudonymous else "size, scale and file fingerprint"
         return [
             f"Labels: {listing(self.labels, 1000)}.",
             f"Patient and slide ids: {ids}.",
-            "Each slide's size and scale, each model's recipe, and opaque tokens for withdrawals are included.",
+            f"Each slide's {of_slide}, each model's recipe, and opaque tokens for withdrawals are included.",
             "History, file paths, previews and scanner text are not.",
         ]
 
