@@ -9,13 +9,16 @@ import pytest
 from playwright.sync_api import expect
 
 import tilebank
+from tests.explore.serving import TABLET
 from tilebank.errors import InputError, TilebankError
 from tilebank.evaluate.probes.teaching import Lesson
 from tilebank.explore.map.layouts import Layouts
 from tilebank.explore.map.plans import Plans
+from tilebank.explore.slide.look_alikes import tiles_by_model
 from tilebank.explore.state import Explorer
 from tilebank.explore.teaching.drafts import Draft
 from tilebank.explore.teaching.page import save
+from tilebank.store.records import Slide
 
 expect.set_options(timeout=30_000)
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -87,6 +90,36 @@ def test_a_lasso_shows_the_tiles_that_python_finds_in_it(study, served, visit):
     assert not tab.locator("img[src=x]").count()
     tab.locator(".map-card").first.click()
     expect(tab.locator(".viewer")).to_be_visible()
+
+
+def test_a_whole_map_stays_whole_in_a_narrower_window(served, visit):
+    tab = visit(served, "map", size={"width": 1900, "height": 1100})
+    tab.locator(".scatter canvas").first.wait_for()
+    tab.set_viewport_size(TABLET)
+    tab.wait_for_function("""() => {
+        const { map, extent } = getElement(document.querySelector(".scatter"));
+        return map.getSize().x < 600 && map.getBounds().contains(extent);
+    }""")
+
+
+def test_teaching_leaves_the_reason_for_a_missing_overlay(served, visit):
+    tab = visit(served, "slide", slide="a", overlay="column:gone", teach="unused")
+    tab.get_by_label("Add a kind").fill("fat")
+    tab.get_by_label("Add a kind").press("Enter")
+    expect(tab.locator(".teaching")).to_contain_text("Click tiles of fat")
+    expect(tab.locator(".explained")).to_contain_text("This slide has no overlay 'gone'")
+    expect(tab.get_by_text("Click a tile for its look-alikes")).to_be_hidden()
+
+
+def test_the_first_model_is_that_of_most_slides_and_then_the_widest(tmp_path):
+    store = tilebank.open(tmp_path / "s.bank", create=True)
+    for model, width, slides in [("a_rare", 32, "a"), ("b_narrow", 3, "ab"), ("c_wide", 16, "ab")]:
+        for slide in slides:
+            ids = {"cohort": "c", "patient_id": slide, "slide_id": slide, "model": model}
+            store.add(**ids, vectors=np.random.default_rng(ord(slide)).normal(size=(64, width)), xy=XY, tile_um=256)
+    snapshot, expected = store.bank.snapshot, ["c_wide", "b_narrow", "a_rare"]
+    assert [model for model, _ in Plans(snapshot).models()] == expected
+    assert [each.model for each in tiles_by_model(snapshot, snapshot.get(Slide, "c", "a"))] == expected
 
 
 def test_teach_correct_save_and_come_back(study, served, visit, tmp_path):

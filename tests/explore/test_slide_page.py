@@ -91,6 +91,17 @@ def test_a_click_gives_the_value_and_look_alikes_that_open_in_place(served, visi
     assert ODD in [text.split()[0] for text in links.all_inner_texts()[:3]]
 
 
+def test_the_look_alikes_do_not_hide_the_tile_that_was_clicked(served, visit):
+    tab = visit(served, "slide", slide="s2", overlay="column:mark", x=1000, y=700, mpp=1)
+    tab.wait_for_function(STILL)
+    tab.locator(".viewer").click(position={"x": 500, "y": 680})
+    tab.locator(".strip a").first.wait_for()
+    tab.wait_for_function("""() => {
+        const { map, picked: [x, y, edge] } = getElement(document.querySelector(".viewer"));
+        return map.getBounds().contains([y + edge, x]);
+    }""")
+
+
 def test_a_runs_heatmap_is_that_of_the_fold_that_held_the_patient_out(served, visit, tmp_path):
     _, _, _, _, location, _, run = served.process.args
     files = tilebank.open(location).heatmap(run, slide="s3", out=tmp_path, top=0)

@@ -1,14 +1,16 @@
 """What an address asks to be mapped, and which points that is."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import fields, replace
-from functools import cached_property, partial
+from functools import partial
 
 import polars as pl
 
 from tilebank.errors import InputError
 from tilebank.explore.limited import limited
+from tilebank.explore.models import likeliest_first
 from tilebank.explore.slide.recent import Recent
 from tilebank.query.bags.gather import SlideTiles
 from tilebank.query.cohort import select
@@ -16,7 +18,6 @@ from tilebank.query.labels.catalog import IDS
 from tilebank.search.options import ProjectOptions
 from tilebank.search.projection import Points
 from tilebank.store.bank import Bank
-from tilebank.store.records import Vectors
 from tilebank.store.snapshot import Snapshot
 
 KEPT = 4
@@ -30,15 +31,11 @@ class Plans:
         self.snapshot = snapshot
         self._points = Recent[Points](KEPT)
 
-    @cached_property
-    def _held(self) -> pl.DataFrame:
-        return self.snapshot.table(Vectors).group_by("cohort", "model", "tiling").len()
-
     def models(self, cohort: str | None = None) -> list[tuple[str, str | None]]:
-        """Each model, with its tiling if it has several. That of the most slides comes first."""
-        held = self._held.filter(pl.col("cohort").is_in(cohort.split("+"))) if cohort else self._held
-        pairs = held.group_by("model", "tiling").agg(pl.sum("len")).sort(-pl.col("len").cast(int), "model", "tiling")
-        return pairs.select("model", pl.when(pl.len().over("model") > 1).then("tiling")).rows()
+        """Each model, with its tiling if it has several."""
+        pairs = likeliest_first(self.snapshot, cohort.split("+") if cohort else None)
+        tilings = Counter(model for model, _ in pairs)
+        return [(model, tiling if tilings[model] > 1 else None) for model, tiling in pairs]
 
     def options(self, query: Mapping[str, str]) -> ProjectOptions:
         asked: dict = {name: query[name] for name in ASKED if query.get(name, "").strip()}

@@ -59,7 +59,10 @@ export default {
       doubleClickZoom: false,
       boxZoom: false,
       fadeAnimation: false,
+      trackResize: false,
     });
+    this.extent = L.latLngBounds([]);
+    for (let i = 0; i < this.xy.length; i += 2) this.extent.extend([this.xy[i + 1], this.xy[i]]);
     if (this.start) this.map.setView([this.start[1], this.start[0]], this.start[2]);
     else this.showAll();
     this.dots = L.gridLayer({ tileSize: SQUARE_PX, minZoom: 6, bounds: WHOLE.pad(0.05), updateWhenZooming: false });
@@ -71,7 +74,7 @@ export default {
     });
     for (const name of ["pointerdown", "pointermove", "pointerup", "pointercancel", "pointerleave"])
       this.$refs.map.addEventListener(name, this[name]);
-    this.observer = new ResizeObserver(() => this.map.invalidateSize());
+    this.observer = new ResizeObserver(this.resize);
     this.observer.observe(this.$refs.map);
     const now = { immediate: true };
     this.$watch("selecting", (selecting) => this.map.dragging[selecting ? "disable" : "enable"](), now);
@@ -83,10 +86,13 @@ export default {
     this.map?.remove();
   },
   methods: {
+    resize() {
+      const wasWhole = this.map.getBounds().contains(this.extent);
+      this.map.invalidateSize();
+      if (wasWhole && !this.map.getBounds().contains(this.extent)) this.showAll();
+    },
     showAll() {
-      const corners = L.latLngBounds([]);
-      for (let i = 0; i < this.xy.length; i += 2) corners.extend([this.xy[i + 1], this.xy[i]]);
-      this.map.fitBounds(corners, { paddingTopLeft: [16, 60], paddingBottomRight: [16, 16], maxZoom: 10 });
+      this.map.fitBounds(this.extent, { paddingTopLeft: [16, 60], paddingBottomRight: [16, 16], maxZoom: 10 });
     },
     zoomBy(levels) {
       this.map.setZoom(this.map.getZoom() + levels);

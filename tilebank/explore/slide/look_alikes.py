@@ -11,6 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from tilebank.evaluate.heatmaps.columns import edge_of
+from tilebank.explore.models import likeliest_first
 from tilebank.explore.slide.overlays import tile_at
 from tilebank.explore.slide.pictures import placed_grids
 from tilebank.output.progress import log
@@ -52,8 +53,11 @@ def tiles_by_model(snapshot: Snapshot, slide: Slide) -> list[ModelTiles]:
     vectors = snapshot.find(Vectors, cohort=slide.cohort, slide_id=slide.slide_id)
     for grid in placed_grids(snapshot, slide):
         xy = snapshot.read(grid)
-        models = sorted(each.model for each in vectors if (each.tiling, each.grid) == (grid.tiling, grid.grid))
+        models = [each.model for each in vectors if (each.tiling, each.grid) == (grid.tiling, grid.grid)]
         found += [ModelTiles(model, grid.tiling, xy, edge_of(grid, xy)) for model in models]
+    if len(found) > 1:
+        order = likeliest_first(snapshot)
+        found.sort(key=lambda each: order.index((each.model, each.tiling)))
     return found
 
 

@@ -30,7 +30,7 @@ class OverlayControls:
         self._layers: Sequence[Layer] = ()
         self._guess: Layer | None = None
         self._shown: Shown | None = None
-        self._turn = 0
+        self._turn, self._refusal = 0, ""
         opacity = view.number("opacity")
         self._menu = ui.select({NOTHING: "None"}, value=NOTHING, label="Overlay").props("outlined dense options-dense")
         self._part = ui.select([], label="Map", on_change=self._show).props("outlined dense options-dense")
@@ -64,7 +64,7 @@ class OverlayControls:
         self._turn = turn = self._turn + 1
         self._menu.value = key if key in self._choices else NOTHING
         self._view.remember(overlay=self._menu.value)
-        self._guess = None
+        self._guess, self._refusal = None, ""
         self._set_layers(())
         try:
             if key not in (NOTHING, *self._choices):
@@ -72,8 +72,8 @@ class OverlayControls:
             layers = await self._view.work("Drawing the overlay", self._layers_of, key) if key else ()
         except TilebankError as error:
             if turn == self._turn:
-                with self._legend:
-                    ui.label(str(error)).classes("note caption")
+                self._refusal = str(error)
+                self._show()
         else:
             if turn == self._turn:  # or else a later choice has overtaken this one
                 self._set_layers(layers, part)
@@ -107,6 +107,8 @@ class OverlayControls:
                 for text in (layer.scale.meaning, layer.caption):
                     if text not in ("", layer.name):
                         ui.label(text).classes("soft caption")
+            elif self._refusal:
+                ui.label(self._refusal).classes("note caption")
         self._paint()
         self._changed()
 

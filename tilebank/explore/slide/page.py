@@ -115,9 +115,8 @@ class SlidePage:
         )
         menu = ui.select(names, value=first, label="Model", on_change=self._change_model)
         menu.props("outlined dense options-dense").set_visibility(len(names) > 1)
-        ui.label("Click a tile for its look-alikes in other patients.").classes("soft caption").set_visibility(
-            bool(names)
-        )
+        if names:
+            ui.label("Click a tile for its look-alikes in other patients.").classes("soft caption invitation")
         return menu
 
     async def _change_model(self) -> None:
@@ -182,7 +181,7 @@ async def _slide(view: View) -> None:
         ui.label(f"Patient {slide.patient_id} · {slide.cohort}").classes("soft")
     if isinstance(backdrop, str):
         with side:
-            _labels(contents.labels)
+            _labels(contents.labels, unfolded=True)
         with ui.element("div").classes("stage empty"):
             ui.label(backdrop).classes("note")
         view.same_as(*same_as.labels(view.explorer.bank.location, slide))
@@ -194,13 +193,13 @@ async def _slide(view: View) -> None:
     with side:
         for section in SECTIONS if contents.models else ():
             await section(shown)
-        _labels(contents.labels)
+        _labels(contents.labels, unfolded=len(contents.labels) <= FEW_LABELS)
     await shown.restore(state)
 
 
-def _labels(labels: dict[str, Any]) -> None:
+def _labels(labels: dict[str, Any], unfolded: bool) -> None:
     if labels:
-        folder = ui.expansion("Labels", value=len(labels) <= FEW_LABELS).props("dense header-class=heading")
+        folder = ui.expansion("Labels", value=unfolded).props("dense header-class=heading")
         with folder.classes("labels"), ui.element("div").classes("pairs"):
             for name, value in labels.items():
                 ui.label(name).classes("soft")

@@ -66,7 +66,7 @@ class Strip:
         except TilebankError as error:
             if turn == self._turn:
                 with self._tiles:
-                    ui.label(str(error)).classes("note caption")
+                    ui.label(str(error).removesuffix(" Add --same-patient.")).classes("note caption")
             return
         if turn == self._turn:  # or else a later click has overtaken this one
             self._notes.text = " ".join(reversed(said))

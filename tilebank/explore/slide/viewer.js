@@ -58,7 +58,7 @@ export default {
       this.click = setTimeout(() => this.$emit("pick", { x: latlng.lng, y: latlng.lat }), DOUBLE_CLICK_MS);
     });
     this.map.on("dblclick", () => clearTimeout(this.click));
-    this.observer = new ResizeObserver(() => this.map.invalidateSize({ pan: false }));
+    this.observer = new ResizeObserver(this.resize);
     this.observer.observe(this.$refs.map);
     this.measure();
     this.$watch("overlay", this.showOverlay, { immediate: true });
@@ -110,6 +110,14 @@ export default {
       Object.assign(all, { href: "#", role: "button", title: "The whole slide", innerHTML: '<i class="material-icons">fit_screen</i>' });
       all.setAttribute("aria-label", all.title);
       L.DomEvent.disableClickPropagation(all).on(all, "click", (event) => L.DomEvent.stop(event) && this.showAll());
+    },
+    // The look-alikes open over the viewer's foot, and must not hide the tile that was clicked there.
+    resize() {
+      const [x, y, edge] = this.picked ?? [];
+      const centre = this.picked && L.latLng(y + edge / 2, x + edge / 2);
+      const wasSeen = centre && this.map.getBounds().contains(centre);
+      this.map.invalidateSize({ pan: false });
+      if (wasSeen && !this.map.getBounds().contains(centre)) this.map.panInside(centre, { padding: [0, 80] });
     },
     showAll() {
       this.map.fitBounds(bounds(this.pyramid.box), { padding: [12, 12] });
