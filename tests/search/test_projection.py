@@ -74,3 +74,12 @@ def test_the_fingerprint_outlasts_new_labels_but_not_a_forgotten_patient(store):
     assert fingerprint() == first
     store.forget(cohort="a", patient="p0")
     assert fingerprint() != first
+
+
+def test_a_few_slides_keep_their_distances(store):
+    corners = np.array([[0, 0], [3, 0], [0, 4], [3, 4]], np.float32) @ np.eye(2, 8, dtype=np.float32) + 1
+    for number, vector in enumerate(corners):
+        store.add(cohort="c", patient_id=f"p{number}", slide_id=f"s{number}", model="few", vectors=vector[None])
+    found = store.project(model="few", per="slide", cohort="c").sort("slide_id")
+    distances = np.linalg.norm((places := found["map_x", "map_y"].to_numpy()) - places[0], axis=1)
+    np.testing.assert_allclose(distances / distances[3], [0, 0.6, 0.8, 1], atol=1e-4)

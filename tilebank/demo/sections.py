@@ -107,9 +107,9 @@ class Section:
         centres = self._lattice(70, 0.22)
         cells = cv2.Subdiv2D((-500, -500, self._dyes.shape[1] + 1000, self._dyes.shape[0] + 1000))
         cells.insert(centres.tolist())
-        walls, middles = cells.getVoronoiFacetList([])
+        facets, middles = cells.getVoronoiFacetList([])
         is_fat = self._at(self._plan, np.array(middles)) == Kind.FAT
-        walls = [np.array(wall, np.int32) for wall, kept in zip(walls, is_fat, strict=True) if kept]
+        walls = [np.array(wall, np.int32) for wall, kept in zip(facets, is_fat, strict=True) if kept]
         cv2.polylines(self._dyes, walls, True, (18, 95), 4)
         self._nuclei(np.array([wall[0] for wall in walls]).reshape(-1, 2), 6, 4, (150, 40))
 

@@ -1,4 +1,4 @@
-"""Vectors in two dimensions: principal components, then t-SNE.
+"""Vectors in two dimensions: principal components, then t-SNE if there are more than a few.
 
 On one core, so that a seed gives one picture however many there are.
 """
@@ -72,31 +72,30 @@ def _components(vectors: Array, seed: int) -> tuple[Array, Array]:
 
 def _embed(points: Array, seed: int) -> Steps:
     places = np.pad(points[:, :2].astype(float), [(0, 0), (0, max(0, 2 - points.shape[1]))])
-    if len(points) > 3 and np.ptp(places[:, 0]) > 0:  # three points lie in a plane as they are
+    if len(points) > 3 * PERPLEXITY and np.ptp(places[:, 0]) > 0:  # t-SNE would pile fewer on each other
         yield Step("Finding neighbours", READING)
         points = points / places[:, 0].std()
         start = 1e-4 * places / places[:, 0].std() + np.random.default_rng(seed).normal(0, 1e-6, places.shape)
-        perplexity = min(PERPLEXITY, (len(points) - 1) / 3)
         with threadpool_limits(1):
             if find_spec("openTSNE"):
-                places = yield from _open_tsne(points, start, perplexity, seed)
+                places = yield from _open_tsne(points, start, seed)
             else:  # it has no wheel for Linux on ARM
                 from sklearn.manifold import TSNE
 
-                places = TSNE(perplexity=perplexity, init=start, max_iter=500, random_state=seed).fit_transform(points)
+                places = TSNE(perplexity=PERPLEXITY, init=start, max_iter=500, random_state=seed).fit_transform(points)
     places = places - (places.min(0) + places.max(0)) / 2
     yield Step("Done", 1, (places / (np.abs(places).max() or 1)).astype(np.float32))
 
 
-def _open_tsne(points: Array, start: Array, perplexity: float, seed: int) -> Generator[Step, None, Array]:
+def _open_tsne(points: Array, start: Array, seed: int) -> Generator[Step, None, Array]:
     from openTSNE import TSNEEmbedding, affinity, nearest_neighbors
 
-    few, k = len(points) <= FEW, int(3 * perplexity)
+    few, k = len(points) <= FEW, 3 * PERPLEXITY
     if few:
         index = nearest_neighbors.Sklearn(points, k)
     else:
         index = nearest_neighbors.Annoy(points, k, random_state=seed, knn_kwargs={"n_trees": TREES})
-    affinities = affinity.PerplexityBasedNN(knn_index=index, perplexity=perplexity)
+    affinities = affinity.PerplexityBasedNN(knn_index=index, perplexity=PERPLEXITY)
     embedding = TSNEEmbedding(start, affinities, negative_gradient_method="bh" if few else "fft")
     rounds = [exaggeration for steps, exaggeration in SCHEDULE for _ in range(steps // STEPS_AT_ONCE)]
     for number, exaggeration in enumerate(rounds):
