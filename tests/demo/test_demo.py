@@ -20,4 +20,7 @@ def test_the_demo_on_ones_own_slides_and_in_a_used_folder(tmp_path, cli, monkeyp
     monkeypatch.setattr(demo, "MODELS", ("mean_rgb",))
     make_slide(tmp_path / "slides" / "mine.tif")
     assert "mine (6, 3) float16" in cli("demo", tmp_path / "demo", "--slides", tmp_path / "slides").stdout
+    (tmp_path / "slides" / "broken.svs").write_bytes(b"no slide")
+    partly = cli("demo", tmp_path / "demo", "--slides", tmp_path / "slides", status=1)
+    assert "tilebank explore" in partly.stdout and "broken" in partly.stderr.splitlines()[-1]
     assert "holds other files" in cli("demo", tmp_path, status=1).stderr

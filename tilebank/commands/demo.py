@@ -73,15 +73,13 @@ def _on_own_slides(folder: Path, slides: str) -> None:
             raise
         partly_done = error
     step("See what is stored.", "status", store)
-    try:
-        _look(store, "own")
-    finally:
-        if partly_done:
-            raise partly_done
+    _look(store, "own", partly_done)
     query = "select slide_id, count(*) as tiles, avg(tissue_share) as tissue from tiles group by 1 order by 1 limit 10"
     step("Ask in SQL.", "sql", store, query)
     say("To go on, load your labels with `tilebank labels`, then try `tilebank train` and `tilebank report`.")
     _offer_explorer(store)
+    if partly_done:
+        raise partly_done
 
 
 def _ingest(store: Path, slides: str | Path, cohort: str) -> None:
@@ -90,12 +88,12 @@ def _ingest(store: Path, slides: str | Path, cohort: str) -> None:
     step(text, "ingest", store, slides, "--cohort", cohort, *models)
 
 
-def _look(store: Path, cohort: str) -> Path:
+def _look(store: Path, cohort: str, partly_done: InputError | None = None) -> Path:
     """Write the page of tissue masks, and show a bag."""
     page = store.with_name(f"{cohort}-masks.html")
     step("See which tiles were kept.", "preview", store, "--cohort", cohort, "--out", page)
     if not tilebank.open(store).status().features:
-        raise InputError("No slide has tissue, so there is nothing to query. Look at the page above.")
+        raise partly_done or InputError("No slide has tissue, so there is nothing to query. Look at the page above.")
     say("In Python, take a patient's bag of tiles, with both models' vectors side by side.")
     click.secho(BAG.format(store=str(store), cohort=cohort, models=list(MODELS)), bold=True)
     bag = tilebank.open(store).cohort(cohort).bags(MODELS, size=512)[0]

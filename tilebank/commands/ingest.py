@@ -49,13 +49,14 @@ def ingest(store: str, paths: tuple[str, ...], **options: Any) -> None:
     options = given(options)
     kind = _kind_of_input(options, paths)
     options.pop("patches", None)
+    shown = None if "dry_run" in options else SLIDES_SHOWN
     try:
         with winding_down(WIND_DOWN_SECONDS), results_only(lasting="ray" in options) as results:
             method = getattr(open_or_start(store), f"ingest_{kind}" if kind else "ingest")
-            print_table(method(paths, **options), results, None if "dry_run" in options else SLIDES_SHOWN)
+            print_table(method(paths, **options), results, shown)
     except InputError as error:
         if hasattr(error, "slides"):
-            print_table(error.slides, results)
+            print_table(error.slides, results, shown)
         raise
     except KeyboardInterrupt:
         raise click.ClickException("Stopped. What was finished is stored; run it again for the rest.") from None
