@@ -12,7 +12,12 @@ from torch import nn
 
 import tilebank
 from tilebank.errors import InputError, UsageError
+from tilebank.evaluate.feed import Feed
+from tilebank.evaluate.heatmaps.saliency import explain
+from tilebank.evaluate.objectives import Classes
 from tilebank.evaluate.runs.training_run import Run
+from tilebank.evaluate.settings import preset_for, with_values
+from tilebank.evaluate.trainer import fit, predict_outputs
 
 BASE = {"cohort": "small", "label": "msi", "model": "m", "folds": 2, "epochs": 6, "learning_rate": 0.02}
 SOURCE = """
@@ -184,6 +189,53 @@ def test_a_network_that_ignores_the_mask_never_sees_padding(store, tmp_path):
     again = store.train(**BASE, aggregator=Blind, width=5, batch_size=6, out=tmp_path / "b")
     assert again.predictions().equals(run.predictions())
     assert json.loads((run.path / "run.json").read_text())["settings"]["aggregator"].endswith(":Blind")
+
+
+def fitted_on_arrays(own_class):
+    """A network, its bags and feed, and its preset. Every third bag is of one size."""
+    random = np.random.default_rng(0)
+    bags = [random.normal(size=(20 + number % 3, 6)).astype(np.float32) for number in range(12)]
+    feed = Feed.of(bags, "cpu")
+    feed.positions = lambda bag, _: bags[bag][:, :2]
+    preset = with_values(preset_for("default", own_class), {"epochs": 1, "min_batches": 1})
+    return fit(feed, np.arange(12) % 2, range(12), [], Classes(("a", "b")), preset).network, bags, feed, preset
+
+
+def test_a_network_may_change_its_inputs_in_place():
+    class Copying(nn.Module):
+        def __init__(self, dim, outputs):
+            super().__init__()
+            self.head = nn.Linear(dim, outputs)
+
+        def forward(self, vectors, mask, xy):
+            return self.head(vectors * 3).tanh().mean(1) + (xy / 2).mean(1)
+
+    class InPlace(Copying):
+        def forward(self, vectors, mask, xy):
+            return self.head(vectors.mul_(3)).tanh().mean(1) + xy.div_(2).mean(1)
+
+    def saliency(own_class):
+        network, bags, _, _ = fitted_on_arrays(own_class)
+        return vars(explain(network, bags[0], torch.device("cpu"), bags[0][:, :2]))
+
+    np.testing.assert_equal(saliency(InPlace), saliency(Copying))
+
+
+def test_a_network_that_mixes_bags_gets_one_at_a_time():
+    class NotBatchFirst(nn.Module):
+        def __init__(self, dim, outputs):
+            super().__init__()
+            self.layer, self.head = nn.TransformerEncoderLayer(dim, 2, 8), nn.Linear(dim, outputs)
+
+        def forward(self, vectors, mask):
+            assert len(vectors) == 1 or not self.training
+            return self.head((self.layer(vectors) * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+
+    network, bags, feed, preset = fitted_on_arrays(NotBatchFirst)
+    beside_others, alone = (predict_outputs(network, feed, each, preset)[0] for each in ([0, 3, 6], [0]))
+    assert beside_others == pytest.approx(alone, abs=1e-6)
+    in_its_slide, alone = (explain(network, each, torch.device("cpu")).alone[0] for each in (bags[0], bags[0][:1]))
+    assert in_its_slide == pytest.approx(alone, abs=1e-6)
 
 
 def test_a_network_of_torchmil(bank, tmp_path):

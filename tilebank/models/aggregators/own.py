@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -45,14 +46,20 @@ class Own(Pool):
         self._tried(padding=0)  # this also gives lazy layers their weights
         if not any(parameter.requires_grad for parameter in self.parameters()):
             raise InputError(f"The aggregator {self.name} has no weights to train. Make its layers in __init__.")
-        self.heeds_mask = torch.allclose(self._tried(padding=0), self._tried(padding=24), rtol=1e-4, atol=1e-6)
+        is_unchanged = partial(torch.allclose, self._tried(padding=0), rtol=1e-4, atol=1e-6)
+        self.heeds_mask = is_unchanged(self._tried(padding=24))
+        self.keeps_bags_apart = is_unchanged(self._tried(padding=0, singly=True))
 
     def forward(self, tiles: Tensor, mask: Tensor | None, xy: Tensor | None = None) -> Tensor:
         if mask is None:
-            return self._call(tiles, tiles.new_ones(tiles.shape[:2], dtype=torch.bool), xy)
-        if self.training and self.heeds_mask:
+            mask = tiles.new_ones(tiles.shape[:2], dtype=torch.bool)
+            return self._call(tiles, mask, xy) if self.keeps_bags_apart else self._singly(tiles, mask, xy)
+        if self.training and self.heeds_mask and self.keeps_bags_apart:
             return self._call(tiles * mask[..., None], mask, xy)
-        # A score must not depend on the bags beside it, even if the network lets padding in.
+        return self._singly(tiles, mask, xy)
+
+    def _singly(self, tiles: Tensor, mask: Tensor, xy: Tensor | None) -> Tensor:
+        """A score must not depend on the bags beside it, even if the network lets them or the padding in."""
         bags = [(slice(bag, bag + 1), slice(size)) for bag, size in enumerate(mask.sum(1).tolist())]
         return torch.cat([self._call(tiles[at], mask[at], None if xy is None else xy[at]) for at in bags])
 
@@ -66,11 +73,13 @@ class Own(Pool):
 
     def _call(self, tiles: Tensor, mask: Tensor, xy: Tensor | None) -> Tensor:
         bags = len(tiles)
+        # Copies, since the network may change what it is given.
+        placed = {"xy": xy.clone()} if self.wants_xy and xy is not None else {}
         with (
             self._blamed(f"failed on vectors of shape {tuple(tiles.shape)}"),
             torch.autocast(tiles.device.type, enabled=False),
         ):
-            outputs = self.network(tiles.float(), mask, **({"xy": xy} if self.wants_xy else {}))
+            outputs = self.network(tiles.to(torch.float32, copy=True), mask.clone(), **placed)
         if not isinstance(outputs, Tensor) or outputs.shape != (bags, self.width):
             found = tuple(outputs.shape) if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
             raise InputError(
@@ -79,7 +88,7 @@ class Own(Pool):
             )
         return outputs
 
-    def _tried(self, padding: int) -> Tensor:
+    def _tried(self, padding: int, singly: bool = False) -> Tensor:
         """Its outputs for two drawn bags. It must be on the CPU."""
         tiles, was_training = SAMPLE_SIDE**2, self.training
         steps = torch.arange(2 * tiles * self.dim, dtype=torch.float64)
@@ -90,7 +99,8 @@ class Own(Pool):
         with torch.no_grad(), torch.random.fork_rng([]):
             if not any(map(nn.parameter.is_lazy, self.parameters())):  # those draw their weights from the run's seed
                 torch.default_generator.manual_seed(0)
-            outputs = self.eval()._call(vectors, mask, xy).float()
+            self.eval()
+            outputs = (self._singly if singly else self._call)(vectors, mask, xy).float()
         self.train(was_training)
         return outputs
 
