@@ -245,6 +245,9 @@ class SqlEngine:
                 "A label is a number or text, not a condition. Compare it with a value, as in high = 1, "
                 "or convert true/false, yes/no or 1/0 with dead::boolean."
             )
+        # A user's condition is run inside brackets, of which the last stands on a line of its own.
+        if found := re.search(r"ParserError.*Expected: (.*), found: \) at Line: \d+, Column: 1\b", message):
+            return f"The SQL is not valid: it ends too soon. Expected: {found[1]}."
         found = re.search(r"ParserError.*found: (\w+)", message)
         if found and any((name := found[1].lower()) in columns for columns in self.columns.values()):
             cause = re.sub(r'(?s).*ParserError\("(.*)"\).*', r"\1", message)
