@@ -310,7 +310,7 @@ def test_a_clean_up_does_not_wait_again_for_an_outage_that_lance_has_met(uri, th
 
 def test_a_silent_read_is_given_up_before_lance_has_repeated_it(uri, through):
     store, asked = fill(tilebank.open(uri, create=True), "a"), []
-    through(lambda _, path: asked.append(path) or "hang")
+    through(lambda _, path: asked.append(path) or "hang", silence=3)  # longer than a glance, or they race
     with pytest.raises(UnreachableError, match="outage"):
         files.reader(store.bank.folder.file(store.bank.snapshot.find(Vectors)[0].file))
     assert "/bank" in asked
