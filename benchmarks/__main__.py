@@ -10,6 +10,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import astuple
 from datetime import date
 from importlib import import_module
 
@@ -25,12 +26,12 @@ def hardware() -> str:
 
 
 def measure(name: str) -> None:
-    module, rows = import_module(f"benchmarks.bench_{name}"), []
+    module, figures = import_module(f"benchmarks.bench_{name}"), []
     for figure in module.run():
-        rows.append(page.row(figure))
-        print(rows[-1], flush=True)
-    source = f"`python -m benchmarks {name}` on {getattr(module, 'hardware', hardware)()}, {date.today()}."
-    page.PAGE.write_text(page.render(page.read() | {name: page.section(module.__doc__, rows, source)}))
+        figures.append(figure)
+        print(*astuple(figure), sep=" | ", flush=True)
+    source = f"`{name}`: {getattr(module, 'hardware', hardware)()}, {date.today()}."
+    page.PAGE.write_text(page.render(page.read() | {name: page.section(module.__doc__, figures, source)}))
 
 
 def main(names: list[str]) -> None:

@@ -1,21 +1,19 @@
-"""Bags
+"""Bags.
 
-Synthetic float16 vectors of two models, in a store and as one uncompressed HDF5 file per slide and model, which is how
-STAMP keeps them. Each patient has one slide. Every reader returns vectors and coordinates in arrays that the caller
-owns; the loaders return padded batches of 32. tilebank copies in threads, except a sampled bag by index; h5py has one
-global lock, so it is parallel only in the DataLoader. The median of five passes is shown. The floor is only the
-seeded draw and then a bare `take` from mapped files on all cores, with no coordinates or checks. For the cold rows, the
-files are dropped from the page cache before each pass. The cold and two-model rows use the first quarter of the slides.
+Synthetic float16 vectors of two models, in a store and as one uncompressed HDF5 file per slide and model, as STAMP
+keeps them. "h5py" reads all rows and then samples; "by rows" reads only the sampled ones. Two models are joined with
+`np.concatenate`. Every reader returns vectors and coordinates that the caller owns, and loaders return padded batches
+of 32. tilebank copies in threads, except by index and by `read`, the trainer's call. h5py is parallel only in the
+DataLoader. The median of five passes is shown. The floor is the seeded draw and a bare `take` from mapped files.
+Cold passes start with an empty page cache. The cold and two-model rows use a quarter of the slides.
 
-A first pass maps each file, and so does every pass of a cohort past a third of the memory. For those rows the reader is
-told of a memory twice the cohort's size, so the files stay in the page cache, as h5py's do. A map's cost depends on
-the size of the cached pages. tilebank's files were last read from the disk by tilebank, which asks for pages of 2 MB,
-except in the rows "cached by plain reads". `read` is the trainer's call, on one thread.
+A first pass maps each file, and so does every pass of a large cohort, one past a third of the memory. There the
+reader is told of a memory twice the cohort's size, so the files stay cached, as h5py's do. Maps cost less on the 2 MB
+pages that tilebank asks for than on the small pages that another program's reads leave in the cache.
 
 A file is checked against its hash once: in the first pass of whole bags, and in one of the first 20 of sampled bags.
-The rows of checks compare that with the same passes without the hash, and without the guard on mapped files.
-The other rows of later passes come after every check. A condition on tiles is tested once, so only the `train` rows
-include that.
+"Unchecked" is without that hash and the guard on mapped files. A condition on tiles is tested once, so only the `train`
+rows include that.
 """
 
 import gc
@@ -160,7 +158,7 @@ def cost_of_checks(work: str, make: Callable, earlier: int, timed: int, most: fl
     ours, theirs = (f"{timed * len(bags) / seconds[name]:,.0f} bags/s" for name in ("with", "without"))
     more = seconds["with"] / seconds["without"] - 1
     verdict = () if most is None else (f"at most {most:+.0%}", more <= most)
-    return Figure(work, ours, f"without checks: {theirs}", f"{more:+.0%} time", *verdict)
+    return Figure(work, ours, f"unchecked: {theirs}", f"{more:+.0%} time", *verdict)
 
 
 def files_of(bags) -> list[Path | str]:
@@ -228,19 +226,19 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
     yield Figure(f"**{everyone} slides of {fewest:,} to {most:,} tiles x {dim:,}**", "")
     plain, huge = (unmapped(partial(bags, "a", everyone, SIZE), by_tilebank) for by_tilebank in (False, True))
     ours, theirs = both("a", everyone, sorted({0, 2, min(8, len(os.sched_getaffinity(0)))}))
-    ways = {"sample": "all rows then a sample", "rows": "only the sampled rows"}
+    ways = {"sample": "h5py", "rows": "h5py by rows"}
     for how, goal in (("sample", 20), ("rows", 5)):
-        yield row("512-tile bags", everyone, ours["sample"], f"h5py, {ways[how]}", theirs[how], goal)
+        yield row("512-tile bags", everyone, ours["sample"], ways[how], theirs[how], goal)
     for work, seconds, goal in (
         ("by index", ours["index"], None),
         ("first pass", huge["first"], 8),
-        ("past a third of the memory", huge["large"], 8),
-        ("past a third of the memory, by `read`", huge["read"], None),
-        ("first pass, cached by plain reads", plain["first"], 8),
-        ("past a third of the memory, cached by plain reads", plain["large"], 8),
+        ("large cohort", huge["large"], 8),
+        ("large cohort, by `read`", huge["read"], None),
+        ("first pass, small pages", plain["first"], 8),
+        ("large cohort, small pages", plain["large"], 8),
         ("the floor", ours["floor"], None),
     ):
-        yield row(f"512-tile bags, {work}", everyone, seconds, f"h5py, {ways['sample']}", theirs["sample"], goal)
+        yield row(f"512-tile bags, {work}", everyone, seconds, "h5py", theirs["sample"], goal)
     best = min((name for name in theirs if " " in name), key=theirs.__getitem__)
     baseline = f"DataLoader with {best.split()[1]} workers, {ways[best.split()[0]]}"
     yield row("an epoch of `.loader()`", everyone, ours["loader"], baseline, theirs[best], 10)
@@ -249,9 +247,9 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
 
     ours, theirs = both("ab", few, [])
     better = min(theirs["sample"], theirs["rows"])
-    yield row("two models, 512 tiles", few, ours["sample"], "the better h5py way and np.concatenate", better, 3)
-    yield row("two models, whole bags", few, ours["whole"], "h5py and np.concatenate", theirs["whole"], 3)
-    yield row("two models, whole, first pass", few, ours["first whole"], "h5py and np.concatenate", theirs["whole"])
+    yield row("two models, 512 tiles", few, ours["sample"], "the better h5py", better, 3)
+    yield row("two models, whole bags", few, ours["whole"], "h5py", theirs["whole"], 3)
+    yield row("two models, whole, first pass", few, ours["first whole"], "h5py", theirs["whole"])
 
     readers = {how: Hdf5Bags(folder, "a", how, few) for how in ("sample", "rows")}
 
@@ -263,7 +261,7 @@ def measure(shape: tuple[int, int, int, int]) -> Iterator[Figure]:
 
     cold_passes = {how: lambda how=how: epoch(readers[how]) for how in ("ours", "sample", "rows")}
     cold = race(cold_passes, repeats=5, before=start_cold)
-    yield row("512-tile bags, cold", few, cold.pop("ours"), "the better h5py way", min(cold.values()), 2)
+    yield row("512-tile bags, cold", few, cold.pop("ours"), "the better h5py", min(cold.values()), 2)
 
     whole, sampled = partial(bags, "a", everyone, None), partial(bags, "a", everyone, SIZE)
     yield cost_of_checks("checks: whole bags, first pass", whole, 0, 1, 0.25)

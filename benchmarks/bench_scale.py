@@ -3,8 +3,8 @@
 A synthetic store in the shape of the benchmark paper's: 13 cohorts, 6,818 patients, 9,528 slides and 19 models at their
 real widths, in 190,000 files. A slide has only 6 tiles, so these rows show what slides, patients and files cost, and
 the other sections what tiles cost. Each command is one whole process, start-up included, run once and in this order,
-with its peak memory. The baseline is the same command on a store with a tenth of each cohort. Where the job is the same
-on both, such as one slide, the goal is twice as long at most.
+with its peak memory. The result is how much longer it takes than on a tenth of each cohort. The goal is at most 10x,
+or 2x where the job is the same, such as one slide.
 """
 
 import shlex
@@ -109,5 +109,5 @@ def run():
             (seconds, memory), (less, least) = (timed(folder, command) for folder in folders)
             most, growth = 2 if command.split()[0] in SAME_JOB else 10, seconds / less
             shown = f"{seconds:.1f} s, {memory:,.0f} MB", f"a tenth: {less:.1f} s, {least:,.0f} MB"
-            yield Figure(work, *shown, f"{growth:.1f}x as long", f"at most {most}x", growth <= most)
+            yield Figure(work, *shown, f"{growth:.1f}x", f"{most}x", growth <= most)
         yield study(folders[0])

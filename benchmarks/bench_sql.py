@@ -139,7 +139,7 @@ def large_figures() -> Iterator[Figure]:
         script = "import sys; from benchmarks.bench_sql import run_large; run_large(*sys.argv[1:])"
         seconds, peak = map(float, python("-c", script, store, name).split())
         shown = f"{seconds:.1f} s, {peak:,.0f} MB"
-        yield Figure(f"SQL on 4 GB, limit 1 GB: {name}", shown, goal="under 1.5 GB", met=peak < 1500)
+        yield Figure(f"4 GB: {name}", shown, goal="under 1.5 GB", met=peak < 1500)
 
 
 def python(*arguments: object) -> str:

@@ -1,4 +1,4 @@
-"""Bags under a condition on tiles, against the same without. Alone: `python -m benchmarks.tile_conditions [SLIDES]`."""
+"""Bags under a condition on tiles, against the same without."""
 
 import os
 import shutil
@@ -12,7 +12,6 @@ import numpy as np
 import polars as pl
 
 import tilebank
-from benchmarks import page
 from benchmarks.harness import SCRATCH, Figure, into_cache, race
 
 SLIDES, TILES, DIM, SIZE = 100, 8000, 768, 512
@@ -48,9 +47,9 @@ def compared(work: str, seconds: dict[str, float]) -> Iterator[Figure]:
     for share in CONDITIONS:
         ratio = seconds[share] / seconds["all"]
         yield Figure(
-            f"{work}, under a condition that keeps {share} of the tiles",
+            f"{work}, on {share} of the tiles",
             f"{seconds[share]:.3g} s",
-            f"no condition: {seconds['all']:.3g} s",
+            f"all tiles: {seconds['all']:.3g} s",
             f"{ratio:.2f}x the time",
             f"at most {LIMIT}x",
             ratio <= LIMIT,
@@ -75,8 +74,3 @@ def measure(slides: int = SLIDES) -> Iterator[Figure]:
 
     runners = {name: partial(train, condition) for name, condition in ({"all": ""} | CONDITIONS).items()}
     yield from compared("`tilebank train` for 2 epochs, with its planning", race(runners, 3, before=warm))
-
-
-if __name__ == "__main__":
-    for figure in measure(*map(int, sys.argv[1:])):
-        print(page.row(figure), flush=True)
