@@ -53,6 +53,16 @@ def test_packed_bags_give_the_outputs_and_from_all_tiles_the_gradient_of_single_
     torch.testing.assert_close(*both())
 
 
+@pytest.mark.parametrize("last", [1, 51, 52, 53])  # either side of 320 rows
+def test_rows_that_fill_up_a_bfloat16_product_reach_no_bag(last):
+    network, _, _ = abmil()
+    counts = np.array([*COUNTS[:-1], last])
+    vectors = torch.randn(counts.sum(), DIM)
+    with torch.autocast("cpu", torch.bfloat16):
+        half = network.packed(vectors, counts)
+    torch.testing.assert_close(half, network.packed(vectors, counts), atol=0.05, rtol=0.05)
+
+
 def test_the_sampled_gradient_is_unbiased(monkeypatch):
     network, vectors, slopes = abmil()
     draws = torch.stack([gradient(network, network.packed(vectors, COUNTS), slopes) for _ in range(400)])

@@ -19,6 +19,7 @@ from tilebank.models.aggregators.chance import generator, survivors
 # The gradient is taken from at most this many tiles for each bag of a pass, or this share of its tiles if that is more.
 TILES_A_BAG, SHARE = 16, 1 / 8
 CHUNK = 2048  # tiles of a whole bag that are scored at a time, within the processor's cache
+ROW_STEP = 64
 
 
 def pool_packed(pool: Abmil, vectors: Tensor, counts: NDArray, standardised: Callable[[Tensor], Tensor]) -> Tensor:
@@ -43,12 +44,22 @@ def _scored(
     vectors: Tensor, dropout: float, first: Tensor, bias: Tensor, inner: Tensor, inner_bias: Tensor, score: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each tile embedded, the sigmoids of its attention, and its score but for a constant."""
-    scale = 1 / (1 - dropout)
-    tiles = torch.addmm(bias, vectors, first.T, beta=scale, alpha=scale).relu_()
+    scale, rows = 1 / (1 - dropout), len(vectors)
+    tiles = torch.addmm(bias, _for_products(vectors), first.T, beta=scale, alpha=scale).relu_()
     if dropout:
-        tiles.mul_(survivors(tiles.shape, dropout))
+        tiles[:rows].mul_(survivors(tiles[:rows].shape, dropout))
     sigmoids = F.linear(tiles, inner, inner_bias).float().sigmoid_()
-    return tiles.float(), sigmoids, torch.mv(_gated(sigmoids, len(score)), score).float()
+    return tiles[:rows].float(), sigmoids[:rows], torch.mv(_gated(sigmoids, len(score)), score)[:rows].float()
+
+
+def _for_products(vectors: Tensor) -> Tensor:
+    """In bfloat16, filled up with zero rows: oneDNN compiles and keeps a kernel for each number of rows."""
+    if not torch.is_autocast_enabled("cpu"):
+        return vectors
+    rows, dim = vectors.shape
+    filled = torch.empty(rows + -rows % ROW_STEP, dim, dtype=torch.bfloat16)
+    filled[:rows], filled[rows:] = vectors, 0
+    return filled
 
 
 def _gated(sigmoids: Tensor, width: int) -> Tensor:
