@@ -4,16 +4,17 @@ Synthetic float16 vectors of two models, in a store and as one uncompressed HDF5
 keeps them. "h5py" reads all rows and then samples; "by rows" reads only the sampled ones. Two models are joined with
 `np.concatenate`. Every reader returns vectors and coordinates that the caller owns, and loaders return padded batches
 of 32. tilebank copies in threads, except by index and by `read`, the trainer's call. h5py is parallel only in the
-DataLoader. The median of five passes is shown. The floor is the seeded draw and a bare `take` from mapped files.
-Cold passes start with an empty page cache. The cold and two-model rows use a quarter of the slides.
+DataLoader. The median of five passes is shown. The floor is the seeded draw and a bare `take` from mapped files on all
+cores, with no coordinates or checks. Before a cold pass the files are dropped from the page cache. Each patient has one
+slide, and the cold and two-model rows use a quarter of them.
 
 A first pass maps each file, and so does every pass of a large cohort, one past a third of the memory. There the
 reader is told of a memory twice the cohort's size, so the files stay cached, as h5py's do. Maps cost less on the 2 MB
 pages that tilebank asks for than on the small pages that another program's reads leave in the cache.
 
 A file is checked against its hash once: in the first pass of whole bags, and in one of the first 20 of sampled bags.
-"Unchecked" is without that hash and the guard on mapped files. A condition on tiles is tested once, so only the `train`
-rows include that.
+"Unchecked" is without that hash and the guard on mapped files. Other rows of later passes come after every check.
+A condition on tiles is tested once, so only the `train` rows include that.
 """
 
 import gc

@@ -56,12 +56,12 @@ def compared(work: str, seconds: dict[str, float]) -> Iterator[Figure]:
         )
 
 
-def measure(slides: int = SLIDES) -> Iterator[Figure]:
-    folder = build(slides)
+def measure() -> Iterator[Figure]:
+    folder = build(SLIDES)
     whole = tilebank.open(folder / "store").cohort("c")
     cohorts = {"all": whole} | {share: whole.where(condition) for share, condition in CONDITIONS.items()}
     warm = partial(into_cache, sorted((folder / "store/files").iterdir()))
-    for work, size in (f"an epoch of {slides} bags of {SIZE}", SIZE), (f"an epoch of {slides} whole bags", None):
+    for work, size in (f"an epoch of {SLIDES} bags of {SIZE}", SIZE), (f"an epoch of {SLIDES} whole bags", None):
         runners = {name: partial(drain, cohort.bags("m", size)) for name, cohort in cohorts.items()}
         race(runners, 21 if size else 2)  # until every file is checked and mapped
         yield from compared(work, race(runners, 9, before=warm))

@@ -135,7 +135,7 @@ def test_a_condition_sees_every_column_as_the_store_would(store, tmp_path, cli):
     for where, error, message in [
         ("visit > 9", QueryError, "no column visit here. Did you mean visit_no"),
         ("stage > 1", QueryError, "stage is text"),
-        ("visit_no >", QueryError, "ends too soon. Expected: an expression.$"),
+        ("visit_no >", QueryError, "not valid: it ends too soon. Expected: an expression.$"),
         (" ", QueryError, "A condition is SQL text"),
         ("visit_no > 99", InputError, "None of the 3 rows"),
     ]:
